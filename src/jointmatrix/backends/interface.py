@@ -1,0 +1,52 @@
+"""What the runtime asks of a back end."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from jointmatrix.arrays.view import Geometry
+from jointmatrix.compiler import ir
+from jointmatrix.dtypes import uint64
+
+Grid = tuple[int, int, int]
+
+# Takes one value for each parameter (an array's address, or a number) and a stream, which the CPU ignores.
+# It may be called many times, and from several threads.
+Launch = Callable[[Sequence[Any], int], None]
+
+
+class Executable(Protocol):
+    def bind(self, grid: Grid, geometries: Sequence[Geometry]) -> Launch:
+        """Fixes a grid that is not empty, and the geometry of each array parameter in order."""
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A kernel as LLVM IR, as assembly, and as the bytes that are loaded."""
+
+    llvm: str = field(repr=False)
+    asm: str = field(repr=False)
+    binary: bytes = field(repr=False)
+
+
+def pack_values(program: ir.Program) -> struct.Struct:
+    """The first part of the argument block, which changes with each launch: 8 bytes for each parameter.
+
+    A scalar travels as float64, int64 or uint64, whichever holds it.
+    """
+
+    def letter(kind: ir.Type) -> str:
+        if not isinstance(kind, ir.Scalar) or kind.dtype is uint64:
+            return "Q"
+        return "d" if kind.dtype.is_float else "q"
+
+    return struct.Struct("=" + "".join(letter(param.type) for param in program.body.params))
+
+
+def pack_sizes(grid: Grid, geometries: Sequence[Geometry]) -> bytes:
+    """The second part, as int64: the grid, then each array's shape and strides."""
+    words = [*grid, *(word for array in geometries for word in (*array.shape, *array.strides))]
+    return struct.pack(f"={len(words)}q", *words)

@@ -1,0 +1,1 @@
+"""What all back ends that go through LLVM share."""

@@ -1,0 +1,1 @@
+"""Hopper's asynchronous copies and products, for the library's own kernels."""

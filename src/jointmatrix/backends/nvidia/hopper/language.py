@@ -1,0 +1,124 @@
+"""Hopper's additions to the kernel language. Each function emits the IR operation of its name.
+
+As everywhere, a call happens once for each sub-group that reaches it. TMA and `wgmma` reach shared memory
+through the asynchronous proxy: they go on after the call returns, until something has waited for them.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jointmatrix.compiler import ir, scalars
+from jointmatrix.compiler.tracing import current, emit, emit_effect, intrinsic
+from jointmatrix.dtypes import boolean
+from jointmatrix.errors import CompileError
+from jointmatrix.isa.table import instructions
+
+WARPGROUP = 4  # sub-groups, starting at a multiple of four
+PANEL_BYTES = 128
+
+
+def _emit(name: str, *operands: Any, writes: ir.Value | None = None, **attrs: Any) -> None:
+    if current().target.name != "sm_90":
+        raise CompileError(f"{name} needs sm_90, but the target is {current().target.name}")
+    values = [x if isinstance(x, ir.Value) and not scalars.is_scalar(x) else scalars.index(x) for x in operands]
+    emit_effect(name, *values, writes=writes, **attrs)
+
+
+def _check_tile(tile: ir.Value) -> None:
+    kind = tile.type
+    rows, cols = kind.storage[-2:]
+    last_two = {len(kind.storage) - 2, len(kind.storage) - 1}
+    if set(kind.axes) != last_two or rows % 8 or cols * kind.dtype.itemsize % PANEL_BYTES:
+        raise CompileError(f"TMA and wgmma need tiles of 8n rows of {PANEL_BYTES}n bytes, not {kind}")
+
+
+@intrinsic
+def set_registers(count: int, grow: bool) -> None:
+    """Gives up or takes registers, so that each lane has `count`. The whole warpgroup calls it."""
+    _emit("set_registers", count=count, grow=grow)
+
+
+@intrinsic
+def cluster_barrier() -> None:
+    """A barrier for every sub-group of the cluster. It also shows them the mbarriers that were set up."""
+    _emit("cluster_barrier")
+
+
+@intrinsic
+def mbarrier_init(barriers: Any, index: Any, arrivals: int) -> None:
+    """Makes an element of a shared uint64 array an mbarrier. Others may use it after `cluster_barrier`.
+
+    A phase ends when it has had `arrivals` arrivals and all the bytes that they announced.
+    """
+    _emit("mbarrier_init", barriers, index, arrivals=arrivals)
+
+
+@intrinsic
+def mbarrier_arrive(barriers: Any, index: Any, expect_bytes: int = 0, cluster: bool = False) -> None:
+    """One arrival. With `cluster`, one at that mbarrier of each work-group, which must not have ended."""
+    _emit("mbarrier_arrive", barriers, index, expect_bytes=expect_bytes, cluster=cluster)
+
+
+@intrinsic
+def mbarrier_wait(barriers: Any, index: Any, parity: Any) -> None:
+    """Waits until the current phase's parity differs from `parity`. So at first, 1 passes and 0 waits."""
+    _emit("mbarrier_wait", barriers, index, parity)
+
+
+@intrinsic
+def tma_load(
+    tile: Any, array: Any, corner: tuple[Any, ...], barriers: Any, index: Any, multicast: bool = False
+) -> None:
+    """Starts to fill a shared tile from the last two axes of `array`, with zeros outside it.
+
+    `corner` has a coordinate for each axis. The array is a kernel parameter that is aligned along its last
+    axis, and the tile is not transposed. The bytes count at the mbarrier. With `multicast`, the work-group
+    of rank r (`group_id(0) % cluster`) fetches only the r-th of `cluster` equal bands of rows, but sends
+    it to the tile and the mbarrier of each work-group.
+    """
+    _check_tile(tile)
+    _emit("tma_load", tile, array, barriers, index, *corner, writes=tile, multicast=multicast)
+
+
+@intrinsic
+def fence_shared() -> None:
+    """Shows this sub-group's ordinary writes to shared memory to the asynchronous proxy."""
+    _emit("fence_shared")
+
+
+@intrinsic
+def tma_store(array: Any, corner: tuple[Any, ...], tile: Any) -> None:
+    """Starts the reverse of `tma_load`. The work-group must not end while the tile is still being read."""
+    _check_tile(tile)
+    _emit("tma_store", array, tile, *corner, writes=array)
+
+
+@intrinsic
+def tma_store_wait(pending: int) -> None:
+    """Waits until all but the last `pending` stores of this sub-group have read their tiles."""
+    _emit("tma_store_wait", pending=pending)
+
+
+@intrinsic
+def wgmma(a: Any, b: Any, c: Any, accumulate: Any = True) -> Any:
+    """Starts `a @ b + c`, or `a @ b`, on shared 64 × K and K × N tiles. The whole warpgroup calls it.
+
+    `c` and the result are the sub-group's 16 × N band: rows from `16 * (subgroup_id() % 4)`. Until
+    `wgmma_wait` has finished it, the result may only go into another `wgmma`.
+    """
+    _check_tile(a)
+    _check_tile(b)
+    wanted = (WARPGROUP, a.type.shape[0], c.type.shape[1], a.type.dtype, b.type.dtype, c.type.dtype)
+    rows = instructions(current().target.name)
+    row = next((r for r in rows if (r._subgroups, r.m, r.n, r.a, r.b, r.c) == wanted), None)
+    k_major = a.type.axes[0] < a.type.axes[1] and b.type.axes[0] > b.type.axes[1]
+    if row is None or b.type.shape != (a.type.shape[1], row.n) or not (k_major or row.a.bits == 16):
+        raise CompileError(f"no wgmma multiplies {a.type} by {b.type} into {c.type}")
+    return emit("wgmma", c.type, a, b, c, scalars.convert(accumulate, boolean), row=row)
+
+
+@intrinsic
+def wgmma_wait(c: Any, pending: int) -> Any:
+    """Waits for all but the last `pending` of this sub-group's `wgmma` calls. Returns `c`."""
+    return emit("wgmma_wait", c.type, c, pending=pending)

@@ -1,0 +1,1 @@
+"""The kernel language: Python source to typed IR."""

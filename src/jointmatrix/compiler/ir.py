@@ -1,0 +1,189 @@
+"""The typed IR: structured, in SSA form, and run once for each sub-group.
+
+The frontend has already promoted types, so an operation's scalar operands have one type unless its line
+below says otherwise. Indices, sizes and coordinates are int64. `[x]` is an attribute.
+
+Scalars. Float arithmetic is on float32, tf32 (as float32) and float64 only. None of these can trap.
+    const [value]                   a Python number that the result's type holds exactly
+    add sub mul neg abs min max     integers wrap; float min and max pass NaN on, and order -0 below +0
+    div sqrt rint fma               floats
+    floordiv mod                    integers; as in Python, but 0 for a zero divisor
+    shl shr                         integers; a count that is negative or too large gives 0, or the sign
+    and or xor                      integers and booleans
+    popcount                        integers; the result has the operand's type
+    lt le eq ne                     to a boolean; with a NaN only `ne` is true
+    select(condition, x, y)
+    cast                            as `convert`; float16 and bfloat16 only to and from float32; never
+                                    to a boolean
+    bitcast
+    group_id [axis], group_count [axis], subgroup_id
+
+Control. Results are the values that the last region to run yields.
+    if(condition) then, else
+    for(start, stop, step, *carried) body(i, *carried)      no turn if `step` is 0
+    while(condition, *carried) body(*carried)               the body yields (condition, *carried)
+    parallel(n) body(i)                                     spread over the work-group's lanes
+    barrier [pending]               also completes each `copy` but those since the last `pending` barriers
+
+Arrays. Outside an array, and in all of an `index` view that is out of range, reads give 0 and writes are
+dropped; for `index`, `get`, `set` and `atomic` the checker reports it.
+    shared [offset]                 the same memory for all sub-groups, and on each turn of a loop
+    size(array) [axis]
+    index(array, i)                 drops the first axis
+    transpose(array)                reverses the axes
+    aligned(array) [axis]           the same array, with a promise: neighbours along `axis` touch, and the
+                                    address and the other strides (of axes longer than 1) are multiples of 16
+    get(array, *indices), set(array, value, *indices)
+    atomic(array, value, *indices) [kind: add, min, max]    gives the old value
+    copy(shared, array, row, col)   by the whole work-group; both are 2-D and of one type
+    prefetch(array, row, col) [shape]
+
+Matrices.
+    load(array, row, col), store(array, matrix, row, col)   the array is 2-D and of the matrix's type
+    fill(scalar)
+    relabel(matrix)                 the same elements for another use
+    flip(matrix)                    the transpose
+    columns(matrix) [start]         as many columns as the result has; `start` is a multiple of 8
+    apply(*matrices) body(*elements, row, col) [shape]      an axis of length 1 broadcasts; any number
+                                    of results; the body runs once for each element, in no fixed order
+    reduce(matrix) [kind: add, min, max; axis]              while n > 1: h is the largest power of two
+                                    below n; x[i] = kind(x[i], x[i + h]) for i + h < n; n = h
+    mad(a, b, c) [row]              the result has c's type. With a row of the table: that instruction for
+                                    each of its K steps, ascending, K padded with zeros. With None: a and b
+                                    are cast to c's type, then c = fma(a[i, k], b[k, j], c) for ascending k
+                                    (integers wrap). A float16 c is summed in float32, and rounded after
+                                    every `HALF_STEP` values of k and at the end.
+
+A back end may define more operations, with the functions that emit them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+from jointmatrix.dtypes import DType
+from jointmatrix.errors import Location
+from jointmatrix.isa.targets import Target
+
+HALF_STEP = 16
+
+# The operations that only compute a scalar from scalars.
+ARITHMETIC = frozenset({
+    "const", "add", "sub", "mul", "neg", "abs", "min", "max", "div", "sqrt", "rint", "fma", "floordiv", "mod",
+    "shl", "shr", "and", "or", "xor", "popcount", "lt", "le", "eq", "ne", "select", "cast", "bitcast",
+})  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Scalar:
+    dtype: DType
+    weak: bool = False  # it stands for a Python number, so it takes the type of what it meets
+
+    def __str__(self) -> str:
+        return f"a scalar of {self.dtype}"
+
+
+@dataclass(frozen=True)
+class Matrix:
+    dtype: DType
+    shape: tuple[int, int]
+    use: str
+
+    def __str__(self) -> str:
+        return f"a {self.shape} matrix of {self.dtype} with use={self.use!r}"
+
+
+@dataclass(frozen=True)
+class Global:
+    """An array that the caller passed, or a view of one. Sizes and strides are run-time values."""
+
+    dtype: DType
+    ndim: int
+
+    def __str__(self) -> str:
+        return f"a {self.ndim}-D array of {self.dtype}"
+
+
+@dataclass(frozen=True)
+class Shared:
+    """A work-group's array, or a view of one."""
+
+    dtype: DType
+    storage: tuple[int, ...]  # the shape that was allocated
+    axes: tuple[int, ...]  # which of its axes this view has
+
+    @property
+    def ndim(self) -> int:
+        return len(self.axes)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.storage[axis] for axis in self.axes)
+
+    @property
+    def storage_bytes(self) -> int:
+        return prod(self.storage) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"a shared {self.shape} array of {self.dtype}"
+
+
+Type = Scalar | Matrix | Global | Shared
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    type: Any  # a Type; each operation knows which
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    name: str
+    operands: list[Value]
+    results: list[Value]
+    attrs: dict[str, Any]
+    regions: list[Region]
+    location: Location
+    writes: Value | None = None  # the array that it changes
+
+
+@dataclass(eq=False, slots=True)
+class Region:
+    params: list[Value] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)
+    yields: list[Value] = field(default_factory=list)
+
+    def walk(self) -> Iterator[Op]:
+        """Every operation, each before those inside it."""
+        for op in self.ops:
+            yield op
+            for region in op.regions:
+                yield from region.walk()
+
+
+@dataclass(frozen=True)
+class Options:
+    """How a kernel is launched. All but `subgroups` are for the library's own kernels."""
+
+    subgroups: int = 1
+    cluster: int = 1  # how many work-groups, neighbours on axis 0, run together
+    # Matrices may have any shape, and the kernel promises that it stays inside its shared arrays and
+    # that its shared tiles start on multiples of 16 bytes. The checker holds it to that.
+    trusted: bool = False
+
+
+@dataclass(eq=False)
+class Program:
+    """A kernel for one target. The body's parameters are scalars and `Global` arrays."""
+
+    name: str
+    target: Target
+    options: Options
+    body: Region
+    names: list[str]  # of the parameters, for messages
+    location: Location
+    shared_bytes: int = 0
+    written: frozenset[int] = frozenset()  # the parameters that it may write to

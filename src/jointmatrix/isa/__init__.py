@@ -1,0 +1,1 @@
+"""What the chips offer: targets, matrix instructions and their register layouts."""

@@ -1,0 +1,68 @@
+"""Which lane of a sub-group holds which element of a matrix."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+ROW, COL = 0, 1
+Shape = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Each bit of the lane number is one bit of the row or column; the other bits choose a register.
+
+    So an element's position is its lane's origin plus an offset that is the same in all lanes, and
+    one layout serves matrices of any size. Lanes that differ only in a `None` bit hold the same elements.
+    """
+
+    lane_bits: tuple[tuple[int, int] | None, ...]  # (axis, bit), from the lane's lowest bit up
+
+    @property
+    def T(self) -> Layout:
+        return Layout(tuple(place and (1 - place[0], place[1]) for place in self.lane_bits))
+
+    def without(self, axis: int) -> Layout:
+        """The layout in which each lane holds all of `axis`."""
+        return Layout(tuple(place if place and place[0] != axis else None for place in self.lane_bits))
+
+    def fitted(self, shape: Shape) -> Layout:
+        """The layout for `shape`: an axis of length 1 is repeated over the lanes, ready to broadcast."""
+        layout = self.without(ROW) if shape[ROW] == 1 else self
+        return layout.without(COL) if shape[COL] == 1 else layout
+
+    def mask(self, axis: int) -> int:
+        """The bits of a coordinate that come from the lane."""
+        return sum(1 << place[1] for place in self.lane_bits if place and place[0] == axis)
+
+    def period(self, axis: int) -> int:
+        """The length after which the pattern of lanes repeats."""
+        return 1 << self.mask(axis).bit_length()
+
+    def offsets(self, axis: int, size: int) -> list[int]:
+        """The coordinates below `size` that lane 0 holds."""
+        mask = self.mask(axis)
+        return [offset for offset in range(size) if not offset & mask]
+
+    def origin(self, lane: int) -> Shape:
+        position = [0, 0]
+        for index, place in enumerate(self.lane_bits):
+            if place:
+                position[place[0]] |= (lane >> index & 1) << place[1]
+        return position[ROW], position[COL]
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An instruction's operand: its layout, and lane 0's elements in register order, low bits first."""
+
+    layout: Layout
+    elements: tuple[Shape, ...]
+
+    def positions(self) -> NDArray[np.int64]:
+        """`[lane, element] -> (row, col)`."""
+        origins = [self.layout.origin(lane) for lane in range(1 << len(self.layout.lane_bits))]
+        return np.array(origins, np.int64)[:, None] + np.array(self.elements, np.int64)

@@ -1,0 +1,44 @@
+"""Queries on the instruction table."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from jointmatrix.dtypes import DType
+from jointmatrix.isa import nvidia
+from jointmatrix.isa.instruction import Instruction, runs_on
+from jointmatrix.isa.targets import as_target
+
+_ROWS = {"nvidia": cache(nvidia.rows)}
+
+
+def instructions(target: str) -> tuple[Instruction, ...]:
+    """The matrix instructions of a target. "cpu" has none: its products are vector FMAs."""
+    chip = as_target(target)
+    rows = _ROWS[chip.vendor]() if chip.vendor in _ROWS else ()
+    return tuple(row for row in rows if runs_on(row, chip))
+
+
+@cache
+def fastest(
+    target: str,
+    shape: tuple[int, int, int],
+    types: tuple[DType, DType, DType],
+    saturate: bool = False,
+    max_k: int | None = None,
+) -> Instruction | None:
+    """The machine instruction that covers an M × N × K product of (a, b, c) types in the fewest issues."""
+    m, n, k = shape
+    fitting = [
+        row
+        for row in instructions(target)
+        if (row.a, row.b, row.c, row.saturate) == (*types, saturate)
+        and row._part_k is None
+        and row._subgroups == 1
+        and row.k <= (max_k or row.k)
+    ]
+
+    def cost(row: Instruction) -> tuple[int, int]:
+        return -(m // -row.m) * -(n // -row.n) * -(k // -row.k), row.m * row.n * row.k
+
+    return min(fitting, key=cost, default=None)

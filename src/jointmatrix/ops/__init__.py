@@ -1,0 +1,1 @@
+"""Ready-made operations, written in the kernel language."""
