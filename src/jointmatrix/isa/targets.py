@@ -16,7 +16,6 @@ class Target:
     generation: int  # orders one vendor's chips
     lanes: int  # of a sub-group
     shared_bytes: int  # the most that one work-group may use
-    max_subgroups: int = 32
 
 
 CPU = Target("cpu", "cpu", 0, lanes=1, shared_bytes=4096 * KIB)

@@ -278,7 +278,9 @@ class Builder:
         self.begin(end)
 
     @contextmanager
-    def loop(self, start: Index, stop: Index, step: int = 1, hint: str = "", type: str = "i64") -> Iterator[Val]:
+    def loop(
+        self, start: Index, stop: Index, step: int = 1, hint: str = "", type: str = "i64"
+    ) -> Iterator[Val]:
         """`for i in range(start, stop, step)`, with a positive step."""
         counter = self.alloca(type)
         self.store(self.value(start, type), counter)

@@ -56,7 +56,9 @@ class Machine:
                 machine = self.target_machine()
                 module = self._optimise(text, machine)
                 return bytes(
-                    machine.emit_object(module) if form == "object" else machine.emit_assembly(module).encode()
+                    machine.emit_object(module)
+                    if form == "object"
+                    else machine.emit_assembly(module).encode()
                 )
 
         return cached(f"{llvmlite.__version__} {self} {form}\n{text}", build)

@@ -14,6 +14,9 @@ from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.backends.llvm.scalars import Scalars, llvm_type
 from jointmatrix.compiler import ir
 from jointmatrix.dtypes import DType, float32, float64, int64
+from jointmatrix.errors import CompileError
+
+MAX_INSTRUCTIONS = 200_000  # LLVM and the driver need about a minute for this many
 
 
 class Variable(Protocol):
@@ -122,8 +125,16 @@ class Lowering(ABC):
         values.update(zip(region.params, arguments, strict=True))
         for op in region.ops:
             results = self.lower(op, *(values[operand] for operand in op.operands))
+            if len(self.code.lines) > MAX_INSTRUCTIONS:
+                raise CompileError(
+                    f"the kernel passes the limit of {MAX_INSTRUCTIONS:,} instructions on "
+                    f"{self.program.target.name}; use smaller matrices, or unroll less",
+                    op.location,
+                )
             if op.results:
-                values.update(zip(op.results, results if isinstance(results, list) else [results], strict=True))
+                values.update(
+                    zip(op.results, results if isinstance(results, list) else [results], strict=True)
+                )
         return [values[value] for value in region.yields]
 
     def lower(self, op: ir.Op, *operands: Any) -> Any:

@@ -45,7 +45,9 @@ class Strided:
 
     def index(self, i: Index) -> Self:
         base = self.base.code.offset(self.base, self.offset(0, i))
-        return replace(self, base=base, shape=self.shape[1:], strides=self.strides[1:], valid=self.contains(i))
+        return replace(
+            self, base=base, shape=self.shape[1:], strides=self.strides[1:], valid=self.contains(i)
+        )
 
     def transpose(self) -> Self:
         return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])

@@ -1,0 +1,59 @@
+"""Program matrix hardware from Python: one kernel for tensor cores and CPUs."""
+
+from jointmatrix.compiler.functions import erf, exp, log, tanh
+from jointmatrix.compiler.language import (
+    Const,
+    apply,
+    atomic_add,
+    atomic_max,
+    atomic_min,
+    barrier,
+    bitcast,
+    cdiv,
+    convert,
+    copy,
+    fill,
+    fma,
+    group_count,
+    group_id,
+    load,
+    mad,
+    parallel,
+    popcount,
+    prefetch,
+    reduce,
+    rint,
+    round_to_tf32,
+    shared,
+    sqrt,
+    store,
+    subgroup_id,
+)
+from jointmatrix.dtypes import (
+    bfloat16,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    tf32,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from jointmatrix.errors import CompileError, DeviceError, KernelFault
+from jointmatrix.isa.table import instructions
+from jointmatrix.runtime.kernel import kernel
+from jointmatrix.runtime.places import emulate
+
+__all__ = [
+    "CompileError", "Const", "DeviceError", "KernelFault", "apply", "atomic_add", "atomic_max",
+    "atomic_min", "barrier", "bfloat16", "bitcast", "cdiv", "convert", "copy", "emulate", "erf", "exp", "fill",
+    "float16", "float32", "float64", "fma", "group_count", "group_id", "instructions", "int8", "int16", "int32",
+    "int64", "kernel", "load", "log", "mad", "parallel", "popcount", "prefetch", "reduce", "rint",
+    "round_to_tf32", "shared", "sqrt", "store", "subgroup_id", "tanh", "tf32", "uint8", "uint16",
+    "uint32", "uint64",
+]  # fmt: skip

@@ -1,0 +1,176 @@
+"""Reads arrays from NumPy, PyTorch, CuPy and DLPack, and makes results of the same kind.
+
+No library is imported here: if one of its arrays has arrived, it is loaded already.
+"""
+
+from __future__ import annotations
+
+import sys
+from abc import ABC, abstractmethod
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from jointmatrix.arrays import dlpack
+from jointmatrix.arrays.view import HOST, Geometry, View
+from jointmatrix.dtypes import BY_NUMPY, DType, as_dtype
+from jointmatrix.errors import DeviceError
+
+DEFAULT_STREAM = 0
+_new = tuple.__new__  # three times as fast as calling a NamedTuple
+
+
+class Library(ABC):
+    # Whether memory that is freed after a launch is reused only by later work on `stream`.
+    frees_in_stream_order = True
+
+    @abstractmethod
+    def view(self, array: Any) -> View: ...
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, like: View) -> tuple[Any, int] | None:
+        """A new dense array beside `like`, and its address. None if the library cannot make one."""
+        return None
+
+    def stream(self, device: str) -> int:
+        """The stream on which the library now works."""
+        return DEFAULT_STREAM
+
+    def adopt(self, array: Any, like: View) -> Any:
+        """A result that `empty` could not make, as one of the library's arrays if it can be."""
+        return array
+
+
+def _element_type(dtype: np.dtype[Any]) -> DType:
+    if not dtype.isnative:
+        raise TypeError(
+            f"an array of {dtype} has foreign byte order; convert it with .astype({dtype.name!r})"
+        )
+    return BY_NUMPY.get(dtype) or as_dtype(dtype)
+
+
+class NumPy(Library):
+    def view(self, array: Any) -> View:
+        geometry = _new(Geometry, (_element_type(array.dtype), array.shape, array.strides))
+        return _new(View, (array.ctypes.data, geometry, HOST, array.flags.writeable, self, array))
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, like: View) -> tuple[Any, int]:
+        array = np.empty(shape, dtype.numpy)
+        return array, array.ctypes.data
+
+
+class CuPy(Library):
+    def __init__(self) -> None:
+        self.cupy = sys.modules["cupy"]
+
+    def view(self, array: Any) -> View:
+        geometry = Geometry(_element_type(array.dtype), array.shape, array.strides)
+        return _on_gpu(View(array.data.ptr, geometry, f"cuda:{array.device.id}", True, self, array))
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, like: View) -> tuple[Any, int]:
+        with like.owner.device:
+            array = self.cupy.empty(shape, dtype.numpy)
+        return array, array.data.ptr
+
+    def stream(self, device: str) -> int:
+        return int(self.cupy.cuda.get_current_stream(device_index(device)).ptr)
+
+
+class Torch(Library):
+    def __init__(self) -> None:
+        self.torch = sys.modules["torch"]
+        self.describe = lru_cache(maxsize=1024)(self._describe)
+
+    def _describe(self, dtype: Any, shape: Any, strides: Any, device: Any) -> tuple[Geometry, str]:
+        if device.type not in ("cpu", "cuda") or (device.type == "cuda" and self.torch.version.hip):
+            raise DeviceError(f"a tensor is on {device}, but only the CPU and NVIDIA GPUs are supported")
+        element = as_dtype(dtype)
+        geometry = Geometry(element, tuple(shape), tuple(stride * element.itemsize for stride in strides))
+        return geometry, HOST if device.type == "cpu" else str(device)
+
+    def view(self, array: Any) -> View:
+        try:
+            geometry, device = self.describe(array.dtype, array.shape, array.stride(), array.device)
+            address = array.data_ptr()
+        except DeviceError:
+            raise
+        except RuntimeError as error:
+            raise TypeError(f"only dense tensors with memory of their own are supported: {error}") from None
+        if array.is_neg() or (not address and 0 not in geometry.shape):
+            raise TypeError("this tensor's values are not in its memory as they stand; pass a .clone() of it")
+        return _new(View, (address, geometry, device, True, self, array))
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, like: View) -> tuple[Any, int]:
+        array = like.owner.new_empty(shape, dtype=getattr(self.torch, dtype.numpy.name))
+        return array, array.data_ptr()
+
+    def stream(self, device: str) -> int:
+        # torch.cuda.current_stream costs as much as the rest of a launch; Triton and Inductor call this too.
+        return self.torch._C._cuda_getCurrentRawStream(device_index(device))  # type: ignore[no-any-return]
+
+
+class DLPack(Library):
+    """Any other library. Its arrays are asked to be ready on the default stream."""
+
+    frees_in_stream_order = False
+
+    def view(self, array: Any) -> View:
+        address, geometry, device, writable, capsule = dlpack.read(array)
+        # JAX's arrays are immutable, but its capsules do not say so.
+        writable = writable and not type(array).__module__.startswith("jax")
+        view = View(address, geometry, device, writable, self, (array, capsule))
+        return view if device == HOST else _on_gpu(view)
+
+    def adopt(self, array: Any, like: View) -> Any:
+        if not hasattr(like.owner[0], "__array_namespace__"):
+            return array
+        namespace = like.owner[0].__array_namespace__()
+        return namespace.asarray(array) if like.device == HOST else namespace.from_dlpack(array)
+
+
+def _on_gpu(view: View) -> View:
+    size = view.geometry.dtype.itemsize
+    if any(number % size for number in (view.address, *view.geometry.strides)):
+        raise ValueError(f"a GPU array's address and strides must be multiples of its {size}-byte elements")
+    return view
+
+
+@lru_cache(maxsize=64)
+def device_index(device: str) -> int:
+    return int(device.partition(":")[2])
+
+
+NUMPY = NumPy()
+LIBRARIES: dict[type, Library | None] = {np.ndarray: NUMPY}  # by the type of the array
+
+
+@lru_cache
+def _library(name: str) -> Library:
+    return {"torch": Torch, "cupy": CuPy, "dlpack": DLPack}[name]()
+
+
+def _library_for(kind: type) -> Library | None:
+    bases = {f"{base.__module__}.{base.__name__}" for base in kind.__mro__}
+    if "numpy.ma.MaskedArray" in bases or "numpy.ma.core.MaskedArray" in bases:
+        raise TypeError("a masked array's mask would be ignored; pass its .filled() values")
+    if issubclass(kind, np.ndarray):
+        return NUMPY
+    if "torch.Tensor" in bases or "cupy.ndarray" in bases:
+        return _library("torch" if "torch.Tensor" in bases else "cupy")
+    return _library("dlpack") if hasattr(kind, "__dlpack__") and not issubclass(kind, np.generic) else None
+
+
+def find_view(x: Any) -> View | None:
+    """The view of an array; None for anything else."""
+    try:
+        library = LIBRARIES[type(x)]
+    except KeyError:
+        library = LIBRARIES[type(x)] = _library_for(type(x))
+    return library.view(x) if library else None
+
+
+def as_view(x: Any, name: str) -> View:
+    view = find_view(x)
+    if view is None:
+        raise TypeError(f"{name} must be a NumPy, PyTorch, CuPy or DLPack array, not {type(x).__name__}")
+    return view

@@ -1,0 +1,85 @@
+"""The rules of arrays inside a kernel: views and element access."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from jointmatrix.compiler import ir, scalars
+from jointmatrix.compiler.tracing import describe, emit, emit_effect
+from jointmatrix.dtypes import int64
+from jointmatrix.errors import CompileError
+
+
+def is_array(x: object) -> bool:
+    return isinstance(x, ir.Value) and isinstance(x.type, ir.Global | ir.Shared)
+
+
+def type_of(x: Any, what: str) -> ir.Global | ir.Shared:
+    if not is_array(x):
+        raise CompileError(f"{what} needs an array, not {describe(x)}")
+    kind: ir.Global | ir.Shared = x.type
+    return kind
+
+
+def shape(array: ir.Value) -> tuple[Any, ...]:
+    if isinstance(array.type, ir.Shared):
+        return array.type.shape
+    return tuple(emit("size", ir.Scalar(int64, weak=True), array, axis=i) for i in range(array.type.ndim))
+
+
+def transpose(array: ir.Value) -> ir.Value:
+    kind = array.type
+    return emit(
+        "transpose", replace(kind, axes=kind.axes[::-1]) if isinstance(kind, ir.Shared) else kind, array
+    )
+
+
+def _indices(array: ir.Value, key: Any) -> list[ir.Value]:
+    items = key if isinstance(key, tuple) else (key,)
+    if any(isinstance(item, slice) for item in items):
+        raise CompileError("arrays cannot be sliced in a kernel; give jm.load the tile's corner and shape")
+    if len(items) > array.type.ndim:
+        raise CompileError(f"{len(items)} indices are too many for {array.type}")
+    return [scalars.index(item) for item in items]
+
+
+def element_indices(array: Any, key: Any, what: str) -> list[ir.Value]:
+    kind, indices = type_of(array, what), _indices(array, key)
+    if len(indices) != kind.ndim:
+        raise CompileError(
+            f"{what} needs {kind.ndim} indices for {kind}, not {len(indices)}; jm.store writes a whole tile"
+        )
+    return indices
+
+
+def get(array: ir.Value, key: Any) -> ir.Value:
+    """An element, or a view without the leading axes."""
+    indices = _indices(array, key)
+    if len(indices) == array.type.ndim:
+        return emit("get", ir.Scalar(array.type.dtype), array, *indices)
+    for index in indices:
+        kind = array.type
+        rest = (
+            replace(kind, axes=kind.axes[1:])
+            if isinstance(kind, ir.Shared)
+            else replace(kind, ndim=kind.ndim - 1)
+        )
+        array = emit("index", rest, array, index)
+    return array
+
+
+def put(array: ir.Value, key: Any, value: Any) -> None:
+    indices = element_indices(array, key, "an assignment")
+    emit_effect("set", array, scalars.convert(value, array.type.dtype), *indices, writes=array)
+
+
+def corner(array: Any, offset: Any, what: str) -> list[ir.Value]:
+    """The row and column at which a tile of a 2-D array starts."""
+    kind = type_of(array, what)
+    if kind.ndim != 2:
+        remedy = "drop leading axes with x[i]" if kind.ndim > 2 else "reshape it before the launch"
+        raise CompileError(f"{what} needs a 2-D array, not {kind}; {remedy}")
+    if not isinstance(offset, tuple | list) or len(offset) != 2:
+        raise CompileError(f"{what} needs a position (row, col), not {describe(offset)}")
+    return [scalars.index(item, "a position") for item in offset]

@@ -1,0 +1,138 @@
+"""Splits a call into a hashable key, from which alone the kernel is compiled, and its run-time values."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Hashable
+from functools import partial
+from types import BuiltinFunctionType, FunctionType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jointmatrix.arrays.libraries import find_view
+from jointmatrix.arrays.view import View
+from jointmatrix.compiler.operators import MAX_UNROLLED
+from jointmatrix.compiler.source import Attributes, outside_names
+from jointmatrix.compiler.tracing import INTRINSICS
+from jointmatrix.dtypes import BY_NUMPY, DType, boolean, find_dtype, float64, int64, uint64
+from jointmatrix.isa.instruction import Instruction
+
+Key = tuple[Any, ...]  # a tag, then its parts; `frontend.thaw` reads them
+_NO_ATTRIBUTES: Attributes = {}
+_PLAIN = {type(None), str, DType, Instruction}
+
+
+class Hook(NamedTuple):
+    """A function whose captured numbers are run-time values."""
+
+    function: Callable[..., Any]
+
+
+class Known(NamedTuple):
+    """A value whose numbers are compile-time constants."""
+
+    value: Hashable
+
+
+class Capture:
+    """Collects the run-time values, in the order of the compiled kernel's parameters."""
+
+    __slots__ = ("functions", "names", "values", "views")
+
+    def __init__(self) -> None:
+        self.values: list[Any] = []  # numbers, and the addresses of arrays
+        self.names: list[str] = []
+        self.views: list[View] = []
+        self.functions: dict[tuple[Any, bool], int] = {}
+
+    def freeze(self, x: Any, name: str, vary: bool, attributes: Attributes = _NO_ATTRIBUTES) -> Key:
+        """With `vary`, numbers are run-time values. Of other objects, only `attributes` are read."""
+        kind = type(x)
+        if kind in _PLAIN:
+            return "plain", x
+        if kind is int or kind is float or kind is bool:
+            return self._number(x, name, vary, None)
+        if kind is FunctionType:
+            return self._function(x, False)
+        view = x if kind is View else find_view(x)
+        if view is not None:
+            self.values.append(view.address)
+            self.names.append(name)
+            self.views.append(view)
+            return "array", view.geometry.dtype, len(view.geometry.shape)
+        if kind is Hook:
+            return self._captured(x.function, name, True, attributes)
+        if kind is Known:
+            return self.freeze(x.value, name, False)
+        return self._rare(x, name, vary, attributes)
+
+    def _number(self, x: Any, name: str, vary: bool, dtype: DType | None) -> Key:
+        if not vary:
+            return "number", type(x), x.hex() if type(x) is float else x, dtype
+        if type(x) is int and not -(2**63) <= x < 2**64:
+            raise ValueError(f"{name} has {x.bit_length()} bits, but integers must fit in 64")
+        self.values.append(x)
+        self.names.append(name)
+        weak = float64 if type(x) is float else boolean if type(x) is bool else int64 if x < 2**63 else uint64
+        return "scalar", dtype or weak, dtype is None
+
+    def _captured(self, x: Any, name: str, vary: bool, attributes: Attributes = _NO_ATTRIBUTES) -> Key:
+        return self._function(x, vary) if type(x) is FunctionType else self.freeze(x, name, vary, attributes)
+
+    def _function(self, function: FunctionType, vary: bool) -> Key:
+        if function in INTRINSICS:
+            return "plain", function
+        if (function, vary) in self.functions:
+            return "again", self.functions[function, vary]
+        self.functions[function, vary] = len(self.functions)
+        code, module = function.__code__, function.__globals__
+        cells = dict(zip(code.co_freevars, function.__closure__ or ()))
+        captures = []
+        for name, attributes in outside_names(code).items():
+            try:
+                if name in cells:
+                    value = cells[name].cell_contents
+                else:
+                    value = module[name] if name in module else function.__builtins__[name]
+            except (KeyError, ValueError):
+                continue  # an error only if the compiler reaches it
+            captures.append((name, self._captured(value, name, vary, attributes)))
+        positional = function.__defaults__ or ()
+        named = zip(code.co_varnames[code.co_argcount - len(positional) : code.co_argcount], positional)
+        defaults = [
+            (k, self._captured(x, k, vary)) for k, x in (*named, *(function.__kwdefaults__ or {}).items())
+        ]
+        return "function", code, code.co_filename, tuple(captures), tuple(defaults)
+
+    def _rare(self, x: Any, name: str, vary: bool, attributes: Attributes) -> Key:
+        if getattr(x, "__name__", None) == "jointmatrix":
+            return "package", x  # its names never change, and reading them would slow every launch
+        if isinstance(x, np.generic) and x.dtype in BY_NUMPY:
+            dtype = BY_NUMPY[x.dtype]
+            return self._number(x.item(), name, vary, dtype if vary or dtype is not int64 else None)
+        if element_type := find_dtype(x):
+            return "plain", element_type
+        if isinstance(x, tuple | list | range | dict):
+            if len(x) > MAX_UNROLLED:
+                return "unusable", f"has {len(x)} items, over the limit of {MAX_UNROLLED}; pass an array"
+            if isinstance(x, dict):
+                return "dict", tuple((key, self._captured(item, name, vary)) for key, item in x.items())
+            labels = getattr(x, "_fields", None) or [f"{name}[{i}]" for i in range(len(x))]
+            return (
+                "sequence",
+                type(x),
+                tuple(self.freeze(item, label, vary) for item, label in zip(x, labels)),
+            )
+        if isinstance(x, partial):
+            parts = (x.func, *x.args, x.keywords)
+            return "partial", tuple(self._captured(part, name, vary) for part in parts)
+        if dataclasses.is_dataclass(x) and not isinstance(x, type):
+            attributes = {field.name: _NO_ATTRIBUTES for field in dataclasses.fields(x)} | attributes
+        if attributes:
+            found = ((key, getattr(x, key), rest) for key, rest in attributes.items() if hasattr(x, key))
+            frozen = tuple((key, self._captured(item, key, vary, rest)) for key, item, rest in found)
+            return "record", name, frozen
+        if isinstance(x, BuiltinFunctionType | type):
+            return "builtin", x
+        return "unusable", f"is a {type(x).__name__}, which a kernel cannot use"

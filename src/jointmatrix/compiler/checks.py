@@ -1,0 +1,103 @@
+"""What can be said only of a whole program: its shared memory, its writes and its divergence."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from jointmatrix.compiler import ir
+from jointmatrix.errors import CompileError
+
+MAX_ALIGNMENT = 1024  # the period of the widest swizzle
+_OF_THE_GROUP = ("barrier", "parallel", "copy")
+
+
+def complete(program: ir.Program) -> None:
+    ops = [*program.body.walk()]
+    _place_shared(program, [op for op in ops if op.name == "shared"])
+    program.written = _written(program, ops)
+    if any(op.name in _OF_THE_GROUP for op in ops):
+        _refuse_divergence(program, ops)
+
+
+def _place_shared(program: ir.Program, allocations: list[ir.Op]) -> None:
+    """Each array is aligned to the power of two that divides its size. The most aligned come first."""
+
+    def alignment(op: ir.Op) -> int:
+        size: int = op.results[0].type.storage_bytes
+        return min(max(size & -size, 16), MAX_ALIGNMENT)
+
+    for op in sorted(allocations, key=alignment, reverse=True):
+        op.attrs["offset"] = program.shared_bytes + -program.shared_bytes % alignment(op)
+        program.shared_bytes = op.attrs["offset"] + op.results[0].type.storage_bytes
+    if program.shared_bytes > program.target.shared_bytes:
+        raise CompileError(
+            f"the kernel needs {program.shared_bytes:,} bytes of shared memory, but {program.target.name} "
+            f"has {program.target.shared_bytes:,} for a work-group; use smaller or fewer shared arrays",
+            max(allocations, key=lambda op: op.results[0].type.storage_bytes).location,
+        )
+
+
+def _carried(op: ir.Op) -> Iterator[tuple[ir.Value, ir.Value]]:
+    """(from, to) for each way that a value passes unchanged through a branch or loop."""
+    count = len(op.results)
+    for region in op.regions if count else ():
+        sources = [region.yields[-count:]] + ([] if op.name == "if" else [op.operands[-count:]])
+        for values in sources:
+            yield from zip(values, op.results)
+            if op.name != "if":
+                yield from zip(values, region.params[-count:])
+
+
+def _reach(start: set[ir.Value], edges: dict[ir.Value, list[ir.Value]]) -> set[ir.Value]:
+    reached, todo = set(start), [*start]
+    while todo:
+        new = set(edges.get(todo.pop(), ())) - reached
+        reached |= new
+        todo += new
+    return reached
+
+
+def _written(program: ir.Program, ops: list[ir.Op]) -> frozenset[int]:
+    origins: dict[ir.Value, list[ir.Value]] = {}
+    for op in ops:
+        if op.name in ("if", "for", "while"):
+            for source, result in _carried(op):
+                origins.setdefault(result, []).append(source)
+        elif op.results and isinstance(op.results[0].type, ir.Global):
+            origins[op.results[0]] = op.operands[:1]
+    written = _reach({op.writes for op in ops if op.writes}, origins)
+    return frozenset(index for index, param in enumerate(program.body.params) if param in written)
+
+
+def _deciders(op: ir.Op) -> list[ir.Value]:
+    """The values that decide whether, and how often, the operation's regions run."""
+    if op.name == "while":
+        return [op.operands[0], op.regions[0].yields[0]]
+    return op.operands[: {"if": 1, "for": 3, "parallel": 1}.get(op.name, 0)]
+
+
+def _refuse_divergence(program: ir.Program, ops: list[ir.Op]) -> None:
+    users: dict[ir.Value, list[ir.Value]] = {}
+    for op in ops:
+        if op.name in ("if", "for", "while"):
+            edges = [
+                *_carried(op),
+                *((x, y) for x in _deciders(op) for y in op.results + op.regions[0].params),
+            ]
+        else:
+            inner = [value for region in op.regions for value in region.yields]
+            edges = [(x, y) for x in op.operands + inner for y in op.results]
+        for source, user in edges:
+            users.setdefault(source, []).append(user)
+    # Each sub-group runs an atomic on its own, and so gets its own answer.
+    sources = ("subgroup_id", "atomic") if program.options.subgroups > 1 else ("subgroup_id",)
+    varying = _reach({op.results[0] for op in ops if op.name in sources}, users)
+    for op in ops:
+        if varying.intersection(_deciders(op)):
+            for inner_op in (op, *(x for region in op.regions for x in region.walk())):
+                if inner_op.name in _OF_THE_GROUP:
+                    raise CompileError(
+                        f"{inner_op.name} needs the whole work-group, but the control flow of line "
+                        f"{op.location.line} depends on subgroup_id() or an atomic's result; move it outside",
+                        inner_op.location,
+                    )

@@ -1,0 +1,133 @@
+"""From the key of a call to a checked program."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+from jointmatrix.compiler import checks, flow, ir, scalars, source
+from jointmatrix.compiler.builtins import BUILTINS
+from jointmatrix.compiler.capture import Capture, Key
+from jointmatrix.compiler.flow import Frame, List, Unusable
+from jointmatrix.compiler.interpreter import Closure, call
+from jointmatrix.compiler.operators import Record
+from jointmatrix.compiler.tracing import INTRINSICS, Tracer, constant, current, describe, tracing
+from jointmatrix.dtypes import DType
+from jointmatrix.errors import CompileError, Location
+from jointmatrix.isa.targets import CPU, Target
+
+ALIASES: dict[Any, Callable[..., Any]] = {}  # what the functions of `math` mean on run-time values
+
+
+def _math(function: Callable[..., Any], *args: Any) -> Any:
+    if function in ALIASES and any(isinstance(x, ir.Value) for x in args):
+        return ALIASES[function](*args)
+    return function(*(constant(x, f"an argument of math.{function.__name__}") for x in args))
+
+
+def _public(value: Any) -> Any:
+    return (
+        value if isinstance(value, DType) or value in INTRINSICS else Unusable("works only outside kernels")
+    )
+
+
+class _Thaw:
+    """Turns keys into the compiler's values. Each run-time value becomes a parameter."""
+
+    def __init__(self) -> None:
+        self.params: list[ir.Value] = []
+        self.functions: list[Closure] = []
+
+    def param(self, kind: ir.Type) -> ir.Value:
+        self.params.append(ir.Value(kind))
+        return self.params[-1]
+
+    def named(self, pairs: Sequence[tuple[Any, Key]]) -> dict[Any, Any]:
+        return {name: self(key) for name, key in pairs}
+
+    def __call__(self, key: Key) -> Any:
+        match key:
+            case "plain", value:
+                return value
+            case "number", kind, text, dtype:
+                number = float.fromhex(text) if kind is float else text
+                return scalars.convert(number, dtype) if dtype else number
+            case "scalar", dtype, weak:
+                return self.param(ir.Scalar(dtype, weak))
+            case "array", dtype, ndim:
+                return self.param(ir.Global(dtype, ndim))
+            case "function", code, file, captures, defaults:
+                closure = Closure(code.co_name, file, partial(source.definition, code, file), Frame(), {})
+                self.functions.append(closure)
+                closure.frame.update(self.named(captures))
+                closure.defaults.update(self.named(defaults))
+                return closure
+            case "again", index:
+                return self.functions[index]
+            case "sequence", kind, parts:
+                values = [self(part) for part in parts]
+                return List(values, sealed=True) if kind is list else getattr(kind, "_make", tuple)(values)
+            case "dict", pairs:
+                return self.named(pairs)
+            case "record", name, pairs:
+                return Record(name, self.named(pairs))
+            case "package", package:
+                return Record("jm", {name: _public(getattr(package, name)) for name in package.__all__})
+            case "partial", parts:
+                *values, keywords = map(self, parts)
+                return partial(call, *values, **keywords)
+            case "builtin", function if function in BUILTINS:
+                return BUILTINS[function]
+            case "builtin", function if function is getattr(math, function.__name__, None):
+                return partial(_math, function)
+            case "builtin", _:
+                return Unusable("is not available in a kernel")
+        return Unusable(key[1])
+
+
+@cache
+def _frozen(function: Callable[..., Any]) -> Key:
+    return Capture().freeze(function, function.__name__, vary=False)
+
+
+def inline(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls one of the library's own functions that is written in the kernel language."""
+    return _Thaw()(_frozen(function))(*args)
+
+
+def _start(function: Key) -> Location:
+    return Location(function[2], function[1].co_firstlineno) if function[0] == "function" else Location("", 0)
+
+
+def build(
+    function: Key, arguments: dict[str, Key], names: Sequence[str], target: Target, options: ir.Options
+) -> ir.Program:
+    """The keys come from one `Capture`: the arguments in order, then the function."""
+    tracer, thaw = Tracer(target, options, _start(function)), _Thaw()
+    try:
+        with tracing(tracer):
+            values = thaw.named([*arguments.items()])
+            closure = thaw(function)
+            result = closure.inline(values)
+            if result is not None:
+                raise CompileError(f"a kernel returns nothing, not {describe(result)}; store it in an array")
+    except RecursionError:
+        raise CompileError("the kernel's branches and calls nest too deeply", _start(function)) from None
+    except CompileError as error:
+        error.location = error.location or _start(function)
+        raise CompileError(error.args[0], error.location) from error.__cause__
+    tracer.region.params = thaw.params
+    program = ir.Program(closure.__name__, target, options, tracer.region, [*names], _start(function))
+    checks.complete(program)
+    return program
+
+
+def result_type(function: Key, use: Callable[[Any], Any]) -> ir.Scalar:
+    """The type of the scalar that `use` computes with the function."""
+    with tracing(Tracer(CPU, ir.Options(), _start(function))):
+        try:
+            return scalars.type_of(use(flow.usable(_Thaw()(function), "the function")))
+        except CompileError as error:
+            raise CompileError(error.args[0], error.location or current().location) from error.__cause__

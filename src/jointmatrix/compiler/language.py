@@ -1,0 +1,291 @@
+"""The functions of the kernel language. Those after `unrolled` are for the library's own kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Annotated, Any, TypeAlias
+
+from jointmatrix import dtypes
+from jointmatrix.compiler import arrays, interpreter, ir, matrices, operators, product, scalars
+from jointmatrix.compiler.tracing import (
+    collective,
+    constant,
+    constant_int,
+    describe,
+    emit,
+    emit_effect,
+    intrinsic,
+    one_of,
+)
+from jointmatrix.dtypes import DType, boolean, float32, int32, int64, tf32, uint32
+from jointmatrix.errors import CompileError
+
+Const: TypeAlias = Annotated[Any, "Const"]
+"""Annotates a kernel's parameter as a compile-time constant."""
+
+_INDEX = ir.Scalar(int64, weak=True)
+
+
+def _dtype(x: Any) -> DType:
+    if not isinstance(x, DType | str):
+        raise CompileError(f"an element type such as jm.float32 is needed here, not {describe(x)}")
+    return dtypes.as_dtype(x)
+
+
+# Matrices
+
+
+@intrinsic
+def load(array: Any, offset: Any, shape: Any, use: str = "accumulator", dtype: Any = None) -> Any:
+    """The matrix at `offset` = (row, col) of a 2-D array. Elements outside the array read as 0."""
+    collective("load")
+    corner = arrays.corner(array, offset, "load")
+    kind = matrices.checked_type(array.type.dtype if dtype is None else _dtype(dtype), shape, use)
+    return matrices.convert(emit("load", replace(kind, dtype=array.type.dtype), array, *corner), kind.dtype)
+
+
+@intrinsic
+def store(array: Any, offset: Any, m: Any) -> None:
+    """Writes a matrix at (row, col), in the array's type. Elements outside the array are dropped."""
+    collective("store")
+    corner = arrays.corner(array, offset, "store")
+    matrices.type_of(m, "what is stored")
+    emit_effect("store", array, matrices.convert(m, array.type.dtype), *corner, writes=array)
+
+
+@intrinsic
+def fill(value: Any, shape: Any, dtype: Any, use: str = "accumulator") -> Any:
+    """A matrix with `value` in each place."""
+    return matrices.fill(value, matrices.checked_type(_dtype(dtype), shape, use))
+
+
+@intrinsic
+def mad(
+    a: Any,
+    b: Any,
+    c: Any,
+    *,
+    out_dtype: Any = None,
+    op: str = "mul",
+    saturate: bool = False,
+    instruction: Any = None,
+) -> Any:
+    """`a @ b + c`, in `c`'s type or `out_dtype`. `instruction` pins a row of `jm.instructions`."""
+    collective("mad")
+    one_of(op, "op, on operands that are not bits,", "mul")
+    result = None if out_dtype is None else _dtype(out_dtype)
+    return product.multiply(a, b, c, result, bool(constant(saturate, "saturate")), instruction)
+
+
+@intrinsic
+def convert(x: Any, dtype: Any = None, use: str | None = None) -> Any:
+    """The same scalar or matrix in another type or use."""
+    result = x if dtype is None else matrices.convert(x, _dtype(dtype))
+    if use is None or matrices.type_of(result, "what is given a use").use == use:
+        return result
+    collective("convert")
+    return emit("relabel", matrices.checked_type(result.type.dtype, result.type.shape, use), result)
+
+
+@intrinsic
+def apply(fn: Callable[..., Any], m: Any, *more: Any, coords: bool = False) -> Any:
+    """The matrix of `fn(x, ...)`, or with `coords` of `fn(x, ..., row, col)`. It sees each element once."""
+    return matrices.apply(partial(interpreter.call, fn), [m, *more], bool(constant(coords, "coords")))
+
+
+@intrinsic
+def reduce(m: Any, op: str, axis: int) -> Any:
+    """The "sum", "max" or "min" along an axis, which stays with length 1."""
+    collective("reduce")
+    kind = matrices.type_of(m, "what is reduced")
+    name = {"sum": "add"}.get(one_of(op, "the reduction", "sum", "max", "min"), op)
+    axis = one_of(axis, "axis", 0, 1, -1, -2) % 2
+    dtype = int32 if kind.dtype is boolean else kind.dtype
+    wide = float32 if dtype.is_float and dtype.bits == 16 else dtype
+    shape = (1, kind.shape[1]) if axis == 0 else (kind.shape[0], 1)
+    total = emit("reduce", ir.Matrix(wide, shape, kind.use), matrices.convert(m, wide), kind=name, axis=axis)
+    return matrices.convert(total, dtype if op == "sum" else kind.dtype)
+
+
+@intrinsic
+def prefetch(array: Any, offset: Any, shape: Any) -> None:
+    """Hints that a tile will soon be read."""
+    collective("prefetch")
+    corner = arrays.corner(array, offset, "prefetch")
+    size = matrices.tile_shape(shape)
+    if not all(0 < side <= matrices.MAX_K for side in size):
+        raise CompileError(f"each side of a prefetched tile must be from 1 to {matrices.MAX_K}, not {size}")
+    emit_effect("prefetch", array, *corner, shape=size)
+
+
+# Scalars, and each element of a matrix
+
+
+@intrinsic
+def bitcast(x: Any, dtype: Any) -> Any:
+    """The same bits as another type of the same width."""
+    return matrices.elementwise(partial(scalars.bitcast, dtype=_dtype(dtype)), x)
+
+
+@intrinsic
+def round_to_tf32(x: Any) -> Any:
+    """A float32 or tf32 rounded to 10 fraction bits: nearest, ties to even. The type stays."""
+
+    def rounded(element: Any) -> ir.Value:
+        kind = scalars.type_of(element)
+        if not kind.weak and kind.dtype not in (float32, tf32):
+            raise CompileError(f"round_to_tf32 takes float32, not {kind.dtype}; use jm.convert first")
+        dtype = float32 if kind.weak else kind.dtype
+        value, binary = scalars.convert(element, dtype), scalars.binary
+        bits = scalars.bitcast(value, uint32)
+        nudged = binary("add", binary("add", bits, 0xFFF), binary("and", binary("shr", bits, 13), 1))
+        bits = scalars.select(scalars.compare("eq", value, value), nudged, 0x7FFFFFFF)
+        return scalars.bitcast(binary("and", bits, product.TF32_BITS), dtype)
+
+    return matrices.elementwise(rounded, x)
+
+
+@intrinsic
+def cdiv(x: Any, y: Any) -> Any:
+    """`x / y` rounded up, for integers. It also works outside kernels."""
+    if not isinstance(x, ir.Value) and not isinstance(y, ir.Value):
+        return -(-x // y) if y else 0
+    binary = operators.binary
+    return binary("add", binary("floordiv", x, y), operators.compare("ne", binary("mod", x, y), 0))
+
+
+@intrinsic
+def fma(x: Any, y: Any, z: Any) -> Any:
+    """`x * y + z`, rounded once."""
+    return matrices.elementwise(scalars.fma, x, y, z)
+
+
+@intrinsic
+def rint(x: Any) -> Any:
+    """The nearest whole number, ties to even."""
+    return matrices.elementwise(partial(scalars.unary, "rint"), x)
+
+
+@intrinsic
+def sqrt(x: Any) -> Any:
+    """The square root, correctly rounded."""
+    return matrices.elementwise(partial(scalars.unary, "sqrt"), x)
+
+
+@intrinsic
+def popcount(x: Any) -> Any:
+    """How many bits of an integer are set."""
+    return matrices.elementwise(partial(scalars.unary, "popcount"), x)
+
+
+def _atomic(kind: str, array: Any, index: Any, value: Any) -> ir.Value:
+    indices = arrays.element_indices(array, index, f"atomic_{kind}")
+    dtype = array.type.dtype
+    if dtype.bits < 32:
+        raise CompileError(f"atomics need elements of 32 or 64 bits, not {dtype}; use a wider array")
+    operands = array, scalars.convert(value, dtype), *indices
+    return emit("atomic", ir.Scalar(dtype), *operands, writes=array, kind=kind)
+
+
+@intrinsic
+def atomic_add(array: Any, index: Any, value: Any) -> Any:
+    """Adds to `array[index]` in one step, and returns the old value."""
+    return _atomic("add", array, index, value)
+
+
+@intrinsic
+def atomic_min(array: Any, index: Any, value: Any) -> Any:
+    """Lowers `array[index]` to `value` in one step, and returns the old value."""
+    return _atomic("min", array, index, value)
+
+
+@intrinsic
+def atomic_max(array: Any, index: Any, value: Any) -> Any:
+    """Raises `array[index]` to `value` in one step, and returns the old value."""
+    return _atomic("max", array, index, value)
+
+
+# Work-groups
+
+
+@intrinsic
+def group_id(axis: int) -> Any:
+    """This work-group's place on an axis of the grid."""
+    return emit("group_id", _INDEX, axis=one_of(axis, "axis", 0, 1, 2))
+
+
+@intrinsic
+def group_count(axis: int) -> Any:
+    """The grid's size on an axis."""
+    return emit("group_count", _INDEX, axis=one_of(axis, "axis", 0, 1, 2))
+
+
+@intrinsic
+def subgroup_id() -> Any:
+    """This sub-group's number within its work-group."""
+    return emit("subgroup_id", _INDEX)
+
+
+@intrinsic
+def shared(shape: Any, dtype: Any) -> Any:
+    """An array that the work-group shares. It holds nothing until it is written."""
+    collective("shared")
+    given = shape if isinstance(shape, tuple | list) else (shape,)
+    sizes = tuple(constant_int(size, "a shared array's shape") for size in given)
+    if not sizes or min(sizes) < 1:
+        raise CompileError(f"a shared array needs one or more axes of positive size, not {sizes}")
+    return emit("shared", ir.Shared(_dtype(dtype), sizes, tuple(range(len(sizes)))))
+
+
+@intrinsic
+def barrier() -> None:
+    """Waits for the whole work-group, and for its writes and copies."""
+    pipelined_barrier(0)
+
+
+@intrinsic
+def parallel(n: Any) -> Any:
+    """`for i in parallel(n)` spreads the turns over the work-group's lanes. It implies no barrier."""
+    return operators.Parallel(scalars.index(n, "the count of parallel"))
+
+
+@intrinsic
+def copy(dst: Any, src: Any, offset: Any) -> None:
+    """The work-group fills shared `dst` from (row, col) of `src`. Read `dst` after the next barrier."""
+    collective("copy")
+    corner, kind = arrays.corner(src, offset, "copy"), arrays.type_of(dst, "copy")
+    if not isinstance(kind, ir.Shared) or kind.ndim != 2:
+        raise CompileError(f"copy fills a 2-D array from jm.shared, not {kind}")
+    if kind.dtype.numpy != src.type.dtype.numpy:
+        raise CompileError(
+            f"copy does not convert, but it is from {src.type.dtype} to {kind.dtype}; "
+            "give the shared array the source's type, and pass dtype= to jm.load"
+        )
+    emit_effect("copy", dst, src, *corner, writes=dst)
+
+
+@intrinsic
+def unrolled(count: int) -> Any:
+    """`range(count)` for a loop that is always unrolled."""
+    return tuple(operators.items(operators.Range(0, count, 1)))
+
+
+@intrinsic
+def pipelined_barrier(pending: int) -> None:
+    """A barrier that does not wait for the copies made since the last `pending` barriers."""
+    collective("barrier")
+    emit_effect("barrier", pending=pending)
+
+
+@intrinsic
+def aligned(array: Any, axis: int) -> Any:
+    """Promises that the array is contiguous along `axis`, and that each such run starts on 16 bytes."""
+    return emit("aligned", array.type, array, axis=axis % array.type.ndim)
+
+
+@intrinsic
+def columns(m: Any, start: int, count: int) -> Any:
+    """`m[:, start : start + count]`."""
+    return emit("columns", replace(m.type, shape=(m.type.shape[0], count)), m, start=start)

@@ -1,0 +1,245 @@
+"""The rules of scalar arithmetic: promotion and conversion, down to the IR's few operations."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+from typing import Any
+
+import ml_dtypes
+
+from jointmatrix import dtypes
+from jointmatrix.compiler import ir
+from jointmatrix.compiler.tracing import describe, emit
+from jointmatrix.dtypes import DType, bfloat16, boolean, float32, float64, int64, uint64
+from jointmatrix.errors import CompileError
+
+Number = bool | int | float
+BIT_OPERATORS = {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
+# These give another result if a Python integer is first wrapped to a narrow type.
+_NEED_WHOLE_OPERANDS = {"floordiv", "mod", "shl", "shr", "min", "max"}
+
+
+def is_scalar(x: object) -> bool:
+    return isinstance(x, Number) or (isinstance(x, ir.Value) and isinstance(x.type, ir.Scalar))
+
+
+def type_of(x: Any) -> ir.Scalar:
+    if isinstance(x, bool | float):
+        return ir.Scalar(boolean if isinstance(x, bool) else float64, weak=True)
+    if isinstance(x, int):
+        return ir.Scalar(uint64 if x >= 2**63 else int64, weak=True)
+    if not is_scalar(x):
+        raise CompileError(f"a number is needed here, not {describe(x)}")
+    kind: ir.Scalar = x.type
+    return kind
+
+
+def common_type(x: ir.Scalar, y: ir.Scalar) -> ir.Scalar:
+    if x.weak == y.weak:
+        return ir.Scalar(dtypes.promote(x.dtype, y.dtype), x.weak)
+    weak, strong = (x, y) if x.weak else (y, x)
+    if dtypes.rank(weak.dtype) <= dtypes.rank(strong.dtype):
+        return strong
+    return ir.Scalar(float32) if weak.dtype.is_float else weak
+
+
+def _nearest(number: Number, dtype: DType) -> float:
+    """`number` rounded once, ties to even."""
+    if isinstance(number, float) and (dtype is float64 or number == 0 or not math.isfinite(number)):
+        return number
+    info, exact = ml_dtypes.finfo(dtype.numpy), abs(Fraction(number))
+    exponent = max(exact.numerator.bit_length() - exact.denominator.bit_length(), int(info.minexp))
+    unit = Fraction(2) ** (exponent - int(info.nmant))
+    rounded = round(exact / unit) * unit
+    size = math.inf if rounded > float(info.max) else float(rounded)
+    return -size if number < 0 else size
+
+
+def _literal(number: Number, kind: ir.Scalar) -> ir.Value:
+    dtype = kind.dtype
+    if dtype.is_float:
+        number = _nearest(number, dtype)
+    elif dtype is boolean:
+        number = bool(number)
+    elif isinstance(number, float):
+        low, high = dtypes.limits(dtype)
+        number = 0 if math.isnan(number) else int(min(max(number, low), high))
+    elif -(2**63) <= number < 2**64:
+        number = dtypes.wrap(number, dtype)
+    else:
+        raise CompileError(f"an integer of {number.bit_length()} bits does not fit in any integer type")
+    return emit("const", kind, value=number)
+
+
+def _is_half(dtype: DType) -> bool:
+    return dtype.is_float and dtype.bits == 16
+
+
+def convert(x: Any, dtype: DType, weak: bool = False) -> ir.Value:
+    kind, source = ir.Scalar(dtype, weak), type_of(x).dtype
+    if isinstance(x, Number):
+        return _literal(x, kind)
+    value: ir.Value = x
+    if value.type == kind:
+        return value
+    if source is not dtype:
+        if dtype is boolean:
+            return convert(compare("ne", value, 0), boolean, weak)
+        if _is_half(source) and dtype is not float32:
+            return convert(convert(value, float32), dtype, weak)
+        if _is_half(dtype):
+            value = _before_narrowing(value, dtype)
+    return emit("cast", kind, value)
+
+
+def _operand(x: Any, dtype: DType) -> ir.Value:
+    return x if isinstance(x, ir.Value) and x.type.dtype is dtype else convert(x, dtype)
+
+
+def _before_narrowing(x: ir.Value, dtype: DType) -> ir.Value:
+    """A float32 that rounds to `dtype` as `x` itself would: each inexact step on the way rounds to odd."""
+    source = x.type.dtype
+    if source is not float64 and not (dtype is bfloat16 and source.is_integer and source.bits > 16):
+        return convert(x, float32)
+    if source.is_integer and source.bits == 64:
+        odd = binary("and", binary("or", x, binary("add", binary("and", x, 0x7FF), 0x7FF)), -0x800)
+        fits = compare("lt", convert(unary("abs", x), uint64), 2**53)
+        x = select(fits, x, odd)
+    wide = convert(x, float64)
+    near = convert(wide, float32)
+    back = convert(near, float64)
+    return _to_odd(near, compare("ne", back, wide), compare("lt", unary("abs", wide), unary("abs", back)))
+
+
+def _to_odd(rounded: ir.Value, inexact: ir.Value, rounded_away: ir.Value) -> ir.Value:
+    bits = bitcast(rounded, dtypes.unsigned(rounded.type.dtype.bits))
+    truncated = binary("sub", bits, rounded_away)
+    return bitcast(binary("or", truncated, inexact), rounded.type.dtype)
+
+
+def bitcast(x: Any, dtype: DType) -> ir.Value:
+    source = type_of(x)
+    if source.weak:
+        family = "float" if source.dtype.is_float else "int"
+        x = convert(x, dtypes.BY_NAME.get(f"{family}{dtype.bits}", source.dtype))
+    own = x.type.dtype
+    if own.bits != dtype.bits or dtype is boolean:
+        raise CompileError(
+            f"bitcast keeps the width, but {own} has {own.bits} bits and {dtype} has "
+            f"{1 if dtype is boolean else dtype.bits}; use jm.{dtypes.unsigned(own.bits)}"
+        )
+    return emit("bitcast", ir.Scalar(dtype), x)
+
+
+def index(x: Any, what: str = "an index") -> ir.Value:
+    if not is_scalar(x) or not type_of(x).dtype.is_integer:
+        raise CompileError(f"{what} must be an integer, not {describe(x)}")
+    return _operand(x, int64)
+
+
+def truth(x: Any) -> bool | ir.Value:
+    if not isinstance(x, ir.Value):
+        return bool(x)
+    if not is_scalar(x):
+        raise CompileError(f"{x.type} is neither true nor false; test its elements inside jm.apply")
+    return x if x.type.dtype is boolean else compare("ne", x, 0)
+
+
+def select(condition: ir.Value, x: Any, y: Any) -> ir.Value:
+    kind = common_type(type_of(x), type_of(y))
+    return emit("select", kind, condition, _operand(x, kind.dtype), _operand(y, kind.dtype))
+
+
+def _compute(name: str, kind: ir.Scalar, *operands: Any) -> ir.Value:
+    """float32 is wide enough that rounding its result again gives a 16-bit float's own result."""
+    values = [_operand(x, kind.dtype) for x in operands]
+    if not _is_half(kind.dtype):
+        return emit(name, kind, *values)
+    return convert(emit(name, ir.Scalar(float32), *(convert(x, float32) for x in values)), kind.dtype)
+
+
+def _wraps(x: Any, dtype: DType) -> bool:
+    """Whether `x` is a Python integer that may not fit the integer type `dtype`."""
+    kind = type_of(x)
+    if not (kind.weak and kind.dtype.is_integer and dtype.is_integer) or kind.dtype is dtype:
+        return False
+    return not isinstance(x, int) or x != dtypes.wrap(x, dtype)
+
+
+def _need_bits(symbol: str, dtype: DType) -> None:
+    if dtype.is_float:
+        raise CompileError(
+            f"{symbol} works on integers, not on {dtype}; "
+            f"take its bits with jm.bitcast(x, jm.{dtypes.unsigned(dtype.bits)})"
+        )
+
+
+def as_float(kind: ir.Scalar) -> ir.Scalar:
+    return kind if kind.dtype.is_float else ir.Scalar(float64 if kind.weak else float32, kind.weak)
+
+
+def binary(name: str, x: Any, y: Any) -> ir.Value:
+    kind = common_type(type_of(x), type_of(y))
+    if name == "div":
+        return _compute(name, as_float(kind), x, y)
+    if name in BIT_OPERATORS:
+        _need_bits(BIT_OPERATORS[name], kind.dtype)
+    if name in ("floordiv", "mod") and kind.dtype.is_float:
+        raise CompileError(f"// and % work on integers, not on {kind.dtype}; use / and jm.rint")
+    if kind.dtype is boolean and name not in ("and", "or", "xor"):
+        logical = {"mul": "and", "min": "and", "max": "or"} | ({} if kind.weak else {"add": "or"})
+        name, kind = (logical[name], kind) if name in logical else (name, ir.Scalar(int64, weak=True))
+    if name in _NEED_WHOLE_OPERANDS and kind.dtype.bits < 64 and any(_wraps(z, kind.dtype) for z in (x, y)):
+        return convert(_compute(name, ir.Scalar(int64), x, y), kind.dtype)
+    return _compute(name, kind, x, y)
+
+
+def compare(name: str, x: Any, y: Any) -> ir.Value:
+    """lt, le, eq or ne. Integers compare by value, whatever their types."""
+    kinds = type_of(x), type_of(y)
+    kind = common_type(*kinds)
+    dtype, result = kind.dtype, ir.Scalar(boolean, kind.weak)
+    if dtype.is_integer and uint64 in (kinds[0].dtype, kinds[1].dtype):
+        plain = emit(name, result, _operand(x, uint64), _operand(y, uint64))
+        for signed, verdict in (x, name != "eq"), (y, name == "ne"):
+            if type_of(signed).dtype.kind == "int" and not (isinstance(signed, int) and signed >= 0):
+                return select(compare("lt", signed, 0), verdict, plain)
+        return plain
+    if _wraps(x, dtype) or _wraps(y, dtype):
+        dtype = int64
+    values = [_operand(z, dtype) for z in (x, y)]
+    return emit(name, result, *(convert(z, float32) if _is_half(dtype) else z for z in values))
+
+
+def unary(name: str, x: Any) -> ir.Value:
+    """neg, abs, invert, popcount, sqrt or rint."""
+    kind = type_of(x)
+    if name in ("invert", "popcount"):
+        _need_bits("~" if name == "invert" else "popcount", kind.dtype)
+    if name == "sqrt":
+        kind = as_float(kind)
+    if kind.dtype is boolean and (kind.weak or name != "invert"):
+        kind = ir.Scalar(int64, weak=True)
+    if name == "invert":
+        return _compute("xor", kind, x, -1)
+    if name == "rint" and not kind.dtype.is_float:
+        return convert(x, kind.dtype, kind.weak)
+    return _compute(name, kind, x)
+
+
+def fma(x: Any, y: Any, z: Any) -> ir.Value:
+    kind = common_type(common_type(type_of(x), type_of(y)), type_of(z))
+    if not kind.dtype.is_float:
+        return binary("add", binary("mul", _operand(x, kind.dtype), y), z)
+    if not _is_half(kind.dtype):
+        return _compute("fma", kind, x, y, z)
+    # The product is exact in float64. The sum's error (Knuth's two-sum) says how to round it to odd.
+    x, y, z = (convert(_operand(value, kind.dtype), float64) for value in (x, y, z))
+    product = binary("mul", x, y)
+    total = binary("add", product, z)
+    part = binary("sub", total, product)
+    error = binary("add", binary("sub", product, binary("sub", total, part)), binary("sub", z, part))
+    inexact = compare("lt", 0, unary("abs", error))
+    away = binary("and", inexact, compare("ne", compare("lt", error, 0), compare("lt", total, 0)))
+    return convert(_to_odd(total, inexact, away), kind.dtype)

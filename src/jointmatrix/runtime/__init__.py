@@ -1,0 +1,1 @@
+"""Launching kernels: where they run, and which compiled code a call needs."""

@@ -1,0 +1,139 @@
+"""`@jm.kernel`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import linecache
+import operator
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any, overload
+
+from jointmatrix.arrays.view import View
+from jointmatrix.backends.interface import Compiled, Executable, Grid, Launch
+from jointmatrix.compiler import frontend, ir
+from jointmatrix.compiler.capture import Capture, Key
+from jointmatrix.compiler.language import Const
+from jointmatrix.isa.targets import Target, as_target
+from jointmatrix.runtime import places
+from jointmatrix.runtime.places import Place, place_of
+from jointmatrix.runtime.streams import submit
+
+MAX_SUBGROUPS = 32
+MAX_GROUPS = 2**63 - 1
+_KEPT_VARIANTS = 1024
+
+
+@functools.lru_cache(maxsize=_KEPT_VARIANTS)
+def _program(keys: tuple[Key, ...], target: Target, options: ir.Options) -> ir.Program:
+    function, arguments, names = keys
+    return frontend.build(function, dict(arguments), names, target, options)
+
+
+@functools.lru_cache(maxsize=_KEPT_VARIANTS)
+def _executable(program: ir.Program, place: Place) -> Executable:
+    return place.load(program)
+
+
+@functools.lru_cache(maxsize=_KEPT_VARIANTS)
+def _bound(program: ir.Program, place: Place, grid: Grid, geometries: tuple[Any, ...]) -> Launch:
+    return _executable(program, place).bind(grid, geometries)
+
+
+class Kernel:
+    """A function in the kernel language. `kernel[grid](*args)` runs it once for each sub-group."""
+
+    def __init__(self, function: Callable[..., Any], options: ir.Options) -> None:
+        if not isinstance(function, FunctionType):
+            raise TypeError(f"@jm.kernel takes a plain Python function, not {type(function).__name__}")
+        functools.update_wrapper(self, function)
+        self._function, self._options = function, options
+        self._signature = inspect.signature(function)
+        parameters = self._signature.parameters.values()
+        self._varies = {x.name: not _is_const(x.annotation) for x in parameters}
+        self._positional = all(x.kind <= x.POSITIONAL_OR_KEYWORD for x in parameters)
+        linecache.getlines(function.__code__.co_filename, function.__globals__)  # before the file can change
+
+    def __getitem__(self, grid: int | Sequence[int]) -> Callable[..., None]:
+        return functools.partial(self._launch, _as_grid(grid))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        name = self._function.__name__
+        raise TypeError(f"a kernel is launched with a grid: {name}[groups](...), not {name}(...)")
+
+    def compile(self, /, *args: Any, target: str, **kwargs: Any) -> Compiled:
+        """The code for these arguments' types on `target`. It needs no GPU, and runs nothing."""
+        capture = Capture()
+        keys = self._freeze(capture, args, kwargs)
+        return places.inspect(_program(keys, as_target(target), self._options))
+
+    def _freeze(self, capture: Capture, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        varies = self._varies
+        if kwargs or len(args) != len(varies) or not self._positional:
+            try:
+                bound = self._signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise TypeError(f"{self._function.__name__}({', '.join(varies)}): {error}") from None
+            bound.apply_defaults()
+            args = [*bound.arguments.values()]
+        keys = tuple([(name, capture.freeze(x, name, vary)) for (name, vary), x in zip(varies.items(), args)])
+        for name, key in keys:
+            if key[0] == "unusable":
+                raise TypeError(f"the argument {name} {key[1]}")
+        return capture.freeze(self._function, "", vary=False), keys, tuple(capture.names)
+
+    def _launch(self, grid: Grid, /, *args: Any, **kwargs: Any) -> None:
+        capture = Capture()
+        launch = self._prepare(capture, grid, args, kwargs)
+        if launch:
+            submit(launch, capture.values, capture.views)
+
+    def _prepare(
+        self, capture: Capture, grid: Grid, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Launch | None:
+        """The launch that takes `capture.values`, or others of the same geometry. None for an empty grid."""
+        keys = self._freeze(capture, args, kwargs)
+        place = place_of(capture.views)
+        program = _program(keys, place.target, self._options)
+        if not all([view.writable for view in capture.views]):
+            _refuse_read_only(program, capture.views)
+        return None if 0 in grid else _bound(program, place, grid, tuple([x.geometry for x in capture.views]))
+
+
+def _refuse_read_only(program: ir.Program, views: Sequence[View]) -> None:
+    arrays = [index for index, param in enumerate(program.body.params) if isinstance(param.type, ir.Global)]
+    for index, view in zip(arrays, views):
+        if index in program.written and not view.writable:
+            raise ValueError(
+                f"{program.name} writes to {program.names[index]}, which is read-only; pass a copy"
+            )
+
+
+def _is_const(annotation: object) -> bool:
+    return annotation.rpartition(".")[2] == "Const" if isinstance(annotation, str) else annotation is Const
+
+
+def _as_grid(grid: Any) -> Grid:
+    try:
+        sizes = [*map(operator.index, grid if isinstance(grid, tuple | list) else [grid])]
+    except TypeError:
+        raise TypeError(f"a grid is one to three integers, not {grid!r}") from None
+    x, y, z = [*sizes, 1, 1, 1][:3]
+    if not 1 <= len(sizes) <= 3 or min(sizes) < 0 or x * y * z > MAX_GROUPS:
+        raise ValueError(
+            f"a grid is one to three sizes, none negative, of under 2**63 groups in all, not {grid!r}"
+        )
+    return x, y, z
+
+
+@overload
+def kernel(function: Callable[..., Any], /) -> Kernel: ...
+@overload
+def kernel(*, subgroups: int = 1) -> Callable[[Callable[..., Any]], Kernel]: ...
+def kernel(function: Callable[..., Any] | None = None, /, *, subgroups: int = 1) -> Any:
+    """Makes a function a kernel whose work-groups have `subgroups` sub-groups."""
+    if not isinstance(subgroups, int) or not 1 <= subgroups <= MAX_SUBGROUPS:
+        raise ValueError(f"subgroups must be an integer from 1 to {MAX_SUBGROUPS}, not {subgroups!r}")
+    decorate = functools.partial(Kernel, options=ir.Options(subgroups))
+    return decorate if function is None else decorate(function)

@@ -1,0 +1,110 @@
+"""Where a call runs: the arrays' device, and the chip that `emulate` stands in for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import NamedTuple
+
+from jointmatrix.arrays.libraries import device_index
+from jointmatrix.arrays.view import HOST, View
+from jointmatrix.backends.interface import Compiled, Executable
+from jointmatrix.compiler import ir
+from jointmatrix.isa.targets import CPU, Target, as_target
+
+
+class Place(NamedTuple):
+    """The back ends are imported when they are first needed, which keeps `import jointmatrix` light."""
+
+    device: str
+    target: Target
+    check: bool = False
+
+    @property
+    def emulated(self) -> bool:
+        return self.device == HOST and (self.check or self.target is not CPU)
+
+    def load(self, program: ir.Program) -> Executable:
+        if self.emulated:
+            from jointmatrix.backends import checker
+
+            return checker.load(program, self.check)
+        if self.device == HOST:
+            from jointmatrix.backends import cpu
+
+            return cpu.load(program)
+        from jointmatrix.backends.nvidia import launch
+
+        return launch.load(program, device_index(self.device))
+
+    def processors(self) -> int:
+        """How many work-groups of a persistent kernel keep the device busy."""
+        if self.emulated:
+            return 4
+        if self.device == HOST:
+            from jointmatrix.backends import cpu
+
+            return cpu.thread_count()
+        from jointmatrix.backends.nvidia import driver
+
+        return driver.gpu(device_index(self.device)).processors
+
+
+def inspect(program: ir.Program) -> Compiled:
+    if program.target is CPU:
+        from jointmatrix.backends import cpu
+
+        return cpu.inspect(program)
+    from jointmatrix.backends.nvidia import ptx
+
+    return ptx.inspect(program)
+
+
+_NATIVE = Place(HOST, CPU)
+_HOST_PLACE: ContextVar[Place] = ContextVar("emulated", default=_NATIVE)
+
+
+def emulate(target: str, check: bool = False) -> AbstractContextManager[None]:
+    """Inside this block, kernels and ops on CPU arrays give the bits of `target`.
+
+    With `check`, they also raise `KernelFault` on an element access out of range, a read of unwritten
+    shared memory, a race or a deadlock.
+    """
+    return _standing_in(Place(HOST, as_target(target), bool(check)))
+
+
+@contextmanager
+def _standing_in(place: Place) -> Iterator[None]:
+    token = _HOST_PLACE.set(place)
+    try:
+        yield
+    finally:
+        _HOST_PLACE.reset(token)
+
+
+@cache
+def _gpu(device: str) -> Place:
+    from jointmatrix.backends.nvidia import driver
+
+    return Place(device, driver.gpu(device_index(device)).target)
+
+
+def place_of(views: Sequence[View]) -> Place:
+    device = views[0].device if views else HOST
+    for view in views:
+        if view.device != device:
+            raise ValueError(
+                f"all arrays must be on one device, captured ones too, but one of shape "
+                f"{views[0].geometry.shape} is on {device} and one of shape {view.geometry.shape} is on "
+                f"{view.device}; move one with jm.to_device"
+            )
+    host = _HOST_PLACE.get()
+    if device == HOST:
+        return host
+    if host is not _NATIVE:
+        raise ValueError(
+            f"jm.emulate takes CPU arrays, but these are on {device}; use jm.to_device(x, 'cpu')"
+        )
+    return _gpu(device)

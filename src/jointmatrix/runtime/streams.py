@@ -1,0 +1,39 @@
+"""Which stream a launch goes on, when its arrays come from several libraries."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from jointmatrix.arrays.libraries import device_index
+from jointmatrix.arrays.view import HOST, View
+from jointmatrix.backends.interface import Launch
+
+
+def submit(launch: Launch, values: Sequence[Any], views: Sequence[View]) -> None:
+    """Launches on the first array's current stream, in order with the work of each other library."""
+    if not views or views[0].device == HOST:
+        launch(values, 0)
+        return
+    library, device = views[0].library, views[0].device
+    for view in views:
+        if view.library is not library or not library.frees_in_stream_order:
+            _submit_across(launch, values, views)
+            return
+    launch(values, library.stream(device))
+
+
+def _submit_across(launch: Launch, values: Sequence[Any], views: Sequence[View]) -> None:
+    from jointmatrix.backends.nvidia import driver
+
+    device = views[0].device
+    gpu = driver.gpu(device_index(device))
+    stream, *others = dict.fromkeys(view.library.stream(device) for view in views)
+    for other in others:
+        gpu.order(first=other, then=stream)
+    launch(values, stream)
+    for other in others:
+        gpu.order(first=stream, then=other)
+    foreign = [view.owner for view in views if not view.library.frees_in_stream_order]
+    if foreign:
+        gpu.keep_until_done(foreign, stream)
