@@ -1,0 +1,249 @@
+"""The operations on arrays: views, and access to elements and tiles."""
+
+from __future__ import annotations
+
+import linecache
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jointmatrix.arrays.view import Geometry
+from jointmatrix.backends.checker import scalars
+from jointmatrix.backends.checker.groups import SubGroup
+from jointmatrix.backends.checker.interpreter import anywhere, merge, only, operation
+from jointmatrix.backends.checker.memory import EitherView, Key, Storage, View
+from jointmatrix.backends.checker.ordering import Actor
+from jointmatrix.backends.checker.races import ATOMIC, READ, WRITE, Access, LaneAccess
+from jointmatrix.compiler import ir
+from jointmatrix.errors import KernelFault, Location
+
+ALIGNMENT = 16
+
+
+def _array_operation(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """As `operation`, for one whose first operand is an array that lanes may have chosen differently."""
+
+    def register(handler: Callable[..., Any]) -> Callable[..., Any]:
+        @operation(name)
+        def each_view(sub: SubGroup, op: ir.Op, array: View | EitherView, *operands: Any) -> Any:
+            if isinstance(array, View):
+                return handler(sub, op, array, *operands)
+            results = []
+            for condition, view in (array.condition, array.chosen), (~array.condition, array.other):
+                if anywhere(sub, condition):
+                    with only(sub, condition):
+                        results.append(each_view(sub, op, view, *operands))
+            return merge(array.condition, results[0], results[-1])
+
+        return handler
+
+    return register
+
+
+def record(sub: SubGroup, op: ir.Op, kind: str, actor: Actor, storage: Storage, key: Key) -> None:
+    if shadow := sub.cluster.shadows.get(storage):
+        shadow.record(storage, key, Access(kind, actor, op.location))
+
+
+# Views
+
+
+def _shared_name(location: Location) -> str:
+    """The variable that the array is assigned to, if the source shows one."""
+    place: Location | None = location
+    while place:
+        source = linecache.getline(place.file, place.line)
+        if found := re.match(r"\s*(\w+) = ", source):
+            return found[1]
+        if not source.lstrip().startswith("return "):
+            break
+        place = place.caller
+    return f"(the shared array of line {location.line})"
+
+
+@operation("shared")
+def _shared(sub: SubGroup, op: ir.Op) -> View:
+    kind = op.results[0].type
+    geometry = Geometry.dense(kind.dtype, kind.storage or (1,))
+    return View.of(sub.group.shared_array(_shared_name(op.location), op.attrs["offset"], geometry), kind.axes)
+
+
+@_array_operation("size")
+def _size(sub: SubGroup, op: ir.Op, array: View) -> Any:
+    return np.int64(array.shape[op.attrs["axis"]])
+
+
+@_array_operation("index")
+def _index(sub: SubGroup, op: ir.Op, array: View, i: Any) -> View:
+    check_range(sub, op, array, [i])
+    return array.at(i)
+
+
+@_array_operation("transpose")
+def _transpose(sub: SubGroup, op: ir.Op, array: View) -> View:
+    return array._replace(axes=array.axes[::-1])
+
+
+@_array_operation("aligned")
+def _aligned(sub: SubGroup, op: ir.Op, array: View) -> View:
+    check_aligned(sub, op, array, op.attrs["axis"])
+    return array
+
+
+def check_aligned(sub: SubGroup, op: ir.Op, array: View, axis: int) -> None:
+    storage = array.storage
+    if not sub.cluster.check or not storage.data.size:
+        return
+    strides = tuple(storage.geometry.strides[i] for i in array.axes)
+    address = storage.address + storage.offset(array.origin)
+    if anywhere(sub, address % ALIGNMENT != 0) or any(
+        stride != storage.data.itemsize if i == axis % len(strides) else stride % ALIGNMENT
+        for i, (size, stride) in enumerate(zip(array.shape, strides))
+        if size > 1
+    ):
+        raise KernelFault(
+            f"{storage.name} is not aligned along axis {axis}: neighbours must touch, and its address and "
+            f"other strides be multiples of {ALIGNMENT} bytes, but it starts {np.max(address % ALIGNMENT)} "
+            f"bytes past one and has strides {strides}",
+            op.location,
+        )
+
+
+# Elements
+
+
+def check_range(sub: SubGroup, op: ir.Op, array: View, indices: Sequence[Any]) -> None:
+    if not sub.cluster.check or not anywhere(sub, outside := np.logical_not(array.contains(indices))):
+        return
+    who, key = sub.name, array.key([*indices, *[":"] * len(array.axes)])
+    if sub.lanes:
+        lane = int((sub.lanes.mask & outside).argmax())
+        who, key = sub.lanes.describe(lane), tuple(i[lane] if isinstance(i, np.ndarray) else i for i in key)
+    name, shape = array.storage.name, array.storage.geometry.shape
+    element = f"{name}[{', '.join(map(str, key))}]"
+    raise KernelFault(f"{element} is out of range for shape {shape}, in {who}", op.location)
+
+
+def _reach(
+    sub: SubGroup, op: ir.Op, kind: str, array: View, indices: Sequence[Any]
+) -> tuple[Any, Key] | None:
+    """Checks an access. Returns the lanes that make it (None outside lanes) and its key, if there are any."""
+    storage, inside, key = array.storage, array.contains(indices), array.key(indices)
+    if not (inside.all() if isinstance(inside, np.ndarray) else inside):
+        check_range(sub, op, array, indices)
+    if not anywhere(sub, inside):
+        return None
+    if not (lanes := sub.lanes):
+        record(sub, op, kind, sub.actor, storage, key)
+        return None, key
+    active = np.flatnonzero(lanes.mask & inside)
+    key = tuple(_pick(np.int64(index), active) for index in key)
+    if shadow := sub.cluster.shadows.get(storage):
+        access = Access(kind, lanes.actor, op.location)
+        lanes.logs.setdefault(shadow, []).append(LaneAccess(storage, key, active, access))
+        shadow.record(storage, key, access)
+    return active, key
+
+
+def _pick(value: Any, active: NDArray[np.intp]) -> Any:
+    return value[active] if isinstance(value, np.ndarray) else np.broadcast_to(value, active.shape)
+
+
+def _spread(sub: SubGroup, active: Any, values: Any) -> Any:
+    """The inverse of `_pick`, with 0 in the other lanes."""
+    if not sub.lanes:
+        return values
+    result = np.zeros(len(sub.lanes.mask), values.dtype)
+    result[active] = values
+    return result
+
+
+@_array_operation("get")
+def _get(sub: SubGroup, op: ir.Op, array: View, *indices: Any) -> Any:
+    if not (reached := _reach(sub, op, READ, array, indices)):
+        return array.storage.data.dtype.type(0)
+    active, key = reached
+    return _spread(sub, active, array.storage.read(key))
+
+
+@_array_operation("set")
+def _set(sub: SubGroup, op: ir.Op, array: View, value: Any, *indices: Any) -> None:
+    if reached := _reach(sub, op, WRITE, array, indices):
+        active, key = reached
+        array.storage.data[key] = _pick(value, active) if sub.lanes else np.asarray(value)
+        sub.cluster.changes += 1
+
+
+@_array_operation("atomic")
+def _atomic(sub: SubGroup, op: ir.Op, array: View, value: Any, *indices: Any) -> Any:
+    storage = array.storage
+    if not (reached := _reach(sub, op, ATOMIC, array, indices)):
+        return storage.data.dtype.type(0)
+    active, key = reached
+
+    def update(key: Key, operand: Any) -> Any:
+        old = storage.read(key)
+        storage.data[key] = new = scalars.combine(op.attrs["kind"], storage.geometry.dtype, old, operand)
+        sub.cluster.changes += new.tobytes() != old.tobytes()
+        return old
+
+    if not sub.lanes:
+        return update(key, value)
+    operands = _pick(value, active)
+    old = np.empty(len(active), storage.data.dtype)
+    for turn in _turns(storage.offset(key)):
+        old[turn] = update(tuple(index[turn] for index in key), operands[turn])
+    return _spread(sub, active, old)
+
+
+def _turns(offsets: NDArray[np.int64]) -> list[NDArray[np.intp]]:
+    """Splits lanes so that those with the same offset take turns, the lowest first."""
+    order = np.argsort(offsets, kind="stable")
+    ranks = np.arange(len(order)) - np.searchsorted(offsets[order], offsets[order])
+    return np.split(order[np.argsort(ranks, kind="stable")], np.bincount(ranks).cumsum()[:-1])
+
+
+# Tiles
+
+
+def read_tile(
+    sub: SubGroup, op: ir.Op, actor: Actor, array: View, corner: Sequence[Any], shape: Sequence[int]
+) -> NDArray[Any]:
+    _check_trusted(sub, op, array, corner, shape)
+    result = np.zeros(shape, array.storage.data.dtype)
+    if tile := array.tile(corner, shape):
+        record(sub, op, READ, actor, array.storage, tile.key)
+        inside = array.storage.read(tile.key)
+        result[tile.part] = inside.T if tile.transposed else inside
+    return result
+
+
+def write_tile(
+    sub: SubGroup, op: ir.Op, actor: Actor, array: View, corner: Sequence[Any], elements: NDArray[Any]
+) -> None:
+    _check_trusted(sub, op, array, corner, elements.shape)
+    if tile := array.tile(corner, elements.shape):
+        record(sub, op, WRITE, actor, array.storage, tile.key)
+        inside = elements[tile.part]
+        array.storage.data[tile.key] = inside.T if tile.transposed else inside
+        sub.cluster.changes += 1
+
+
+def _check_trusted(
+    sub: SubGroup, op: ir.Op, array: View, corner: Sequence[Any], shape: Sequence[int]
+) -> None:
+    storage, cluster = array.storage, sub.cluster
+    if not (storage.shared and cluster.check and cluster.program.options.trusted):
+        return
+    first = array.key(corner)
+    if not (array.contains(corner) and array.contains([at + size - 1 for at, size in zip(corner, shape)])):
+        problem = f"is out of range for shape {storage.geometry.shape}"
+    elif first[-1] * storage.data.itemsize % ALIGNMENT:
+        problem = f"does not start on a multiple of {ALIGNMENT} bytes"
+    else:
+        return
+    tile = f"the {tuple(shape)} tile at {storage.name}[{', '.join(map(str, first))}]"
+    raise KernelFault(f"{tile} {problem}, which a trusted kernel promises to avoid", op.location)

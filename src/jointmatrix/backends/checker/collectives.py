@@ -1,0 +1,66 @@
+"""The operations of a whole work-group.
+
+The language does not say which sub-group does which part of a `parallel` or a `copy`. So such work comes
+only after what all of them know, and only before whoever has heard from all of them since.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from jointmatrix.backends.checker.arrays import read_tile, write_tile
+from jointmatrix.backends.checker.groups import Lanes, SubGroup, Suspending
+from jointmatrix.backends.checker.interpreter import operation, run_lanes
+from jointmatrix.backends.checker.memory import View
+from jointmatrix.backends.checker.ordering import NEVER, Actor, common, join
+from jointmatrix.compiler import ir
+from jointmatrix.errors import KernelFault
+
+_ITERATIONS_AT_ONCE = 1 << 16  # bounds the memory that a long `parallel` takes
+
+
+@operation("barrier")
+def _barrier(sub: SubGroup, op: ir.Op) -> Suspending[None]:
+    group = sub.group
+    arrivals = yield from sub.meet(op, group.subgroups, (sub, sub.release()))
+    sub.acquire(join(clock for _, clock in arrivals))
+    if arrivals[-1][0] is sub:
+        marks = {member.name: clock[member.name] for member, clock in arrivals}
+        while len(group.copies) > op.attrs.get("pending", 0):
+            for copy in group.copies.pop(0):
+                copy.marks = marks
+        group.copies.append([])
+
+
+@operation("copy")
+def _copy(sub: SubGroup, op: ir.Op, destination: View, source: View, *corner: Any) -> Suspending[None]:
+    group, operands = sub.group, (destination, source, corner)
+    arrivals = yield from sub.meet(op, group.subgroups, (sub, sub.clock, operands))
+    if arrivals[-1][0] is not sub:
+        return
+    if sub.cluster.check and any(theirs != operands for _, _, theirs in arrivals):
+        message = f"the sub-groups of {group.name} make one copy together, so must give it the same arguments"
+        raise KernelFault(message, op.location)
+    clock = common([clock for _, clock, _ in arrivals])
+    remedy = "a copy goes on until the barrier that completes it"
+    actor = Actor(f"a copy in {group.name}", sub.cluster.number, clock, NEVER, remedy)
+    group.copies[-1].append(actor)
+    elements = read_tile(sub, op, actor, source, corner, destination.shape)
+    write_tile(sub, op, actor, destination, (0, 0), elements)
+
+
+@operation("parallel")
+def _parallel(sub: SubGroup, op: ir.Op, count: Any) -> Suspending[None]:
+    group, width = sub.group, sub.cluster.program.target.lanes
+    arrivals = yield from sub.meet(op, group.subgroups, (sub.release(), sub.actor.marks))
+    clock, marks = common([clock for clock, _ in arrivals]), join(marks for _, marks in arrivals)
+    remedy = "the iterations of a parallel loop are ordered only by a barrier after it"
+    for start in range(0, count, _ITERATIONS_AT_ONCE):
+        iterations = np.arange(start, min(count, start + _ITERATIONS_AT_ONCE), dtype=np.int64)
+        mine = iterations[iterations // width % len(group.subgroups) == sub.index]
+        if len(mine):
+            actor = Actor(f"a parallel loop in {sub.name}", sub.cluster.number, clock, marks, remedy)
+            lanes = Lanes(actor, lambda i: f"iteration {mine[i]} in {sub.name}", np.ones(len(mine), bool))
+            yield from run_lanes(sub, lanes, op.regions[0], mine)

@@ -1,0 +1,148 @@
+"""TMA and `wgmma`. Their data moves at once, but their accesses go on until something has waited for them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jointmatrix.backends.checker.arrays import ALIGNMENT, check_aligned, read_tile, write_tile
+from jointmatrix.backends.checker.groups import Cluster, SubGroup, Suspending
+from jointmatrix.backends.checker.hopper.mbarriers import find
+from jointmatrix.backends.checker.interpreter import operation
+from jointmatrix.backends.checker.matrices import Matrix, Unfinished
+from jointmatrix.backends.checker.memory import View
+from jointmatrix.backends.checker.ordering import NEVER, Actor, Clock, fenced, knows
+from jointmatrix.backends.checker.products import instruction_product
+from jointmatrix.backends.nvidia.hopper.language import WARPGROUP
+from jointmatrix.compiler import ir
+from jointmatrix.dtypes import int32, limits
+from jointmatrix.errors import KernelFault, Location
+
+_STORE, _WGMMA = "TMA store", "wgmma"
+_WAITS = {_STORE: "tma_store_wait", _WGMMA: "wgmma_wait"}
+
+
+def _proxy(sub: SubGroup, kind: str, marks: Clock, remedy: str) -> Actor:
+    return Actor(f"a {kind} of {sub.name}", sub.cluster.number, sub.clock, marks, remedy, proxy=True)
+
+
+class Queues:
+    """Each sub-group's stores, and its products, end in the order in which they were started."""
+
+    def __init__(self) -> None:
+        self.started: dict[tuple[SubGroup, str], list[Location]] = defaultdict(list)
+
+    def _marks(self, sub: SubGroup, kind: str, but: int = 0) -> Clock:
+        return {f"{sub.name}, {kind}": len(self.started[sub, kind]) - but}
+
+    def start(self, sub: SubGroup, op: ir.Op, kind: str) -> Actor:
+        self.started[sub, kind].append(op.location)
+        return _proxy(sub, kind, self._marks(sub, kind), f"a {kind} goes on until a {_WAITS[kind]} covers it")
+
+    def wait(self, sub: SubGroup, kind: str, pending: int) -> None:
+        sub.acquire(self._marks(sub, kind, but=pending))
+
+    def finish(self, cluster: Cluster) -> None:
+        for (sub, kind), locations in self.started.items():
+            if not knows(sub.clock, self._marks(sub, kind)):
+                message = (
+                    f"{sub.name} ends while this {kind} may still read shared memory; call {_WAITS[kind]}"
+                )
+                raise KernelFault(message, locations[-1])
+
+
+def _warpgroup(sub: SubGroup, op: ir.Op) -> list[SubGroup]:
+    first = sub.index - sub.index % WARPGROUP
+    members = sub.group.subgroups[first : first + WARPGROUP]
+    if sub.cluster.check and len(members) < WARPGROUP:
+        raise KernelFault(f"{op.name} needs a whole warpgroup, and {sub.name} is not in one", op.location)
+    return members
+
+
+@operation("set_registers")
+def _set_registers(sub: SubGroup, op: ir.Op) -> Suspending[None]:
+    yield from sub.meet(op, _warpgroup(sub, op), None)
+
+
+@operation("fence_shared")
+def _fence_shared(sub: SubGroup, op: ir.Op) -> None:
+    sub.acquire(fenced(sub.actor.marks))
+    sub.release()
+
+
+# TMA
+
+
+def _check_tensor(sub: SubGroup, op: ir.Op, array: View, corner: Sequence[Any]) -> None:
+    if not sub.cluster.check:
+        return
+    check_aligned(sub, op, array, len(array.axes) - 1)
+    name, (dtype, shape, strides) = array.storage.name, array.storage.geometry
+    low, high = limits(int32)
+    if 0 in shape or any(stride < 0 and size > 1 for size, stride in zip(shape, strides)):
+        problem = (
+            f"an array that is not empty and has no negative strides, not {shape} with strides {strides}"
+        )
+    elif corner[-1] * dtype.itemsize % ALIGNMENT or not all(low <= at <= high for at in corner):
+        problem = f"a 32-bit corner, aligned to {ALIGNMENT} bytes, not {tuple(map(int, corner))}"
+    else:
+        return
+    raise KernelFault(f"TMA cannot reach {name}: it needs {problem}", op.location)
+
+
+@operation("tma_load")
+def _tma_load(
+    sub: SubGroup, op: ir.Op, tile: View, array: View, barriers: View, index: Any, *corner: Any
+) -> Suspending[None]:
+    _check_tensor(sub, op, array, corner)
+    *batch, row, col = corner
+    groups = sub.cluster.groups if op.attrs["multicast"] else [sub.group]
+    rows, cols = tile.shape[0] // len(groups), tile.shape[1]
+    top, own = groups.index(sub.group) * rows, tile.storage
+    for group in groups:
+        barrier = yield from find(sub, op, group, barriers, index)
+        remedy = f"a TMA load goes on until a wait has seen phase {barrier.phase} of {barrier.name} end"
+        actor = _proxy(sub, "TMA load", barrier.marks, remedy)
+        elements = read_tile(sub, op, actor, array.at(*batch), (row + top, col), (rows, cols))
+        there = tile._replace(storage=group.shared_array(own.name, own.address, own.geometry))
+        write_tile(sub, op, actor, there, (top, 0), elements)
+        barrier.receive(sub, op, sub.release(), elements.nbytes)
+
+
+@operation("tma_store")
+def _tma_store(sub: SubGroup, op: ir.Op, array: View, tile: View, *corner: Any) -> None:
+    _check_tensor(sub, op, array, corner)
+    reader = sub.cluster.extension(Queues).start(sub, op, _STORE)
+    writer = _proxy(sub, _STORE, NEVER, "a TMA store may write until the kernel ends")
+    elements = read_tile(sub, op, reader, tile, (0, 0), tile.shape)
+    write_tile(sub, op, writer, array.at(*corner[:-2]), corner[-2:], elements)
+
+
+@operation("tma_store_wait")
+def _tma_store_wait(sub: SubGroup, op: ir.Op) -> None:
+    sub.cluster.extension(Queues).wait(sub, _STORE, op.attrs["pending"])
+
+
+# wgmma
+
+
+@operation("wgmma")
+def _wgmma(sub: SubGroup, op: ir.Op, a: View, b: View, c: Matrix, accumulate: Any) -> Suspending[Matrix]:
+    yield from sub.meet(op, _warpgroup(sub, op), None)
+    actor = sub.cluster.extension(Queues).start(sub, op, _WGMMA)
+    # The instruction is the whole warpgroup's, so each sub-group answers for all of A, not just its band.
+    x, y = (read_tile(sub, op, actor, tile, (0, 0), tile.shape) for tile in (a, b))
+    addend = c.elements if isinstance(c, Unfinished) else c
+    band = np.split(x, WARPGROUP)[sub.index % WARPGROUP]
+    target, row = sub.cluster.program.target, op.attrs["row"]
+    result = instruction_product(target, row, band, y, addend if accumulate else np.zeros_like(addend))
+    return Unfinished(result, actor, op.location) if sub.cluster.check else result
+
+
+@operation("wgmma_wait")
+def _wgmma_wait(sub: SubGroup, op: ir.Op, c: Matrix) -> Matrix:
+    sub.cluster.extension(Queues).wait(sub, _WGMMA, op.attrs["pending"])
+    return c.elements if isinstance(c, Unfinished) and sub.actor.follows(c.actor) else c

@@ -1,0 +1,80 @@
+"""The IR's scalar arithmetic. An operand is a NumPy scalar, or an array with one value for each lane.
+
+The caller silences NumPy's floating-point warnings.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jointmatrix.backends.checker.fused import fma
+from jointmatrix.dtypes import DType, bfloat16, float16, float32, limits, unsigned
+
+_BFLOAT16_NAN = np.uint16(0x7FFF)
+
+
+def bits_of(x: Any) -> Any:
+    return x.view(unsigned(8 * x.itemsize).numpy)
+
+
+def select(condition: Any, x: Any, y: Any) -> Any:
+    if isinstance(condition, np.ndarray):
+        return np.where(condition, x, y)
+    return x if condition else y
+
+
+def _minimum(x: Any, y: Any) -> Any:
+    if x.dtype.kind != "f":
+        return np.minimum(x, y)
+    return select(x == y, (bits_of(x) | bits_of(y)).view(x.dtype), np.minimum(x, y))
+
+
+def _maximum(x: Any, y: Any) -> Any:
+    if x.dtype.kind != "f":
+        return np.maximum(x, y)
+    return select(x == y, (bits_of(x) & bits_of(y)).view(x.dtype), np.maximum(x, y))
+
+
+def _popcount(x: Any) -> Any:
+    return np.bitwise_count(bits_of(x)).astype(x.dtype)
+
+
+# NumPy's own rules for a zero divisor and for a shift count out of range are the IR's.
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg, "abs": operator.abs,
+    "min": _minimum, "max": _maximum, "div": operator.truediv, "sqrt": np.sqrt, "rint": np.rint, "fma": fma,
+    "floordiv": operator.floordiv, "mod": operator.mod, "shl": operator.lshift, "shr": operator.rshift,
+    "and": operator.and_, "or": operator.or_, "xor": operator.xor, "popcount": _popcount,
+    "lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne, "select": select,
+}  # fmt: skip
+
+
+def cast(x: Any, dtype: DType) -> Any:
+    """The IR's `cast`. To and from a 16-bit float, it goes through float32."""
+    if x.dtype == dtype.numpy:
+        return x
+    if x.dtype in (float16.numpy, bfloat16.numpy) or dtype in (float16, bfloat16):
+        x = x.astype(np.float32)
+    if dtype is bfloat16:
+        return select(x != x, _BFLOAT16_NAN, bits_of(x.astype(dtype.numpy))).view(dtype.numpy)
+    if x.dtype.kind == "f" and dtype.is_integer:
+        return _saturate(x.astype(np.float64), dtype)
+    return x.astype(dtype.numpy)
+
+
+def _saturate(x: Any, dtype: DType) -> Any:
+    low, high = limits(dtype)
+    too_high = x >= float(high + 1)  # a power of two, where float64 may not hold `high` itself
+    inside = select(too_high | (x != x), np.float64(0), np.maximum(x, float(low)))
+    return select(too_high, dtype.numpy.type(high), inside.astype(dtype.numpy))
+
+
+def combine(kind: str, dtype: DType, x: Any, y: Any) -> Any:
+    """One step of `reduce` or `atomic`, which may also be on 16-bit floats."""
+    if dtype in (float16, bfloat16):
+        return cast(FUNCTIONS[kind](cast(x, float32), cast(y, float32)), dtype)
+    return FUNCTIONS[kind](x, y)
