@@ -1,0 +1,96 @@
+"""An ordinary kernel gives the bits that real chips returned."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jointmatrix as jm
+from jointmatrix.arrays.libraries import find_view
+from jointmatrix.runtime.places import place_of
+
+RECORDINGS = Path(__file__).parents[1] / "data" / "h100_wmma.npz"
+WMMA = [row for row in jm.instructions("sm_90") if row.name.startswith("wmma.")]
+each_wmma_row = pytest.mark.parametrize("row", WMMA, ids=lambda row: row.name)
+
+
+@jm.kernel
+def multiply_tiles(a, b, c, d, row: jm.Const):
+    tile = jm.group_id(0)
+    x = jm.load(a[tile], (0, 0), (row.m, row.k), use="a", dtype=row.a)
+    y = jm.load(b[tile], (0, 0), (row.k, row.n), use="b", dtype=row.b)
+    z = jm.load(c[tile], (0, 0), (row.m, row.n))
+    jm.store(d[tile], (0, 0), jm.mad(x, y, z, out_dtype=row.d, instruction=row))
+
+
+def recorded(row):
+    with np.load(RECORDINGS) as file:
+        return [file[f"{row.name}/{name}"].view(getattr(row, name).numpy) for name in "abcd"]
+
+
+def bits(x):
+    return x.view(f"u{x.itemsize}")
+
+
+def opposite(x):
+    """Differs from `x` in every bit, so that an element that is never written cannot pass."""
+    return (~bits(x)).view(x.dtype)
+
+
+def test_every_wmma_row_is_recorded():
+    with np.load(RECORDINGS) as file:
+        assert {key.partition("/")[0] for key in file} == {row.name for row in WMMA}
+
+
+@each_wmma_row
+def test_emulation_gives_the_recorded_bits(row):
+    a, b, c, expected = recorded(row)
+    d = opposite(expected)
+    with jm.emulate("sm_90", check=True):
+        multiply_tiles[len(d)](a, b, c, d, row)
+    if row.d is jm.float64:  # no rule is published for the payload of its NaNs
+        d, expected = (np.where(np.isnan(x), np.nan, x) for x in (d, expected))
+    np.testing.assert_array_equal(bits(d), bits(expected))
+
+
+@pytest.mark.gpu
+@each_wmma_row
+def test_hopper_gives_the_recorded_bits(row):
+    *inputs, expected = recorded(row)
+    a, b, c, d = (jm.to_device(x, "cuda") for x in (*inputs, opposite(expected)))
+    if place_of([find_view(d)]).target.name != "sm_90":
+        pytest.skip("the recordings are of sm_90")
+    multiply_tiles[len(expected)](a, b, c, d, row)
+    np.testing.assert_array_equal(bits(jm.to_device(d, "cpu")), bits(expected))
+
+
+CHIPS = {"A100": "sm_80", "A2": "sm_86", "Ada": "sm_89", "L40S": "sm_89"}
+CHIPS |= {"H100": "sm_90", "H200": "sm_90", "B200": "sm_100"}
+FORMATS = [
+    ("fp16", "d_fp32", "f32.f16.f16.f32"),
+    ("fp16", "d_fp16", "f16.f16.f16.f16"),
+    ("bf16", "d_fp32", "f32.bf16.bf16.f32"),
+    ("tf32", "d_fp32", "f32.tf32.tf32.f32"),
+]
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize(("inputs", "output", "types"), FORMATS)
+def test_emulation_gives_the_dot_products_of_other_chips(chip, inputs, output, types):
+    """Khattak and Mikaitis recorded these (north-numerical-computing/MATLAB-tensor-core)."""
+    if not (folder := os.environ.get("JOINTMATRIX_TEST_DATA")):
+        pytest.skip("JOINTMATRIX_TEST_DATA does not name the folder with nvidia_dot_products.npz")
+    row = next(row for row in WMMA if row.m == row.n == 16 and row.name.endswith(types))
+    with np.load(Path(folder, "nvidia_dot_products.npz")) as file:
+        count = len(file[f"{chip}.{inputs}.c"]) // 16 * 16
+        a, b, c, expected = (
+            file[f"{chip}.{inputs}.{name}"][:count].view(np.float32).reshape(count // 16, 16, -1)
+            for name in ("a", "b", "c", output)
+        )
+    # Sixteen dot products lie on the diagonal of one tile.
+    c = (c * np.eye(16)).astype(row.c.numpy)
+    d = np.zeros_like(c)
+    with jm.emulate(CHIPS[chip]):
+        multiply_tiles[len(d)](a, b.swapaxes(1, 2), c, d, row)
+    np.testing.assert_array_equal(bits(d.diagonal(0, 1, 2).astype(np.float32)), bits(expected[..., 0]))
