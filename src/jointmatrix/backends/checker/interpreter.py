@@ -145,11 +145,16 @@ def _if(sub: SubGroup, op: ir.Op, condition: Any) -> Suspending[list[Any]]:
 @operation("for")
 def _for(sub: SubGroup, op: ir.Op, i: Any, stop: Any, step: Any, *initial: Any) -> Suspending[list[Any]]:
     carried = list(initial)
-    going = np.True_
-    while anywhere(sub, going := going & ((step > 0) & (i < stop) | (step < 0) & (i > stop))):
+    if not any(isinstance(bound, np.ndarray) for bound in (i, stop, step)):
+        for turn in range(i, stop, step) if step else ():
+            carried = yield from run(sub, op.regions[0], np.int64(turn), *carried)
+        return carried
+    going = step != 0
+    while anywhere(sub, going := going & scalars.select(step > 0, i < stop, i > stop)):
         with only(sub, going):
             results = yield from run(sub, op.regions[0], i, *carried)
         carried = [merge(going, new, old) for new, old in zip(results, carried)]
+        going = going & ((i + step > i) == (step > 0))  # a step out of int64 has passed `stop`
         i = i + step
     return carried
 

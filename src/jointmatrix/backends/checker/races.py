@@ -104,7 +104,7 @@ class Shadow:
         first = before.flat[0]
         numbers = [first] if (before == first).all() else np.unique(before)
 
-        def element(number: int) -> str:
+        def element(number: Any) -> str:
             return storage.element(key, np.argwhere(before == number)[0][:-1])
 
         unwritten, after = None, []
