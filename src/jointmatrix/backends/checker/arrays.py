@@ -5,6 +5,7 @@ from __future__ import annotations
 import linecache
 import re
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from jointmatrix.backends.checker.memory import EitherView, Key, Storage, View
 from jointmatrix.backends.checker.ordering import Actor
 from jointmatrix.backends.checker.races import ATOMIC, READ, WRITE, Access, LaneAccess
 from jointmatrix.compiler import ir
-from jointmatrix.errors import KernelFault, Location
+from jointmatrix.errors import KernelFault
 
 ALIGNMENT = 16
 
@@ -51,24 +52,26 @@ def record(sub: SubGroup, op: ir.Op, kind: str, actor: Actor, storage: Storage, 
 # Views
 
 
-def _shared_name(location: Location) -> str:
+@lru_cache(maxsize=256)
+def _shared_name(program: ir.Program, op: ir.Op) -> str:
     """The variable that the array is assigned to, if the source shows one."""
-    place: Location | None = location
-    while place:
-        source = linecache.getline(place.file, place.line)
-        if found := re.match(r"\s*(\w+) = ", source):
-            return found[1]
-        if not source.lstrip().startswith("return "):
-            break
+    on_its_line = [x for x in program.body.walk() if x.name == "shared" and x.location == op.location]
+    place = op.location
+    while (source := linecache.getline(place.file, place.line).strip()).startswith(
+        "return "
+    ) and place.caller:
         place = place.caller
-    return f"(the shared array of line {location.line})"
+    names = found[1].split(", ") if (found := re.match(r"(\w+(, \w+)*) = ", source)) else []
+    if len(names) == len(on_its_line):
+        return names[on_its_line.index(op)]
+    return f"(the shared array of line {place.line})"
 
 
 @operation("shared")
 def _shared(sub: SubGroup, op: ir.Op) -> View:
-    kind = op.results[0].type
-    geometry = Geometry.dense(kind.dtype, kind.storage or (1,))
-    return View.of(sub.group.shared_array(_shared_name(op.location), op.attrs["offset"], geometry), kind.axes)
+    kind, name = op.results[0].type, _shared_name(sub.cluster.program, op)
+    storage = sub.group.shared_array(name, op.attrs["offset"], Geometry.dense(kind.dtype, kind.storage))
+    return View.of(storage, kind.axes)
 
 
 @_array_operation("size")

@@ -56,7 +56,7 @@ def _parallel(sub: SubGroup, op: ir.Op, count: Any) -> Suspending[None]:
     group, width = sub.group, sub.cluster.program.target.lanes
     arrivals = yield from sub.meet(op, group.subgroups, (sub.release(), sub.actor.marks))
     clock, marks = common([clock for clock, _ in arrivals]), join(marks for _, marks in arrivals)
-    remedy = "the iterations of a parallel loop are ordered only by a barrier after it"
+    remedy = "a parallel loop implies no barrier, so put one after it"
     for start in range(0, count, _ITERATIONS_AT_ONCE):
         iterations = np.arange(start, min(count, start + _ITERATIONS_AT_ONCE), dtype=np.int64)
         mine = iterations[iterations // width % len(group.subgroups) == sub.index]

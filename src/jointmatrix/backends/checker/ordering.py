@@ -44,7 +44,7 @@ class Actor:
     cluster: int
     clock: Clock  # what came before it
     marks: Clock  # what one must know to come after it
-    remedy: str = "put a barrier between them"
+    remedy: str = "put a barrier between the two accesses"
     proxy: bool = False  # it sees ordinary writes only once their writers have fenced
 
     def follows(self, other: Actor) -> bool:

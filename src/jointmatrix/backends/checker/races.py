@@ -66,7 +66,7 @@ def race(element: str, accesses: Sequence[tuple[str, str, Location]], remedy: st
     """Each access is its kind, who makes it, and where."""
     (kind, who, location), (later_kind, later_who, later_location) = accesses
     return KernelFault(
-        f"race on {element}: two accesses are not ordered ({remedy}).\n"
+        f"race on {element}: {remedy}.\n"
         f"One is the {kind} by {who}:\n{location}\nThe other is the {later_kind} by {later_who}:",
         later_location,
     )
@@ -194,7 +194,7 @@ def check_lanes(shadow: Shadow, log: Sequence[LaneAccess], describe: Callable[[i
     )
     both = [(log[entries[i]].access.kind, describe(lanes[i]), log[entries[i]].access.location) for i in pair]
     storage, key, *_ = log[entries[pair[1]]]
-    remedy = "they run in no fixed order; give each its own element, or use atomics"
+    remedy = "elements and iterations run in no fixed order; give each its own element, or use atomics"
     raise race(storage.element(key, [positions[pair[1]]]), both, remedy)
 
 
