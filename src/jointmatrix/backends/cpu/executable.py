@@ -1,0 +1,57 @@
+"""Links a compiled kernel into this process."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Sequence
+from functools import cache
+from itertools import count
+from math import prod
+from typing import Any
+
+from jointmatrix.arrays.view import Geometry
+from jointmatrix.backends.cpu import entry
+from jointmatrix.backends.cpu.threads import Job
+from jointmatrix.backends.interface import Grid, Launch, pack_sizes, pack_values
+from jointmatrix.backends.llvm.codegen import LOCK, binding
+from jointmatrix.compiler import ir
+
+WORKSPACE_BYTES = 64 << 20  # what the library's own kernels may use, over all threads
+MAX_GROUPS = 1 << 62  # the count of claimed work-groups runs a little past the grid, and must not wrap
+
+_SIGNATURE = ctypes.CFUNCTYPE(
+    None, ctypes.c_char_p, ctypes.c_void_p, ctypes.POINTER(ctypes.c_uint64), ctypes.c_int64
+)
+_library_numbers = count()
+
+
+@cache
+def _linker() -> Any:
+    """ORC reports a missing symbol as an exception, where MCJIT would end the process."""
+    return binding().create_lljit_compiler(suppress_errors=True)
+
+
+class CpuExecutable:
+    def __init__(self, program: ir.Program, binary: bytes, scratch_bytes: int) -> None:
+        with LOCK:
+            library = binding().JITLibraryBuilder().add_object_img(binary).add_current_process()
+            linked = library.export_symbol(entry.ENTRY).link(_linker(), f"kernel{next(_library_numbers)}")
+        # The code stays mapped until the process ends, as a daemon thread may be running it even then.
+        linked.detach()
+        self.entry = _SIGNATURE(linked[entry.ENTRY])
+        self.pack = pack_values(program).pack
+        self.scratch_bytes = scratch_bytes
+        within_workspace = max(1, WORKSPACE_BYTES // max(1, scratch_bytes))
+        self.max_threads = within_workspace if program.options.trusted else sys.maxsize
+
+    def bind(self, grid: Grid, geometries: Sequence[Geometry]) -> Launch:
+        if prod(grid) > MAX_GROUPS:
+            raise ValueError(f"a grid may have at most 2**62 work-groups, but {grid} has more; use fewer")
+        run = Job(self.entry, self.scratch_bytes, prod(grid), self.max_threads).run
+        pack, sizes = self.pack, pack_sizes(grid, geometries)
+
+        def launch(values: Sequence[Any], stream: int) -> None:
+            run(pack(*values) + sizes)
+
+        return launch

@@ -1,0 +1,105 @@
+"""The instruction sets that the CPU back end writes code for, and the choice among them."""
+
+from __future__ import annotations
+
+import os
+import platform
+from dataclasses import dataclass, replace
+from functools import cache
+
+from jointmatrix.backends.llvm.codegen import Machine, binding
+from jointmatrix.errors import DeviceError
+
+KIB = 1024
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    architecture: str  # as a target triple starts
+    cpu: str
+    needs: tuple[str, ...]  # LLVM's names of the features
+    vector_bytes: int
+    block: tuple[int, int]  # the accumulators that `mad` keeps in registers: rows, and vectors in a row
+    b_block_bytes: int  # how much of B stays in the second-level cache while A passes by
+    ticks_per_us: int  # of the cycle counter, roughly; it only paces the threads
+    pair_dot: str = ""  # the intrinsic that sums two products of int16 into each int32
+    quad_dot: str = ""  # the one that adds four products of uint8 and int8 to each int32
+
+    @property
+    def lanes(self) -> int:
+        """How many elements an elementwise loop takes at once."""
+        return self.vector_bytes // 4
+
+    @property
+    def panel_bytes(self) -> int:
+        """One row of the register block."""
+        return self.block[1] * self.vector_bytes
+
+    def machine(self) -> Machine:
+        system = binding().get_process_triple().partition("-")[2]
+        features = ",".join("+" + feature for feature in self.needs)
+        return Machine(f"{self.architecture}-{system}", self.cpu, features, "pic", "small")
+
+
+AVX2 = InstructionSet(
+    "avx2", "x86_64", "x86-64-v3", ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"),
+    vector_bytes=32, block=(6, 2), b_block_bytes=256 * KIB, ticks_per_us=2500,
+    pair_dot="llvm.x86.avx2.pmadd.wd",
+)  # fmt: skip
+AVX_VNNI = replace(
+    AVX2, name="avxvnni", needs=(*AVX2.needs, "avxvnni"), quad_dot="llvm.x86.avx512.vpdpbusd.256"
+)
+AVX512 = InstructionSet(
+    "avx512", "x86_64", "x86-64-v4", (*AVX2.needs, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"),
+    vector_bytes=64, block=(12, 2), b_block_bytes=512 * KIB, ticks_per_us=2500,
+    pair_dot="llvm.x86.avx512.pmaddw.d.512",
+)  # fmt: skip
+AVX512_VNNI = replace(
+    AVX512, name="avx512vnni", needs=(*AVX512.needs, "avx512vnni"), quad_dot="llvm.x86.avx512.vpdpbusd.512"
+)
+# Arm's counter runs at anything from 24 MHz to 1 GHz.
+NEON = InstructionSet(
+    "neon", "aarch64", "generic", ("neon",),
+    vector_bytes=16, block=(6, 4), b_block_bytes=512 * KIB, ticks_per_us=150,
+)  # fmt: skip
+
+# The best first.
+BY_NAME = {isa.name: isa for isa in (AVX512_VNNI, AVX512, AVX_VNNI, AVX2, NEON)}
+
+
+@cache
+def host() -> tuple[str, frozenset[str]]:
+    """This processor's architecture and features."""
+    machine = platform.machine().lower()
+    if machine in ("aarch64", "arm64"):
+        return "aarch64", frozenset(NEON.needs)
+    if machine in ("x86_64", "amd64"):
+        return "x86_64", frozenset(name for name, on in binding().get_host_cpu_features().items() if on)
+    return machine, frozenset()
+
+
+def missing(isa: InstructionSet) -> list[str]:
+    """What this processor lacks to run `isa`."""
+    architecture, features = host()
+    if architecture != isa.architecture:
+        return [f"the {isa.architecture} architecture"]
+    return [feature for feature in isa.needs if feature not in features]
+
+
+def selected() -> InstructionSet:
+    """The set that JOINTMATRIX_CPU names, or else the best that this processor runs."""
+    if name := os.environ.get("JOINTMATRIX_CPU"):
+        if name not in BY_NAME:
+            raise ValueError(f"JOINTMATRIX_CPU is {name!r}; unset it, or use one of {', '.join(BY_NAME)}")
+        return BY_NAME[name]
+    return next((isa for isa in BY_NAME.values() if not missing(isa)), AVX2)
+
+
+def require(isa: InstructionSet) -> None:
+    if lacks := missing(isa):
+        raise DeviceError(
+            f"this processor ({host()[0]}) cannot run {isa.name} code: it lacks {', '.join(lacks)}. The CPU "
+            "back end needs AArch64, or x86-64 with AVX2, FMA and F16C; if JOINTMATRIX_CPU is set, unset it"
+        )

@@ -1,0 +1,226 @@
+"""Lowers a program to the function that runs one sub-group on the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+from math import prod
+from typing import Any
+
+from jointmatrix.backends.cpu import elementwise, product, transfer
+from jointmatrix.backends.cpu.coroutine import Coroutine
+from jointmatrix.backends.cpu.isa import InstructionSet
+from jointmatrix.backends.cpu.liveness import Liveness
+from jointmatrix.backends.cpu.matrices import Buffer, Extent, Tile, Window
+from jointmatrix.backends.cpu.storage import MatrixVariable, Storage, buffers
+from jointmatrix.backends.cpu.vectors import VectorBuilder
+from jointmatrix.backends.llvm.builder import Index, Val
+from jointmatrix.backends.llvm.lowering import Lowering, Variable
+from jointmatrix.backends.llvm.memory import Strided
+from jointmatrix.compiler import ir
+from jointmatrix.dtypes import DType
+
+SUBGROUP = "subgroup"
+
+Matrix = Tile | Window
+
+
+def _casts(op: ir.Op) -> list[DType] | None:
+    """The types that an `apply` casts its one operand to, if it does nothing else."""
+    body = op.regions[0]
+    chain = [body.params[0], *(inner.results[0] for inner in body.ops if inner.name == "cast")]
+    linked = [inner.operands for inner in body.ops] == [[value] for value in chain[:-1]]
+    if len(op.operands) == 1 and linked and body.yields == chain[-1:]:
+        return (
+            [value.type.dtype for value in chain[1:]]
+            if op.operands[0].type.shape == op.attrs["shape"]
+            else None
+        )
+    return None
+
+
+class CpuLowering(Lowering):
+    """The function takes the argument block; the work-group's shared arrays; room to pack operands in;
+    the sub-group's tiles; three group ids and the sub-group's id; and, if it suspends, its frame."""
+
+    code: VectorBuilder
+
+    def __init__(self, program: ir.Program, isa: InstructionSet) -> None:
+        super().__init__(program)
+        self.code = code = VectorBuilder(isa)
+        self.scalars = code.scalars
+        names = {op.name for op in program.body.walk()}
+        self.trimmed = "fill_part" in names
+        self.suspends = program.options.subgroups > 1 and "barrier" in names
+        self.liveness = Liveness(program.body)
+        self.block, self.shared, self.packed, tiles = (Val(code, "ptr", code.name("%p")) for _ in range(4))
+        self.ids = [Val(code, "i64", code.name("%p")) for _ in range(4)]
+        self.storage = Storage(code, tiles)
+        self.packed_bytes = 0
+        self.coroutine: Coroutine | None = None
+        self.enclosing: list[set[Buffer | None]] = []  # what each branch or loop round this place holds
+
+    def define(self) -> None:
+        params = [self.block, self.shared, self.packed, self.storage.base, *self.ids]
+        if self.suspends:
+            self.coroutine = Coroutine(self.code)
+        self.run(self.program.body, *self.read_arguments(self.block))
+        if self.coroutine:
+            self.coroutine.define(SUBGROUP, params)
+        else:
+            self.code.define(SUBGROUP, params, attributes="alwaysinline")
+
+    # Places for matrices
+
+    def outliving(self, op: ir.Op) -> set[Buffer | None]:
+        return buffers(self.values[value] for value in self.liveness.after[op])
+
+    def lower(self, op: ir.Op, *operands: Any) -> Any:
+        if not op.regions and not any(isinstance(x.type, ir.Matrix) for x in (*op.operands, *op.results)):
+            return super().lower(op, *operands)
+        if op.name in ("if", "for", "while"):
+            return self.lower_control(op, *operands)
+        self.storage.busy = self.outliving(op).union(buffers(operands), *self.enclosing)
+        result = super().lower(op, *operands)
+        if isinstance(result, Window) and op.results[0] not in self.liveness.deferrable:
+            return self.tile(result, op.results[0])
+        return result
+
+    def lower_control(self, op: ir.Op, *operands: Any) -> Any:
+        if not any(isinstance(result.type, ir.Matrix) for result in op.results):
+            return super().lower(op, *operands)
+        taken = self.outliving(op)
+        self.storage.busy = taken.union(buffers(operands), *self.enclosing)
+        tiles = [
+            self.tile(x, value) if isinstance(x, Window) else x for x, value in zip(operands, op.operands)
+        ]
+        self.enclosing.append(taken)
+        results = super().lower(op, *tiles)
+        self.enclosing.pop()
+        return results
+
+    def tile(self, matrix: Matrix, value: ir.Value) -> Tile:
+        return matrix if isinstance(matrix, Tile) else self.storage.read(matrix, value.type.shape)
+
+    def window(self, matrix: Matrix) -> Window:
+        return matrix if isinstance(matrix, Window) else matrix.window()
+
+    def writable(self, op: ir.Op, matrix: Matrix, value: ir.Value, *others: Matrix) -> Tile:
+        """A tile with the matrix's elements that `op` may overwrite while it reads `others`."""
+        if isinstance(matrix, Tile) and matrix.buffer not in self.outliving(op) | buffers(others):
+            return matrix
+        return self.storage.read(self.window(matrix), value.type.shape)
+
+    def matrix_variable(self, value: ir.Value) -> Variable:
+        return MatrixVariable(self.storage, self.enclosing[-1], self.trimmed)
+
+    def assign(self, variables: Sequence[Variable], values: Sequence[Any]) -> None:
+        matrices = []
+        if held := buffers(values):
+            self.storage.busy = held.union(*self.enclosing)
+        for variable, value in zip(variables, values, strict=True):
+            if isinstance(variable, MatrixVariable):
+                variable.settle(value)
+                matrices.append((variable, value))
+            else:
+                variable.write(value)
+        self.storage.assign(matrices)
+
+    # Work-groups
+
+    def op_group_id(self, op: ir.Op) -> Val:
+        return self.ids[int(op.attrs["axis"])]
+
+    def op_subgroup_id(self, op: ir.Op) -> Val:
+        return self.ids[3]
+
+    def shared_array(self, kind: ir.Shared, offset: int) -> Strided:
+        strides = tuple(kind.dtype.itemsize * prod(kind.storage[axis + 1 :]) for axis in kind.axes)
+        return Strided(kind.dtype, self.code.offset(self.shared, offset), kind.shape, strides)
+
+    def op_barrier(self, op: ir.Op) -> None:
+        if self.coroutine:
+            self.coroutine.suspend()
+
+    def op_parallel(self, op: ir.Op, count: Val) -> None:
+        with self.code.loop(self.ids[3], count, self.program.options.subgroups) as i:
+            self.run(op.regions[0], i)
+
+    def op_copy(self, op: ir.Op, target: Strided, source: Strided, row: Val, col: Val) -> None:
+        with self.code.when(self.code.compare("eq", self.ids[3], 0)):
+            transfer.copy(self.code, target, source, (row, col))
+
+    def op_prefetch(self, op: ir.Op, array: Strided, row: Val, col: Val) -> None:
+        """Does nothing: a load fetches its own rows ahead."""
+
+    # Matrices
+
+    def op_load(self, op: ir.Op, array: Strided, row: Val, col: Val) -> Window:
+        return Window(array, (row, col), op.results[0].type.shape, (array.dtype,))
+
+    def op_store(self, op: ir.Op, array: Strided, matrix: Matrix, row: Val, col: Val) -> None:
+        transfer.write(self.code, self.tile(matrix, op.operands[1]), array, (row, col))
+
+    def op_fill(self, op: ir.Op, value: Val, *extent: Val) -> Tile:
+        kind = op.results[0].type
+        tile = self.storage.new(kind.dtype, kind.shape, kind.shape)
+        if extent:
+            rows, cols = (self.code.clamp(count, 0, size) for count, size in zip(extent, kind.shape))
+            tile = replace(tile, extent=(rows, cols))
+        elementwise.fill(self.code, tile, value)
+        return tile
+
+    op_fill_part = op_fill
+
+    def op_relabel(self, op: ir.Op, matrix: Matrix) -> Matrix:
+        return matrix
+
+    def op_flip(self, op: ir.Op, matrix: Matrix) -> Window:
+        return self.window(matrix).flip()
+
+    def op_columns(self, op: ir.Op, matrix: Matrix) -> Window:
+        (rows, cols), start = matrix.extent, op.attrs["start"]
+        count = self.code.clamp(cols - start, 0, op.results[0].type.shape[1])
+        return self.window(matrix).part(0, start, (rows, count))
+
+    def op_apply(self, op: ir.Op, *matrices: Matrix) -> Window | list[Tile]:
+        if matrices and isinstance(matrices[0], Window) and (types := _casts(op)) is not None:
+            return matrices[0].cast(*types)
+        code, shape = self.code, op.attrs["shape"]
+
+        def common(axis: int) -> Index:
+            spanning = (x for x, value in zip(matrices, op.operands) if value.type.shape[axis] == shape[axis])
+            size: Index = shape[axis]
+            return reduce(code.least, (x.extent[axis] for x in spanning), size)
+
+        def needed(x: Matrix) -> Matrix:
+            rows, cols = map(code.least, x.extent, extent) if isinstance(x, Window) else x.extent
+            return replace(x, extent=(rows, cols))
+
+        extent: Extent = (common(0), common(1))
+        ins = [self.tile(needed(x), value) for x, value in zip(matrices, op.operands)]
+        outliving = self.outliving(op)
+        dead = {x.buffer: x for x in ins if x.shape == shape and x.buffer not in outliving}
+        outs = []
+        for dtype in (result.type.dtype for result in op.results):
+            spare = next((x for x in dead.values() if x.dtype.itemsize == dtype.itemsize), None)
+            if spare:
+                outs.append(replace(dead.pop(spare.buffer), dtype=dtype, extent=extent))
+            else:
+                outs.append(self.storage.new(dtype, shape, extent))
+        elementwise.apply(self, code, op, extent, ins, outs)
+        return outs
+
+    def op_reduce(self, op: ir.Op, matrix: Matrix) -> Tile:
+        tile, axis = self.writable(op, matrix, op.operands[0]), op.attrs["axis"]
+        elementwise.reduce(self.code, tile, op.attrs["kind"], axis)
+        extent = (tile.extent[0], 1) if axis else (1, tile.extent[1])
+        return self.tile(tile.window().part(0, 0, extent), op.results[0])
+
+    def op_mad(self, op: ir.Op, a: Matrix, b: Matrix, c: Matrix) -> Tile:
+        total = self.writable(op, c, op.operands[2], a, b)
+        plan = product.plan(self.code.isa, op.operands[0].type, op.operands[1].type, total)
+        self.packed_bytes = max(self.packed_bytes, plan.packed_bytes)
+        product.multiply(self.code, plan, self.window(a), self.window(b), total, self.packed)
+        return total

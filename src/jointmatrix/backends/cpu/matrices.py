@@ -1,0 +1,80 @@
+"""How a matrix is held on the CPU: in scratch memory, or still in its array."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from jointmatrix.backends.cpu.isa import CACHE_LINE, InstructionSet
+from jointmatrix.backends.cpu.vectors import round_up
+from jointmatrix.backends.llvm.builder import Index, Val
+from jointmatrix.backends.llvm.memory import Strided
+from jointmatrix.dtypes import DType
+
+# Register blocks come in heights at most this far apart, so the last one may reach past a matrix.
+HEIGHT_STEP = 4
+
+Extent = tuple[Index, Index]
+
+
+def row_pitch(row_bytes: int, isa: InstructionSet) -> int:
+    """Whole register blocks fit in a row, and rows do not meet in a few sets of the cache."""
+    pitch: int = round_up(row_bytes, isa.panel_bytes)
+    return pitch + CACHE_LINE if pitch % (4 * CACHE_LINE) == 0 else pitch
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A range of a sub-group's scratch memory."""
+
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A row-major matrix in scratch memory. Loops may run past its rows and columns, into padding."""
+
+    dtype: DType
+    shape: tuple[int, int]
+    extent: Extent  # the rows and columns that exist: the shape, unless `fill_part` gave fewer
+    buffer: Buffer
+    base: Val
+    pitch: int
+
+    def address(self, row: Index, col: Index) -> Val:
+        return self.base.code.offset(self.base, row * self.pitch + col * self.dtype.itemsize)
+
+    def window(self) -> Window:
+        array = Strided(self.dtype, self.base, self.extent, (self.pitch, self.dtype.itemsize))
+        return Window(array, (0, 0), self.extent, (self.dtype,), self.buffer)
+
+
+@dataclass(frozen=True)
+class Window:
+    """A matrix that has not been read yet, so that its user can take it in the layout that it needs."""
+
+    array: Strided
+    corner: Extent
+    extent: Extent
+    types: tuple[DType, ...]  # the array's, then each that the elements are cast to
+    buffer: Buffer | None = None  # if the array is a tile
+
+    def cast(self, *types: DType) -> Window:
+        return replace(self, types=self.types + types)
+
+    def flip(self) -> Window:
+        return replace(self, array=self.array.transpose(), corner=self.corner[::-1], extent=self.extent[::-1])
+
+    def part(self, row: Index, col: Index, extent: Extent) -> Window:
+        return replace(self, corner=(self.corner[0] + row, self.corner[1] + col), extent=extent)
+
+    def inside(self) -> tuple[Index, Index, Index, Index]:
+        """The rows and the columns that lie in the array, as top, bottom, left and right."""
+        array, code = self.array, self.array.base.code
+        bounds: list[Index] = []
+        for start, size, count in zip(self.corner, array.shape, self.extent):
+            size = size if array.valid is True else code.select(array.valid, code.value(size), 0)
+            first = code.clamp(0 - start, 0, count)
+            bounds += [first, code.clamp(size - start, first, count)]
+        top, bottom, left, right = bounds
+        return top, bottom, left, right

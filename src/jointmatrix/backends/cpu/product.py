@@ -1,0 +1,187 @@
+"""`mad`: the loops round a microkernel, after Goto and van de Geijn.
+
+A is packed row by row, and B, a block at a time, in panels as wide as the register block. A few rows of A
+then stay in the first-level cache while the block streams past from the second. Each element of C is
+loaded, taken through every k in ascending order, and stored.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from jointmatrix.backends.cpu import microkernels, transfer
+from jointmatrix.backends.cpu.isa import CACHE_LINE, InstructionSet
+from jointmatrix.backends.cpu.matrices import HEIGHT_STEP, Tile, Window, row_pitch
+from jointmatrix.backends.cpu.transfer import Layout
+from jointmatrix.backends.cpu.vectors import VectorBuilder, round_up
+from jointmatrix.backends.llvm.builder import Index, Val, vector
+from jointmatrix.backends.llvm.lowering import ScalarVariable
+from jointmatrix.backends.llvm.scalars import llvm_type
+from jointmatrix.compiler import ir
+from jointmatrix.dtypes import DType
+
+UNROLL = '!"llvm.loop.unroll.count", i32 4'
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that is constant about one `mad`."""
+
+    kernel: microkernels.Microkernel
+    c_type: DType
+    c_pitch: int
+    depth: int
+    a_layout: Layout
+    b_layout: Layout
+    a_bytes: int
+    block_cols: int
+
+    @property
+    def packed_bytes(self) -> int:
+        return self.a_bytes + self.block_cols // self.b_layout.panel * self.b_layout.panel_pitch
+
+    @property
+    def excess_offset(self) -> int:
+        """Each panel of B ends with a spare row, for what `a_toggle` adds to the sums of its columns."""
+        return self.b_layout.panel_pitch - self.b_layout.pitch
+
+
+def plan(isa: InstructionSet, a: ir.Matrix, b: ir.Matrix, c: Tile) -> Plan:
+    kernel = microkernels.choose(isa, a.dtype, b.dtype, c.dtype)
+    (rows, depth), cols = a.shape, b.shape[1]
+    word, group = kernel.sum_type.itemsize, kernel.group
+    steps, panel = round_up(depth, group) // group, isa.panel_bytes // word
+    a_pitch, panel_pitch = row_pitch(steps * word, isa), (steps + 1) * isa.panel_bytes
+    a_layout = Layout(a_pitch, word // group, isa.lanes, toggle=kernel.a_toggle)
+    b_layout = Layout(isa.panel_bytes, word, min(isa.lanes, panel), group, panel, panel_pitch)
+    block_cols = min(round_up(cols, panel), max(1, isa.b_block_bytes // (steps * isa.panel_bytes)) * panel)
+    a_bytes = (rows + HEIGHT_STEP - 1) * a_pitch
+    return Plan(kernel, c.dtype, c.pitch, depth, a_layout, b_layout, a_bytes, block_cols)
+
+
+def multiply(code: VectorBuilder, plan: Plan, a: Window, b: Window, c: Tile, packed: Val) -> None:
+    """Adds `a @ b` to `c`, with `plan.packed_bytes` at `packed` to work in."""
+    kernel, (rows, cols) = plan.kernel, c.extent
+    a = a.part(0, 0, (code.least(rows, a.extent[0]), a.extent[1])).cast(*kernel.a_types)
+    b = b.cast(*kernel.b_types)
+
+    # Past the end of both arrays every product is +0, which at most turns a sum of -0 into +0.
+    depth = code.clamp(a.inside()[3], b.inside()[1], plan.depth)
+    short = code.value(code.compare("slt", depth, plan.depth), "i1")
+    padded = round_up(depth, kernel.group)
+
+    packed_b = code.offset(packed, plan.a_bytes)
+    a = a.part(0, 0, (a.extent[0], code.least(depth, a.extent[1])))
+    transfer.read(code, a, packed, plan.a_layout, (_covered_rows(code, rows), padded))
+    with code.range(0, cols, plan.block_cols) as col:
+        width = code.least(cols - col, plan.block_cols)
+        block = b.part(0, col, (code.least(depth, b.extent[0]), code.clamp(b.extent[1] - col, 0, width)))
+        transfer.read(code, block, packed_b, plan.b_layout, (padded, round_up(width, plan.b_layout.panel)))
+        steps = code.value(padded // kernel.group)
+        code.routine(_multiply_block, plan, packed, packed_b, c.address(0, col), rows, width, steps, short)
+
+
+def _covered_rows(code: VectorBuilder, rows: Index) -> Index:
+    """How far the register blocks reach."""
+    height = code.isa.block[0]
+    rest = rows % height
+    return rows - rest + code.least(round_up(rest, HEIGHT_STEP), height)
+
+
+def _multiply_block(
+    code: VectorBuilder, plan: Plan, a: Val, b: Val, c: Val, rows: Index, cols: Index, steps: Val, short: Val
+) -> None:
+    tallest, panel = code.isa.block[0], plan.b_layout.panel
+    if plan.kernel.a_toggle:
+        with code.range(0, cols, panel) as col:
+            _sum_excess(code, plan, code.offset(b, plan.b_layout.offset(0, col)), steps)
+
+    with code.range(0, rows, tallest) as row:
+        a_rows = code.offset(a, row * plan.a_layout.pitch)
+        height = code.least(round_up(rows - row, HEIGHT_STEP), tallest)
+        for candidate in (*range(HEIGHT_STEP, tallest, HEIGHT_STEP), tallest):
+            with code.when(code.compare("eq", height, candidate)), code.range(0, cols, panel) as col:
+                b_panel = code.offset(b, plan.b_layout.offset(0, col))
+                c_block = code.offset(c, row * plan.c_pitch + col * plan.c_type.itemsize)
+                if candidate == tallest:
+                    _prefetch_next(code, plan, a_rows, c_block, col, cols)
+                _multiply_registers(code, plan, candidate, a_rows, b_panel, c_block, steps, short)
+
+
+def _prefetch_next(code: VectorBuilder, plan: Plan, a: Val, c: Val, col: Val, cols: Index) -> None:
+    """Fetches the next register block of C, and a share of the next rows of A."""
+    height, panel, size = code.isa.block[0], plan.b_layout.panel, plan.c_type.itemsize
+    if plan.a_bytes < code.isa.b_block_bytes // 4:
+        return
+    is_last = code.compare("sge", col + panel, cols)
+    c = code.offset(c, code.select(is_last, height * plan.c_pitch - col * size, panel * size))
+    a = code.offset(a, height * plan.a_layout.pitch + col // panel * CACHE_LINE)
+    for i in range(height):
+        code.prefetch(code.offset(a, i * plan.a_layout.pitch), level=2)
+        for line in range(0, panel * size, CACHE_LINE):
+            code.prefetch(code.offset(c, i * plan.c_pitch + line), level=2)
+
+
+def _load_row(code: VectorBuilder, dtype: DType, lanes: int, address: Val) -> list[Val]:
+    """One row of a register block."""
+    type, size = vector(lanes, llvm_type(dtype)), lanes * dtype.itemsize
+    return [code.load(type, code.offset(address, j * size)) for j in range(code.isa.block[1])]
+
+
+def _multiply_registers(
+    code: VectorBuilder, plan: Plan, height: int, a: Val, b: Val, c: Val, steps: Val, short: Val
+) -> None:
+    kernel, convert = plan.kernel, code.scalars.convert
+    sum_type, c_type = kernel.sum_type, plan.c_type
+    word, lanes = llvm_type(sum_type), code.isa.vector_bytes // sum_type.itemsize
+    c_rows = [code.offset(c, i * plan.c_pitch) for i in range(height)]
+    sums = [[ScalarVariable(code, vector(lanes, word)) for _ in range(code.isa.block[1])] for _ in c_rows]
+    for row, address in zip(sums, c_rows):
+        for total, x in zip(row, _load_row(code, c_type, lanes, address)):
+            total.write(convert(x, (c_type, sum_type)))
+
+    def add_products(start: Index, stop: Index) -> None:
+        with code.loop(start, stop, hint=UNROLL) as k:
+            ys = _load_row(code, sum_type, lanes, code.offset(b, k * plan.b_layout.pitch))
+            column = code.offset(a, k * sum_type.itemsize)
+            for i, row in enumerate(sums):
+                x = code.splat(code.load(word, code.offset(column, i * plan.a_layout.pitch)), lanes)
+                for total, y in zip(row, ys):
+                    total.write(kernel.step(code, x, y, total.read()))
+
+    if c_type is sum_type:
+        add_products(0, steps)
+    else:
+        with code.range(0, steps, ir.HALF_STEP) as start:
+            add_products(start, code.least(start + ir.HALF_STEP, steps))
+            # The last step is rounded below, after the products that were skipped.
+            with code.when(code.compare("sle", start + ir.HALF_STEP, steps)):
+                for total in (total for row in sums for total in row):
+                    total.write(convert(total.read(), (sum_type, c_type, sum_type)))
+
+    excess = _load_row(code, sum_type, lanes, code.offset(b, plan.excess_offset)) if kernel.a_toggle else []
+    for row, address in zip(sums, c_rows):
+        for j, total in enumerate(row):
+            x = total.read()
+            if sum_type.is_float:
+                x = code.binary("fadd", x, code.select(short, code.const(x.type, 0.0), -0.0))
+            if excess:
+                x -= excess[j]
+            code.store(convert(x, (sum_type, c_type)), code.offset(address, j * lanes * c_type.itemsize))
+
+
+def _sum_excess(code: VectorBuilder, plan: Plan, b: Val, steps: Val) -> None:
+    """Multiplies a panel by a row of zeros as they are packed."""
+    kernel, isa = plan.kernel, code.isa
+    type = vector(isa.lanes, llvm_type(kernel.sum_type))
+    zeros = code.const(type, int.from_bytes(bytes([kernel.a_toggle] * kernel.group)))
+    sums = [ScalarVariable(code, type) for _ in range(isa.block[1])]
+    for total in sums:
+        total.write(0)
+    with code.range(0, steps) as k:
+        for total, y in zip(
+            sums, _load_row(code, kernel.sum_type, isa.lanes, code.offset(b, k * isa.panel_bytes))
+        ):
+            total.write(kernel.step(code, zeros, y, total.read()))
+    for j, total in enumerate(sums):
+        code.store(total.read(), code.offset(b, plan.excess_offset + j * isa.vector_bytes))

@@ -1,0 +1,139 @@
+"""What the CPU adds to the LLVM builder: vector shuffles, counted loops and shared routines."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from itertools import count
+from typing import Any
+
+from jointmatrix.backends.cpu.isa import InstructionSet
+from jointmatrix.backends.llvm.builder import Builder, Index, Val, element_type, vector, with_element
+from jointmatrix.backends.llvm.scalars import Scalars, llvm_type
+from jointmatrix.dtypes import DType, float32, limits
+
+NO_UNROLL = '!"llvm.loop.unroll.disable"'
+
+
+def length(x: Val) -> int:
+    """The elements of a vector; 0 for a scalar."""
+    return int(x.type[1:].split(" ")[0]) if x.type.startswith("<") else 0
+
+
+def round_up(x: Any, step: int) -> Any:
+    return (x + (step - 1)) // step * step
+
+
+class HostScalars(Scalars):
+    def cast(self, x: Val, source: DType, dtype: DType) -> Val:
+        if not (source.is_float and source.bits > 16 and dtype.is_integer):
+            return super().cast(x, source, dtype)
+        # LLVM's saturating conversion takes a vector apart; comparisons do not.
+        code, (low, high) = self.code, limits(dtype)
+
+        def holds(test: str, bound: float) -> Val:
+            return code.emit(with_element(x.type, "i1"), f"fcmp {test} {x}, {code.const(x.type, bound).text}")
+
+        type = with_element(x.type, llvm_type(dtype))
+        inside = code.cast("fptosi" if low else "fptoui", x, type)
+        below = code.select(holds("ord", 0.0), code.const(type, low), 0)
+        result = code.select(holds("ogt", float(low)), inside, below)
+        return code.select(holds("oge", float(high + 1)), code.const(type, high), result)
+
+    def convert(self, x: Val, types: Sequence[DType]) -> Val:
+        """Casts `x`, of the first type, to each of the others in turn."""
+        for source, dtype in zip(types, types[1:]):  # noqa: RUF007
+            if source is not dtype and any(t.is_float and t.bits == 16 for t in (source, dtype)):
+                x, source = self.cast(x, source, float32), float32
+            x = self.cast(x, source, dtype)
+        return x
+
+
+class VectorBuilder(Builder):
+    """Writes one function of a module that has several."""
+
+    def __init__(self, isa: InstructionSet, sibling: VectorBuilder | None = None) -> None:
+        super().__init__()
+        self.isa, self.scalars = isa, HostScalars(self)
+        self.routines: dict[Hashable, str] = {}
+        self._names = count(1)
+        if sibling:
+            self.globals, self.routines, self._names = sibling.globals, sibling.routines, sibling._names
+
+    def name(self, prefix: str) -> str:
+        return f"{prefix}{next(self._names)}"
+
+    def define(
+        self, name: str, params: Iterable[Val], linkage: str = "internal", attributes: str = ""
+    ) -> None:
+        """Ends the function, and adds it to the module."""
+        bits = 8 * self.isa.vector_bytes
+        attributes += f' nounwind "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
+        header = f"define {linkage} void @{name}({', '.join(map(str, params))}) {attributes} {{"
+        body = ["entry:", *self.allocas, "br label %start", "start:", *self.lines, "ret void"]
+        self.globals[name] = "\n".join([header, *body, "}"])
+
+    def text(self) -> str:
+        return "\n".join(self.globals.values()) + "\n"
+
+    def routine(self, write: Callable[..., None], *arguments: Any) -> None:
+        """Calls the function that `write(code, *arguments)` emits. It is emitted once for each set of the
+        arguments that are no `Val`s, so a kernel's code does not grow with its number of operations."""
+        key = (write, *(x.type if isinstance(x, Val) else x for x in arguments))
+        if key not in self.routines:
+            code = VectorBuilder(self.isa, self)
+            name = self.routines[key] = self.name(write.__name__.lstrip("_") + ".")
+            params = [Val(code, x.type, code.name("%p")) if isinstance(x, Val) else x for x in arguments]
+            write(code, *params)
+            code.define(name, [x for x in params if isinstance(x, Val)], attributes="noinline")
+        self.call(self.routines[key], "void", *(x for x in arguments if isinstance(x, Val)))
+
+    def range(self, start: Index, stop: Index, step: int = 1) -> AbstractContextManager[Val]:
+        """A loop that stays rolled: unrolling these buys little, and would double the time to compile."""
+        return self.loop(start, stop, step, NO_UNROLL)
+
+    def least(self, x: Index, y: Index) -> Index:
+        if isinstance(x, int) and isinstance(y, int):
+            return min(x, y)
+        return self.intrinsic("smin", self.value(x), self.value(y))
+
+    def prefetch(self, address: Val, level: int = 1) -> None:
+        """Fetches a line into that level of the cache."""
+        hints = (self.const("i32", hint) for hint in (0, 4 - level, 1))
+        self.call("llvm.prefetch.p0", "void", address, *hints)
+
+    # Vectors
+
+    def shuffle(self, x: Val, y: Val, order: Sequence[int]) -> Val:
+        mask = f"{vector(len(order), 'i32')} <{', '.join(f'i32 {i}' for i in order)}>"
+        return self.emit(vector(len(order), element_type(x.type)), f"shufflevector {x}, {y}, {mask}")
+
+    def splat(self, x: Val, width: int) -> Val:
+        """A scalar in each of `width` places; a vector as it is."""
+        if length(x):
+            return x
+        one = self.pack([x])
+        return self.shuffle(one, one, [0] * width)
+
+    def ramp(self, start: Val, width: int) -> Val:
+        """`start`, `start + 1` and so on."""
+        steps = ", ".join(f"{start.type} {i}" for i in range(width))
+        return self.splat(start, width) + Val(self, vector(width, start.type), f"<{steps}>")
+
+    def interleave(self, rows: Sequence[Val]) -> Val:
+        """The first element of each row, then the second of each, and so on; for 1, 2 or 4 rows."""
+        if len(rows) == 1:
+            return rows[0]
+        x, y = self.interleave(rows[::2]), self.interleave(rows[1::2])
+        return self.shuffle(x, y, [i // 2 + i % 2 * length(x) for i in range(2 * length(x))])
+
+    def transpose(self, square: Sequence[Val]) -> list[Val]:
+        """Swaps ever smaller blocks across the diagonal. The side is a power of two."""
+        rows, side = list(square), len(square)
+        for half in (side >> shift for shift in range(1, side.bit_length())):
+            upper = [side + j - half if j & half else j for j in range(side)]
+            lower = [side + j if j & half else j + half for j in range(side)]
+            for i in (i for i in range(side) if not i & half):
+                x, y = rows[i], rows[i + half]
+                rows[i], rows[i + half] = self.shuffle(x, y, upper), self.shuffle(x, y, lower)
+        return rows
