@@ -36,6 +36,9 @@ class Library(ABC):
         """The stream on which the library now works."""
         return DEFAULT_STREAM
 
+    def refuse_gradients(self, array: Any) -> None:  # noqa: B027
+        """Raises if the library expects the result of an op on `array` to have a gradient."""
+
     def adopt(self, array: Any, like: View) -> Any:
         """A result that `empty` could not make, as one of the library's arrays if it can be."""
         return array
@@ -103,6 +106,13 @@ class Torch(Library):
     def empty(self, shape: tuple[int, ...], dtype: DType, like: View) -> tuple[Any, int]:
         array = like.owner.new_empty(shape, dtype=getattr(self.torch, dtype.numpy.name))
         return array, array.data_ptr()
+
+    def refuse_gradients(self, array: Any) -> None:
+        if array.requires_grad and self.torch.is_grad_enabled():
+            raise TypeError(
+                "a tensor requires a gradient, which this op does not compute; "
+                "call it under torch.no_grad(), or pass the tensor's .detach()"
+            )
 
     def stream(self, device: str) -> int:
         # torch.cuda.current_stream costs as much as the rest of a launch; Triton and Inductor call this too.

@@ -101,6 +101,11 @@ class Kernel:
         return None if 0 in grid else _bound(program, place, grid, tuple([x.geometry for x in capture.views]))
 
 
+def prepare(kernel: Kernel, groups: int, *args: Any) -> Launch | None:
+    """A launch for an op to keep. It takes the run-time values of `args`, in order."""
+    return kernel._prepare(Capture(), _as_grid(groups), args, {})
+
+
 def _refuse_read_only(program: ir.Program, views: Sequence[View]) -> None:
     arrays = [index for index, param in enumerate(program.body.params) if isinstance(param.type, ir.Global)]
     for index, view in zip(arrays, views):

@@ -32,7 +32,7 @@ from jointmatrix.compiler.language import (
     subgroup_id,
     unrolled,
 )
-from jointmatrix.dtypes import int32, uint64
+from jointmatrix.dtypes import int32, uint32, uint64
 from jointmatrix.ops.matmul.tiles import batch_index, finish, place, stage_tiles, tile_count
 
 BAND = 16  # the rows that one sub-group holds
@@ -75,7 +75,7 @@ def hopper_matmul(a: Any, b: Any, d: Any, tail: Any, config: Const) -> None:
         if warp == 0:
             stage_bytes = (tile_m + tile_n) * tile_k * a.dtype.itemsize
             for tile in my_tiles:
-                batch, row, col = place(tile, d, tall, config.swath)
+                batch, row, col = place(convert(tile, uint32), d, tall, config.swath)
                 a_batch, b_batch = batch_index(a, batch), batch_index(b, batch)
                 for step in range(steps):
                     k = step * tile_k
@@ -110,7 +110,7 @@ def hopper_matmul(a: Any, b: Any, d: Any, tail: Any, config: Const) -> None:
                     mbarrier_arrive(empty, previous, cluster=cluster > 1)
                 previous = stage
                 stage, parity = advance(stage, parity, stages)
-            batch, row, col = place(tile, d, tall, config.swath)
+            batch, row, col = place(convert(tile, uint32), d, tall, config.swath)
             row += my_row + band * BAND
             acc = wgmma_wait(acc, pending=0)
             mbarrier_arrive(empty, previous, cluster=cluster > 1)

@@ -21,7 +21,9 @@ PANEL_BYTES = 128
 def _emit(name: str, *operands: Any, writes: ir.Value | None = None, **attrs: Any) -> None:
     if current().target.name != "sm_90":
         raise CompileError(f"{name} needs sm_90, but the target is {current().target.name}")
-    values = [x if isinstance(x, ir.Value) and not scalars.is_scalar(x) else scalars.index(x) for x in operands]
+    values = [
+        x if isinstance(x, ir.Value) and not scalars.is_scalar(x) else scalars.index(x) for x in operands
+    ]
     emit_effect(name, *values, writes=writes, **attrs)
 
 

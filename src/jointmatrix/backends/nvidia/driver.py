@@ -1,0 +1,153 @@
+"""The CUDA driver: devices, contexts, modules, memory and events."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from jointmatrix.errors import DeviceError
+from jointmatrix.isa.targets import nvidia_target
+
+_LOG_BYTES = 4096
+
+
+@cache
+def api() -> Any:
+    try:
+        from cuda.bindings import driver
+
+        (status,) = driver.cuInit(0)
+    except (ImportError, OSError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise DeviceError(
+            f"NVIDIA's driver cannot be loaded ({cause}); install it, or use CPU arrays"
+        ) from None
+    if status:
+        raise DeviceError(
+            f"NVIDIA's driver finds no usable GPU ({status.name}); check nvidia-smi, or use CPU arrays"
+        )
+    return driver
+
+
+def call(function: Callable[..., Any], *args: Any) -> Any:
+    status, *results = function(*args)
+    if status:
+        raise failure(function.__name__, status)
+    return results[0] if results else None
+
+
+def failure(name: str, status: Any, detail: str = "") -> DeviceError:
+    meaning = api().cuGetErrorString(status)[1] or b""
+    return DeviceError(f"{name} failed with {status.name}: {meaning.decode()} {detail}".strip())
+
+
+class Gpu:
+    """A device and its primary context, which PyTorch, CuPy and JAX use too."""
+
+    def __init__(self, index: int) -> None:
+        self.cuda = cuda = api()
+        count = call(cuda.cuDeviceGetCount)
+        if index >= count:
+            raise DeviceError(f"there is no cuda:{index}; the GPUs are cuda:0 to cuda:{count - 1}")
+        device = call(cuda.cuDeviceGet, index)
+
+        def attribute(name: str) -> int:
+            return int(
+                call(
+                    cuda.cuDeviceGetAttribute,
+                    getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"),
+                    device,
+                )
+            )
+
+        self.target = nvidia_target(
+            attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+        )
+        self.processors = attribute("MULTIPROCESSOR_COUNT")
+        self.has_pool = bool(attribute("MEMORY_POOLS_SUPPORTED"))
+        self.context = call(cuda.cuDevicePrimaryCtxRetain, device)
+        self.version = int(call(cuda.cuDriverGetVersion))
+        self._kept: deque[tuple[Any, Any]] = deque()
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def current(self) -> Iterator[Any]:
+        call(self.cuda.cuCtxPushCurrent, self.context)
+        try:
+            yield self.cuda
+        finally:
+            self.cuda.cuCtxPopCurrent()
+
+    def load(self, ptx: str, entry: str, shared_bytes: int) -> Any:
+        """The module is never unloaded, since a captured graph may refer to it."""
+        with self.current() as cuda:
+            log, jit = bytearray(_LOG_BYTES), cuda.CUjit_option
+            options = [jit.CU_JIT_ERROR_LOG_BUFFER, jit.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
+            image = ctypes.create_string_buffer(ptx.encode())
+            status, module = cuda.cuModuleLoadDataEx(ctypes.addressof(image), 2, options, [log, _LOG_BYTES])
+            if status:
+                raise failure("cuModuleLoadDataEx", status, log.partition(b"\0")[0].decode())
+            function = call(cuda.cuModuleGetFunction, module, entry.encode())
+            limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            call(cuda.cuFuncSetAttribute, function, limit, shared_bytes)
+            return function
+
+    # Memory, in the order of the default stream
+
+    def allocate(self, size: int) -> int:
+        with self.current() as cuda:
+            return int(call(cuda.cuMemAllocAsync, size, 0) if self.has_pool else call(cuda.cuMemAlloc, size))
+
+    def free(self, address: int, used_elsewhere: bool) -> None:
+        with self.current() as cuda:
+            if used_elsewhere:
+                cuda.cuCtxSynchronize()
+            cuda.cuMemFreeAsync(address, 0) if self.has_pool else cuda.cuMemFree(address)
+
+    def copy(self, target: int, source: int, size: int, stream: int) -> None:
+        """Between any two memories, after the work on `stream`. It has finished on return."""
+        with self.current() as cuda:
+            call(cuda.cuMemcpyAsync, target, source, size, stream)
+            call(cuda.cuStreamSynchronize, stream)
+
+    def finish(self, stream: int) -> None:
+        with self.current() as cuda:
+            call(cuda.cuStreamSynchronize, stream)
+
+    # Streams
+
+    def _mark(self, stream: int) -> Any:
+        event = call(self.cuda.cuEventCreate, self.cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        call(self.cuda.cuEventRecord, event, stream)
+        return event
+
+    def _capturing(self, stream: int) -> bool:
+        return bool(stream) and bool(call(self.cuda.cuStreamIsCapturing, stream))
+
+    def order(self, first: int, then: int) -> None:
+        """Makes later work on `then` wait for the work now on `first`. A graph that is being captured
+        cannot wait for work outside it: there, as in PyTorch, the caller orders the replay."""
+        with self.current() as cuda:
+            if not self._capturing(first) and not self._capturing(then):
+                event = self._mark(first)
+                call(cuda.cuStreamWaitEvent, then, event, 0)
+                call(cuda.cuEventDestroy, event)
+
+    def keep_until_done(self, owners: Any, stream: int) -> None:
+        """Holds `owners` at least until the work now on `stream` has finished."""
+        with self.current() as cuda, self._lock:
+            if self._capturing(stream):
+                return
+            while self._kept and not cuda.cuEventQuery(self._kept[0][0])[0]:
+                call(cuda.cuEventDestroy, self._kept.popleft()[0])
+            self._kept.append((self._mark(stream), owners))
+
+
+@cache
+def gpu(index: int) -> Gpu:
+    return Gpu(index)

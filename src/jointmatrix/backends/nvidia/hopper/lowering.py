@@ -1,0 +1,174 @@
+"""Lowers Hopper's operations. `language.py` says what each means."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jointmatrix.backends.llvm.builder import Val
+from jointmatrix.backends.llvm.memory import Strided
+from jointmatrix.backends.nvidia.lowering import NvidiaLowering, registers
+from jointmatrix.backends.simt.fragments import Fragment
+from jointmatrix.backends.simt.shared import PANEL_BYTES, SharedArray
+from jointmatrix.compiler import ir
+from jointmatrix.isa.layouts import COL, ROW
+
+OPERATIONS = {"wgmma", "tma_load", "tma_store", "set_registers"}  # a program with one of these is for sm_90a
+_SWIZZLE_128 = 1 << 62
+_EIGHT_ROWS = 8 * PANEL_BYTES
+
+
+class TensorMap(NamedTuple):
+    """What the copy engine must be told of an array: each copy is a box of this many rows of one panel."""
+
+    param: int
+    rows: int
+
+
+def _elected(text: str) -> str:
+    """One lane runs `text`. It is the same lane each time, which bulk groups rely on."""
+    guarded = " ".join(f"@p {statement.strip()};" for statement in text.split(";")[:-1])
+    return f"{{ .reg .pred p; elect.sync _|p, 0xffffffff; {guarded} }}"
+
+
+class HopperLowering(NvidiaLowering):
+    def __init__(self, program: ir.Program) -> None:
+        super().__init__(program)
+        copies = (op for op in program.body.walk() if op.name in ("tma_load", "tma_store"))
+        self.tensor_maps = [*dict.fromkeys(map(self._tensor_map, copies))]
+        self.extra_params = [
+            f'ptr byval([128 x i8]) align 64 "nvvm.grid_constant" %map{i}'
+            for i in range(len(self.tensor_maps))
+        ]
+
+    def _tensor_map(self, op: ir.Op) -> TensorMap:
+        tile, array = op.operands[:2] if op.name == "tma_load" else op.operands[1::-1]
+        bands = self.program.options.cluster if op.attrs.get("multicast") else 1
+        return TensorMap(self.program.body.params.index(array), tile.type.shape[ROW] // bands)
+
+    def _map_address(self, tensor_map: TensorMap) -> Val:
+        return Val(self.code, "ptr", f"%map{self.tensor_maps.index(tensor_map)}")
+
+    def begin(self) -> None:
+        with self.code.when(self.code.compare("eq", self.thread, 0)):
+            for tensor_map in self.tensor_maps:
+                self.asm("prefetch.tensormap [$0];", self._map_address(tensor_map))
+
+    def op_set_registers(self, op: ir.Op) -> None:
+        self.asm(f"setmaxnreg.{'inc' if op.attrs['grow'] else 'dec'}.sync.aligned.u32 {op.attrs['count']};")
+
+    def op_cluster_barrier(self, op: ir.Op) -> None:
+        self.asm("fence.mbarrier_init.release.cluster;")
+        self.sync_lanes()
+        if self.program.options.cluster == 1:
+            self.asm("bar.sync 0;")
+        else:
+            self.asm("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;")
+
+    # mbarriers
+
+    def op_mbarrier_init(self, op: ir.Op, barriers: SharedArray, index: Val) -> None:
+        self.asm(
+            _elected(f"mbarrier.init.shared::cta.b64 [$0], {op.attrs['arrivals']};"), barriers.word([index])
+        )
+
+    def op_mbarrier_arrive(self, op: ir.Op, barriers: SharedArray, index: Val) -> None:
+        address, size = barriers.word([index]), op.attrs["expect_bytes"]
+        expect, count = (".expect_tx", f", {size}") if size else ("", "")
+        self.sync_lanes()
+        if not op.attrs["cluster"]:
+            self.asm(_elected(f"mbarrier.arrive{expect}.shared::cta.b64 _, [$0]{count};"), address)
+            return
+        # Lane r arrives at the work-group of rank r.
+        text = "{ .reg .b32 there; @$0 mapa.shared::cluster.u32 there, $1, $2; "
+        text += f"@$0 mbarrier.arrive{expect}.shared::cluster.b64 _, [there]{count}; }}"
+        self.asm(
+            text,
+            self.code.value(self.code.compare("ult", self.lane, self.program.options.cluster)),
+            address,
+            self.lane,
+        )
+
+    def op_mbarrier_wait(self, op: ir.Op, barriers: SharedArray, index: Val, parity: Val) -> None:
+        text = "{ .reg .pred p; WAIT${:uid}: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra WAIT${:uid}; }"
+        self.asm(text, barriers.word([index]), self.code.cast("trunc", parity, "i32"))
+
+    # Copies
+
+    def _boxes(self, tile: SharedArray, corner: Sequence[Val], band: Val | int = 0) -> list[list[Val]]:
+        """For each panel: its shared address, then its coordinates, innermost first."""
+        *batch, row, col = (self.code.cast("trunc", x, "i32") for x in corner)
+        return [
+            [tile.base + band * PANEL_BYTES + tile.offset(COL, left), col + left, row + band, *batch[::-1]]
+            for left in range(0, tile.fixed_shape[COL], tile.panel_width)
+        ]
+
+    def op_tma_load(
+        self, op: ir.Op, tile: SharedArray, array: Strided, barriers: SharedArray, index: Val, *corner: Val
+    ) -> None:
+        tensor_map, multicast = self._tensor_map(op), op.attrs["multicast"]
+        text = f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        text += f"{'.multicast::cluster' * multicast} [$2], [$0, {registers(3, len(corner))}], [$1]"
+        text += f", {(1 << self.program.options.cluster) - 1};" if multicast else ";"
+        band = self.special("cluster.ctarank") * tensor_map.rows if multicast else 0
+        for box in self._boxes(tile, corner, band):
+            self.asm(_elected(text), self._map_address(tensor_map), barriers.word([index]), *box)
+
+    def op_fence_shared(self, op: ir.Op) -> None:
+        self.asm("fence.proxy.async.shared::cta;")
+        self.sync_lanes()
+
+    def op_tma_store(self, op: ir.Op, array: Strided, tile: SharedArray, *corner: Val) -> None:
+        text = f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta.bulk_group [$0, {registers(2, len(corner))}], [$1];"
+        for box in self._boxes(tile, corner):
+            self.asm(_elected(text), self._map_address(self._tensor_map(op)), *box)
+        self.asm("cp.async.bulk.commit_group;")
+
+    def op_tma_store_wait(self, op: ir.Op) -> None:
+        self.asm(f"cp.async.bulk.wait_group.read {op.attrs['pending']};")
+        self.sync_lanes()
+
+    # Products
+
+    def _descriptors(self, tile: SharedArray, k_axis: int, k_step: int) -> list[Val]:
+        """One matrix descriptor for each K step. Its fields count 16 bytes: the address in bits 0 to 13,
+        the distance between panels from bit 16, and that between groups of eight rows from bit 32."""
+        code = self.code
+        panels = 16 if tile.contiguous_axis == k_axis else tile.panel_stride
+        start = (tile.base >> 4 & 0x3FFF) | panels >> 4 << 16
+        high = code.const("i32", (_SWIZZLE_128 >> 32) | _EIGHT_ROWS >> 4)
+        steps = range(0, tile.fixed_shape[k_axis], k_step)
+        return [self.join([start + (tile.offset(k_axis, k) >> 4), high], "i64") for k in steps]
+
+    def op_wgmma(self, op: ir.Op, a: SharedArray, b: SharedArray, c: Fragment, accumulate: Val) -> Fragment:
+        row, sums = op.attrs["row"], self._sums(c)
+        flags = ", 1, 1" * row.a.is_float
+        if row.a.bits == 16:
+            flags += f", {int(a.contiguous_axis == ROW)}, {int(b.contiguous_axis == COL)}"
+        pairs = [*zip(self._descriptors(a, COL, row.k), self._descriptors(b, ROW, row.k))]
+        first = len(sums)
+        products = (
+            f"{row.name} {registers(0, first)}, ${first + 1 + 2 * i}, ${first + 2 + 2 * i}, {1 if i else f'${first}'}{flags};"
+            for i in range(len(pairs))
+        )
+        text = f"wgmma.fence.sync.aligned; {' '.join(products)} wgmma.commit_group.sync.aligned;"
+        inputs = self.scalars.truth(accumulate), *(descriptor for pair in pairs for descriptor in pair)
+        return self._from_sums(op, self.asm(text, *inputs, tied=sums))
+
+    def op_wgmma_wait(self, op: ir.Op, c: Fragment) -> Fragment:
+        # The sums pass through the wait, so that no use of them can move above it.
+        return self._from_sums(
+            op, self.asm(f"wgmma.wait_group.sync.aligned {op.attrs['pending']};", tied=self._sums(c))
+        )
+
+    def _places(self, c: Fragment) -> list[tuple[int, int]]:
+        return [(row, col + i) for col in range(0, c.shape[COL], 8) for row in (0, 8) for i in (0, 1)]
+
+    def _sums(self, c: Fragment) -> list[Val]:
+        c = self.relayout(c, self.default_layout("accumulator", c.dtype))
+        return [c.get(*at) for at in self._places(c)]
+
+    def _from_sums(self, op: ir.Op, sums: Sequence[Val]) -> Fragment:
+        result = self.fragment(op.results[0], self.default_layout("accumulator", op.results[0].type.dtype))
+        result.registers.update(zip(self._places(result), sums))
+        return result

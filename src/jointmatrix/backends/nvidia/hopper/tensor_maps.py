@@ -1,0 +1,39 @@
+"""Describes an array to the copy engine."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+from jointmatrix.arrays.view import Geometry
+from jointmatrix.backends.nvidia import driver
+from jointmatrix.backends.simt.shared import PANEL_BYTES
+
+_PLACEHOLDER = 1 << 20  # each launch puts in the real address
+_DATA_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32"}
+
+
+def encode(gpu: driver.Gpu, array: Geometry, rows: int) -> Any:
+    """A tensor map whose box is `rows` of one panel. The last axis is contiguous."""
+    size, ndim = array.dtype.itemsize, len(array.shape)
+    # The stride of an axis of length 1 is never used, but must still be a multiple of 16.
+    strides = [stride if length > 1 else 16 for length, stride in zip(array.shape, array.strides)]
+    with gpu.current() as cuda:
+        tensor_map = driver.call(
+            cuda.cuTensorMapEncodeTiled,
+            getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_DATA_TYPES[size]}"),
+            ndim,
+            _PLACEHOLDER,
+            [cuda.cuuint64_t(length) for length in array.shape[::-1]],
+            [cuda.cuuint64_t(stride) for stride in strides[-2::-1]],
+            [cuda.cuuint32_t(side) for side in (PANEL_BYTES // size, rows, *[1] * (ndim - 2))],
+            [cuda.cuuint32_t(1)] * ndim,
+            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    if gpu.version <= 13010 and array.span()[1] < 128 * 1024:
+        # CUTLASS clears this bit for small tensors on these drivers.
+        ctypes.c_uint64.from_address(tensor_map.getPtr() + 8).value &= ~(1 << 21)
+    return tensor_map

@@ -1,0 +1,79 @@
+"""Launches a kernel. All that does not depend on the call's addresses and numbers is prepared by `bind`."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Sequence
+from itertools import product
+from typing import Any
+
+from jointmatrix.arrays.view import Geometry
+from jointmatrix.backends.interface import Grid, pack_sizes, pack_values
+from jointmatrix.backends.nvidia import driver, ptx
+from jointmatrix.backends.nvidia.hopper.tensor_maps import encode
+from jointmatrix.backends.nvidia.lowering import ENTRY
+from jointmatrix.compiler import ir
+
+_MAX_GRID = (2**31 - 2, 65535, 65535)  # even on axis 0, so that a larger grid splits between clusters
+
+
+class Function:
+    def __init__(self, program: ir.Program, index: int) -> None:
+        module = ptx.translate(program)
+        self.program, self.tensor_maps, self.gpu = program, module.tensor_maps, driver.gpu(index)
+        self.handle = self.gpu.load(module.ptx, ENTRY, program.shared_bytes)
+
+    def bind(self, grid: Grid, geometries: Sequence[Geometry]) -> BoundLaunch:
+        return BoundLaunch(self, grid, geometries)
+
+
+class BoundLaunch:
+    def __init__(self, function: Function, grid: Grid, geometries: Sequence[Geometry]) -> None:
+        program = function.program
+        self.gpu, self.cuda, self.grid = function.gpu, function.gpu.cuda, grid
+        self.context, self.handle = int(self.gpu.context), function.handle
+        values = pack_values(program)
+        self.pack = values.pack_into
+        self.block = ctypes.create_string_buffer(bytes(values.size) + pack_sizes(grid, geometries))
+        self.first = (ctypes.c_int64 * 3)()
+        arrays = [
+            index for index, param in enumerate(program.body.params) if isinstance(param.type, ir.Global)
+        ]
+        self.maps = [
+            (param, encode(self.gpu, geometries[arrays.index(param)], rows))
+            for param, rows in function.tensor_maps
+        ]
+        addresses = [ctypes.addressof(self.block), *(ctypes.addressof(self.first) + 8 * i for i in range(3))]
+        addresses += [tensor_map.getPtr() for _, tensor_map in self.maps]
+        self.params = (ctypes.c_void_p * len(addresses))(*addresses)
+        self.params_address = ctypes.addressof(self.params)
+        self.shape = (program.options.subgroups * program.target.lanes, 1, 1, program.shared_bytes)
+        self.fits = all(size <= most for size, most in zip(grid, _MAX_GRID))
+        self.lock = threading.Lock()  # the driver reads the buffers above with the GIL released
+
+    def __call__(self, values: Sequence[Any], stream: int) -> None:
+        cuda = self.cuda
+        if int(cuda.cuCtxGetCurrent()[1] or 0) != self.context:
+            with self.gpu.current():
+                return self(values, stream)
+        with self.lock:
+            self.pack(self.block, 0, *values)
+            for param, tensor_map in self.maps:
+                driver.call(cuda.cuTensorMapReplaceAddress, tensor_map, values[param])
+            if self.fits:
+                return self._launch(self.grid, stream)
+            for first in product(*(range(0, size, most) for size, most in zip(self.grid, _MAX_GRID))):
+                self.first[:] = first
+                self._launch(
+                    [min(size - at, most) for size, at, most in zip(self.grid, first, _MAX_GRID)], stream
+                )
+
+    def _launch(self, grid: Sequence[int], stream: int) -> None:
+        (status,) = self.cuda.cuLaunchKernel(self.handle, *grid, *self.shape, stream, self.params_address, 0)
+        if status:
+            raise driver.failure("cuLaunchKernel", status)
+
+
+def load(program: ir.Program, index: int) -> Function:
+    return Function(program, index)

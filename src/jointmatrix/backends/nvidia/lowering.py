@@ -1,0 +1,267 @@
+"""What every NVIDIA target does in its own way: lanes, barriers, `mma.sync`, `ldmatrix` and `cp.async`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from jointmatrix.backends.llvm.builder import Builder, Condition, Index, Val
+from jointmatrix.backends.llvm.memory import Strided
+from jointmatrix.backends.llvm.scalars import Scalars, llvm_type
+from jointmatrix.backends.simt.fragments import Fragment, sweep
+from jointmatrix.backends.simt.shared import CHUNK_BYTES, SHARED_POINTER, SharedArray
+from jointmatrix.backends.simt.tiles import Corner, Cursor, Path, TileLowering
+from jointmatrix.compiler import ir
+from jointmatrix.dtypes import DType, float16
+from jointmatrix.isa import nvidia
+from jointmatrix.isa.instruction import Instruction
+from jointmatrix.isa.layouts import COL, ROW, Layout
+
+ENTRY = "kernel"
+_CONSTRAINTS = {
+    "i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d", "ptr": "l", "ptr addrspace(1)": "l",
+}  # fmt: skip
+_CACHE_LINE = 128
+
+
+def registers(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
+
+
+class NvidiaScalars(Scalars):
+    def __init__(self, code: Builder) -> None:
+        super().__init__(code)
+        self.narrowed: dict[str, tuple[Val, str]] = {}  # what each 16-bit float was rounded from, and to
+
+    def narrow(self, x: Val, dtype: DType) -> Val:
+        type = "half" if dtype is float16 else "bfloat"
+        result = self.code.cast("bitcast", self.code.cast("fptrunc", x, type), "i16")
+        self.narrowed[result.text] = x, type
+        return result
+
+
+class NvidiaLowering(TileLowering):
+    scalars_class = NvidiaScalars
+    scalars: NvidiaScalars
+
+    def __init__(self, program: ir.Program) -> None:
+        super().__init__(program)
+        self.generation = program.target.generation
+        self.async_copies = self.generation >= 80 and any(op.name == "copy" for op in program.body.walk())
+        self.extra_params: list[str] = []
+
+    def module(self) -> str:
+        """The kernel takes its argument block, the first work-group of this launch, then any extras."""
+        code, program = self.code, self.program
+        code.globals["shared"] = "@shared = external addrspace(3) global [0 x i8], align 1024"
+        self.shared_base = code.emit("i32", f"ptrtoint {SHARED_POINTER} @shared to i32")
+        self.thread = self.special("tid.x")
+        self.lane = self.thread & 31
+        arguments = self.read_arguments(Val(code, "ptr", "%block"))
+        self.begin()
+        self.run(program.body, *arguments)
+        if self.async_copies:
+            self.asm("cp.async.wait_all;")
+        words = 3 + sum(1 + 2 * getattr(param.type, "ndim", 0) for param in program.body.params)
+        params = [f"ptr byval([{words} x i64]) align 8 %block", *(f"i64 %first{axis}" for axis in range(3))]
+        attributes = f'convergent nounwind "nvvm.reqntid"="{self.threads}" "nvvm.minctasm"="1"'
+        if program.options.cluster > 1:
+            attributes += f' "nvvm.cluster_dim"="{program.options.cluster},1,1"'
+        return code.module(
+            f"define ptx_kernel void @{ENTRY}({', '.join(params + self.extra_params)}) {attributes}"
+        )
+
+    def begin(self) -> None:
+        """Code that runs before the body."""
+
+    def special(self, name: str) -> Val:
+        return self.code.call(f"llvm.nvvm.read.ptx.sreg.{name}", "i32")
+
+    def asm(
+        self,
+        text: str,
+        *inputs: Val,
+        outputs: Sequence[str] = (),
+        tied: Sequence[Val] = (),
+        memory: str = "readwrite",
+    ) -> list[Val]:
+        """Inline PTX. Operands are numbered: `outputs` (types), `tied` (read and written), then `inputs`."""
+        code, types = self.code, [*outputs, *(x.type for x in tied)]
+        inputs = tuple(code.cast("ptrtoint", x, "i32") if x.type == SHARED_POINTER else x for x in inputs)
+        constraints = [
+            *("=" + _CONSTRAINTS[type] for type in types),
+            *(_CONSTRAINTS[x.type] for x in inputs),
+            *(str(len(outputs) + i) for i in range(len(tied))),
+            *(["~{memory}"] if memory != "none" else []),
+        ]
+        type = "void" if not types else types[0] if len(types) == 1 else "{" + ", ".join(types) + "}"
+        effect, traits = (
+            ("sideeffect ", "convergent") if memory == "readwrite" else ("", f"willreturn memory({memory})")
+        )
+        if memory == "none":
+            traits += " convergent"
+        operands = ", ".join(map(str, (*inputs, *tied)))
+        result = code.emit(
+            type, f'call {type} asm {effect}"{text}", "{",".join(constraints)}"({operands}) nounwind {traits}'
+        )
+        if len(types) <= 1:
+            return [result][: len(types)]
+        return [code.emit(part, f"extractvalue {result}, {i}") for i, part in enumerate(types)]
+
+    # Lanes and work-groups
+
+    def shuffle_word(self, word: Val, lane: Index) -> Val:
+        everyone, source, last = (self.code.value(x, "i32") for x in (-1, lane, 31))
+        return self.code.call("llvm.nvvm.shfl.sync.idx.i32", "i32", everyone, word, source, last)
+
+    def sync_lanes(self) -> None:
+        self.asm("bar.warp.sync 0xffffffff;")
+
+    def op_group_id(self, op: ir.Op) -> Val:
+        axis = op.attrs["axis"]
+        return Val(self.code, "i64", f"%first{axis}") + self.wide(self.special(f"ctaid.{'xyz'[axis]}"))
+
+    def op_barrier(self, op: ir.Op) -> None:
+        if self.async_copies:
+            self.asm(f"cp.async.commit_group; cp.async.wait_group {op.attrs['pending']};")
+        self.asm("bar.sync 0;")
+
+    # Memory
+
+    def read_element(self, dtype: DType, address: Val, inside: Condition) -> Val:
+        """A predicated load, since a branch for each element would make LLVM slow."""
+        if isinstance(inside, bool):
+            return super().read_element(dtype, address, inside)
+        bits = max(dtype.bits, 16)
+        text = f"mov.b{bits} $0, 0; @$1 ld.{_space(address)}.u{dtype.bits} $0, [$2];"
+        [word] = self.asm(text, inside, address, outputs=[f"i{bits}"], memory="read")
+        return self.scalars.stored(
+            self.code.cast("bitcast" if bits == dtype.bits else "trunc", word, llvm_type(dtype)), dtype
+        )
+
+    def write_element(self, value: Val, dtype: DType, address: Val, inside: Condition) -> None:
+        if isinstance(inside, bool):
+            super().write_element(value, dtype, address, inside)
+            return
+        word = self.code.cast("zext", value, "i16") if dtype.bits == 8 else value
+        self.asm(f"@$0 st.{_space(address)}.b{dtype.bits} [$1], $2;", inside, address, word)
+
+    def copy_chunk(self, target: Val, source: Val, size: Val) -> None:
+        code = self.code
+        if self.async_copies:
+            self.asm(f"cp.async.cg.shared.global [$0], [$1], {CHUNK_BYTES}, $2;", target, source, size)
+            return
+        whole, chunk = code.compare("eq", size, CHUNK_BYTES), "<4 x i32>"
+        [data] = code.choose(
+            whole, lambda: [code.load(chunk, source, CHUNK_BYTES)], lambda: [code.const(chunk, 0)]
+        )
+        code.store(data, target, CHUNK_BYTES)
+        with code.loop(0, size % CHUNK_BYTES, 1, '!"llvm.loop.unroll.disable"', "i32") as i:
+            code.store(code.load("i8", code.offset(source, i)), code.offset(target, i))
+
+    def op_prefetch(self, op: ir.Op, array: Strided, *corner: Val) -> None:
+        """One request for each cache line along the rows; if columns are what is contiguous, along those."""
+        if isinstance(array, SharedArray):
+            return
+        code, width = self.code, _CACHE_LINE // array.dtype.itemsize
+
+        def along_rows(array: Strided, corner: Corner, rows: int, cols: int) -> None:
+            lines = -(cols // -width)
+            with code.loop(self.lane, rows * lines, 32, type="i32") as i:
+                cursor = Cursor(array, corner, (i // lines, i % lines * width))
+                self.asm(
+                    "@$0 prefetch.global.L2 [$1];", code.value(cursor.inside(0, 0)), cursor.address(0, 0)
+                )
+
+        code.choose(
+            code.compare("eq", array.strides[ROW], array.dtype.itemsize),
+            lambda: along_rows(array.transpose(), corner[::-1], *op.attrs["shape"][::-1]),
+            lambda: along_rows(array, corner, *op.attrs["shape"]),
+        )
+
+    def collective_path(self, array: Strided, corner: Corner, matrix: Fragment, store: bool) -> Path | None:
+        """`ldmatrix` and `stmatrix` move up to four blocks of 8 × 16 bytes. Each lane names one of their rows."""
+        code, dtype = self.code, array.dtype
+        if not isinstance(array, SharedArray) or dtype.bits > 32 or dtype.kind == "bool":
+            return None
+        axis = array.contiguous_axis
+        if axis is None or not array.aligned or (store and self.generation < 90):
+            return None
+        natural = nvidia.default_layout("a", dtype)
+        layout = matrix.layout if axis == COL else matrix.layout.T
+        transposed = dtype.bits == 16 and layout == natural.T
+        block = [8, 8]
+        block[axis] = CHUNK_BYTES // dtype.itemsize
+        if not (transposed or layout == natural) or any(
+            size % side for size, side in zip(matrix.shape, block)
+        ):
+            return None
+        # Blocks go down first, which is the order of the registers of `mma.sync`.
+        counts = [size // side for size, side in zip(matrix.shape, block)]
+        down, across = next(
+            (i, j)
+            for i, j in ((2, 2), (4, 1), (1, 4), (2, 1), (1, 2), (1, 1))
+            if counts[ROW] % i == counts[COL] % j == 0
+        )
+        count, run_axis = down * across, 1 - axis if transposed else axis
+        form = f"sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16"
+
+        def move() -> None:
+            number = self.lane >> 3 & count - 1
+            origin: list[Index] = [number % down * block[ROW], number // down * block[COL]]
+            origin[1 - axis] += self.lane & 7
+            cursor = Cursor(array, corner, origin)
+            for row, col in sweep(
+                code, matrix.shape, (down * block[ROW], across * block[COL]), matrix.rolled
+            ):
+                places = [
+                    (
+                        row + i * block[ROW] + e * (run_axis == ROW),
+                        col + j * block[COL] + e * (run_axis == COL),
+                    )
+                    for j in range(across)
+                    for i in range(down)
+                    for e in range(4 // dtype.itemsize)
+                ]
+                address = cursor.address(row, col)
+                if store:
+                    words = [
+                        code.cast("bitcast", x, "i32") for x in self.words([matrix.get(*at) for at in places])
+                    ]
+                    self.asm(f"stmatrix.{form} [$0], {registers(1, count)};", address, *words)
+                    continue
+                words = self.asm(
+                    f"ldmatrix.{form} {registers(0, count)}, [${count}];", address, outputs=["i32"] * count
+                )
+                for at, element in zip(places, self.elements(words, matrix.type)):
+                    matrix.set(*at, element)
+
+        return code.all(
+            array.covers(corner, matrix.shape), self.runs_align(array, corner, axis, CHUNK_BYTES)
+        ), move
+
+    # Products
+
+    def default_layout(self, use: str, dtype: DType) -> Layout:
+        return nvidia.default_layout(use, dtype)
+
+    def join(self, parts: Sequence[Val], type: str) -> Val:
+        """Two floats that were just rounded to 16 bits are rounded and packed by one instruction."""
+        sources = [self.scalars.narrowed[part.text] for part in parts if part.text in self.scalars.narrowed]
+        if len(sources) != len(parts) or len(parts) != 2:
+            return super().join(parts, type)
+        pair = self.code.cast("fptrunc", self.code.pack([x for x, _ in sources]), f"<2 x {sources[0][1]}>")
+        return self.code.cast("bitcast", pair, type)
+
+    def issue(self, row: Instruction, a: list[Val], b: list[Val], c: list[Val]) -> list[Val]:
+        x, y = (
+            [self.code.cast("bitcast", w, "i32") if w.type == "float" else w for w in self.words(z)]
+            for z in (a, b)
+        )
+        sums = self.words(c)
+        total = registers(0, len(sums))
+        text = f"{row.name} {total}, {registers(len(sums), len(x))}, {registers(len(sums) + len(x), len(y))}, {total};"
+        return self.elements(self.asm(text, *x, *y, tied=sums, memory="none"), c[0].type)
+
+
+def _space(address: Val) -> str:
+    return "shared" if address.type == SHARED_POINTER else "global"

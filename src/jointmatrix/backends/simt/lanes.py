@@ -1,0 +1,142 @@
+"""A GPU's lanes and work-groups: what is not about matrices, and what a vendor must supply."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from jointmatrix.backends.llvm.builder import Index, Val, vector
+from jointmatrix.backends.llvm.lowering import Lowering
+from jointmatrix.backends.llvm.memory import Strided
+from jointmatrix.backends.simt.shared import SharedArray
+from jointmatrix.compiler import ir
+from jointmatrix.dtypes import DType
+from jointmatrix.isa.layouts import Layout
+
+
+class LaneLowering(Lowering):
+    """A sub-group's operations take effect in program order, so its lanes meet before and after each write."""
+
+    global_pointer = "ptr addrspace(1)"
+    thread: Val  # i32, within the work-group
+    lane: Val  # i32
+    shared_base: Val  # i32
+
+    def __init__(self, program: ir.Program) -> None:
+        super().__init__(program)
+        self.threads = program.options.subgroups * program.target.lanes
+        self.by_lane = False
+        self._sources: dict[str, tuple[Val, int]] = {}  # the word and place that an element was taken from
+
+    @abstractmethod
+    def shuffle_word(self, word: Val, lane: Index) -> Val:
+        """The i32 that `lane` holds."""
+
+    @abstractmethod
+    def sync_lanes(self) -> None:
+        """Orders the memory accesses of a sub-group's lanes."""
+
+    def alignment(self, dtype: DType) -> int:
+        return dtype.itemsize
+
+    def shared_array(self, kind: ir.Shared, offset: int) -> Strided:
+        return SharedArray.of(kind, self.shared_base + offset, self.program.options.trusted)
+
+    def origin(self, layout: Layout) -> list[Index]:
+        """This lane's row and column, as i32."""
+        position: list[Index] = [0, 0]
+        for index, place in enumerate(layout.lane_bits):
+            if place:
+                position[place[0]] |= (self.lane >> index & 1) << place[1]
+        return position
+
+    def wide(self, x: Index) -> Index:
+        return self.code.resize(x, "i64")
+
+    def shuffle(self, x: Val, lane: Index) -> Val:
+        code = self.code
+        if x.type in ("i8", "i16"):
+            return code.cast("trunc", self.shuffle_word(code.cast("zext", x, "i32"), lane), x.type)
+        words = [self.shuffle_word(word, lane) for word in self.split(x, "i32")]
+        return self.join(words, x.type)
+
+    def split(self, x: Val, element: str) -> list[Val]:
+        """The bits of `x` as smaller values, lowest first."""
+        count = _bits(x.type) // _bits(element)
+        if count == 1:
+            return [self.code.cast("bitcast", x, element)]
+        whole = self.code.cast("bitcast", x, vector(count, element))
+        parts = [self.code.extract(whole, index) for index in range(count)]
+        self._sources.update((part.text, (x, index)) for index, part in enumerate(parts))
+        return parts
+
+    def join(self, parts: Sequence[Val], type: str) -> Val:
+        """The reverse of `split`."""
+        whole = self._sources.get(parts[0].text, (parts[0],))[0]
+        intact = all(self._sources.get(part.text) == (whole, index) for index, part in enumerate(parts))
+        if not intact or _bits(whole.type) != _bits(type):
+            whole = parts[0] if len(parts) == 1 else self.code.pack(parts)
+        return self.code.cast("bitcast", whole, type)
+
+    def words(self, elements: Sequence[Val]) -> list[Val]:
+        """Narrow elements packed into i32; others as they are."""
+        count = 32 // _bits(elements[0].type)
+        if count < 2 or len(elements) % count:
+            return [*elements]
+        return [self.join(elements[i : i + count], "i32") for i in range(0, len(elements), count)]
+
+    def elements(self, words: Sequence[Val], type: str) -> list[Val]:
+        return [part for word in words for part in self.split(word, type)]
+
+    @contextmanager
+    def writing(self, writes: bool = True) -> Iterator[None]:
+        if writes:
+            self.sync_lanes()
+        yield
+        if writes:
+            self.sync_lanes()
+
+    @contextmanager
+    def each_lane(self) -> Iterator[None]:
+        self.by_lane = True
+        yield
+        self.by_lane = False
+
+    @contextmanager
+    def once(self) -> Iterator[None]:
+        with (
+            self.writing(not self.by_lane),
+            self.code.when(self.by_lane or self.code.compare("eq", self.lane, 0)),
+        ):
+            yield
+
+    def op_atomic(self, op: ir.Op, array: Strided, value: Val, *indices: Val) -> Val:
+        atomic = super().op_atomic
+        if self.by_lane:
+            return atomic(op, array, value, *indices)
+        with self.writing():
+            first = self.code.compare("eq", self.lane, 0)
+            [old] = self.code.choose(first, lambda: [atomic(op, array, value, *indices)], lambda: [value])
+        return self.shuffle(old, 0)
+
+    def op_subgroup_id(self, op: ir.Op) -> Val:
+        # The shuffle shows the assembler that all lanes agree, and the mask shows LLVM the range.
+        number = self.shuffle_word(self.thread // self.program.target.lanes, 0)
+        mask = (1 << (self.program.options.subgroups - 1).bit_length()) - 1
+        return self.code.cast("zext", number & mask, "i64")
+
+    def op_parallel(self, op: ir.Op, count: Val) -> None:
+        with (
+            self.writing(),
+            self.each_lane(),
+            self.code.loop(self.wide(self.thread), count, self.threads) as i,
+        ):
+            self.run(op.regions[0], i)
+
+
+def _bits(type: str) -> int:
+    if type.startswith("<"):
+        count, element = type[1:-1].split(" x ")
+        return int(count) * _bits(element)
+    return {"half": 16, "bfloat": 16, "float": 32, "double": 64}.get(type) or int(type[1:])

@@ -1,0 +1,212 @@
+"""Moves tiles between memory and matrices, and from global to shared memory.
+
+Each move has a general path that checks every element, and a vector path for tiles that are inside,
+contiguous and aligned. What is not known at compile time is tested once for the tile.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cache
+
+from jointmatrix.backends.llvm.builder import Condition, Index, Val, vector
+from jointmatrix.backends.llvm.memory import Strided
+from jointmatrix.backends.simt.fragments import Fragment
+from jointmatrix.backends.simt.matrices import MatrixLowering
+from jointmatrix.backends.simt.shared import CHUNK_BYTES, SHARED_POINTER, SharedArray
+from jointmatrix.compiler import ir
+from jointmatrix.isa.layouts import COL, ROW
+
+Corner = Sequence[Index]
+Path = tuple[Condition, Callable[[], None]]
+_BATCH = 8  # accesses that a lane has in flight while it copies
+
+
+class Cursor:
+    """A lane's place in a 2-D array, and the elements at steps from it."""
+
+    def __init__(self, array: Strided, corner: Corner, origin: Corner) -> None:
+        self.array, self.code = array, array.base.code
+        self.at = [start + self.code.resize(offset, "i64") for start, offset in zip(corner, origin)]
+        self.start = None if isinstance(array, SharedArray) else array.address(*self.at)
+        self.in_range = cache(self._in_range)
+
+    def _in_range(self, axis: int, step: Index) -> Condition:
+        return self.code.compare("ult", self.at[axis] + self.code.resize(step, "i64"), self.array.shape[axis])
+
+    def inside(self, row: Index, col: Index) -> Condition:
+        return self.array.trusted or self.code.all(
+            self.array.valid, self.in_range(ROW, row), self.in_range(COL, col)
+        )
+
+    def address(self, row: Index, col: Index) -> Val:
+        array, code = self.array, self.code
+        if isinstance(array, SharedArray):
+            return code.cast("inttoptr", array.word(self.at, (row, col)), SHARED_POINTER)
+        assert self.start is not None
+        down, across = (array.offset(axis, code.resize(step, "i64")) for axis, step in enumerate((row, col)))
+        return code.offset(code.offset(self.start, down), across)
+
+
+class TileLowering(MatrixLowering):
+    @abstractmethod
+    def copy_chunk(self, target: Val, source: Val, size: Val) -> None:
+        """Copies `size` bytes from global to shared memory, and fills up to 16 with zeros."""
+
+    def collective_path(self, array: Strided, corner: Corner, matrix: Fragment, store: bool) -> Path | None:
+        """A vendor's instruction that moves the whole tile, if it has one for this layout."""
+        return None
+
+    def runs_align(self, array: Strided, corner: Corner, axis: int, size: int) -> Condition:
+        """Whether the tile is contiguous along `axis`, in runs that start on multiples of `size` bytes."""
+        code, count = self.code, size // array.dtype.itemsize
+        if count == 1 and size < CHUNK_BYTES:
+            return True
+        if isinstance(array, SharedArray) and (array.contiguous_axis != axis or not array.aligned):
+            return False
+        contiguous = code.compare("eq", array.strides[axis], array.dtype.itemsize)
+        if array.aligned and array.strides[axis] == array.dtype.itemsize:
+            return self.program.options.trusted or code.compare("eq", corner[axis] & count - 1, 0)
+        bits = code.cast("ptrtoint", array.base, "i64") | array.strides[1 - axis]
+        on_boundary = code.compare("eq", (bits | corner[axis] * array.dtype.itemsize) & size - 1, 0)
+        return code.all(contiguous, on_boundary)
+
+    def _vector_path(self, array: Strided, corner: Corner, matrix: Fragment, store: bool) -> Path:
+        code, layout, size = self.code, matrix.layout, array.dtype.itemsize
+        if any(matrix.shape[axis] % layout.period(axis) for axis in (ROW, COL)):
+            return False, lambda: None
+        # A run ends at the lowest bit that belongs to the lane, to the shape or to 16 bytes.
+        ends = [layout.mask(axis) | matrix.shape[axis] | CHUNK_BYTES // size for axis in (ROW, COL)]
+        runs = [end & -end for end in ends]
+        axis = ROW if runs[ROW] > runs[COL] else COL
+        if isinstance(array, SharedArray) or array.aligned:
+            axis = ROW if array.strides[ROW] == size else COL
+            runs[axis] = runs[axis] if array.aligned and array.strides[axis] == size else 1
+        run, runs[1 - axis] = runs[axis], 1
+        type = (
+            matrix.type
+            if run == 1
+            else vector(run * size // 4, "i32")
+            if run * size > 4
+            else f"i{run * size * 8}"
+        )
+
+        def move() -> None:
+            cursor = Cursor(array, corner, self.origin(layout))
+            with code.when(not store or self.is_first_holder(layout)):
+                for row, col in matrix.offsets(runs=(runs[ROW], runs[COL])):
+                    places = [(row + i, col) if axis == ROW else (row, col + i) for i in range(run)]
+                    address = cursor.address(row, col)
+                    if store:
+                        code.store(
+                            self.join(self.words([matrix.get(*at) for at in places]), type),
+                            address,
+                            run * size,
+                        )
+                        continue
+                    loaded = code.load(type, address, run * size)
+                    words = self.split(loaded, "i32") if size < 4 < run * size else [loaded]
+                    for at, element in zip(places, self.elements(words, matrix.type)):
+                        matrix.set(*at, self.scalars.stored(element, array.dtype))
+
+        contiguous = run == 1 or self.runs_align(array, corner, axis, run * size)
+        return code.all(array.covers(corner, matrix.shape), contiguous), move
+
+    def _move(self, array: Strided, corner: Corner, matrix: Fragment, store: bool) -> Fragment:
+        code = self.code
+
+        def checked() -> None:
+            cursor = Cursor(array, corner, self.origin(matrix.layout))
+            first = not store or self.is_first_holder(matrix.layout)
+            for row, col in matrix.offsets():
+                mine = self.holds(matrix, ROW, row), self.holds(matrix, COL, col)
+                inside, address = code.all(first, *mine, cursor.inside(row, col)), cursor.address(row, col)
+                if store:
+                    self.write_element(matrix.get(row, col), array.dtype, address, inside)
+                else:
+                    matrix.set(row, col, self.read_element(array.dtype, address, inside))
+
+        def arm(path: Callable[[], None]) -> Callable[[], list[Val] | None]:
+            return lambda: path() or (None if store or matrix.rolled else self.flatten(matrix))
+
+        condition, fast = self.collective_path(array, corner, matrix, store) or self._vector_path(
+            array, corner, matrix, store
+        )
+        if isinstance(condition, bool):
+            (fast if condition else checked)()
+            return matrix
+        words = code.choose(condition, arm(fast), arm(checked))
+        return self.unflatten(matrix, words) if words else matrix
+
+    def op_load(self, op: ir.Op, array: Strided, *corner: Val) -> Fragment:
+        return self._move(array, corner, self.fragment(op.results[0]), store=False)
+
+    def op_store(self, op: ir.Op, array: Strided, matrix: Fragment, *corner: Val) -> None:
+        with self.writing():
+            self._move(array, corner, matrix, store=True)
+
+    def op_copy(self, op: ir.Op, target: SharedArray, source: Strided, *corner: Val) -> None:
+        if target.contiguous_axis == ROW:
+            target, source, corner = target.transpose(), source.transpose(), corner[::-1]
+        chunked = target.contiguous_axis == COL and target.aligned and not isinstance(source, SharedArray)
+        self.sync_lanes()
+        with self.code.when(target.valid):
+            self.code.choose(
+                chunked and self.runs_align(source, corner, COL, CHUNK_BYTES),
+                lambda: self._copy_chunks(target, source, corner),
+                lambda: self._copy_elements(target, source, corner),
+            )
+
+    def _spread(
+        self, target: SharedArray, width: int, visit: Callable[[list[tuple[Corner, Corner, Condition]]], None]
+    ) -> None:
+        """Deals out the target's pieces of `width` elements, in batches of (origin, step, whether it exists)."""
+        code, (rows, cols) = self.code, target.fixed_shape
+        across = cols // width
+        count, turns = rows * across, -(rows * across // -self.threads)
+
+        def batch(first: Index, length: int) -> None:
+            pieces: list[tuple[Corner, Corner, Condition]] = []
+            origin = (first // across, first % across * width)
+            for turn in range(length):
+                number = first + turn * self.threads
+                exists = count % (length * self.threads) == 0 or code.compare("ult", number, count)
+                if self.threads % across == 0:
+                    pieces.append((origin, (turn * self.threads // across, 0), exists))
+                else:
+                    pieces.append(((number // across, number % across * width), (0, 0), exists))
+            visit(pieces)
+
+        if turns <= _BATCH:
+            batch(self.thread, turns)
+            return
+        with code.loop(0, count, _BATCH * self.threads, '!"llvm.loop.unroll.disable"', "i32") as start:
+            batch(start + self.thread, _BATCH)
+
+    def _copy_chunks(self, target: SharedArray, source: Strided, corner: Corner) -> None:
+        code, size = self.code, source.dtype.itemsize
+
+        def visit(pieces: list[tuple[Corner, Corner, Condition]]) -> None:
+            for origin, step, exists in pieces:
+                reader, writer = Cursor(source, corner, origin), Cursor(target, (0, 0), origin)
+                left = code.resize(
+                    code.clamp(source.shape[COL] - reader.at[COL], 0, CHUNK_BYTES // size), "i32"
+                )
+                length = code.select(reader.inside(*step), code.value(left * size, "i32"), 0)
+                with code.when(exists):
+                    self.copy_chunk(writer.address(*step), reader.address(*step), length)
+
+        self._spread(target, CHUNK_BYTES // size, visit)
+
+    def _copy_elements(self, target: SharedArray, source: Strided, corner: Corner) -> None:
+        def visit(pieces: list[tuple[Corner, Corner, Condition]]) -> None:
+            values = []
+            for origin, step, exists in pieces:
+                reader = Cursor(source, corner, origin)
+                inside = self.code.all(exists, reader.inside(*step))
+                values.append(self.read_element(source.dtype, reader.address(*step), inside))
+            for (origin, step, exists), value in zip(pieces, values):
+                self.write_element(value, target.dtype, Cursor(target, (0, 0), origin).address(*step), exists)
+
+        self._spread(target, 1, visit)

@@ -1,0 +1,1 @@
+"""The array types of the library's own."""

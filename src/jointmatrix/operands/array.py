@@ -1,0 +1,154 @@
+"""`jm.Array` and `jm.to_device`: a GPU without any other array library."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import numpy as np
+
+from jointmatrix.arrays import dlpack
+from jointmatrix.arrays.libraries import DEFAULT_STREAM, LIBRARIES, NUMPY, Library, as_view, device_index
+from jointmatrix.arrays.view import HOST, Geometry, View
+from jointmatrix.backends.nvidia import driver
+from jointmatrix.dtypes import DType
+from jointmatrix.errors import DeviceError
+
+
+class _Allocation:
+    def __init__(self, device: str, size: int) -> None:
+        self.address, self.used_elsewhere = 0, False
+        self.gpu = driver.gpu(device_index(device))
+        self.address = self.gpu.allocate(max(size, 1))
+
+    def __del__(self) -> None:
+        if self.address:
+            self.gpu.free(self.address, self.used_elsewhere)
+
+
+class Array:
+    """An array on a GPU, made by `jm.to_device` or by an op. Work on it goes on the default stream."""
+
+    __slots__ = ("_address", "_device", "_geometry", "_memory")
+    _address: int
+    _device: str
+    _geometry: Geometry
+    _memory: _Allocation
+
+    def __init__(self) -> None:
+        raise TypeError("make a jm.Array with jm.to_device(x, 'cuda')")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._geometry.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._geometry.dtype
+
+    @property
+    def T(self) -> Array:
+        """A view with the axes reversed."""
+        dtype, shape, strides = self._geometry
+        return _array(self._memory, self._address, Geometry(dtype, shape[::-1], strides[::-1]), self._device)
+
+    def __repr__(self) -> str:
+        return f"jm.Array(shape={self.shape}, dtype={self.dtype}, device={self._device!r})"
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError(f"this array is on {self._device}; fetch it with jm.to_device(x, 'cpu')")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a jm.Array cannot be pickled or copied; fetch it with jm.to_device(x, 'cpu')")
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CUDA, device_index(self._device)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: Any = None,
+        dl_device: Any = None,
+        copy: bool | None = None,
+    ) -> Any:
+        if copy or tuple(dl_device or self.__dlpack_device__()) != self.__dlpack_device__():
+            raise BufferError("a jm.Array is shared only in place; copy or move it with jm.to_device")
+        self._memory.used_elsewhere = True
+        if stream not in (None, -1, DEFAULT_STREAM, dlpack.LEGACY_STREAM):
+            self._memory.gpu.order(first=DEFAULT_STREAM, then=stream)
+        return dlpack.export(self._address, self._geometry, device_index(self._device), self, max_version)
+
+
+def _array(memory: _Allocation, address: int, geometry: Geometry, device: str) -> Array:
+    array = object.__new__(Array)
+    array._memory, array._address, array._geometry, array._device = memory, address, geometry, device
+    return array
+
+
+def _allocate(geometry: Geometry, device: str) -> Array:
+    low, high = geometry.span()
+    memory = _Allocation(device, high - low)
+    return _array(memory, memory.address - low, geometry, device)
+
+
+class _Own(Library):
+    def view(self, array: Array) -> View:
+        return View(array._address, array._geometry, array._device, True, self, array)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, like: View) -> tuple[Any, int]:
+        array = _allocate(Geometry.dense(dtype, shape), like.device)
+        return array, array._address
+
+
+_OWN = LIBRARIES[Array] = _Own()
+
+
+def empty(shape: tuple[int, ...], dtype: DType, like: View) -> tuple[Any, int]:
+    """A new dense array and its address: of `like`'s library if that can make one, else NumPy's or ours."""
+    made = like.library.empty(shape, dtype, like)
+    return made or (NUMPY if like.device == HOST else _OWN).empty(shape, dtype, like)  # type: ignore[union-attr]
+
+
+def _on_host(view: View) -> np.ndarray[Any, Any]:
+    dtype = view.geometry.dtype.numpy
+    if view.device == HOST:
+        array = dlpack.as_bits(view.address, view.geometry, view.owner).view(dtype)
+        array.flags.writeable = view.writable
+        return array
+    low, high = view.geometry.span()
+    memory = np.empty(high - low, np.uint8)
+    if high > low:
+        gpu = driver.gpu(device_index(view.device))
+        gpu.copy(memory.ctypes.data, view.address + low, high - low, view.library.stream(view.device))
+    return _compact(dlpack.as_bits(memory.ctypes.data - low, view.geometry, memory).view(dtype))
+
+
+def _compact(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """Without gaps or repeats, but with its axes in the same order in memory."""
+    return array if array.flags.c_contiguous or array.flags.f_contiguous else array.copy(order="K")
+
+
+def to_device(x: Any, device: str) -> Any:
+    """`x` as a NumPy array on "cpu", or as a `jm.Array` on "cuda" or "cuda:N".
+
+    A NumPy array or `jm.Array` that is there already is returned as it is. A transposed array stays so.
+    """
+    if not isinstance(device, str) or not (name := re.fullmatch(r"cpu|(cuda|hip)(?::([0-9]{1,9}))?", device)):
+        raise ValueError(f"a device is 'cpu', 'cuda' or 'cuda:N', not {device!r}")
+    if name[1] == "hip":
+        raise DeviceError("AMD GPUs are not supported yet; the devices are 'cpu', 'cuda' and 'cuda:N'")
+    view, device = as_view(x, "x"), f"cuda:{int(name[2] or 0)}" if name[1] else HOST
+    if view.device == device and isinstance(x, np.ndarray | Array):
+        return x
+    if device == HOST:
+        return _on_host(view)
+    gpu = driver.gpu(device_index(device))
+    if view.device == HOST:
+        view = NUMPY.view(_compact(_on_host(view)))
+    else:
+        driver.gpu(device_index(view.device)).finish(view.library.stream(view.device))
+    result, (low, high) = _allocate(view.geometry, device), view.geometry.span()
+    if high > low:
+        gpu.copy(result._address + low, view.address + low, high - low, DEFAULT_STREAM)
+    return result

@@ -1,0 +1,65 @@
+"""Hooks: pure functions of an element, and perhaps of its coordinates."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from jointmatrix.compiler import frontend, interpreter, ir, scalars
+from jointmatrix.compiler.capture import Capture, Hook
+from jointmatrix.compiler.language import apply, convert
+from jointmatrix.compiler.tracing import current, describe, intrinsic
+from jointmatrix.dtypes import DType, int64
+from jointmatrix.errors import CompileError
+
+
+def coordinate_count(hook: Callable[..., Any], name: str, ndim: int) -> int:
+    """How many coordinates the hook takes after the value: none, or one for each axis of its tensor."""
+    if not callable(hook):
+        raise TypeError(f"{name} must be a function, not {type(hook).__name__}")
+    parameters = inspect.signature(hook).parameters.values()
+    if any(x.kind is x.VAR_POSITIONAL for x in parameters):
+        return ndim
+    required = [x.name for x in parameters if x.default is x.empty and x.kind <= x.POSITIONAL_OR_KEYWORD]
+    if len(required) not in (1, 1 + ndim):
+        raise TypeError(
+            f"{name} takes ({', '.join(required)}), but must take the value alone, or the value and "
+            f"{ndim} coordinates: one for each axis of its tensor, batch axes first"
+        )
+    return len(required) - 1
+
+
+def result_type(hook: Callable[..., Any], dtype: DType, coordinates: int) -> ir.Scalar:
+    arguments = [ir.Value(ir.Scalar(dtype)), *(ir.Value(ir.Scalar(int64, True)) for _ in range(coordinates))]
+    key = Capture().freeze(Hook(hook), "the hook", vary=True)
+    return frontend.result_type(key, lambda function: call_pure(function, *arguments))
+
+
+@intrinsic
+def call_pure(hook: Any, *args: Any) -> Any:
+    ops = current().region.ops
+    start = len(ops)
+    result = interpreter.call(hook, *args)
+    for op in ir.Region(ops=ops[start:]).walk():
+        if op.writes:
+            raise CompileError("a hook must not write to an array; return the new value", op.location)
+    if not scalars.is_scalar(result):
+        raise CompileError(f"a hook must return one number, not {describe(result)}")
+    return result
+
+
+def apply_hook(hook: Any, axes: tuple[int, ...], m: Any, array: Any, corner: tuple[Any, ...]) -> Any:
+    """In a kernel: the hook of each element of `m`, the tile at `corner` of `array`, in the array's type.
+
+    `axes` picks the hook's coordinates. Elements outside the array are not passed to it.
+    """
+    rows, cols = array.shape[-2] - corner[-2], array.shape[-1] - corner[-1]
+
+    def element(x: Any, i: Any, j: Any) -> Any:
+        at = (*corner[:-2], corner[-2] + i, corner[-1] + j)
+        return convert(
+            call_pure(hook, x, *[at[axis] for axis in axes]) if i < rows and j < cols else 0, array.dtype
+        )
+
+    return apply(element, m, coords=True)

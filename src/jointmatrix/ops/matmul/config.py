@@ -1,0 +1,139 @@
+"""Picks a GPU kernel and its tiles. These are pure functions: nothing is timed.
+
+Every choice sums K in ascending order with instructions that give the same bits, so it may depend on
+strides and on the number of processors.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from jointmatrix.compiler.ir import Options
+from jointmatrix.compiler.language import cdiv
+from jointmatrix.dtypes import DType, float64, int64
+from jointmatrix.isa.table import fastest
+from jointmatrix.isa.targets import Target
+from jointmatrix.ops.matmul.hopper import BAND, OUTBOXES, PANEL_BYTES, SLAB, WARPGROUP
+from jointmatrix.ops.matmul.problem import Problem, Storage
+
+# Below this many multiplications, setting up tensor maps and a pipeline costs more than it gains.
+_HOPPER_MIN_WORK = 2**22
+# An operand is repacked for TMA only if each of its elements is then used this many times.
+_REPACK_MIN_USES = 256
+# Each Hopper tile, with its rate beside the largest's: small tiles wait for shared memory.
+_HOPPER_RATES = {(128, 256): 1.0, (128, 128): 0.85, (64, 128): 0.6, (64, 64): 0.4}
+_MAX_STAGES = 8
+
+
+class HopperConfig(NamedTuple):
+    tile: tuple[int, int, int]
+    stages: int
+    cluster: int
+    swath: int
+    a_type: DType
+    b_type: DType
+    sum_type: DType
+    a_k_major: bool
+    b_k_major: bool
+    tma_store: bool
+
+    @property
+    def options(self) -> Options:
+        return Options(WARPGROUP + self.tile[0] // BAND, self.cluster, trusted=True)
+
+
+class PortableConfig(NamedTuple):
+    tile: tuple[int, int, int]
+    part: tuple[int, int, int]  # what one sub-group multiplies at once
+    stages: int
+    swath: int
+    a_type: DType
+    b_type: DType
+    sum_type: DType
+    a_k_major: bool
+    b_k_major: bool
+    aligned: bool  # both are; otherwise each copy finds out for itself
+
+    @property
+    def options(self) -> Options:
+        return Options(self.tile[0] // self.part[0] * (self.tile[1] // self.part[1]), trusted=True)
+
+
+def tiles(problem: Problem, rows: int, cols: int) -> int:
+    return int(problem.batches * cdiv(problem.m, rows) * cdiv(problem.n, cols))
+
+
+def _has_instruction(problem: Problem, target: Target) -> bool:
+    return fastest(target.name, (16, 8, 32), (problem.a_type, problem.b_type, problem.sum_type)) is not None
+
+
+def hopper_repacks(problem: Problem, target: Target, a: Storage, b: Storage) -> tuple[bool, bool] | None:
+    """Whether A and B must be repacked for the Hopper kernel. None if the portable kernel should run."""
+    batches, m, n, k = problem[:4]
+    if target.name != "sm_90" or problem.sum_type is float64 or not _has_instruction(problem, target):
+        return None
+    if batches * m * n * k < _HOPPER_MIN_WORK or max(m, n, k, tiles(problem, SLAB, SLAB)) >= 2**30:
+        return None
+    transposes = problem.a_type.bits == 16  # `wgmma` reads all other types along K only
+    repack_a = not (a.tma and (a.row_major or transposes))
+    repack_b = not (b.tma and (not b.row_major or transposes))
+    if (repack_a and n < _REPACK_MIN_USES) or (repack_b and m < _REPACK_MIN_USES):
+        return None
+    return repack_a, repack_b
+
+
+def hopper_config(
+    problem: Problem, target: Target, processors: int, a: Storage, b: Storage, d: Storage, d_type: DType
+) -> tuple[HopperConfig, int]:
+    """The configuration, and the number of work-groups."""
+
+    def time(tile: tuple[int, int]) -> float:
+        return float(cdiv(tiles(problem, *tile), processors) * tile[0] * tile[1] / _HOPPER_RATES[tile])
+
+    rows, cols = min(_HOPPER_RATES, key=time)
+    count, paired = tiles(problem, rows, cols), 2 * tiles(problem, 2 * rows, cols)
+    # A pair shares its loads of B. That is worth nothing in one wave, or if the padding adds a wave.
+    waves = cdiv(count, processors)
+    cluster = 2 if rows > SLAB and 1 < waves == cdiv(paired, processors - processors % 2 or 2) else 1
+    whole_chunks = problem.n * d_type.itemsize % 16 == 0 and cols * d_type.itemsize >= PANEL_BYTES
+    tma_store = d.tma and d.row_major and d_type.bits <= 32 and whole_chunks
+    free = target.shared_bytes - tma_store * rows * OUTBOXES * PANEL_BYTES - 2 * 8 * _MAX_STAGES
+    config = HopperConfig(
+        (rows, cols, PANEL_BYTES // problem.a_type.itemsize),
+        min(_MAX_STAGES, free // ((rows + cols) * PANEL_BYTES)),
+        cluster,
+        16 // cluster,
+        *problem[4:],
+        a.row_major,
+        not b.row_major,
+        tma_store,
+    )
+    return config, min(paired if cluster > 1 else count, processors - processors % cluster)
+
+
+def portable_config(
+    problem: Problem, target: Target, processors: int, a: Storage, b: Storage
+) -> tuple[PortableConfig, int]:
+    """The configuration, and the number of work-groups."""
+    size, on_cores = max(problem.a_type.itemsize, problem.b_type.itemsize), _has_instruction(problem, target)
+    roomy = on_cores or problem.sum_type not in (int64, float64)
+    large = roomy and min(problem.m, problem.n) > 64 and tiles(problem, 128, 128) >= processors
+    side, part = (128, (64, 32)) if large else (64, (32, 32))
+    if on_cores or size == 1:  # bytes that are summed in int64 still go through the int32 instruction
+        part_k = max(32 // size, 8)
+        tile_k = min(32 if size == 8 else PANEL_BYTES // size, target.shared_bytes // (6 * side * size))
+        tile_k = 1 << tile_k.bit_length() - 1
+    else:
+        part_k, tile_k = 4, 16
+    stages = min(3 if on_cores else 4, target.shared_bytes // (2 * side * tile_k * size))
+    config = PortableConfig(
+        (side, side, tile_k),
+        (*part, part_k),
+        stages,
+        8,
+        *problem[4:],
+        a.row_major,
+        not b.row_major,
+        a.aligned and b.aligned,
+    )
+    return config, tiles(problem, side, side)

@@ -1,0 +1,124 @@
+"""Checks a call and prepares its launch. A plan serves every call that differs only in addresses and numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from math import prod
+from typing import Any, NamedTuple
+
+from jointmatrix.arrays.view import Geometry, View
+from jointmatrix.backends.interface import Launch
+from jointmatrix.compiler.capture import Hook, Known
+from jointmatrix.compiler.ir import Options
+from jointmatrix.dtypes import BY_NUMPY, DType, as_dtype, float32
+from jointmatrix.isa.targets import CPU
+from jointmatrix.ops import hooks
+from jointmatrix.ops.matmul import config, cpu
+from jointmatrix.ops.matmul.hopper import hopper_matmul
+from jointmatrix.ops.matmul.portable import portable_matmul
+from jointmatrix.ops.matmul.problem import Problem, Storage
+from jointmatrix.ops.matmul.repack import swapped
+from jointmatrix.ops.matmul.shapes import Shapes, as_matrix, broadcast, merge_batches, without_repeats
+from jointmatrix.ops.matmul.tiles import Tail
+from jointmatrix.ops.matmul.types import choose_types
+from jointmatrix.runtime.kernel import Kernel, prepare
+from jointmatrix.runtime.places import Place
+
+
+class Call(NamedTuple):
+    """`matmul`'s arguments after `on_a` and `on_b`. An alpha or beta that changes nothing is None."""
+
+    a: View
+    b: View
+    c: View | None
+    alpha: float | None
+    beta: float | None
+    epilogue: Callable[..., Any] | None
+    out: View | None
+    out_dtype: object
+    precision: object
+    saturate: bool
+
+
+class Plan(NamedTuple):
+    shapes: Shapes
+    shape: tuple[int, ...]
+    dtype: DType
+    # It takes the addresses of a, b and the result, then the values of (c, alpha, beta, epilogue).
+    launch: Launch | None = None  # None if the result is empty, or an operand must be repacked first
+    repack: tuple[bool, bool] = (False, False)
+
+
+def make_plan(call: Call, place: Place, may_repack: bool) -> Plan:
+    a, b, c = call.a, call.b, call.c
+    shapes = Shapes.of(a.geometry.shape, b.geometry.shape)
+    float_tail = float in (type(call.alpha), type(call.beta)) or (c is not None and c.geometry.dtype.is_float)
+    types = choose_types(
+        a.geometry.dtype, b.geometry.dtype, shapes.k, call.precision, call.saturate, float_tail
+    )
+    dtype, hook_axes = types.result, ()
+    if call.epilogue is not None:
+        count = hooks.coordinate_count(call.epilogue, "epilogue", len(shapes.axes))
+        returns_float = hooks.result_type(call.epilogue, types.epilogue, count).dtype.is_float
+        dtype, hook_axes = float32 if returns_float and not dtype.is_float else dtype, shapes.axes[:count]
+    plan = Plan(shapes, shapes.result, _result_type(call, shapes.result, dtype))
+
+    # A new result is dense and aligned, and the launch does not depend on its address otherwise.
+    d = call.out or a._replace(address=0, geometry=Geometry.dense(plan.dtype, plan.shape), writable=True)
+    arrays = [
+        broadcast(as_matrix(b.geometry, 0), (*shapes.batch, shapes.k, shapes.n), "b"),
+        broadcast(as_matrix(a.geometry, 1), (*shapes.batch, shapes.m, shapes.k), "a"),
+        shapes.with_both_axes(d.geometry),
+        *([shapes.with_both_axes(broadcast(c.geometry, plan.shape, "c"))] if c else []),
+    ]
+    if 0 in plan.shape:
+        return plan
+    if not hook_axes:
+        arrays = merge_batches(*arrays)
+    b, a = b._replace(geometry=without_repeats(arrays[0])), a._replace(geometry=without_repeats(arrays[1]))
+    d, c = d._replace(geometry=arrays[2]), c and c._replace(geometry=without_repeats(arrays[3], own_axes=1))
+    *batch, m, n = d.geometry.shape
+    problem = Problem(prod(batch), m, n, shapes.k, types.a, types.b, types.sum)
+    flags = Known(c is not None and c.geometry.shape[-2] == 1), Known(call.saturate), Known(hook_axes)
+    tail = Tail(c, call.alpha, call.beta, call.epilogue and Hook(call.epilogue), types.work, *flags)
+
+    if place.target is CPU:
+        chosen, groups = cpu.configure(problem, place.processors())
+        return plan._replace(
+            launch=prepare(Kernel(cpu.cpu_matmul, Options(trusted=True)), groups, a, b, d, tail, chosen)
+        )
+    storage = Storage.of(a), Storage.of(b)
+    repack = config.hopper_repacks(problem, place.target, *storage)
+    if repack and any(repack) and may_repack:
+        return plan._replace(repack=repack)
+    if repack == (False, False):
+        hopper, groups = config.hopper_config(
+            problem, place.target, place.processors(), *storage, Storage.of(d), plan.dtype
+        )
+        a, b = a if hopper.a_k_major else swapped(a), swapped(b) if hopper.b_k_major else b
+        return plan._replace(
+            launch=prepare(Kernel(hopper_matmul, hopper.options), groups, a, b, d, tail, hopper)
+        )
+    portable, groups = config.portable_config(problem, place.target, place.processors(), *storage)
+    return plan._replace(
+        launch=prepare(Kernel(portable_matmul, portable.options), groups, a, b, d, tail, portable)
+    )
+
+
+def _result_type(call: Call, shape: tuple[int, ...], default: DType) -> DType:
+    asked = None if call.out_dtype is None else BY_NUMPY[as_dtype(call.out_dtype).numpy]
+    if call.out is None:
+        return asked or default
+    dtype, out_shape, strides = call.out.geometry
+    if out_shape != shape:
+        raise ValueError(f"out has shape {out_shape}, but the result has shape {shape}")
+    if asked not in (None, dtype):
+        raise TypeError(f"out holds {dtype}, but out_dtype is {asked}; leave out_dtype out")
+    reach = dtype.itemsize
+    for stride, size in sorted((abs(stride), size) for stride, size in zip(strides, shape) if size > 1):
+        if stride < reach and 0 not in shape:
+            raise ValueError(
+                f"elements of out may share memory (its strides are {strides} bytes); pass a copy"
+            )
+        reach += stride * (size - 1)
+    return dtype

@@ -1,0 +1,75 @@
+"""What the product's kernels share, in the kernel language: the order of tiles, and a tile's last steps."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from jointmatrix.compiler.language import cdiv, convert, load, shared
+from jointmatrix.dtypes import DType, int32
+from jointmatrix.ops.hooks import apply_hook
+
+
+class Tail(NamedTuple):
+    """What turns `a @ b` into the result. A step that is not needed is None."""
+
+    c: Any  # with the result's axes; those of batches and rows may have length 1
+    alpha: Any
+    beta: Any
+    epilogue: Any
+    work_type: DType  # in which `alpha * (a @ b) + beta * c` is computed
+    # The rest is `Known`.
+    c_is_row: Any
+    saturate: Any
+    hook_axes: Any
+
+
+def tile_count(d: Any, tile: tuple[int, int]) -> Any:
+    count = cdiv(d.shape[-2], tile[0]) * cdiv(d.shape[-1], tile[1])
+    for size in d.shape[:-2]:
+        count *= size
+    return count
+
+
+def place(number: Any, d: Any, tile: tuple[int, int], swath: int) -> tuple[tuple[Any, ...], Any, Any]:
+    """The batch, row and column of a tile. The arithmetic is in the type of `number`.
+
+    Tiles go down a swath of `swath` rows of tiles before they go across, so that those that run at the
+    same time share their operands in the cache.
+    """
+    down, across = (convert(cdiv(size, side), number.dtype) for size, side in zip(d.shape[-2:], tile))
+    batch: tuple[Any, ...] = ()
+    if d.ndim > 2:
+        rest, number = divmod(number, down * across)
+        for size in reversed(d.shape[1:-2]):
+            rest, index = divmod(rest, size)
+            batch = (int(index), *batch)
+        batch = (int(rest), *batch)
+    swaths, number = divmod(number, swath * across)
+    col, row = divmod(number, min(swath, down - swaths * swath))
+    return batch, int(swaths * swath + row) * tile[0], int(col) * tile[1]
+
+
+def batch_index(operand: Any, batch: tuple[Any, ...]) -> tuple[Any, ...]:
+    """An axis of length 1 broadcasts."""
+    return tuple(min(index, size - 1) for index, size in zip(batch, operand.shape))
+
+
+def stage_tiles(stages: tuple[int, ...], side: int, depth: int, dtype: DType, k_major: bool) -> Any:
+    """Shared tiles of `side` rows of A or columns of B, stored in the operand's own order."""
+    return shared((*stages, side, depth) if k_major else (*stages, depth, side), dtype)
+
+
+def finish(sums: Any, d: Any, batch: tuple[Any, ...], row: Any, col: Any, tail: Tail) -> Any:
+    """The tile of `d` at (row, col), from its part of `a @ b`."""
+    x = convert(sums, tail.work_type)
+    if tail.alpha is not None:
+        x = x * tail.alpha
+    if tail.c is not None:
+        corner, shape = ((0, col), (1, x.shape[1])) if tail.c_is_row else ((row, col), x.shape)
+        c = load(tail.c[batch_index(tail.c, batch)], corner, shape, dtype=tail.work_type)
+        x = x + (c if tail.beta is None else c * tail.beta)
+    if tail.saturate:
+        x = convert(min(max(x, -(2**31)), 2**31 - 1), int32)
+    if tail.epilogue is None:
+        return convert(x, d.dtype)
+    return apply_hook(tail.epilogue, tail.hook_axes, x, d, (*batch, row, col))

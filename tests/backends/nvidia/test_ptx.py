@@ -1,0 +1,106 @@
+"""Each row of the table, in each layout of its operands, becomes its instruction on each chip that has it."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from support import BACKENDS, arranged, assert_margin_intact, assert_same, poisoned, ptxas, whole_numbers
+
+import jointmatrix as jm
+from jointmatrix.isa.nvidia import PTX_NAMES
+from jointmatrix.isa.targets import TARGETS
+
+CHIPS = [name for name in TARGETS if name.startswith("sm_")]
+
+
+def rows_of(target):
+    return [row for row in jm.instructions(target) if not row.name.startswith("wgmma")]
+
+
+def staged(array, shape, column_major):
+    tile = jm.shared(shape[::-1], array.dtype).T if column_major else jm.shared(shape, array.dtype)
+    jm.copy(tile, array, (0, 0))
+    return tile
+
+
+def multiply(a, b, c, d, row):
+    m, n, k = row.m, row.n, max(row.k, 4 if row.a is jm.float64 else 8)
+    x, y = jm.load(a, (0, 0), (m, k), "a", row.a), jm.load(b, (0, 0), (k, n), "b", row.b)
+    jm.store(d, (0, 0), jm.mad(x, y, jm.load(c, (0, 0), (m, n)), out_dtype=row.d, instruction=row))
+
+
+@jm.kernel
+def every_layout(a, b, c, d, row: jm.Const):
+    """One code serves all strides of a global array. A shared array's layout is compiled in."""
+    multiply(a, b, c, d[0], row)
+    m, n, k = row.m, row.n, max(row.k, 8)
+    for i, column_major in enumerate((False, True)):
+        tiles = [staged(x, shape, column_major) for x, shape in ((a, (m, k)), (b, (k, n)), (c, (m, n)))]
+        result = jm.shared((n, m), d.dtype).T if column_major else jm.shared((m, n), d.dtype)
+        jm.barrier()
+        multiply(*tiles, result, row)
+        jm.store(d[i + 1], (0, 0), jm.load(result, (0, 0), (m, n)))
+
+
+def operands(rng, row):
+    shapes = (row.m, row.k), (row.k, row.n), (row.m, row.n)
+    return [whole_numbers(rng, shape, dtype) for shape, dtype in zip(shapes, (row.a, row.b, row.c))]
+
+
+@pytest.mark.parametrize("target", CHIPS)
+def test_each_wmma_combination_compiles_in_each_layout(rng, target):
+    rows = [row for row in rows_of(target) if row.name.startswith("wmma")]
+    assert len(rows) == (18 if target == "sm_75" else 23)
+    for row in rows:
+        asm = every_layout.compile(
+            *operands(rng, row), np.empty((3, 1, 1), row.d.numpy), row, target=target
+        ).asm
+        issued = [line for line in asm.splitlines() if "mma.sync.aligned" in line]
+        assert len(issued) >= 3 and all(
+            f".{PTX_NAMES[row.a]}.{PTX_NAMES[row.b]}." in line for line in issued
+        ), row.name
+        ptxas(asm)
+
+
+@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90", "sm_120"])
+def test_each_mma_row_is_issued_by_its_name(rng, target):
+    rows = [row for row in rows_of(target) if row.name.startswith("mma")]
+
+    @jm.kernel
+    def all_rows(arrays):
+        for row, four in zip(rows, arrays):
+            multiply(*four, row)
+
+    arrays = [(*operands(rng, row), np.empty((1, 1), row.d.numpy)) for row in rows]
+    asm = all_rows.compile(arrays, target=target).asm
+    assert [row.name for row in rows if row.name + " " not in asm] == []
+    ptxas(asm)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("row", rows_of("sm_90"), ids=lambda row: row.name)
+def test_each_row_multiplies_on_the_card(rng, row):
+    if row not in jm.instructions("sm_{}{}".format(*torch.cuda.get_device_capability())):
+        pytest.skip("this card lacks the row")
+    values = operands(rng, row)
+    expected = values[0].astype(np.float64) @ values[1].astype(np.float64) + values[2]
+    for layouts in itertools.product(("row-major", "column-major"), repeat=4):
+        d = (
+            poisoned((3, row.n, row.m), row.d).swapaxes(1, 2)
+            if layouts[3] != "row-major"
+            else poisoned((3, row.m, row.n), row.d)
+        )
+        BACKENDS["gpu"].run(every_layout, 1, *map(arranged, values, layouts), d, row)
+        assert_same(d, expected, str(layouts))
+        assert_margin_intact(d)
+
+
+def test_float_operations_are_never_fused():
+    @jm.kernel
+    def separate(x):
+        x[0] = jm.sqrt(x[1] * x[2] + x[3]) / x[4]
+
+    for dtype, name in (np.float32, "f32"), (np.float64, "f64"):
+        asm = separate.compile(np.zeros(5, dtype), target="sm_90").asm
+        assert all(f"{op}.rn.{name}" in asm for op in ("mul", "add", "sqrt", "div"))

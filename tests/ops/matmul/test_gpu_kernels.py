@@ -1,0 +1,163 @@
+"""The GPU kernels: their code for each chip, and each configuration on a card."""
+
+import itertools
+import re
+
+import numpy as np
+import pytest
+import torch
+from ml_dtypes import bfloat16
+from support import assert_same, ptxas, whole_numbers
+
+import jointmatrix as jm
+from jointmatrix.isa.targets import TARGETS
+from jointmatrix.ops.matmul import api, config, plan
+from jointmatrix.ops.matmul.problem import Problem, Storage
+from jointmatrix.runtime.places import Place
+
+CHIPS = [name for name in TARGETS if name.startswith("sm_")]
+
+
+class Compiled(Exception):
+    pass
+
+
+def ptx_of(monkeypatch, target, dtype, side, b_order="F", **options):
+    """The code that `matmul` runs for a square product on a card of 132 processors."""
+
+    def compile_instead(kernel, groups, *args):
+        raise Compiled(kernel.compile(*args, target=target).asm)
+
+    monkeypatch.setattr(plan, "prepare", compile_instead)
+    monkeypatch.setattr(api, "_plans", {})
+    monkeypatch.setattr(Place, "processors", lambda place: 132)
+    a, b = np.empty((side, side), dtype), np.empty((side, side), dtype, order=b_order)
+    with jm.emulate(target), pytest.raises(Compiled) as caught:
+        jm.matmul(a, b, **options)
+    return caught.value.args[0]
+
+
+def assert_fast(asm):
+    report = ptxas(asm)
+    assert "C75" not in report, report  # a serialised wgmma, or an ignored setmaxnreg
+    assert re.search(r"\b0 bytes spill stores", report), report
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "instruction"),
+    [
+        (np.float16, {}, "m64n256k16.f32.f16.f16"),
+        (bfloat16, {"b_order": "C"}, "m64n256k16.f32.bf16.bf16"),
+        (np.int8, {}, "m64n256k32.s32.s8.s8"),
+        (np.float32, {"precision": "tf32"}, "m64n256k8.f32.tf32.tf32"),
+        (np.float16, {"c": np.zeros(4096), "epilogue": lambda x: x * jm.erf(x)}, "m64n256k16"),
+    ],
+)
+def test_the_hopper_kernel_assembles_cleanly(monkeypatch, dtype, options, instruction):
+    asm = ptx_of(monkeypatch, "sm_90", dtype, 4096, **options)
+    for expected in f"wgmma.mma_async.sync.aligned.{instruction}", "multicast::cluster", "setmaxnreg":
+        assert expected in asm
+    assert_fast(asm)
+
+
+@pytest.mark.parametrize("target", [chip for chip in CHIPS if chip != "sm_90"])
+def test_the_portable_kernel_assembles_cleanly(monkeypatch, target):
+    for dtype in np.float16, np.int8:
+        asm = ptx_of(monkeypatch, target, dtype, 4096)
+        assert "mma.sync" in asm and "ldmatrix" in asm
+        assert ("cp.async" in asm) == (target != "sm_75")
+        assert_fast(asm)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "instruction"),
+    [
+        ("sm_90", np.float64, "mma.sync.aligned.m16n8k8.row.col.f64"),
+        ("sm_80", np.float64, "mma.sync.aligned.m8n8k4.row.col.f64"),
+        ("sm_90", np.float32, "fma.rn.f32"),
+        ("sm_75", np.float64, "fma.rn.f64"),
+        ("sm_75", bfloat16, "fma.rn.f32"),
+    ],
+)
+def test_the_other_types_assemble_cleanly(monkeypatch, target, dtype, instruction):
+    asm = ptx_of(monkeypatch, target, dtype, 4096)
+    assert instruction in asm
+    assert_fast(asm)
+
+
+@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_120"])
+@pytest.mark.parametrize("dtype", [np.float16, np.float64, np.int8])
+def test_the_large_portable_tile_has_no_race(rng, target, dtype):
+    a, b = (
+        whole_numbers(rng, (136, 520 // np.dtype(dtype).itemsize), dtype),
+        whole_numbers(rng, (520, 144), dtype),
+    )
+    b = b[: a.shape[1]]
+    with jm.emulate(target, check=True):
+        assert_same(jm.matmul(a, b), a.astype(np.float64) @ b.astype(np.float64))
+
+
+def test_the_variants_of_a_type_are_bounded():
+    found, target = set(), TARGETS["sm_90"]
+    storages = [Storage(*flags) for flags in itertools.product((False, True), repeat=3)]
+    for m, n, a, b in itertools.product(*[[1, 100, 700, 1300, 2048, 4096, 9999]] * 2, storages, storages):
+        problem = Problem(1, m, n, 4096, jm.float16, jm.float16, jm.float32)
+        found.add(config.portable_config(problem, target, 132, a, b)[0])
+        found |= {config.hopper_config(problem, target, 132, a, b, d, jm.float16)[0] for d in storages[::7]}
+    assert 32 < len(found) <= 64
+
+
+def on_gpu(rng, shape, dtype, transposed=False):
+    generator = torch.Generator("cuda").manual_seed(int(rng.integers(2**31)))
+    x = torch.randint(
+        -3, 4, shape[::-1] if transposed else shape, generator=generator, device="cuda", dtype=dtype
+    )
+    return x.T if transposed else x
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, torch.bfloat16, torch.int8, torch.float32, torch.float64], ids=str
+)
+@pytest.mark.parametrize(
+    "size",
+    [
+        (4096, 4096, 1024),
+        (4000, 4104, 1000),
+        (4097, 2047, 515),
+        (1400, 1408, 80),
+        (16, 14336, 4096),
+        (6144, 640, 64),
+    ],
+    ids=str,
+)
+def test_sizes_that_fill_the_card(rng, dtype, size):
+    m, n, k = size
+    for a_transposed, b_transposed in (False, True), (False, False), (True, False):
+        a, b = on_gpu(rng, (m, k), dtype, a_transposed), on_gpu(rng, (k, n), dtype, b_transposed)
+        out = torch.full((m, n), 77, device="cuda", dtype=torch.int32 if dtype is torch.int8 else dtype)
+        jm.matmul(a, b, out=out, precision="tf32" if b_transposed else None)
+        assert torch.equal(out, (a.double() @ b.double()).to(out.dtype)), (a_transposed, b_transposed)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16, np.float32, np.float64])
+@pytest.mark.parametrize("side", [48, 168])
+def test_the_card_gives_the_emulators_bits(rng, dtype, side):
+    a, b = (rng.standard_normal((side, side)).astype(dtype) for _ in range(2))
+    options = {"precision": "tf32", "out_dtype": jm.float64, "epilogue": lambda x: x + jm.tanh(x)}
+    with jm.emulate("sm_{}{}".format(*torch.cuda.get_device_capability())):
+        expected = jm.matmul(a, b.T, **options)
+    result = jm.matmul(jm.to_device(a, "cuda"), jm.to_device(b.T, "cuda"), **options)
+    assert_same(jm.to_device(result, "cpu"), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("step", [1, 2], ids=["aligned", "strided"])
+def test_past_two_to_the_31_elements(rng, step):
+    """Both A and the result are that large."""
+    rows = 2**31 // 64 + 1000
+    a, b = on_gpu(rng, (rows, 64 * step), torch.float16)[:, ::step], on_gpu(rng, (64, 64), torch.float16)
+    result = jm.matmul(a, b)
+    for part, expected in zip(result.split(2**22), a.split(2**22)):
+        assert torch.equal(part, expected @ b)
