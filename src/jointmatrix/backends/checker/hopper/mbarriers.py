@@ -24,6 +24,7 @@ _CLUSTER_BARRIERS = "cluster barriers"  # the counter of those that have been pa
 @dataclass(eq=False)
 class MBarrier:
     name: str
+    counter: str  # in the clocks; two arrays may have one name
     group: WorkGroup
     arrivals: int  # in each phase
     creator: SubGroup
@@ -41,7 +42,7 @@ class MBarrier:
     @property
     def marks(self) -> Clock:
         """Known to whoever has seen the current phase end."""
-        return {self.name: self.phase + 1}
+        return {self.counter: self.phase + 1}
 
     def arrive(self, sub: SubGroup, op: ir.Op, clock: Clock, expect_bytes: int) -> None:
         self._check_phase(sub, op, "arrival")
@@ -63,7 +64,7 @@ class MBarrier:
         self._advance()
 
     def _check_phase(self, sub: SubGroup, op: ir.Op, what: str) -> None:
-        if sub.cluster.check and sub.clock.get(self.name, 0) < self.phase:
+        if sub.cluster.check and sub.clock.get(self.counter, 0) < self.phase:
             raise KernelFault(
                 f"too many arrivals or bytes at {self.name}: this {what} by {sub.name} may count for phase "
                 f"{self.phase - 1} or {self.phase}, as nothing orders it after the end of the first",
@@ -147,10 +148,9 @@ def _init(sub: SubGroup, op: ir.Op, barriers: View, index: Any) -> None:
         return
     remedy = "an mbarrier is initialised once, and then only used as one"
     record(sub, op, WRITE, Actor(sub.name, sub.cluster.number, sub.clock, NEVER, remedy), storage, key)
-    # Two arrays may have one name, and the name of a counter must be its own.
-    name = f"{storage.element(key)} at byte {address} of {sub.group.name}"
+    name, counter = (f"{label} of {sub.group.name}" for label in (storage.element(key), address))
     visible = {_CLUSTER_BARRIERS: sub.clock.get(_CLUSTER_BARRIERS, 0) + 1}
-    barrier = MBarrier(name, sub.group, op.attrs["arrivals"], sub, visible)
+    barrier = MBarrier(name, counter, sub.group, op.attrs["arrivals"], sub, visible)
     sub.cluster.extension(MBarriers).all[sub.group, address] = barrier
 
 
@@ -166,7 +166,7 @@ def _arrive(sub: SubGroup, op: ir.Op, barriers: View, index: Any) -> Suspending[
 def _wait(sub: SubGroup, op: ir.Op, barriers: View, index: Any, parity: Any) -> Suspending[None]:
     barrier = yield from find(sub, op, sub.group, barriers, index)
     # The earliest phase in which the wait can pass, whatever this schedule has completed by now.
-    phase = sub.clock.get(barrier.name, 0) if sub.cluster.check else barrier.phase
+    phase = sub.clock.get(barrier.counter, 0) if sub.cluster.check else barrier.phase
     phase += phase % 2 == int(parity) % 2
     if barrier.phase < phase:
         reason = f"for phase {phase - 1} of {barrier.name} to end"

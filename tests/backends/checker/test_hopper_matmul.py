@@ -1,0 +1,117 @@
+"""The real Hopper product is clean, and needs every one of its waits, fences, barriers and arrivals."""
+
+import ast
+import inspect
+import re
+import runpy
+from functools import cache
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+from support import arranged, assert_margin_intact, poisoned, whole_numbers
+
+import jointmatrix as jm
+from jointmatrix.backends import checker
+from jointmatrix.compiler.capture import Known
+from jointmatrix.isa.targets import as_target
+from jointmatrix.ops.matmul import hopper
+from jointmatrix.ops.matmul.config import hopper_config
+from jointmatrix.ops.matmul.problem import Problem, Storage
+from jointmatrix.ops.matmul.tiles import Tail
+from jointmatrix.runtime.kernel import Kernel
+
+SOURCE = inspect.getsource(hopper)
+CLUSTERS = (1, 2)
+
+
+def is_synchronisation(node):
+    is_call = isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
+    return is_call and re.search("wait|fence|barrier", node.func.id)
+
+
+SITES = sorted(
+    (node.lineno, node.func.id) for node in ast.walk(ast.parse(SOURCE)) if is_synchronisation(node)
+)
+
+
+def without(line, name, folder):
+    """The kernel, less one call. A wait for a product gives back the accumulator that it was passed."""
+
+    class Remove(ast.NodeTransformer):
+        def visit_Call(self, node):
+            if is_synchronisation(node) and (node.lineno, node.func.id) == (line, name):
+                return node.args[0] if name == "wgmma_wait" else ast.Constant(None)
+            return self.generic_visit(node)
+
+    path = Path(folder, "mutant.py")
+    path.write_text(ast.unparse(Remove().visit(ast.parse(SOURCE))))
+    return runpy.run_path(str(path))["hopper_matmul"]
+
+
+def multiply(function, cluster, tile=(128, 128), stages=3, k=200, **changes):
+    """One cluster takes four ragged tiles, and laps the ring at a different step in each."""
+    m, n = 2 * cluster * tile[0] - 20, 2 * tile[1] - 24
+    rng = np.random.default_rng(0)
+    a, b = whole_numbers(rng, (m, k), np.float16), whole_numbers(rng, (k, n), np.float16)
+    d = poisoned((m, n), np.float32)
+    problem, dense = Problem(1, m, n, k, jm.float16, jm.float16, jm.float32), Storage(True, True, True)
+    config, _ = hopper_config(problem, as_target("sm_90"), cluster, dense, dense, dense, jm.float32)
+    assert config.tma_store
+    config = config._replace(tile=(*tile, config.tile[2]), stages=stages, cluster=cluster, **changes)
+    stored = (a if config.a_k_major else a.T, b.T if config.b_k_major else b)
+    tail = Tail(None, None, None, None, jm.float32, Known(False), Known(False), Known(()))
+    with jm.emulate("sm_90", check=True):
+        Kernel(function, config.options)[cluster](
+            *(arranged(x, "row-major") for x in stored), d, tail, config
+        )
+    np.testing.assert_array_equal(d, a.astype(np.float32) @ b.astype(np.float32))
+    assert_margin_intact(d)
+
+
+@cache
+def compiled_sites(cluster):
+    """Runs the intact kernel. Some calls are compiled only for a cluster."""
+    with mock.patch.object(checker, "load", wraps=checker.load) as load:
+        multiply(hopper.hopper_matmul, cluster)
+    ops = load.call_args.args[0].body.walk()
+    return {(op.location.line, op.name) for op in ops if op.location.file == hopper.__file__} & set(SITES)
+
+
+def test_the_intact_kernel_is_clean_and_reaches_every_call():
+    assert set().union(*map(compiled_sites, CLUSTERS)) == set(SITES)
+    kinds = {
+        "cluster_barrier",
+        "fence_shared",
+        "mbarrier_arrive",
+        "mbarrier_wait",
+        "tma_store_wait",
+        "wgmma_wait",
+    }
+    assert kinds <= {name for _, name in SITES}
+
+
+def test_rewriting_the_source_alone_does_no_harm(tmp_path):
+    multiply(without(0, "nothing", tmp_path), 1)
+
+
+@pytest.mark.parametrize(("line", "name"), SITES)
+def test_removing_one_call_is_reported(line, name, tmp_path):
+    mutant = without(line, name, tmp_path)
+    for cluster in CLUSTERS:
+        if (line, name) in compiled_sites(cluster):
+            with pytest.raises(jm.KernelFault):
+                multiply(mutant, cluster)
+
+
+@pytest.mark.parametrize(
+    ("cluster", "changes"),
+    [
+        (1, {"tile": (64, 64), "stages": 2, "a_k_major": False, "b_k_major": True}),
+        (2, {"tile": (128, 64), "stages": 8, "k": 8}),
+        (2, {"tile": (128, 64), "stages": 2, "tma_store": False, "b_k_major": True}),
+    ],
+)
+def test_other_configurations_are_clean(cluster, changes):
+    multiply(hopper.hopper_matmul, cluster, **changes)
