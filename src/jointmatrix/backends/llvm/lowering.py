@@ -198,16 +198,28 @@ class Lowering(ABC):
         counter.write(start)
         self.assign(variables, carried)
 
+        # With any step but 1 the index may overflow on its way past `stop`, so the turns are counted.
+        turns = None if step.text == "1" else ScalarVariable(code, "i64")
+        if turns:
+            turns.write(self._turns(start, stop, step))
+
         def goes_on() -> Condition:
-            i = counter.read()
-            down = code.all(code.compare("slt", step, 0), code.compare("sgt", i, stop))
-            return code.select(code.compare("sgt", step, 0), code.value(code.compare("slt", i, stop)), down)
+            return code.compare("ne", turns.read(), 0) if turns else code.compare("slt", counter.read(), stop)
 
         with code.repeat(goes_on, self.loop_hint(op)):
             i = counter.read()
             self.assign(variables, self.run(op.regions[0], i, *(variable.read() for variable in variables)))
-            counter.write(code.binary("add nsw", i, step))
+            counter.write(code.binary("add nsw", i, step))  # after an overflow it is not read again
+            if turns:
+                turns.write(turns.read() - 1)
         return [variable.read() for variable in variables]
+
+    def _turns(self, start: Val, stop: Val, step: Val) -> Val:
+        code, up = self.code, self.code.compare("sgt", step, 0)
+        low, high = code.select(up, start, stop), code.select(up, stop, start)
+        size = code.intrinsic("umax", code.select(up, step, 0 - step), code.const("i64", 1))
+        any_turn = code.all(code.compare("slt", low, high), code.compare("ne", step, 0))
+        return code.select(any_turn, (high - low - 1) // size + 1, 0)
 
     def op_while(self, op: ir.Op, condition: Val, *carried: Any) -> list[Any]:
         flag, variables = ScalarVariable(self.code, "i8"), [self.variable(result) for result in op.results]

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from jointmatrix.backends.llvm.builder import Builder, Condition, Index, Val
 from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.backends.llvm.scalars import Scalars, llvm_type
+from jointmatrix.backends.simt.copies import CopyLowering
 from jointmatrix.backends.simt.fragments import Fragment, sweep
 from jointmatrix.backends.simt.shared import CHUNK_BYTES, SHARED_POINTER, SharedArray
-from jointmatrix.backends.simt.tiles import Corner, Cursor, Path, TileLowering
+from jointmatrix.backends.simt.tiles import Corner, Cursor, Path
 from jointmatrix.compiler import ir
 from jointmatrix.dtypes import DType, float16
 from jointmatrix.isa import nvidia
@@ -39,7 +40,7 @@ class NvidiaScalars(Scalars):
         return result
 
 
-class NvidiaLowering(TileLowering):
+class NvidiaLowering(CopyLowering):
     scalars_class = NvidiaScalars
     scalars: NvidiaScalars
 
@@ -145,8 +146,11 @@ class NvidiaLowering(TileLowering):
         word = self.code.cast("zext", value, "i16") if dtype.bits == 8 else value
         self.asm(f"@$0 st.{_space(address)}.b{dtype.bits} [$1], $2;", inside, address, word)
 
-    def copy_chunk(self, target: Val, source: Val, size: Val) -> None:
-        code = self.code
+    def opaque(self, x: Val) -> Val:
+        return self.asm("", tied=[x])[0]
+
+    def copy_chunk(self, target: Val, source: Val, size: Index) -> None:
+        code, size = self.code, self.code.value(size, "i32")
         if self.async_copies:
             self.asm(f"cp.async.cg.shared.global [$0], [$1], {CHUNK_BYTES}, $2;", target, source, size)
             return

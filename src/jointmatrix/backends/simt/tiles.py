@@ -1,4 +1,4 @@
-"""Moves tiles between memory and matrices, and from global to shared memory.
+"""Moves tiles between memory and matrices.
 
 Each move has a general path that checks every element, and a vector path for tiles that are inside,
 contiguous and aligned. What is not known at compile time is tested once for the tile.
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 
 from jointmatrix.backends.llvm.builder import Condition, Index, Val, vector
@@ -20,7 +21,6 @@ from jointmatrix.isa.layouts import COL, ROW
 
 Corner = Sequence[Index]
 Path = tuple[Condition, Callable[[], None]]
-_BATCH = 8  # accesses that a lane has in flight while it copies
 
 
 class Cursor:
@@ -51,8 +51,16 @@ class Cursor:
 
 class TileLowering(MatrixLowering):
     @abstractmethod
-    def copy_chunk(self, target: Val, source: Val, size: Val) -> None:
-        """Copies `size` bytes from global to shared memory, and fills up to 16 with zeros."""
+    def opaque(self, x: Val) -> Val:
+        """`x`, of which LLVM knows nothing."""
+
+    def cursor(self, array: Strided, corner: Corner, origin: Corner) -> Cursor:
+        """LLVM would compute the place of each element of a global tile ahead of the loops around it,
+        and keep them all in registers. So it is not shown where the tile is, or how far its rows are apart."""
+        if not isinstance(array, SharedArray):
+            strides = tuple(self.opaque(x) if isinstance(x, Val) else x for x in array.strides)
+            array, corner = replace(array, strides=strides), [self.opaque(self.code.value(x)) for x in corner]
+        return Cursor(array, corner, origin)
 
     def collective_path(self, array: Strided, corner: Corner, matrix: Fragment, store: bool) -> Path | None:
         """A vendor's instruction that moves the whole tile, if it has one for this layout."""
@@ -117,7 +125,7 @@ class TileLowering(MatrixLowering):
         code = self.code
 
         def checked() -> None:
-            cursor = Cursor(array, corner, self.origin(matrix.layout))
+            cursor = self.cursor(array, corner, self.origin(matrix.layout))
             first = not store or self.is_first_holder(matrix.layout)
             for row, col in matrix.offsets():
                 mine = self.holds(matrix, ROW, row), self.holds(matrix, COL, col)
@@ -145,68 +153,3 @@ class TileLowering(MatrixLowering):
     def op_store(self, op: ir.Op, array: Strided, matrix: Fragment, *corner: Val) -> None:
         with self.writing():
             self._move(array, corner, matrix, store=True)
-
-    def op_copy(self, op: ir.Op, target: SharedArray, source: Strided, *corner: Val) -> None:
-        if target.contiguous_axis == ROW:
-            target, source, corner = target.transpose(), source.transpose(), corner[::-1]
-        chunked = target.contiguous_axis == COL and target.aligned and not isinstance(source, SharedArray)
-        self.sync_lanes()
-        with self.code.when(target.valid):
-            self.code.choose(
-                chunked and self.runs_align(source, corner, COL, CHUNK_BYTES),
-                lambda: self._copy_chunks(target, source, corner),
-                lambda: self._copy_elements(target, source, corner),
-            )
-
-    def _spread(
-        self, target: SharedArray, width: int, visit: Callable[[list[tuple[Corner, Corner, Condition]]], None]
-    ) -> None:
-        """Deals out the target's pieces of `width` elements, in batches of (origin, step, whether it exists)."""
-        code, (rows, cols) = self.code, target.fixed_shape
-        across = cols // width
-        count, turns = rows * across, -(rows * across // -self.threads)
-
-        def batch(first: Index, length: int) -> None:
-            pieces: list[tuple[Corner, Corner, Condition]] = []
-            origin = (first // across, first % across * width)
-            for turn in range(length):
-                number = first + turn * self.threads
-                exists = count % (length * self.threads) == 0 or code.compare("ult", number, count)
-                if self.threads % across == 0:
-                    pieces.append((origin, (turn * self.threads // across, 0), exists))
-                else:
-                    pieces.append(((number // across, number % across * width), (0, 0), exists))
-            visit(pieces)
-
-        if turns <= _BATCH:
-            batch(self.thread, turns)
-            return
-        with code.loop(0, count, _BATCH * self.threads, '!"llvm.loop.unroll.disable"', "i32") as start:
-            batch(start + self.thread, _BATCH)
-
-    def _copy_chunks(self, target: SharedArray, source: Strided, corner: Corner) -> None:
-        code, size = self.code, source.dtype.itemsize
-
-        def visit(pieces: list[tuple[Corner, Corner, Condition]]) -> None:
-            for origin, step, exists in pieces:
-                reader, writer = Cursor(source, corner, origin), Cursor(target, (0, 0), origin)
-                left = code.resize(
-                    code.clamp(source.shape[COL] - reader.at[COL], 0, CHUNK_BYTES // size), "i32"
-                )
-                length = code.select(reader.inside(*step), code.value(left * size, "i32"), 0)
-                with code.when(exists):
-                    self.copy_chunk(writer.address(*step), reader.address(*step), length)
-
-        self._spread(target, CHUNK_BYTES // size, visit)
-
-    def _copy_elements(self, target: SharedArray, source: Strided, corner: Corner) -> None:
-        def visit(pieces: list[tuple[Corner, Corner, Condition]]) -> None:
-            values = []
-            for origin, step, exists in pieces:
-                reader = Cursor(source, corner, origin)
-                inside = self.code.all(exists, reader.inside(*step))
-                values.append(self.read_element(source.dtype, reader.address(*step), inside))
-            for (origin, step, exists), value in zip(pieces, values):
-                self.write_element(value, target.dtype, Cursor(target, (0, 0), origin).address(*step), exists)
-
-        self._spread(target, 1, visit)

@@ -124,7 +124,7 @@ def portable_config(
         tile_k = min(32 if size == 8 else PANEL_BYTES // size, target.shared_bytes // (6 * side * size))
         tile_k = 1 << tile_k.bit_length() - 1
     else:
-        part_k, tile_k = 4, 16
+        part_k, tile_k = max(4, 16 // min(problem.a_type.itemsize, problem.b_type.itemsize)), 16
     stages = min(3 if on_cores else 4, target.shared_bytes // (2 * side * tile_k * size))
     config = PortableConfig(
         (side, side, tile_k),

@@ -63,7 +63,8 @@ def hopper_matmul(a: Any, b: Any, d: Any, tail: Any, config: Const) -> None:
     cluster_barrier()
 
     # The work-groups of a cluster take neighbouring rows of one tall tile, and share its columns of B.
-    steps = cdiv(a.shape[-1 if config.a_k_major else -2], tile_k)
+    # K is not 0. Saying so removes a path round the K loop, on which ptxas would serialise every wgmma.
+    steps = max(cdiv(a.shape[-1 if config.a_k_major else -2], tile_k), 1)
     tall = (tile_m * cluster, tile_n)
     my_tiles = range(group_id(0) // cluster, tile_count(d, tall), group_count(0) // cluster)
     my_row = group_id(0) % cluster * tile_m

@@ -54,6 +54,11 @@ class HopperLowering(NvidiaLowering):
             for tensor_map in self.tensor_maps:
                 self.asm("prefetch.tensormap [$0];", self._map_address(tensor_map))
 
+    def loop_hint(self, op: ir.Op) -> str:
+        """A pipeline gains nothing from unrolling, and copies of its sums would make ptxas serialise it."""
+        piped = any(inner.name in OPERATIONS for inner in op.regions[0].walk())
+        return '!"llvm.loop.unroll.disable"' if piped else ""
+
     def op_set_registers(self, op: ir.Op) -> None:
         self.asm(f"setmaxnreg.{'inc' if op.attrs['grow'] else 'dec'}.sync.aligned.u32 {op.attrs['count']};")
 

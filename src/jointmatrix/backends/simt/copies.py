@@ -1,0 +1,95 @@
+"""`copy`: the work-group fills a shared tile, in 16-byte chunks where it can."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jointmatrix.backends.llvm.builder import Condition, Index, Val
+from jointmatrix.backends.llvm.memory import Strided
+from jointmatrix.backends.simt.fragments import sweep
+from jointmatrix.backends.simt.shared import CHUNK_BYTES, SharedArray
+from jointmatrix.backends.simt.tiles import Corner, Cursor, TileLowering
+from jointmatrix.compiler import ir
+from jointmatrix.isa.layouts import COL, ROW
+
+_BATCH = 8  # accesses that a lane has in flight
+
+
+class _Piece(NamedTuple):
+    """What one lane copies at once: `down` rows below both cursors."""
+
+    writer: Cursor
+    reader: Cursor
+    down: int
+    exists: Condition
+
+
+class CopyLowering(TileLowering):
+    @abstractmethod
+    def copy_chunk(self, target: Val, source: Val, size: Index) -> None:
+        """Copies `size` bytes from global to shared memory, and fills up to 16 with zeros."""
+
+    def op_copy(self, op: ir.Op, target: SharedArray, source: Strided, *corner: Val) -> None:
+        code = self.code
+        if target.contiguous_axis == ROW:
+            target, source, corner = target.transpose(), source.transpose(), corner[::-1]
+        chunked = target.contiguous_axis == COL and target.aligned and not isinstance(source, SharedArray)
+        self.sync_lanes()
+        with code.when(target.valid):
+            code.choose(
+                chunked and self.runs_align(source, corner, COL, CHUNK_BYTES),
+                lambda: code.choose(
+                    source.covers(corner, target.fixed_shape),
+                    lambda: self._copy_chunks(target, source, corner, inside=True),
+                    lambda: self._copy_chunks(target, source, corner, inside=False),
+                ),
+                lambda: self._copy_elements(target, source, corner),
+            )
+
+    def _batches(
+        self, target: SharedArray, source: Strided, corner: Corner, width: int
+    ) -> Iterator[list[_Piece]]:
+        """Deals out the tile's pieces of `width` elements to the lanes, along the rows."""
+        code, (rows, cols) = self.code, target.fixed_shape
+        across = cols // width
+        count = rows * across
+        length = min(_BATCH, -(count // -self.threads))
+        for (start,) in sweep(code, [count], [length * self.threads], rolled=True):
+            pieces: list[_Piece] = []
+            for turn in range(length):
+                number = self.thread + start + turn * self.threads
+                exists = count % (length * self.threads) == 0 or code.compare("ult", number, count)
+                if turn and self.threads % across == 0:
+                    pieces.append(pieces[0]._replace(down=turn * self.threads // across, exists=exists))
+                    continue
+                origin = number // across, number % across * width
+                pieces.append(
+                    _Piece(Cursor(target, (0, 0), origin), self.cursor(source, corner, origin), 0, exists)
+                )
+            yield pieces
+
+    def _copy_chunks(self, target: SharedArray, source: Strided, corner: Corner, inside: bool) -> None:
+        code, size = self.code, source.dtype.itemsize
+        for pieces in self._batches(target, source, corner, CHUNK_BYTES // size):
+            for writer, reader, down, exists in pieces:
+                length: Index = CHUNK_BYTES
+                if not inside:
+                    left = code.clamp(source.shape[COL] - reader.at[COL], 0, CHUNK_BYTES // size)
+                    length = code.select(
+                        reader.inside(down, 0), code.value(code.resize(left * size, "i32")), 0
+                    )
+                with code.when(exists):
+                    self.copy_chunk(writer.address(down, 0), reader.address(down, 0), length)
+
+    def _copy_elements(self, target: SharedArray, source: Strided, corner: Corner) -> None:
+        for pieces in self._batches(target, source, corner, 1):
+            values = [
+                self.read_element(
+                    source.dtype, reader.address(down, 0), self.code.all(exists, reader.inside(down, 0))
+                )
+                for _, reader, down, exists in pieces
+            ]
+            for (writer, _, down, exists), value in zip(pieces, values):
+                self.write_element(value, target.dtype, writer.address(down, 0), exists)
