@@ -1,10 +1,13 @@
 """What the tests share: ways to launch a kernel, test data, and exact comparison."""
 
+import linecache
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
+import textwrap
+import zlib
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -136,6 +139,16 @@ class Gpu(Cpu):
 
 
 BACKENDS = {backend.name: backend for backend in (Cpu(), Checker(), Assembler(), Gpu())}
+
+
+def run_cell(source, namespace=None):
+    """Runs source as a notebook does, with its text in `linecache` alone, and returns the namespace."""
+    source = textwrap.dedent(source)
+    name = f"<cell-{zlib.crc32(source.encode()):x}>"
+    linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
+    namespace = {"jm": jm, "np": np} if namespace is None else namespace
+    exec(compile(source, name, "exec"), namespace)
+    return namespace
 
 
 def numpy_type(dtype):

@@ -1,0 +1,208 @@
+"""Constants and captures: what is compiled again, and what never is."""
+
+import functools
+import math
+import types
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from support import LAYOUTS, arranged, assert_same, poisoned, run_cell
+
+import jointmatrix as jm
+from jointmatrix.compiler import frontend
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    """The names of the kernels that are compiled during a test."""
+    names, build = [], frontend.build
+
+    def counting(*args):
+        program = build(*args)
+        names.append(program.name)
+        return program
+
+    monkeypatch.setattr(frontend, "build", counting)
+    return names
+
+
+def result_of(kernel, *args, **kwargs):
+    out = poisoned(1, np.float64)
+    kernel[1](out, *args, **kwargs)
+    return out[0]
+
+
+def test_a_const_is_compiled_in_and_another_argument_is_not(builds):
+    @jm.kernel
+    def scale(out, x, factor: jm.Const = 2):
+        out[0] = x * factor
+
+    assert [result_of(scale, 5), result_of(scale, 6, 2), result_of(scale, factor=2, x=7)] == [10, 12, 14]
+    assert len(builds) == 1
+    assert [result_of(scale, 5, 3), result_of(scale, 5)] == [15, 10]
+    assert len(builds) == 2
+
+
+def test_constants_that_are_equal_in_python_are_told_apart(builds):
+    @jm.kernel
+    def invert(out, x: jm.Const):
+        out[0] = 1 / x + (jm.convert(100, jm.int8) * (x + 2))
+
+    assert [result_of(invert, x) for x in (0.0, -0.0, 1, 1.0)] == [math.inf, -math.inf, 45, 301]
+    assert all(math.isnan(result_of(invert, float("nan"))) for _ in range(2))
+    assert len(builds) == 5
+
+
+def test_a_const_may_be_a_record_a_string_or_any_librarys_type():
+    torch = pytest.importorskip("torch")
+
+    class Pair(NamedTuple):
+        value: float
+        mode: str
+
+    @dataclass(frozen=True)
+    class Config:
+        pair: Pair
+        dtype: object
+
+    @jm.kernel
+    def choose(out, config: jm.Const):
+        if config.pair.mode == "convert":
+            out[0] = jm.convert(config.pair.value, config.dtype)
+        else:
+            out[0] = config.dtype.bits
+
+    for dtype in jm.float16, np.float16, np.dtype("float16"), torch.float16:
+        assert result_of(choose, Config(Pair(2049.0, "convert"), dtype)) == 2048
+    assert result_of(choose, Config(Pair(0.0, "bits"), jm.bfloat16.numpy.type)) == 16
+
+
+def test_captures_are_read_again_at_each_call():
+    number, items, settings = 1, [10], types.SimpleNamespace(inner=types.SimpleNamespace(offset=100))
+
+    def thousands():
+        return 1000 * number
+
+    helper = thousands
+
+    @jm.kernel
+    def total(out):
+        out[0] = number + items[0] + settings.inner.offset + helper()
+
+    assert result_of(total) == 1111
+    number = 2
+    assert result_of(total) == 2112
+    items[0], settings.inner.offset = 20, 200
+    assert result_of(total) == 2222
+    helper = functools.partial(lambda x, by: x * by, 3, by=1000)
+    assert result_of(total) == 3222
+
+
+def test_fresh_functions_with_the_same_code_compile_nothing_new(builds):
+    def launch(x, step):
+        @jm.kernel
+        def call(out, function, x):
+            out[0] = function(x)
+
+        return result_of(call, lambda value: value + step, x)
+
+    assert [launch(x, 1) for x in range(3)] == [1, 2, 3]
+    assert len(builds) == 1
+    assert launch(5, 2) == 7
+
+
+def test_lambdas_on_one_line_are_told_apart():
+    @jm.kernel
+    def call(out, function):
+        out[0] = function(10)
+
+    functions = lambda x: x + 1, lambda x: x + 2, (lambda y: lambda x: x * y)(3), lambda x: x, lambda x: 7
+    assert [result_of(call, function) for function in functions] == [11, 12, 30, 10, 7]
+
+
+def test_sizes_strides_and_grids_compile_nothing_new(backend, builds, rng):
+    @jm.kernel
+    def double(x, out):
+        corner = (8 * jm.group_id(0), 0)
+        jm.store(out, corner, 2 * jm.load(x, corner, (8, 16)))
+
+    for layout, shape in zip(LAYOUTS, ((16, 16), (1, 1), (35, 7), (0, 3))):
+        x, out = arranged(rng.standard_normal(shape), layout), poisoned(shape, np.float64)
+        backend.run(double, jm.cdiv(shape[0], 8), x, out)
+        assert_same(out, 2 * x, f"a {layout} array")
+    assert len(builds) <= 1
+
+
+def test_captured_arrays_are_hidden_arguments(backend, builds, rng):
+    @jm.kernel
+    def call(function):
+        function()
+
+    for size in 3, 50:
+        values, result = rng.standard_normal(size), poisoned(size, np.float64)
+        with backend.holding(values, result) as (table, out):
+
+            def reverse():
+                for i in range(len(table)):
+                    out[i] = table[len(table) - 1 - i]
+
+            call[1](reverse)
+        assert_same(result, values[::-1])
+    assert len(builds) <= 1
+
+
+def test_the_math_module_stands_for_the_kernel_functions():
+    @jm.kernel
+    def difference(out, x):
+        out[0] = (math.exp(x) - jm.exp(x)) + (math.sqrt(x) - jm.sqrt(x)) + math.floor(math.pi)
+
+    assert result_of(difference, np.float32(1.7)) == 3
+
+
+def test_a_notebook_can_redefine_what_a_kernel_uses():
+    notebook = run_cell("""
+        OFFSET = 1
+        def helper(x):
+            return 10 * x
+    """)
+    run_cell(
+        """
+        @jm.kernel
+        def compute(out, x):
+            out[0] = helper(x) + OFFSET
+        """,
+        notebook,
+    )
+    assert result_of(notebook["compute"], 4) == 41
+    run_cell("OFFSET = 2", notebook)
+    assert result_of(notebook["compute"], 4) == 42
+    run_cell("helper = lambda x: 100 * x", notebook)
+    assert result_of(notebook["compute"], 4) == 402
+
+
+def test_postponed_annotations_still_mark_constants():
+    notebook = run_cell("""
+        from __future__ import annotations
+        from jointmatrix import Const
+
+        @jm.kernel
+        def size(out, rows: jm.Const, cols: Const):
+            out[0] = sum(jm.shared((rows, cols), jm.int8).shape)
+    """)
+    assert result_of(notebook["size"], 3, 4) == 7
+
+
+def test_an_edited_file_is_never_compiled_in_place_of_the_code_that_ran(tmp_path):
+    path, source = tmp_path / "edited.py", "def helper(x):\n    return x + 1\n"
+    namespace = {}
+    exec(compile(source, str(path), "exec"), namespace)
+    path.write_text(source.replace("x + 1", "x - 1"))
+
+    @jm.kernel
+    def call(out, function):
+        out[0] = function(10)
+
+    with pytest.raises(jm.CompileError, match="has changed since it was run"):
+        result_of(call, namespace["helper"])

@@ -1,0 +1,44 @@
+"""Each example checks its own result, and says where it ran."""
+
+import os
+import re
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def load(name):
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"))
+
+
+@pytest.fixture(params=["cpu|cuda", pytest.param("cuda", marks=pytest.mark.gpu)], ids=["anywhere", "gpu"])
+def devices(request):
+    return request.param
+
+
+@pytest.mark.parametrize(("name", "lines"), [("gemm", 1), ("attention", 3)])
+def test_kernel_example(name, lines, devices, capsys):
+    load(name)["main"]()
+    assert len(re.findall(rf"on ({devices}): within", capsys.readouterr().out)) == lines
+
+
+def test_attention_with_large_scores_and_an_odd_width(backend, rng):
+    example = load("attention")
+    q, k, v = (rng.standard_normal((2, length, 20)).astype(np.float16) for length in (21, 131, 131))
+    q *= 40
+    out = np.full_like(q, np.nan)
+    backend.run(example["attend"], (2, 2), q, k, v, out, 20**-0.5, 32, also=("sm_75", "sm_120"))
+    np.testing.assert_allclose(out, example["reference"](q, k, v), atol=3e-3, rtol=0)
+
+
+def test_minilm(devices, capsys):
+    pytest.importorskip("transformers")
+    example = load("minilm")
+    example["main"](os.environ.get("JOINTMATRIX_MINILM", example["MODEL"]))
+    tokens = re.findall(rf"(\d+) tokens of \S+ on (?:{devices}): within", capsys.readouterr().out)
+    assert tokens
+    assert min(map(int, tokens)) >= 1024
