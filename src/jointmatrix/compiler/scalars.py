@@ -41,7 +41,7 @@ def common_type(x: ir.Scalar, y: ir.Scalar) -> ir.Scalar:
     weak, strong = (x, y) if x.weak else (y, x)
     if dtypes.rank(weak.dtype) <= dtypes.rank(strong.dtype):
         return strong
-    return ir.Scalar(float32) if weak.dtype.is_float else weak
+    return ir.Scalar(float32 if weak.dtype.is_float else weak.dtype)
 
 
 def _nearest(number: Number, dtype: DType) -> float:
