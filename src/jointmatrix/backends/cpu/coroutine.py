@@ -26,6 +26,8 @@ class Coroutine:
         code.branch(code.compare("eq", self.frame, null), "leave", "begin")
         code.begin("begin")
         self.handle = code.call("llvm.coro.begin", "ptr", identity, self.frame)
+        # LLVM takes the frame for a fresh allocation, and drops the writes to it unless the handle escapes.
+        code.lines.append(f'call void asm sideeffect "", "r"({self.handle})')
         self.suspend()
 
     def suspend(self, final: bool = False) -> None:
