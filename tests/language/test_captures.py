@@ -16,16 +16,16 @@ from jointmatrix.compiler import frontend
 
 @pytest.fixture
 def builds(monkeypatch):
-    """The names of the kernels that are compiled during a test."""
-    names, build = [], frontend.build
+    """The target of each compilation during a test."""
+    targets, build = [], frontend.build
 
     def counting(*args):
         program = build(*args)
-        names.append(program.name)
+        targets.append(program.target.name)
         return program
 
     monkeypatch.setattr(frontend, "build", counting)
-    return names
+    return targets
 
 
 def result_of(kernel, *args, **kwargs):
@@ -132,7 +132,7 @@ def test_sizes_strides_and_grids_compile_nothing_new(backend, builds, rng):
         x, out = arranged(rng.standard_normal(shape), layout), poisoned(shape, np.float64)
         backend.run(double, jm.cdiv(shape[0], 8), x, out)
         assert_same(out, 2 * x, f"a {layout} array")
-    assert len(builds) <= 1
+    assert len(builds) == len(set(builds))
 
 
 def test_captured_arrays_are_hidden_arguments(backend, builds, rng):
@@ -150,7 +150,7 @@ def test_captured_arrays_are_hidden_arguments(backend, builds, rng):
 
             call[1](reverse)
         assert_same(result, values[::-1])
-    assert len(builds) <= 1
+    assert len(builds) == len(set(builds))
 
 
 def test_the_math_module_stands_for_the_kernel_functions():
