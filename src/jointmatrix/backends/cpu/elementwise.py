@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from jointmatrix.backends.cpu.lanes import Lanes, can_vectorise
-from jointmatrix.backends.cpu.matrices import Extent, Tile
+from jointmatrix.backends.cpu.matrices import Formula, Matrix, Tile
 from jointmatrix.backends.cpu.transfer import vector_width
-from jointmatrix.backends.cpu.vectors import VectorBuilder
+from jointmatrix.backends.cpu.vectors import Step, VectorBuilder
 from jointmatrix.backends.llvm.builder import Index, Val, vector
 from jointmatrix.backends.llvm.lowering import Lowering, ScalarVariable
 from jointmatrix.backends.llvm.scalars import llvm_type
 from jointmatrix.compiler import ir
-from jointmatrix.dtypes import DType, float32
+from jointmatrix.dtypes import DType, float32, tf32
 
 
 def fill(code: VectorBuilder, tile: Tile, value: Val) -> None:
@@ -23,32 +23,46 @@ def fill(code: VectorBuilder, tile: Tile, value: Val) -> None:
         code.store(values, tile.address(row, col))
 
 
-def apply(
-    lowering: Lowering,
-    code: VectorBuilder,
-    op: ir.Op,
-    extent: Extent,
-    ins: Sequence[Tile],
-    outs: Sequence[Tile],
-) -> None:
-    """An output may share its place with an input of its shape and element size."""
-    body, cols = op.regions[0], op.attrs["shape"][1]
-    width = vector_width(code, cols) if can_vectorise(body) else 1
+def window_steps(op: ir.Op) -> list[Step] | None:
+    """What an `apply` does to its one operand, if a `Window` can do it: casts, or a mask of the bits."""
+    body = op.regions[0]
+    x = body.params[0]
+    constants = {inner.results[0]: inner.attrs["value"] for inner in body.ops if inner.name == "const"}
+    chain = [inner for inner in body.ops if inner.name != "const"]
+    for inner in chain:
+        if inner.operands[:1] != [x] or len(inner.results) != 1:
+            return None
+        x = inner.results[0]
+    if len(op.operands) != 1 or body.yields != [x]:
+        return None
+    names = [inner.name for inner in chain]
+    if set(names) <= {"cast"}:
+        return [inner.results[0].type.dtype for inner in chain]
+    masks = names == ["bitcast", "and", "bitcast"] and chain[1].operands[1] in constants
+    if masks and x.type.dtype is float32 and body.params[0].type.dtype in (float32, tf32):
+        return [int(constants[chain[1].operands[1]]), float32]
+    return None
 
-    def element(tile: Tile, row: Val, col: Val) -> Val:
-        type = llvm_type(tile.dtype)
-        address = tile.address(row if tile.shape[0] > 1 else 0, col if tile.shape[1] > 1 else 0)
-        return code.load(vector(width, type) if min(width, tile.shape[1]) > 1 else type, address)
 
-    with code.range(0, extent[0]) as row, code.range(0, extent[1], width) as col:
-        elements = [element(tile, row, col) for tile in ins]
-        if width == 1:
-            results = lowering.run(body, *elements, row, col)
-        else:
-            lanes = Lanes(lowering, code, width)
-            results = [code.splat(x, width) for x in lanes.run(body, *elements, row, lanes.ramp(col))]
-        for tile, result in zip(outs, results, strict=True):
-            code.store(result, tile.address(row, col))
+def apply(lowering: Lowering, code: VectorBuilder, formula: Formula, outs: Sequence[Tile]) -> None:
+    """The formula's leaves are tiles. An output may share its place with one of its shape and element size."""
+    op, (rows, cols) = formula.op, formula.extent
+    width = vector_width(code, op.attrs["shape"][1]) if can_vectorise(op.regions[0]) else 1
+
+    with code.range(0, rows) as row, code.range(0, cols, width) as col:
+        lanes = Lanes(lowering, code, width)
+        run, position = (lanes.run, lanes.ramp(col)) if width > 1 else (lowering.run, col)
+
+        def elements(x: Matrix) -> list[Val]:
+            if isinstance(x, Formula):
+                return run(x.op.regions[0], *(elements(y)[0] for y in x.operands), row, position)
+            assert isinstance(x, Tile)
+            type = llvm_type(x.dtype)
+            address = x.address(row if x.shape[0] > 1 else 0, col if x.shape[1] > 1 else 0)
+            return [code.load(vector(width, type) if min(width, x.shape[1]) > 1 else type, address)]
+
+        for tile, result in zip(outs, elements(formula), strict=True):
+            code.store(code.splat(result, width) if width > 1 else result, tile.address(row, col))
 
 
 def reduce(code: VectorBuilder, tile: Tile, kind: str, axis: int) -> None:

@@ -41,8 +41,9 @@ class Liveness:
     def __init__(self, body: ir.Region) -> None:
         # For each operation, the earlier matrices that are used after it; for a loop, also inside it.
         self.after: dict[ir.Op, set[ir.Value]] = {}
-        # The matrices that can be read when they are used, at no extra cost and with the same result.
-        self.deferrable: set[ir.Value] = set()
+        # The matrices that can be read when they are used, at no extra cost and with the same result,
+        # and the operations that use them.
+        self.deferrable: dict[ir.Value, list[ir.Op]] = {}
         self._visit(body, set())
 
     def _visit(self, region: ir.Region, outside: set[ir.Value]) -> None:
@@ -52,7 +53,7 @@ class Liveness:
         for op in reversed(region.ops):
             for result in _matrices(op.results) - pinned:
                 if len(users[result]) == 1 or all(user.name == "mad" for user in users[result]):
-                    self.deferrable.add(result)
+                    self.deferrable[result] = users[result]
             captured = _captured(op) if op.regions else set()
             live = live - set(op.results)
             self.after[op] = live = live if op.name == "if" else live | captured

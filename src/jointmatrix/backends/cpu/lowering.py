@@ -11,33 +11,18 @@ from typing import Any
 from jointmatrix.backends.cpu import elementwise, product, transfer
 from jointmatrix.backends.cpu.coroutine import Coroutine
 from jointmatrix.backends.cpu.isa import InstructionSet
+from jointmatrix.backends.cpu.lanes import can_vectorise
 from jointmatrix.backends.cpu.liveness import Liveness
-from jointmatrix.backends.cpu.matrices import Buffer, Extent, Tile, Window
-from jointmatrix.backends.cpu.storage import MatrixVariable, Storage, buffers
+from jointmatrix.backends.cpu.matrices import Buffer, Extent, Formula, Matrix, Tile, Window, buffers
+from jointmatrix.backends.cpu.storage import MatrixVariable, Storage
 from jointmatrix.backends.cpu.vectors import VectorBuilder
 from jointmatrix.backends.llvm.builder import Index, Val
 from jointmatrix.backends.llvm.lowering import Lowering, Variable
 from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.compiler import ir
-from jointmatrix.dtypes import DType
 
 SUBGROUP = "subgroup"
-
-Matrix = Tile | Window
-
-
-def _casts(op: ir.Op) -> list[DType] | None:
-    """The types that an `apply` casts its one operand to, if it does nothing else."""
-    body = op.regions[0]
-    chain = [body.params[0], *(inner.results[0] for inner in body.ops if inner.name == "cast")]
-    linked = [inner.operands for inner in body.ops] == [[value] for value in chain[:-1]]
-    if len(op.operands) == 1 and linked and body.yields == chain[-1:]:
-        return (
-            [value.type.dtype for value in chain[1:]]
-            if op.operands[0].type.shape == op.attrs["shape"]
-            else None
-        )
-    return None
+MAX_FUSED = 16  # `apply`s in a chain; it bounds the recursion, and the tiles that are held for them
 
 
 class CpuLowering(Lowering):
@@ -101,16 +86,19 @@ class CpuLowering(Lowering):
         return results
 
     def tile(self, matrix: Matrix, value: ir.Value) -> Tile:
-        return matrix if isinstance(matrix, Tile) else self.storage.read(matrix, value.type.shape)
+        if isinstance(matrix, Formula):
+            return self.evaluate(matrix, buffers([matrix]))[0]
+        return matrix if isinstance(matrix, Tile) else self.storage.read(matrix, value.type)
 
     def window(self, matrix: Matrix) -> Window:
+        assert not isinstance(matrix, Formula)
         return matrix if isinstance(matrix, Window) else matrix.window()
 
     def writable(self, op: ir.Op, matrix: Matrix, value: ir.Value, *others: Matrix) -> Tile:
         """A tile with the matrix's elements that `op` may overwrite while it reads `others`."""
         if isinstance(matrix, Tile) and matrix.buffer not in self.outliving(op) | buffers(others):
             return matrix
-        return self.storage.read(self.window(matrix), value.type.shape)
+        return self.storage.read(self.window(matrix), value.type)
 
     def matrix_variable(self, value: ir.Value) -> Variable:
         return MatrixVariable(self.storage, self.enclosing[-1], self.trimmed)
@@ -157,7 +145,7 @@ class CpuLowering(Lowering):
     # Matrices
 
     def op_load(self, op: ir.Op, array: Strided, row: Val, col: Val) -> Window:
-        return Window(array, (row, col), op.results[0].type.shape, (array.dtype,))
+        return Window(array, (row, col), op.results[0].type.shape)
 
     def op_store(self, op: ir.Op, array: Strided, matrix: Matrix, row: Val, col: Val) -> None:
         transfer.write(self.code, self.tile(matrix, op.operands[1]), array, (row, col))
@@ -184,32 +172,48 @@ class CpuLowering(Lowering):
         count = self.code.clamp(cols - start, 0, op.results[0].type.shape[1])
         return self.window(matrix).part(0, start, (rows, count))
 
-    def op_apply(self, op: ir.Op, *matrices: Matrix) -> Window | list[Tile]:
-        if matrices and isinstance(matrices[0], Window) and (types := _casts(op)) is not None:
-            return matrices[0].cast(*types)
-        code, shape = self.code, op.attrs["shape"]
+    def op_apply(self, op: ir.Op, *matrices: Matrix) -> Matrix | list[Tile]:
+        if isinstance(matrices[0], Window) and (steps := elementwise.window_steps(op)) is not None:
+            return matrices[0].then(*steps)
 
         def common(axis: int) -> Index:
-            spanning = (x for x, value in zip(matrices, op.operands) if value.type.shape[axis] == shape[axis])
-            size: Index = shape[axis]
-            return reduce(code.least, (x.extent[axis] for x in spanning), size)
+            size = op.attrs["shape"][axis]
+            spanning = (x for x, value in zip(matrices, op.operands) if value.type.shape[axis] == size)
+            return reduce(self.code.least, (x.extent[axis] for x in spanning))
 
-        def needed(x: Matrix) -> Matrix:
-            rows, cols = map(code.least, x.extent, extent) if isinstance(x, Window) else x.extent
-            return replace(x, extent=(rows, cols))
+        formula = Formula(op, matrices, (common(0), common(1)))
+        users = self.liveness.deferrable.get(op.results[0], []) if len(op.results) == 1 else []
+        feeds_apply = [user.name for user in users] == ["apply"]
+        if feeds_apply and formula.depth < MAX_FUSED and can_vectorise(op.regions[0]):
+            return formula
+        return self.evaluate(formula, self.outliving(op))
 
-        extent: Extent = (common(0), common(1))
-        ins = [self.tile(needed(x), value) for x, value in zip(matrices, op.operands)]
-        outliving = self.outliving(op)
-        dead = {x.buffer: x for x in ins if x.shape == shape and x.buffer not in outliving}
+    def evaluate(self, formula: Formula, kept: set[Buffer | None]) -> list[Tile]:
+        """Runs an `apply`, whose results may overwrite the operands that are not in `kept`."""
+        shape, extent = formula.op.attrs["shape"], formula.extent
+        fuses = can_vectorise(formula.op.regions[0])
+        leaves: list[Tile] = []
+
+        def prepare(x: Matrix, value: ir.Value) -> Matrix:
+            if isinstance(x, Formula) and fuses and value.type.shape == shape:
+                return replace(x, operands=tuple(map(prepare, x.operands, x.op.operands)))
+            needed: Extent = (
+                self.code.least(x.extent[0], extent[0]),
+                self.code.least(x.extent[1], extent[1]),
+            )
+            leaves.append(self.tile(replace(x, extent=needed), value))
+            return leaves[-1]
+
+        ready = replace(formula, operands=tuple(map(prepare, formula.operands, formula.op.operands)))
+        dead = {x.buffer: x for x in leaves if x.shape == shape and x.buffer not in kept}
         outs = []
-        for dtype in (result.type.dtype for result in op.results):
+        for dtype in (result.type.dtype for result in formula.op.results):
             spare = next((x for x in dead.values() if x.dtype.itemsize == dtype.itemsize), None)
             if spare:
                 outs.append(replace(dead.pop(spare.buffer), dtype=dtype, extent=extent))
             else:
                 outs.append(self.storage.new(dtype, shape, extent))
-        elementwise.apply(self, code, op, extent, ins, outs)
+        elementwise.apply(self, self.code, ready, outs)
         return outs
 
     def op_reduce(self, op: ir.Op, matrix: Matrix) -> Tile:

@@ -1,13 +1,15 @@
-"""How a matrix is held on the CPU: in scratch memory, or still in its array."""
+"""How a matrix is held on the CPU: in scratch memory, still in its array, or as a formula."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from jointmatrix.backends.cpu.isa import CACHE_LINE, InstructionSet
-from jointmatrix.backends.cpu.vectors import round_up
+from jointmatrix.backends.cpu.vectors import Step, round_up
 from jointmatrix.backends.llvm.builder import Index, Val
 from jointmatrix.backends.llvm.memory import Strided
+from jointmatrix.compiler import ir
 from jointmatrix.dtypes import DType
 
 # Register blocks come in heights at most this far apart, so the last one may reach past a matrix.
@@ -46,7 +48,7 @@ class Tile:
 
     def window(self) -> Window:
         array = Strided(self.dtype, self.base, self.extent, (self.pitch, self.dtype.itemsize))
-        return Window(array, (0, 0), self.extent, (self.dtype,), self.buffer)
+        return Window(array, (0, 0), self.extent, (), self.buffer)
 
 
 @dataclass(frozen=True)
@@ -56,11 +58,11 @@ class Window:
     array: Strided
     corner: Extent
     extent: Extent
-    types: tuple[DType, ...]  # the array's, then each that the elements are cast to
+    steps: tuple[Step, ...] = ()  # what is done to each element
     buffer: Buffer | None = None  # if the array is a tile
 
-    def cast(self, *types: DType) -> Window:
-        return replace(self, types=self.types + types)
+    def then(self, *steps: Step) -> Window:
+        return replace(self, steps=self.steps + steps)
 
     def flip(self) -> Window:
         return replace(self, array=self.array.transpose(), corner=self.corner[::-1], extent=self.extent[::-1])
@@ -78,3 +80,30 @@ class Window:
             bounds += [first, code.clamp(size - start, first, count)]
         top, bottom, left, right = bounds
         return top, bottom, left, right
+
+
+@dataclass(frozen=True)
+class Formula:
+    """An `apply` that has not run yet, so that it can run in the loop of the `apply` that uses it."""
+
+    op: ir.Op
+    operands: tuple[Matrix, ...]
+    extent: Extent
+
+    @property
+    def depth(self) -> int:
+        return 1 + max((x.depth for x in self.operands if isinstance(x, Formula)), default=0)
+
+
+Matrix = Tile | Window | Formula
+
+
+def buffers(values: Iterable[object]) -> set[Buffer | None]:
+    """Where the matrices among these values have their elements."""
+    found: set[Buffer | None] = set()
+    for value in values:
+        if isinstance(value, Formula):
+            found |= buffers(value.operands)
+        elif isinstance(value, Tile | Window):
+            found.add(value.buffer)
+    return found

@@ -62,8 +62,8 @@ def plan(isa: InstructionSet, a: ir.Matrix, b: ir.Matrix, c: Tile) -> Plan:
 def multiply(code: VectorBuilder, plan: Plan, a: Window, b: Window, c: Tile, packed: Val) -> None:
     """Adds `a @ b` to `c`, with `plan.packed_bytes` at `packed` to work in."""
     kernel, (rows, cols) = plan.kernel, c.extent
-    a = a.part(0, 0, (code.least(rows, a.extent[0]), a.extent[1])).cast(*kernel.a_types)
-    b = b.cast(*kernel.b_types)
+    a = a.part(0, 0, (code.least(rows, a.extent[0]), a.extent[1])).then(*kernel.a_types)
+    b = b.then(*kernel.b_types)
 
     # Past the end of both arrays every product is +0, which at most turns a sum of -0 into +0.
     depth = code.clamp(a.inside()[3], b.inside()[1], plan.depth)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from jointmatrix.backends.cpu import transfer
@@ -10,6 +10,7 @@ from jointmatrix.backends.cpu.matrices import HEIGHT_STEP, Buffer, Extent, Tile,
 from jointmatrix.backends.cpu.vectors import VectorBuilder
 from jointmatrix.backends.llvm.builder import Val
 from jointmatrix.backends.llvm.lowering import ScalarVariable
+from jointmatrix.compiler import ir
 from jointmatrix.dtypes import DType
 
 
@@ -37,8 +38,8 @@ class Storage:
         """The tile with an address that is computed here, and so valid here."""
         return replace(tile, base=self.code.offset(self.base, tile.buffer.offset))
 
-    def read(self, window: Window, shape: tuple[int, int]) -> Tile:
-        tile = self.new(window.types[-1], shape, window.extent)
+    def read(self, window: Window, like: Tile | ir.Matrix) -> Tile:
+        tile = self.new(like.dtype, like.shape, window.extent)
         self.fill(tile, window)
         return tile
 
@@ -50,7 +51,7 @@ class Storage:
         moves = [(variable.tile, value) for variable, value in pairs if variable.tile.buffer != value.buffer]
         overwritten = {target.buffer for target, _ in moves}
         self.busy.update(tile.buffer for variable, value in pairs for tile in (variable.tile, value))
-        sources = [self.read(x.window(), x.shape) if x.buffer in overwritten else x for _, x in moves]
+        sources = [self.read(x.window(), x) if x.buffer in overwritten else x for _, x in moves]
         for (target, _), source in zip(moves, sources):
             self.fill(self.place(target), source.window())
         for variable, value in pairs:
@@ -85,7 +86,3 @@ class MatrixVariable:
     def write(self, value: Tile) -> None:
         self.settle(value)
         self.storage.assign([(self, value)])
-
-
-def buffers(matrices: Iterable[object]) -> set[Buffer | None]:
-    return {matrix.buffer for matrix in matrices if isinstance(matrix, Tile | Window)}

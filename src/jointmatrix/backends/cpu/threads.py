@@ -69,8 +69,10 @@ class Job:
         self.entry(block, _scratch.reserve(self.scratch_bytes), claimed, microseconds)
 
     def share(self, block: bytes, claimed: ctypes.c_uint64) -> None:
-        """A worker works only while it holds its pass. The caller takes each pass for good at the end: so it
-        waits for those that are at work, but not for one that is late or busy with another launch."""
+        """A worker runs only while it holds its pass, and at the end the caller takes each pass for good.
+
+        So the caller waits for those that are at work, but not for one that is late or busy elsewhere.
+        """
         workers = _pool.grow(min(thread_count(), self.max_threads) - 1)
         passes = [threading.RLock() for _ in range(workers)]
         try:

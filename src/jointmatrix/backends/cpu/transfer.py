@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import gcd
 
 from jointmatrix.backends.cpu.matrices import Extent, Tile, Window
-from jointmatrix.backends.cpu.vectors import VectorBuilder, round_up
+from jointmatrix.backends.cpu.vectors import Step, VectorBuilder, round_up
 from jointmatrix.backends.llvm.builder import Index, Val, vector
 from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.backends.llvm.scalars import llvm_type
@@ -50,13 +50,13 @@ def vector_width(code: VectorBuilder, cols: int) -> int:
 def read(code: VectorBuilder, window: Window, target: Val, layout: Layout, size: Extent) -> None:
     """Fills `size` rows and columns at `target`: the window's elements, and zeros where it has none."""
     source = window.array.address(*window.corner)
-    strides = window.array.strides
-    code.routine(_read, window.types, layout, target, source, *strides, *size, *window.inside())
+    dtype, strides = window.array.dtype, window.array.strides
+    code.routine(_read, dtype, window.steps, layout, target, source, *strides, *size, *window.inside())
 
 
 def write(code: VectorBuilder, tile: Tile, array: Strided, corner: Extent) -> None:
     """Stores the part of a tile that falls inside `array`."""
-    inside = Window(array, corner, tile.extent, (tile.dtype,)).inside()
+    inside = Window(array, corner, tile.extent).inside()
     layout, target = tile_layout(code, tile), array.address(*corner)
     code.routine(_write, tile.dtype, layout, tile.base, target, *array.strides, *inside)
 
@@ -64,7 +64,7 @@ def write(code: VectorBuilder, tile: Tile, array: Strided, corner: Extent) -> No
 def copy(code: VectorBuilder, target: Strided, source: Strided, corner: Extent) -> None:
     """Fills a shared array, whose shape and strides are constants."""
     size = target.dtype.itemsize
-    window = Window(source, corner, (target.shape[0], target.shape[1]), (source.dtype,))
+    window = Window(source, corner, (target.shape[0], target.shape[1]))
     if target.strides[1] != size:
         target, window = target.transpose(), window.flip()
     (pitch, step), cols = target.strides, target.shape[1]
@@ -128,7 +128,8 @@ def _sweep(
 
 def _read(
     code: VectorBuilder,
-    types: tuple[DType, ...],
+    dtype: DType,
+    steps: tuple[Step, ...],
     layout: Layout,
     target: Val,
     source: Val,
@@ -138,12 +139,12 @@ def _read(
     cols: Index,
     *bounds: Index,
 ) -> None:
-    array = Strided(types[0], source, (), (row_stride, col_stride))
-    element, size = llvm_type(types[0]), types[0].itemsize
+    array = Strided(dtype, source, (), (row_stride, col_stride))
+    element, size = llvm_type(dtype), dtype.itemsize
     group, side = layout.group, min(SQUARE, layout.width)
 
     def converted(x: Val) -> Val:
-        x = code.scalars.convert(code.scalars.stored(x, types[0]), types)
+        x = code.scalars.convert(code.scalars.stored(x, dtype), (dtype, *steps))
         return x ^ layout.toggle
 
     def get(count: int, address: Val) -> Val:
@@ -166,13 +167,13 @@ def _read(
                 code.prefetch(code.offset(start, col_stride * side), level=2)
         columns = [get(side * group, start) for start in starts]
         if group > 1:
-            columns = [code.cast("bitcast", x, vector(side, f"i{types[-1].bits * group}")) for x in columns]
+            columns = [code.cast("bitcast", x, vector(side, f"i{8 * layout.step}")) for x in columns]
         first = code.offset(target, layout.offset(row, col))
         for i, words in enumerate(code.transpose(columns)):
             code.store(words, code.offset(first, i * layout.pitch))
 
     def move_element(row: Val, col: Val) -> None:
-        offset = layout.offset(row, col) + row % group * types[-1].itemsize
+        offset = layout.offset(row, col) + row % group * (layout.step // group)
         code.store(converted(code.load(element, array.address(row, col))), code.offset(target, offset))
 
     top, bottom, left, right = bounds

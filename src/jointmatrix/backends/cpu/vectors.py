@@ -14,6 +14,8 @@ from jointmatrix.dtypes import DType, float32, limits
 
 NO_UNROLL = '!"llvm.loop.unroll.disable"'
 
+Step = DType | int  # a type to cast to, or the bits to keep; either leaves 0 as 0
+
 
 def length(x: Val) -> int:
     """The elements of a vector; 0 for a scalar."""
@@ -40,12 +42,18 @@ class HostScalars(Scalars):
         result = code.select(holds("ogt", float(low)), inside, below)
         return code.select(holds("oge", float(high + 1)), code.const(type, high), result)
 
-    def convert(self, x: Val, types: Sequence[DType]) -> Val:
-        """Casts `x`, of the first type, to each of the others in turn."""
-        for source, dtype in zip(types, types[1:]):  # noqa: RUF007
-            if source is not dtype and any(t.is_float and t.bits == 16 for t in (source, dtype)):
+    def convert(self, x: Val, steps: Sequence[Step]) -> Val:
+        """Takes `x`, whose type is the first step, through the others."""
+        source = steps[0]
+        for step in steps[1:]:
+            assert isinstance(source, DType)
+            if isinstance(step, int):
+                bits = self.code.cast("bitcast", x, with_element(x.type, f"i{source.bits}"))
+                x = self.code.cast("bitcast", bits & step, x.type)
+                continue
+            if source is not step and any(t.is_float and t.bits == 16 for t in (source, step)):
                 x, source = self.cast(x, source, float32), float32
-            x = self.cast(x, source, dtype)
+            x, source = self.cast(x, source, step), step
         return x
 
 
