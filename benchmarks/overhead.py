@@ -1,4 +1,4 @@
-"""The time of the first `matmul` in a process, and the memory after many: python benchmarks/overhead.py cpu|cuda"""
+"""The first `matmul` of a process, and the memory after many: python benchmarks/overhead.py cpu|cuda"""
 
 import os
 import subprocess
@@ -18,14 +18,14 @@ def operand(side, device):
 
 
 def first_call(device):
-    """A size that gets the tuned kernel. The time of a second call, which is the product itself, is left out."""
-    a = operand(4096 if device == "cuda" else 1024, device)
+    """The whole call, at a size that gets the tuned kernel."""
+    a = operand(4096 if device == "cuda" else 512, device)
     a[0, 0].item()
 
     def call():
         assert jm.matmul(a, a)[0, 0].item() == len(a)
 
-    print(f"{wall_seconds(call) - wall_seconds(call):.2f}")
+    print(f"{wall_seconds(call):.2f}")
 
 
 def used_bytes(device):
@@ -44,9 +44,7 @@ def growth(device, side):
 
     before, after = run(2000), run(CALLS)
     host, card = ((y - x) / 1024 for x, y in zip(before, after))
-    print(
-        f"growth over {CALLS:,} calls on {side}x{side}x{side}: {host:.0f} KiB on the host, {card:.0f} KiB on the GPU"
-    )
+    print(f"growth over {CALLS:,} calls of size {side}: {host:.0f} KiB of RAM, {card:.0f} KiB on the GPU")
 
 
 def main(device):
@@ -54,9 +52,8 @@ def main(device):
         caches = {"JOINTMATRIX_CACHE": f"{folder}/ours", "CUDA_CACHE_PATH": f"{folder}/driver"}
         for name in "empty caches", "from the disk cache":
             command = [sys.executable, __file__, device, "first"]
-            print(
-                f"first matmul on {device}, {name}: {subprocess.check_output(command, env=os.environ | caches, text=True).strip()} s"
-            )
+            seconds = subprocess.check_output(command, env=os.environ | caches, text=True).strip()
+            print(f"first matmul on {device}, {name}: {seconds} s")
     growth(device, 256 if device == "cuda" else 32)
 
 

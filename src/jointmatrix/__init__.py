@@ -53,9 +53,9 @@ from jointmatrix.runtime.places import emulate
 
 __all__ = [
     "Array", "CompileError", "Const", "DeviceError", "KernelFault", "apply", "atomic_add", "atomic_max",
-    "atomic_min", "barrier", "bfloat16", "bitcast", "cdiv", "convert", "copy", "emulate", "erf", "exp", "fill",
-    "float16", "float32", "float64", "fma", "group_count", "group_id", "instructions", "int8", "int16", "int32",
-    "int64", "kernel", "load", "log", "mad", "matmul", "parallel", "popcount", "prefetch", "reduce", "rint",
-    "round_to_tf32", "shared", "sqrt", "store", "subgroup_id", "tanh", "tf32", "to_device", "uint8", "uint16",
-    "uint32", "uint64",
+    "atomic_min", "barrier", "bfloat16", "bitcast", "cdiv", "convert", "copy", "emulate", "erf", "exp",
+    "fill", "float16", "float32", "float64", "fma", "group_count", "group_id", "instructions", "int8",
+    "int16", "int32", "int64", "kernel", "load", "log", "mad", "matmul", "parallel", "popcount", "prefetch",
+    "reduce", "rint", "round_to_tf32", "shared", "sqrt", "store", "subgroup_id", "tanh", "tf32",
+    "to_device", "uint8", "uint16", "uint32", "uint64",
 ]  # fmt: skip

@@ -81,5 +81,5 @@ def test_a_chip_runs_the_nearest_older_target():
 
 
 def test_importing_loads_no_array_library_and_no_driver():
-    code = "import sys, jointmatrix; print([x for x in ('torch', 'cuda', 'llvmlite.binding') if x in sys.modules])"
+    code = "import sys, jointmatrix; print([*{'torch', 'cuda', 'llvmlite.binding'} & {*sys.modules}])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

@@ -7,17 +7,19 @@ from __future__ import annotations
 
 import sys
 from abc import ABC, abstractmethod
-from functools import lru_cache
+from collections.abc import Callable, Hashable
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 
 from jointmatrix.arrays import dlpack
 from jointmatrix.arrays.view import HOST, Geometry, View
-from jointmatrix.dtypes import BY_NUMPY, DType, as_dtype
+from jointmatrix.dtypes import BY_NUMPY, DType, as_dtype, uint8
 from jointmatrix.errors import DeviceError
 
 DEFAULT_STREAM = 0
+Allocator = Callable[[], tuple[Any, int]]  # gives a new dense array and its address
 _new = tuple.__new__  # three times as fast as calling a NamedTuple
 
 
@@ -28,8 +30,13 @@ class Library(ABC):
     @abstractmethod
     def view(self, array: Any) -> View: ...
 
-    def empty(self, shape: tuple[int, ...], dtype: DType, like: View) -> tuple[Any, int] | None:
-        """A new dense array beside `like`, and its address. None if the library cannot make one."""
+    def identify(self, array: Any) -> tuple[int, Hashable]:
+        """The address, and a key for all else that an op reads from an input. None if it has no such key."""
+        view = self.view(array)
+        return view.address, (view.geometry, view.device, view.address & 15)
+
+    def allocator(self, shape: tuple[int, ...], dtype: DType, device: str) -> Allocator | None:
+        """None if the library cannot make arrays."""
         return None
 
     def stream(self, device: str) -> int:
@@ -40,7 +47,7 @@ class Library(ABC):
         """Raises if the library expects the result of an op on `array` to have a gradient."""
 
     def adopt(self, array: Any, like: View) -> Any:
-        """A result that `empty` could not make, as one of the library's arrays if it can be."""
+        """A result that `allocator` could not make, as one of the library's arrays if it can be."""
         return array
 
 
@@ -57,9 +64,8 @@ class NumPy(Library):
         geometry = _new(Geometry, (_element_type(array.dtype), array.shape, array.strides))
         return _new(View, (array.ctypes.data, geometry, HOST, array.flags.writeable, self, array))
 
-    def empty(self, shape: tuple[int, ...], dtype: DType, like: View) -> tuple[Any, int]:
-        array = np.empty(shape, dtype.numpy)
-        return array, array.ctypes.data
+    def allocator(self, shape: tuple[int, ...], dtype: DType, device: str) -> Allocator:
+        return lambda: (array := np.empty(shape, dtype.numpy), array.ctypes.data)
 
 
 class CuPy(Library):
@@ -70,10 +76,13 @@ class CuPy(Library):
         geometry = Geometry(_element_type(array.dtype), array.shape, array.strides)
         return _on_gpu(View(array.data.ptr, geometry, f"cuda:{array.device.id}", True, self, array))
 
-    def empty(self, shape: tuple[int, ...], dtype: DType, like: View) -> tuple[Any, int]:
-        with like.owner.device:
-            array = self.cupy.empty(shape, dtype.numpy)
-        return array, array.data.ptr
+    def allocator(self, shape: tuple[int, ...], dtype: DType, device: str) -> Allocator:
+        def allocate() -> tuple[Any, int]:
+            with self.cupy.cuda.Device(device_index(device)):
+                array = self.cupy.empty(shape, dtype.numpy)
+            return array, array.data.ptr
+
+        return allocate
 
     def stream(self, device: str) -> int:
         return int(self.cupy.cuda.get_current_stream(device_index(device)).ptr)
@@ -103,9 +112,20 @@ class Torch(Library):
             raise TypeError("this tensor's values are not in its memory as they stand; pass a .clone() of it")
         return _new(View, (address, geometry, device, True, self, array))
 
-    def empty(self, shape: tuple[int, ...], dtype: DType, like: View) -> tuple[Any, int]:
-        array = like.owner.new_empty(shape, dtype=getattr(self.torch, dtype.numpy.name))
-        return array, array.data_ptr()
+    def identify(self, array: Any) -> tuple[int, Hashable]:
+        try:
+            address, strides = array.data_ptr(), array.stride()
+        except RuntimeError:
+            return 0, None
+        if not address or array.is_neg() or (array.requires_grad and self.torch.is_grad_enabled()):
+            return 0, None
+        return address, (array.dtype, array.shape, strides, array.device, address & 15)
+
+    def allocator(self, shape: tuple[int, ...], dtype: DType, device: str) -> Allocator:
+        make = self.torch.empty_strided  # it reads its arguments twice as fast as `empty`
+        strides = Geometry.dense(uint8, shape).strides
+        element, place = getattr(self.torch, dtype.numpy.name), self.torch.device(device)
+        return lambda: (array := make(shape, strides, dtype=element, device=place), array.data_ptr())
 
     def refuse_gradients(self, array: Any) -> None:
         if array.requires_grad and self.torch.is_grad_enabled():
@@ -131,6 +151,9 @@ class DLPack(Library):
         view = View(address, geometry, device, writable, self, (array, capsule))
         return view if device == HOST else _on_gpu(view)
 
+    def identify(self, array: Any) -> tuple[int, Hashable]:
+        return 0, None
+
     def adopt(self, array: Any, like: View) -> Any:
         if not hasattr(like.owner[0], "__array_namespace__"):
             return array
@@ -154,20 +177,20 @@ NUMPY = NumPy()
 LIBRARIES: dict[type, Library | None] = {np.ndarray: NUMPY}  # by the type of the array
 
 
-@lru_cache
-def _library(name: str) -> Library:
-    return {"torch": Torch, "cupy": CuPy, "dlpack": DLPack}[name]()
+@cache
+def _library(kind: Callable[[], Library]) -> Library:
+    return kind()
 
 
 def _library_for(kind: type) -> Library | None:
     bases = {f"{base.__module__}.{base.__name__}" for base in kind.__mro__}
-    if "numpy.ma.MaskedArray" in bases or "numpy.ma.core.MaskedArray" in bases:
+    if "numpy.ma.MaskedArray" in bases:
         raise TypeError("a masked array's mask would be ignored; pass its .filled() values")
     if issubclass(kind, np.ndarray):
         return NUMPY
     if "torch.Tensor" in bases or "cupy.ndarray" in bases:
-        return _library("torch" if "torch.Tensor" in bases else "cupy")
-    return _library("dlpack") if hasattr(kind, "__dlpack__") and not issubclass(kind, np.generic) else None
+        return _library(Torch if "torch.Tensor" in bases else CuPy)
+    return _library(DLPack) if hasattr(kind, "__dlpack__") and not issubclass(kind, np.generic) else None
 
 
 def find_view(x: Any) -> View | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import dataclasses
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -94,7 +95,7 @@ class Capture:
                 if name in cells:
                     value = cells[name].cell_contents
                 else:
-                    value = module[name] if name in module else function.__builtins__[name]
+                    value = module[name] if name in module else vars(builtins)[name]
             except (KeyError, ValueError):
                 continue  # an error only if the compiler reaches it
             captures.append((name, self._captured(value, name, vary, attributes)))

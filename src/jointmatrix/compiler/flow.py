@@ -132,9 +132,12 @@ def _join(x: Any, y: Any, strict: bool) -> Any:
     first, second = _type(x), _type(y)
     if first is not None and first == second:
         return first
-    if isinstance(first, ir.Scalar) and isinstance(second, ir.Scalar):
-        if not strict or first.weak or second.weak:
-            return scalars.common_type(first, second)
+    if (
+        isinstance(first, ir.Scalar)
+        and isinstance(second, ir.Scalar)
+        and (first.weak or second.weak or not strict)
+    ):
+        return scalars.common_type(first, second)
     return Unusable(
         f"is {first or describe(items)} on one path and {second or describe(y)} on another; "
         "a run-time branch or loop must keep its type (see jm.convert)"

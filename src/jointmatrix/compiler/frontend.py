@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -80,7 +79,7 @@ class _Thaw:
                 return partial(call, *values, **keywords)
             case "builtin", function if function in BUILTINS:
                 return BUILTINS[function]
-            case "builtin", function if function is getattr(math, function.__name__, None):
+            case "builtin", function if function.__module__ == "math":
                 return partial(_math, function)
             case "builtin", _:
                 return Unusable("is not available in a kernel")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -22,7 +22,8 @@ MAX_CALL_DEPTH = 32
 
 _BINARY = {
     ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.FloorDiv: "floordiv", ast.Mod: "mod",
-    ast.Pow: "pow", ast.LShift: "shl", ast.RShift: "shr", ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor",
+    ast.Pow: "pow", ast.LShift: "shl", ast.RShift: "shr", ast.BitAnd: "and", ast.BitOr: "or",
+    ast.BitXor: "xor",
 }  # fmt: skip
 _COMPARISONS = {
     ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne", ast.Is: "is",
@@ -60,8 +61,8 @@ class Closure:
             (args.kwonlyargs, Parameter.KEYWORD_ONLY),
             ([args.kwarg] if args.kwarg else [], Parameter.VAR_KEYWORD),
         )
-        default = lambda name: self.defaults.get(name, Parameter.empty)  # noqa: E731
-        return Signature([Parameter(x.arg, kind, default=default(x.arg)) for xs, kind in groups for x in xs])
+        defaults = defaultdict(lambda: Parameter.empty, self.defaults)
+        return Signature([Parameter(x.arg, kind, default=defaults[x.arg]) for xs, kind in groups for x in xs])
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         signature = self.signature()
@@ -242,15 +243,16 @@ class Interpreter:
                 flow.counted_loop("for", [over.start, over.stop, over.step], body)
                 return None
             except NeedsUnrolling as error:
-                turns = over.known()
-                if turns is None:
+                known = over.known()
+                if known is None:
                     raise
-                if turns[MAX_UNROLLED:]:
+                if known[MAX_UNROLLED:]:
                     limit = f"(the loop around it passes the limit of {MAX_UNROLLED} turns for unrolling)"
                     raise NeedsUnrolling(
                         f"{error.args[0].partition(' (the loop')[0]} {limit}", error.location
                     ) from None
-        return [step for item in items(over) for step in (_Bind(node.target, item), *node.body)]
+        turns: Iterator[list[ast.stmt | _Bind]] = ([_Bind(node.target, x), *node.body] for x in items(over))
+        return [step for turn in turns for step in turn]
 
     # Expressions
 
@@ -273,8 +275,8 @@ class Interpreter:
     def subscript(self, node: ast.Subscript) -> tuple[Any, Any]:
         container = self.visit(node.value)
         for index in getattr(node.slice, "elts", [node.slice]) if arrays.is_array(container) else ():
-            if isinstance(index, ast.UnaryOp) and isinstance(index.op, ast.USub):
-                if isinstance(index.operand, ast.Constant):
+            match index:
+                case ast.UnaryOp(ast.USub(), ast.Constant()):
                     raise CompileError(
                         "an array's indices do not count from the end; subtract from its .shape"
                     )
@@ -325,7 +327,7 @@ class Interpreter:
 
     def visit_Call(self, node: ast.Call) -> Any:
         function, args = self.visit(node.func), [*self.spread(node.args)]
-        kwargs = {}
+        kwargs: dict[str, Any] = {}
         for keyword in node.keywords:
             value = self.visit(keyword.value)
             kwargs.update({keyword.arg: value} if keyword.arg else value)

@@ -50,7 +50,8 @@ def _product_shape(a: Any, b: Any, c: Any) -> tuple[int, int, int]:
         kind = matrices.type_of(operand, f"mad's {name}")
         if kind.use != use:
             raise CompileError(
-                f"mad's {name} must have use={use!r}, but is {kind}; pass use={use!r} to jm.load or jm.convert"
+                f"mad's {name} must have use={use!r}, but is {kind}; "
+                f"pass use={use!r} to jm.load or jm.convert"
             )
     (m, k), (depth, n) = a.type.shape, b.type.shape
     if depth != k or c.type.shape != (m, n) or (1 in (m, n, k) and not current().options.trusted):

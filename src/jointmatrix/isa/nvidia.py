@@ -96,7 +96,9 @@ def _wgmma_rows() -> Iterator[Instruction]:
             if c is float32 or n <= 24 or n % 16 == 0:
                 name = f"wgmma.mma_async.sync.aligned.m64n{n}k{k}.{_suffix(c, a, b)}"
                 operands = {"a": _operand(64, k, _run(a), 4), "d": _operand(64, n, 2, 4)}
-                yield Instruction(name, 64, n, k, a, b, c, c, _operands=operands, _chips=(90, 90), _subgroups=4)
+                yield Instruction(
+                    name, 64, n, k, a, b, c, c, _operands=operands, _chips=(90, 90), _subgroups=4
+                )
 
 
 def rows() -> tuple[Instruction, ...]:

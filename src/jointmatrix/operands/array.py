@@ -8,7 +8,16 @@ from typing import Any
 import numpy as np
 
 from jointmatrix.arrays import dlpack
-from jointmatrix.arrays.libraries import DEFAULT_STREAM, LIBRARIES, NUMPY, Library, as_view, device_index
+from jointmatrix.arrays.libraries import (
+    DEFAULT_STREAM,
+    LIBRARIES,
+    NUMPY,
+    Allocator,
+    Library,
+    NumPy,
+    as_view,
+    device_index,
+)
 from jointmatrix.arrays.view import HOST, Geometry, View
 from jointmatrix.backends.nvidia import driver
 from jointmatrix.dtypes import DType
@@ -96,18 +105,22 @@ class _Own(Library):
     def view(self, array: Array) -> View:
         return View(array._address, array._geometry, array._device, True, self, array)
 
-    def empty(self, shape: tuple[int, ...], dtype: DType, like: View) -> tuple[Any, int]:
-        array = _allocate(Geometry.dense(dtype, shape), like.device)
-        return array, array._address
+    def allocator(self, shape: tuple[int, ...], dtype: DType, device: str) -> Allocator:
+        geometry = Geometry.dense(dtype, shape)
+        return lambda: (array := _allocate(geometry, device), array._address)
 
 
 _OWN = LIBRARIES[Array] = _Own()
 
 
-def empty(shape: tuple[int, ...], dtype: DType, like: View) -> tuple[Any, int]:
-    """A new dense array and its address: of `like`'s library if that can make one, else NumPy's or ours."""
-    made = like.library.empty(shape, dtype, like)
-    return made or (NUMPY if like.device == HOST else _OWN).empty(shape, dtype, like)  # type: ignore[union-attr]
+def allocator(shape: tuple[int, ...], dtype: DType, like: View) -> Allocator:
+    """For arrays beside `like`: of its library if that can make them, else NumPy's or ours."""
+    stand_in: NumPy | _Own = NUMPY if like.device == HOST else _OWN
+    return like.library.allocator(shape, dtype, like.device) or stand_in.allocator(shape, dtype, like.device)
+
+
+def scratch(shape: tuple[int, ...], dtype: DType, like: View) -> View:
+    return as_view(allocator(shape, dtype, like)()[0], "scratch")
 
 
 def _on_host(view: View) -> np.ndarray[Any, Any]:

@@ -96,14 +96,14 @@ class Kernel:
         keys = self._freeze(capture, args, kwargs)
         place = place_of(capture.views)
         program = _program(keys, place.target, self._options)
-        if not all([view.writable for view in capture.views]):
+        if not all(view.writable for view in capture.views):
             _refuse_read_only(program, capture.views)
         return None if 0 in grid else _bound(program, place, grid, tuple([x.geometry for x in capture.views]))
 
 
-def prepare(kernel: Kernel, groups: int, *args: Any) -> Launch | None:
+def prepare(kernel: Kernel, grid: int | Grid, *args: Any) -> Launch | None:
     """A launch for an op to keep. It takes the run-time values of `args`, in order."""
-    return kernel._prepare(Capture(), _as_grid(groups), args, {})
+    return kernel._prepare(Capture(), _as_grid(grid), args, {})
 
 
 def _refuse_read_only(program: ir.Program, views: Sequence[View]) -> None:

@@ -64,6 +64,7 @@ def inspect(program: ir.Program) -> Compiled:
 
 _NATIVE = Place(HOST, CPU)
 _HOST_PLACE: ContextVar[Place] = ContextVar("emulated", default=_NATIVE)
+host_place = _HOST_PLACE.get
 
 
 def emulate(target: str, check: bool = False) -> AbstractContextManager[None]:

@@ -64,16 +64,15 @@ def test_each_wmma_combination_compiles_in_each_layout(rng, target):
 
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90", "sm_120"])
-def test_each_mma_row_is_issued_by_its_name(rng, target):
+def test_each_mma_row_is_issued_by_its_name(target):
     rows = [row for row in rows_of(target) if row.name.startswith("mma")]
 
     @jm.kernel
     def all_rows(arrays):
-        for row, four in zip(rows, arrays):
-            multiply(*four, row)
+        for row in rows:
+            multiply(arrays[row.a], arrays[row.b], arrays[row.c], arrays[row.d], row)
 
-    arrays = [(*operands(rng, row), np.empty((1, 1), row.d.numpy)) for row in rows]
-    asm = all_rows.compile(arrays, target=target).asm
+    asm = all_rows.compile({dtype: np.empty((1, 1), dtype.numpy) for dtype in PTX_NAMES}, target=target).asm
     assert [row.name for row in rows if row.name + " " not in asm] == []
     ptxas(asm)
 
@@ -94,6 +93,15 @@ def test_each_row_multiplies_on_the_card(rng, row):
         BACKENDS["gpu"].run(every_layout, 1, *map(arranged, values, layouts), d, row)
         assert_same(d, expected, str(layouts))
         assert_margin_intact(d)
+
+
+def test_too_many_arguments_are_refused():
+    @jm.kernel
+    def first(arrays):
+        arrays[0][0, 0] = 1
+
+    with pytest.raises(jm.CompileError, match="limit on sm_90 is 3,584"):
+        first.compile([np.empty((1, 1))] * 100, target="sm_90")
 
 
 def test_float_operations_are_never_fused():

@@ -76,3 +76,13 @@ def test_mixed_devices_are_refused():
             call()
     with jm.emulate("sm_90"), pytest.raises(ValueError, match="CPU arrays"):
         jm.matmul(a, b)
+
+
+def test_a_repeated_call_is_still_checked():
+    a, b = torch.ones(4, 6), torch.ones(6, 5, requires_grad=True)
+    with torch.no_grad():
+        assert [jm.matmul(a * scale, b)[0, 0] for scale in (1, 2)] == [6, 12]
+    with pytest.raises(TypeError, match="no_grad"):
+        jm.matmul(a, b)
+    with pytest.raises(TypeError, match="clone"):
+        jm.matmul(a._neg_view(), b.detach())

@@ -30,6 +30,7 @@ def ptx_of(monkeypatch, target, dtype, side, b_order="F", **options):
 
     monkeypatch.setattr(plan, "prepare", compile_instead)
     monkeypatch.setattr(api, "_plans", {})
+    monkeypatch.setattr(api, "_repeats", {})
     monkeypatch.setattr(Place, "processors", lambda place: 132)
     a, b = np.empty((side, side), dtype), np.empty((side, side), dtype, order=b_order)
     with jm.emulate(target), pytest.raises(Compiled) as caught:
@@ -72,7 +73,7 @@ def test_the_portable_kernel_assembles_cleanly(monkeypatch, target):
 @pytest.mark.parametrize(
     ("target", "dtype", "instruction"),
     [
-        ("sm_90", np.float64, "mma.sync.aligned.m16n8k8.row.col.f64"),
+        ("sm_90", np.float64, "mma.sync.aligned.m16n8k16.row.col.f64"),
         ("sm_80", np.float64, "mma.sync.aligned.m8n8k4.row.col.f64"),
         ("sm_90", np.float32, "fma.rn.f32"),
         ("sm_75", np.float64, "fma.rn.f64"),

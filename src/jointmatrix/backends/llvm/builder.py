@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 
-_COMPARISONS = {
+_COMPARISONS: dict[str, Callable[[int, int], bool]] = {
     "eq": operator.eq, "ne": operator.ne, "slt": operator.lt, "sle": operator.le,
     "sgt": operator.gt, "sge": operator.ge, "ult": lambda x, y: x % 2**64 < y % 2**64,
 }  # fmt: skip
@@ -141,7 +141,7 @@ class Builder:
 
     def compare(self, predicate: str, x: Index, y: Index) -> Condition:
         if isinstance(x, int) and isinstance(y, int):
-            return bool(_COMPARISONS[predicate](x, y))
+            return _COMPARISONS[predicate](x, y)
         type = x.type if isinstance(x, Val) else self.value(y).type
         text = f"icmp {predicate} {self.value(x, type)}, {self.value(y, type).text}"
         return self.emit(with_element(type, "i1"), text)

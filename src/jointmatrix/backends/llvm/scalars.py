@@ -75,7 +75,9 @@ class Scalars:
                 last = code.const(x.type, dtype.bits - 1)
                 return code.binary("ashr", x, code.intrinsic("umin", more[0], last))
             case "shl" | "shr":
-                shifted = x << more[0] if name == "shl" else x >> more[0]
+                # Unmasked, LLVM would leave the test to PTX's shift, which sees only 32 bits of the count.
+                count = more[0] & dtype.bits - 1
+                shifted = x << count if name == "shl" else x >> count
                 return code.select(code.compare("ult", more[0], dtype.bits), shifted, 0)
         return code.binary(name, x, more[0])
 

@@ -64,7 +64,7 @@ class BoundLaunch:
             if self.fits:
                 return self._launch(self.grid, stream)
             for first in product(*(range(0, size, most) for size, most in zip(self.grid, _MAX_GRID))):
-                self.first[:] = first
+                self.first[:] = [*first]
                 self._launch(
                     [min(size - at, most) for size, at, most in zip(self.grid, first, _MAX_GRID)], stream
                 )

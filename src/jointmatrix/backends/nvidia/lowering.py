@@ -13,15 +13,18 @@ from jointmatrix.backends.simt.shared import CHUNK_BYTES, SHARED_POINTER, Shared
 from jointmatrix.backends.simt.tiles import Corner, Cursor, Path
 from jointmatrix.compiler import ir
 from jointmatrix.dtypes import DType, float16
+from jointmatrix.errors import CompileError
 from jointmatrix.isa import nvidia
 from jointmatrix.isa.instruction import Instruction
 from jointmatrix.isa.layouts import COL, ROW, Layout
 
 ENTRY = "kernel"
 _CONSTRAINTS = {
-    "i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d", "ptr": "l", "ptr addrspace(1)": "l",
+    "i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d",
+    "ptr": "l", "ptr addrspace(1)": "l",
 }  # fmt: skip
 _CACHE_LINE = 128
+_MAX_ARGUMENT_BYTES = 3584  # of the driver's 4,096; the rest is for tensor maps and the first work-group
 
 
 def registers(first: int, count: int) -> str:
@@ -63,6 +66,12 @@ class NvidiaLowering(CopyLowering):
         if self.async_copies:
             self.asm("cp.async.wait_all;")
         words = 3 + sum(1 + 2 * getattr(param.type, "ndim", 0) for param in program.body.params)
+        if 8 * words > _MAX_ARGUMENT_BYTES:
+            raise CompileError(
+                f"the arguments take {8 * words:,} bytes (8 for each, and 16 for each axis of an array), but "
+                f"the limit on {program.target.name} is {_MAX_ARGUMENT_BYTES:,}; stack them into fewer arrays",
+                program.location,
+            )
         params = [f"ptr byval([{words} x i64]) align 8 %block", *(f"i64 %first{axis}" for axis in range(3))]
         attributes = f'convergent nounwind "nvvm.reqntid"="{self.threads}" "nvvm.minctasm"="1"'
         if program.options.cluster > 1:
@@ -183,7 +192,7 @@ class NvidiaLowering(CopyLowering):
         )
 
     def collective_path(self, array: Strided, corner: Corner, matrix: Fragment, store: bool) -> Path | None:
-        """`ldmatrix` and `stmatrix` move up to four blocks of 8 × 16 bytes. Each lane names one of their rows."""
+        """`ldmatrix` and `stmatrix` move up to four blocks of 8 × 16 bytes. Each lane names a row."""
         code, dtype = self.code, array.dtype
         if not isinstance(array, SharedArray) or dtype.bits > 32 or dtype.kind == "bool":
             return None
@@ -263,7 +272,8 @@ class NvidiaLowering(CopyLowering):
         )
         sums = self.words(c)
         total = registers(0, len(sums))
-        text = f"{row.name} {total}, {registers(len(sums), len(x))}, {registers(len(sums) + len(x), len(y))}, {total};"
+        factors = f"{registers(len(sums), len(x))}, {registers(len(sums) + len(x), len(y))}"
+        text = f"{row.name} {total}, {factors}, {total};"
         return self.elements(self.asm(text, *x, *y, tied=sums, memory="none"), c[0].type)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 from jointmatrix.backends.interface import Compiled
@@ -13,6 +14,10 @@ from jointmatrix.compiler import ir
 # The oldest PTX that has the chip and what we use of it. CUDA 12.0's driver (525) reads PTX 8.0.
 _PTX_VERSIONS = {100: 86, 120: 87}
 _MIXED_SIGN_WGMMA = 84
+# ptxas 13 does not wrap the result of these two, so that -32768 becomes +32768 once it is widened or
+# compared. LLVM chooses them wherever it can, so they are replaced in its output.
+_SHORT_SIGN_CHANGE = re.compile(r"\b(neg|abs)\.s16\s+(%\w+), (%\w+);")
+_THROUGH_32_BITS = r"{ .reg .b32 wide; cvt.s32.s16 wide, \3; \1.s32 wide, wide; cvt.u16.u32 \2, wide; }"
 
 
 class Module(NamedTuple):
@@ -31,7 +36,8 @@ def translate(program: ir.Program) -> Module:
             version = _MIXED_SIGN_WGMMA
     else:
         text, tensor_maps = NvidiaLowering(program).module(), []
-    return Module(text, Machine("nvptx64-nvidia-cuda", chip, f"+ptx{version}").assembly(text), tensor_maps)
+    ptx = Machine("nvptx64-nvidia-cuda", chip, f"+ptx{version}").assembly(text)
+    return Module(text, _SHORT_SIGN_CHANGE.sub(_THROUGH_32_BITS, ptx), tensor_maps)
 
 
 def inspect(program: ir.Program) -> Compiled:

@@ -16,7 +16,7 @@ from jointmatrix.isa.layouts import Layout
 
 
 class LaneLowering(Lowering):
-    """A sub-group's operations take effect in program order, so its lanes meet before and after each write."""
+    """A sub-group's operations take effect in program order, so its lanes meet round each write."""
 
     global_pointer = "ptr addrspace(1)"
     thread: Val  # i32, within the work-group

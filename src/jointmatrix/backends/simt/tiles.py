@@ -56,7 +56,7 @@ class TileLowering(MatrixLowering):
 
     def cursor(self, array: Strided, corner: Corner, origin: Corner) -> Cursor:
         """LLVM would compute the place of each element of a global tile ahead of the loops around it,
-        and keep them all in registers. So it is not shown where the tile is, or how far its rows are apart."""
+        and keep them all in registers. So it is not shown the tile's corner and strides."""
         if not isinstance(array, SharedArray):
             strides = tuple(self.opaque(x) if isinstance(x, Val) else x for x in array.strides)
             array, corner = replace(array, strides=strides), [self.opaque(self.code.value(x)) for x in corner]
@@ -135,8 +135,9 @@ class TileLowering(MatrixLowering):
                 else:
                     matrix.set(row, col, self.read_element(array.dtype, address, inside))
 
-        def arm(path: Callable[[], None]) -> Callable[[], list[Val] | None]:
-            return lambda: path() or (None if store or matrix.rolled else self.flatten(matrix))
+        def arm(path: Callable[[], None]) -> list[Val]:
+            path()
+            return [] if store or matrix.rolled else self.flatten(matrix)
 
         condition, fast = self.collective_path(array, corner, matrix, store) or self._vector_path(
             array, corner, matrix, store
@@ -144,7 +145,7 @@ class TileLowering(MatrixLowering):
         if isinstance(condition, bool):
             (fast if condition else checked)()
             return matrix
-        words = code.choose(condition, arm(fast), arm(checked))
+        words = code.choose(condition, lambda: arm(fast), lambda: arm(checked))
         return self.unflatten(matrix, words) if words else matrix
 
     def op_load(self, op: ir.Op, array: Strided, *corner: Val) -> Fragment:

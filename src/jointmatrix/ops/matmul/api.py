@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 
-from jointmatrix.arrays.libraries import as_view
-from jointmatrix.arrays.view import View
+from jointmatrix.arrays.libraries import LIBRARIES, Allocator, Library, as_view
+from jointmatrix.arrays.view import HOST, View
+from jointmatrix.backends.interface import Launch
 from jointmatrix.compiler.capture import Capture, Hook
-from jointmatrix.operands.array import empty
 from jointmatrix.ops import hooks
 from jointmatrix.ops.matmul.plan import Call, Plan, make_plan
 from jointmatrix.ops.matmul.repack import copy_into, repacked, swapped
 from jointmatrix.ops.matmul.shapes import as_matrix, without_repeats
 from jointmatrix.ops.matmul.types import largest_sum
-from jointmatrix.runtime.places import place_of
+from jointmatrix.runtime.places import host_place, place_of
 from jointmatrix.runtime.streams import submit
 
 _KEPT_PLANS = 1024
-_plans: dict[Any, Plan] = {}
+_ONE = 1  # to be told from 1.0, which makes an integer product a float
+_plans: dict[Hashable, Plan] = {}
+# For calls with only a, b and c, keyed by what is cheapest to read from them.
+_repeats: dict[Hashable, tuple[Launch, Allocator, Library, str]] = {}
 
 
 def matmul(
@@ -47,17 +50,44 @@ def matmul(
     """
     if op != "mul":
         raise ValueError(f"op must be 'mul' for operands that are not bits, not {op!r}")
+    key = None
+    if alpha is beta is _ONE and out is on_a is on_b is epilogue is None and not saturate:
+        key, addresses = _identify(a, b, c, precision, out_dtype)
+        if repeat := _repeats.get(key):
+            launch, allocate, library, device = repeat
+            result, addresses[2] = allocate()
+            launch(addresses, 0 if device == HOST else library.stream(device))
+            return result
     x, y = as_view(a, "a"), as_view(b, "b")
     left = x if on_a is None else _hooked(x, 1, on_a, "on_a")
     right = y if on_b is None else _hooked(y, 0, on_b, "on_b")
     addend = None if c is None else as_view(c, "c")
     target = None if out is None else as_view(out, "out")
     factors = _factor(alpha, "alpha", x), _factor(beta, "beta", x)
-    call = tuple.__new__(
-        Call, (left, right, addend, *factors, epilogue, target, out_dtype, precision, bool(saturate))
-    )
-    result = _run(call, x, may_repack=True)
+    call = Call(left, right, addend, *factors, epilogue, target, out_dtype, precision, bool(saturate))
+    result, plan = _run(call, x, may_repack=True)
+    if key and plan.launch:
+        _keep(_repeats, key, (plan.launch, plan.allocate, x.library, x.device))
     return result if out is None else out
+
+
+def _identify(a: Any, b: Any, c: Any, *options: Any) -> tuple[Hashable, list[int]]:
+    """A key if the arrays are of one library; and the launch's values, less the result's address."""
+    library = LIBRARIES.get(type(a))
+    if library is None or LIBRARIES.get(type(b)) is not library:
+        return None, []
+    (a_address, a_key), (b_address, b_key) = library.identify(a), library.identify(b)
+    key = a_key and b_key and (a_key, b_key, library, options, host_place())
+    if c is None:
+        return key, [a_address, b_address, 0]
+    c_address, c_key = library.identify(c) if LIBRARIES.get(type(c)) is library else (0, None)
+    return key and c_key and (key, c_key), [a_address, b_address, 0, c_address]
+
+
+def _keep(table: dict[Any, Any], key: Hashable, value: Any) -> None:
+    if len(table) >= _KEPT_PLANS:
+        table.clear()
+    table[key] = value
 
 
 def _factor(number: Any, name: str, a: View) -> float | None:
@@ -70,12 +100,20 @@ def _factor(number: Any, name: str, a: View) -> float | None:
     return None if number == 1 and a.geometry.dtype.is_float else +number
 
 
-def _run(call: Call, like: View, may_repack: bool) -> Any:
-    """The result, unless it went to `call.out`. A new one is an array of `like`'s library."""
+def _run(call: Call, like: View, may_repack: bool) -> tuple[Any, Plan]:
+    """Gives the result, in `like`'s library, unless it went to `call.out`."""
     a, b, c, alpha, beta, epilogue, out = call[:7]
     views, values = [a, b], []
-    key: tuple[Any, ...] = (a.geometry, b.geometry, a.address & 15, b.address & 15, may_repack, call[7:])
-    if not (c is alpha is beta is epilogue is None):
+    key: tuple[Any, ...] = (
+        a.geometry,
+        b.geometry,
+        a.address & 15,
+        b.address & 15,
+        like.library,
+        may_repack,
+        call[7:],
+    )
+    if c is not None or alpha is not None or beta is not None or epilogue is not None:
         capture = Capture()
         tail = [
             capture.freeze(x, name, True)
@@ -92,32 +130,29 @@ def _run(call: Call, like: View, may_repack: bool) -> Any:
     place = place_of(views if out is None else [*views, out])
     plan = _plans.get((place, key))
     if plan is None:
-        plan = make_plan(call, place, may_repack)
-        if len(_plans) >= _KEPT_PLANS:
-            _plans.clear()
-        _plans[place, key] = plan
+        plan = make_plan(call, like, place, may_repack)
+        _keep(_plans, (place, key), plan)
     if call.saturate:
         _refuse_overflow(call, plan)
 
     if plan.launch is None and any(plan.repack):
         a, b = _k_major(a, 1) if plan.repack[0] else a, _k_major(b, 0) if plan.repack[1] else b
-        return _run(call._replace(a=a, b=b), like, may_repack=False)
+        return _run(call._replace(a=a, b=b), like, may_repack=False)[0], plan
     if out is None:
-        result, address = empty(plan.shape, plan.dtype, like)
+        result, address = plan.allocate()
         if plan.launch:
             submit(plan.launch, [a.address, b.address, address, *values], [like, *views])
-        return like.library.adopt(result, like)
+        return like.library.adopt(result, like), plan
     # Each element of c is read by those who write it, so the very same array may be both.
     others = views if c is None or c[:2] != out[:2] else views[:2] + views[3:]
     if any(out.overlaps(view) for view in others):
-        draft = as_view(empty(plan.shape, plan.dtype, like)[0], "out")
+        draft = as_view(plan.allocate()[0], "out")
         _run(call._replace(out=draft), like, may_repack)
-        copy_into(
-            *(view._replace(geometry=plan.shapes.with_both_axes(view.geometry)) for view in (out, draft))
-        )
+        out, draft = (x._replace(geometry=plan.shapes.with_both_axes(x.geometry)) for x in (out, draft))
+        copy_into(out, draft)
     elif plan.launch:
         submit(plan.launch, [a.address, b.address, out.address, *values], [*views, out])
-    return None
+    return None, plan
 
 
 def _refuse_overflow(call: Call, plan: Plan) -> None:
@@ -127,7 +162,8 @@ def _refuse_overflow(call: Call, plan: Plan) -> None:
         largest += abs(call.beta or 1) * 2**call.c.geometry.dtype.bits
     if largest >= 2**63:
         raise ValueError(
-            "with saturate=True, alpha * (a @ b) + beta * c must fit in int64; use a c of 32 bits, and a smaller alpha and beta"
+            "with saturate=True, alpha * (a @ b) + beta * c must fit in int64; "
+            "use a c of 32 bits, and a smaller alpha and beta"
         )
 
 

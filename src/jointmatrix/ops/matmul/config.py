@@ -8,12 +8,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from jointmatrix.backends.nvidia.hopper.language import WARPGROUP
+from jointmatrix.backends.simt.shared import PANEL_BYTES
 from jointmatrix.compiler.ir import Options
 from jointmatrix.compiler.language import cdiv
 from jointmatrix.dtypes import DType, float64, int64
 from jointmatrix.isa.table import fastest
 from jointmatrix.isa.targets import Target
-from jointmatrix.ops.matmul.hopper import BAND, OUTBOXES, PANEL_BYTES, SLAB, WARPGROUP
+from jointmatrix.ops.matmul.hopper import BAND, OUTBOXES, SLAB
 from jointmatrix.ops.matmul.problem import Problem, Storage
 
 # Below this many multiplications, setting up tensor maps and a pipeline costs more than it gains.
@@ -120,7 +122,7 @@ def portable_config(
     large = roomy and min(problem.m, problem.n) > 64 and tiles(problem, 128, 128) >= processors
     side, part = (128, (64, 32)) if large else (64, (32, 32))
     if on_cores or size == 1:  # bytes that are summed in int64 still go through the int32 instruction
-        part_k = max(32 // size, 8)
+        part_k = max(32 // size, 16 if size == 8 and target.generation == 90 else 8)
         tile_k = min(32 if size == 8 else PANEL_BYTES // size, target.shared_bytes // (6 * side * size))
         tile_k = 1 << tile_k.bit_length() - 1
     else:

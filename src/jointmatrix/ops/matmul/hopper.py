@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from jointmatrix.backends.nvidia.hopper.language import (
-    PANEL_BYTES,
     WARPGROUP,
     cluster_barrier,
     fence_shared,
@@ -19,6 +18,7 @@ from jointmatrix.backends.nvidia.hopper.language import (
     wgmma,
     wgmma_wait,
 )
+from jointmatrix.backends.simt.shared import PANEL_BYTES
 from jointmatrix.compiler.language import (
     Const,
     cdiv,

@@ -1,4 +1,4 @@
-"""Checks a call and prepares its launch. A plan serves every call that differs only in addresses and numbers."""
+"""Checks a call and prepares its launch, for all calls that differ from it only in addresses and numbers."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ from collections.abc import Callable
 from math import prod
 from typing import Any, NamedTuple
 
+from jointmatrix.arrays.libraries import Allocator
 from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.interface import Launch
 from jointmatrix.compiler.capture import Hook, Known
 from jointmatrix.compiler.ir import Options
 from jointmatrix.dtypes import BY_NUMPY, DType, as_dtype, float32
 from jointmatrix.isa.targets import CPU
+from jointmatrix.operands.array import allocator
 from jointmatrix.ops import hooks
 from jointmatrix.ops.matmul import config, cpu
 from jointmatrix.ops.matmul.hopper import hopper_matmul
@@ -44,25 +46,51 @@ class Plan(NamedTuple):
     shapes: Shapes
     shape: tuple[int, ...]
     dtype: DType
+    allocate: Allocator
     # It takes the addresses of a, b and the result, then the values of (c, alpha, beta, epilogue).
     launch: Launch | None = None  # None if the result is empty, or an operand must be repacked first
     repack: tuple[bool, bool] = (False, False)
 
 
-def make_plan(call: Call, place: Place, may_repack: bool) -> Plan:
-    a, b, c = call.a, call.b, call.c
-    shapes = Shapes.of(a.geometry.shape, b.geometry.shape)
-    float_tail = float in (type(call.alpha), type(call.beta)) or (c is not None and c.geometry.dtype.is_float)
-    types = choose_types(
-        a.geometry.dtype, b.geometry.dtype, shapes.k, call.precision, call.saturate, float_tail
+def make_plan(call: Call, like: View, place: Place, may_repack: bool) -> Plan:
+    """A new result is an array of `like`'s library."""
+    shapes = Shapes.of(call.a.geometry.shape, call.b.geometry.shape)
+    a_type, b_type = call.a.geometry.dtype, call.b.geometry.dtype
+    float_tail = float in (type(call.alpha), type(call.beta)) or bool(
+        call.c and call.c.geometry.dtype.is_float
     )
-    dtype, hook_axes = types.result, ()
+    types = choose_types(a_type, b_type, shapes.k, call.precision, call.saturate, float_tail)
+    dtype, coordinates = types.result, 0
     if call.epilogue is not None:
-        count = hooks.coordinate_count(call.epilogue, "epilogue", len(shapes.axes))
-        returns_float = hooks.result_type(call.epilogue, types.epilogue, count).dtype.is_float
-        dtype, hook_axes = float32 if returns_float and not dtype.is_float else dtype, shapes.axes[:count]
-    plan = Plan(shapes, shapes.result, _result_type(call, shapes.result, dtype))
+        coordinates = hooks.coordinate_count(call.epilogue, "epilogue", len(shapes.axes))
+        if (
+            hooks.result_type(call.epilogue, types.epilogue, coordinates).dtype.is_float
+            and not dtype.is_float
+        ):
+            dtype = float32
+    dtype = _result_type(call, shapes.result, dtype)
+    plan = Plan(shapes, shapes.result, dtype, allocator(shapes.result, dtype, like))
+    a, b, c, d = _kernel_arrays(call, plan, merge=not coordinates)
+    if 0 in plan.shape:
+        return plan
 
+    *batch, m, n = d.geometry.shape
+    problem = Problem(prod(batch), m, n, shapes.k, types.a, types.b, types.sum)
+    flags = (
+        Known(bool(c and c.geometry.shape[-2] == 1)),
+        Known(call.saturate),
+        Known(shapes.axes[:coordinates]),
+    )
+    tail = Tail(c, call.alpha, call.beta, call.epilogue and Hook(call.epilogue), types.work, *flags)
+    repack = config.hopper_repacks(problem, place.target, Storage.of(a), Storage.of(b))
+    if repack and any(repack) and may_repack:
+        return plan._replace(repack=repack)
+    return plan._replace(launch=_launch(problem, place, a, b, d, tail, on_hopper=repack == (False, False)))
+
+
+def _kernel_arrays(call: Call, plan: Plan, merge: bool) -> tuple[View, View, View | None, View]:
+    """A, B, C and the result, each as (*batch, rows, columns)."""
+    shapes, (a, b, c) = plan.shapes, call[:3]
     # A new result is dense and aligned, and the launch does not depend on its address otherwise.
     d = call.out or a._replace(address=0, geometry=Geometry.dense(plan.dtype, plan.shape), writable=True)
     arrays = [
@@ -71,38 +99,28 @@ def make_plan(call: Call, place: Place, may_repack: bool) -> Plan:
         shapes.with_both_axes(d.geometry),
         *([shapes.with_both_axes(broadcast(c.geometry, plan.shape, "c"))] if c else []),
     ]
-    if 0 in plan.shape:
-        return plan
-    if not hook_axes:
-        arrays = merge_batches(*arrays)
-    b, a = b._replace(geometry=without_repeats(arrays[0])), a._replace(geometry=without_repeats(arrays[1]))
-    d, c = d._replace(geometry=arrays[2]), c and c._replace(geometry=without_repeats(arrays[3], own_axes=1))
-    *batch, m, n = d.geometry.shape
-    problem = Problem(prod(batch), m, n, shapes.k, types.a, types.b, types.sum)
-    flags = Known(c is not None and c.geometry.shape[-2] == 1), Known(call.saturate), Known(hook_axes)
-    tail = Tail(c, call.alpha, call.beta, call.epilogue and Hook(call.epilogue), types.work, *flags)
-
-    if place.target is CPU:
-        chosen, groups = cpu.configure(problem, place.processors())
-        return plan._replace(
-            launch=prepare(Kernel(cpu.cpu_matmul, Options(trusted=True)), groups, a, b, d, tail, chosen)
-        )
-    storage = Storage.of(a), Storage.of(b)
-    repack = config.hopper_repacks(problem, place.target, *storage)
-    if repack and any(repack) and may_repack:
-        return plan._replace(repack=repack)
-    if repack == (False, False):
-        hopper, groups = config.hopper_config(
-            problem, place.target, place.processors(), *storage, Storage.of(d), plan.dtype
-        )
-        a, b = a if hopper.a_k_major else swapped(a), swapped(b) if hopper.b_k_major else b
-        return plan._replace(
-            launch=prepare(Kernel(hopper_matmul, hopper.options), groups, a, b, d, tail, hopper)
-        )
-    portable, groups = config.portable_config(problem, place.target, place.processors(), *storage)
-    return plan._replace(
-        launch=prepare(Kernel(portable_matmul, portable.options), groups, a, b, d, tail, portable)
+    arrays = merge_batches(*arrays) if merge else arrays
+    return (
+        a._replace(geometry=without_repeats(arrays[1])),
+        b._replace(geometry=without_repeats(arrays[0])),
+        c and c._replace(geometry=without_repeats(arrays[3], own_axes=1)),
+        d._replace(geometry=arrays[2]),
     )
+
+
+def _launch(
+    problem: Problem, place: Place, a: View, b: View, d: View, tail: Tail, on_hopper: bool
+) -> Launch | None:
+    if place.target is CPU:
+        blocks, grid = cpu.configure(problem, place.processors(), place.check)
+        return prepare(Kernel(cpu.cpu_matmul, Options(trusted=True)), grid, a, b, d, tail, blocks)
+    facts = problem, place.target, place.processors(), Storage.of(a), Storage.of(b)
+    if on_hopper:
+        hopper, groups = config.hopper_config(*facts, Storage.of(d), d.geometry.dtype)
+        a, b = a if hopper.a_k_major else swapped(a), swapped(b) if hopper.b_k_major else b
+        return prepare(Kernel(hopper_matmul, hopper.options), groups, a, b, d, tail, hopper)
+    portable, groups = config.portable_config(*facts)
+    return prepare(Kernel(portable_matmul, portable.options), groups, a, b, d, tail, portable)
 
 
 def _result_type(call: Call, shape: tuple[int, ...], default: DType) -> DType:

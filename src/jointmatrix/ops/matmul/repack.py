@@ -6,12 +6,11 @@ from collections.abc import Callable
 from math import prod
 from typing import Any
 
-from jointmatrix.arrays.libraries import as_view
 from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.compiler.capture import Hook
 from jointmatrix.compiler.ir import Options
 from jointmatrix.compiler.language import Const, barrier, cdiv, copy, group_id, load, shared, store
-from jointmatrix.operands.array import empty
+from jointmatrix.operands.array import scratch
 from jointmatrix.ops.hooks import apply_hook
 from jointmatrix.ops.matmul.problem import Storage
 from jointmatrix.ops.matmul.tiles import place
@@ -56,7 +55,7 @@ def repacked(source: View, hook: Callable[..., Any] | None = None, axes: tuple[i
     """A copy whose rows are contiguous, and padded to start on 16 bytes."""
     dtype, shape, _ = source.geometry
     padded = (*shape[:-1], shape[-1] + -shape[-1] % (16 // dtype.itemsize))
-    target = as_view(empty(padded, dtype, source)[0], "the copy")
+    target = scratch(padded, dtype, source)
     target = target._replace(geometry=Geometry.dense(dtype, padded)._replace(shape=shape))
     copy_into(target, source, hook, axes)
     return target

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from jointmatrix.backends.simt.shared import PANEL_BYTES
 from jointmatrix.compiler import ir, scalars
 from jointmatrix.compiler.tracing import current, emit, emit_effect, intrinsic
 from jointmatrix.dtypes import boolean
@@ -15,7 +16,6 @@ from jointmatrix.errors import CompileError
 from jointmatrix.isa.table import instructions
 
 WARPGROUP = 4  # sub-groups, starting at a multiple of four
-PANEL_BYTES = 128
 
 
 def _emit(name: str, *operands: Any, writes: ir.Value | None = None, **attrs: Any) -> None:

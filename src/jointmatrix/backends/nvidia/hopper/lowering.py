@@ -95,7 +95,8 @@ class HopperLowering(NvidiaLowering):
         )
 
     def op_mbarrier_wait(self, op: ir.Op, barriers: SharedArray, index: Val, parity: Val) -> None:
-        text = "{ .reg .pred p; WAIT${:uid}: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra WAIT${:uid}; }"
+        attempt = "mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1;"
+        text = "{ .reg .pred p; WAIT${:uid}: " + attempt + " @!p bra WAIT${:uid}; }"
         self.asm(text, barriers.word([index]), self.code.cast("trunc", parity, "i32"))
 
     # Copies
@@ -124,7 +125,8 @@ class HopperLowering(NvidiaLowering):
         self.sync_lanes()
 
     def op_tma_store(self, op: ir.Op, array: Strided, tile: SharedArray, *corner: Val) -> None:
-        text = f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta.bulk_group [$0, {registers(2, len(corner))}], [$1];"
+        text = f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta.bulk_group "
+        text += f"[$0, {registers(2, len(corner))}], [$1];"
         for box in self._boxes(tile, corner):
             self.asm(_elected(text), self._map_address(self._tensor_map(op)), *box)
         self.asm("cp.async.bulk.commit_group;")
@@ -151,9 +153,10 @@ class HopperLowering(NvidiaLowering):
         if row.a.bits == 16:
             flags += f", {int(a.contiguous_axis == ROW)}, {int(b.contiguous_axis == COL)}"
         pairs = [*zip(self._descriptors(a, COL, row.k), self._descriptors(b, ROW, row.k))]
-        first = len(sums)
+        n = len(sums)  # operand n says whether to accumulate, and the descriptors follow it
+        start = f"{row.name} {registers(0, n)}"
         products = (
-            f"{row.name} {registers(0, first)}, ${first + 1 + 2 * i}, ${first + 2 + 2 * i}, {1 if i else f'${first}'}{flags};"
+            f"{start}, ${n + 1 + 2 * i}, ${n + 2 + 2 * i}, {1 if i else f'${n}'}{flags};"
             for i in range(len(pairs))
         )
         text = f"wgmma.fence.sync.aligned; {' '.join(products)} wgmma.commit_group.sync.aligned;"
