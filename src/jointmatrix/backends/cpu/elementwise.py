@@ -45,7 +45,7 @@ def window_steps(op: ir.Op) -> list[Step] | None:
 
 
 def apply(lowering: Lowering, code: VectorBuilder, formula: Formula, outs: Sequence[Tile]) -> None:
-    """The formula's leaves are tiles. An output may share its place with one of its shape and element size."""
+    """The formula's leaves are tiles. An output may overwrite one of its shape and element size."""
     op, (rows, cols) = formula.op, formula.extent
     width = vector_width(code, op.attrs["shape"][1]) if can_vectorise(op.regions[0]) else 1
 

@@ -28,8 +28,9 @@ _library_numbers = count()
 
 @cache
 def _linker() -> Any:
-    """ORC reports a missing symbol as an exception, where MCJIT would end the process."""
-    return binding().create_lljit_compiler(suppress_errors=True)
+    """ORC reports a missing symbol as an exception, where MCJIT would end the process. JITLink keeps code
+    and constants in one mapping, so that 32-bit offsets always reach from one to the other."""
+    return binding().create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
 class CpuExecutable:

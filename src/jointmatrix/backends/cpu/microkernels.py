@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from jointmatrix.backends.cpu.isa import InstructionSet
 from jointmatrix.backends.cpu.vectors import VectorBuilder, length
@@ -19,6 +20,8 @@ class Microkernel:
     b_types: tuple[DType, ...]
     a_toggle: int = 0  # bits that are inverted in A; the product of B with those bits is taken off again
 
+    unroll: ClassVar[int] = 4  # steps in one turn of the loop
+
     @property
     def group(self) -> int:
         """How many values of k a word holds."""
@@ -32,6 +35,8 @@ class Microkernel:
 @dataclass(frozen=True)
 class PairDot(Microkernel):
     """Bytes widened to int16, since x86's product of bytes (pmaddubsw) saturates."""
+
+    unroll = 1  # given several steps, LLVM regroups the additions and runs out of registers
 
     def step(self, code: VectorBuilder, a: Val, b: Val, total: Val) -> Val:
         pairs = (code.cast("bitcast", x, vector(2 * length(x), "i16")) for x in (a, b))

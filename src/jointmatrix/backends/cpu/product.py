@@ -20,8 +20,6 @@ from jointmatrix.backends.llvm.scalars import llvm_type
 from jointmatrix.compiler import ir
 from jointmatrix.dtypes import DType
 
-UNROLL = '!"llvm.loop.unroll.count", i32 4'
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -67,6 +65,8 @@ def multiply(code: VectorBuilder, plan: Plan, a: Window, b: Window, c: Tile, pac
 
     # Past the end of both arrays every product is +0, which at most turns a sum of -0 into +0.
     depth = code.clamp(a.inside()[3], b.inside()[1], plan.depth)
+    if plan.c_type is not kernel.sum_type:
+        depth = code.least(round_up(depth, ir.HALF_STEP), plan.depth)
     short = code.value(code.compare("slt", depth, plan.depth), "i1")
     padded = round_up(depth, kernel.group)
 
@@ -141,7 +141,7 @@ def _multiply_registers(
             total.write(convert(x, (c_type, sum_type)))
 
     def add_products(start: Index, stop: Index) -> None:
-        with code.loop(start, stop, hint=UNROLL) as k:
+        with code.loop(start, stop, hint=f'!"llvm.loop.unroll.count", i32 {kernel.unroll}') as k:
             ys = _load_row(code, sum_type, lanes, code.offset(b, k * plan.b_layout.pitch))
             column = code.offset(a, k * sum_type.itemsize)
             for i, row in enumerate(sums):
@@ -154,10 +154,8 @@ def _multiply_registers(
     else:
         with code.range(0, steps, ir.HALF_STEP) as start:
             add_products(start, code.least(start + ir.HALF_STEP, steps))
-            # The last step is rounded below, after the products that were skipped.
-            with code.when(code.compare("sle", start + ir.HALF_STEP, steps)):
-                for total in (total for row in sums for total in row):
-                    total.write(convert(total.read(), (sum_type, c_type, sum_type)))
+            for total in (total for row in sums for total in row):
+                total.write(convert(total.read(), (sum_type, c_type, sum_type)))
 
     excess = _load_row(code, sum_type, lanes, code.offset(b, plan.excess_offset)) if kernel.a_toggle else []
     for row, address in zip(sums, c_rows):

@@ -14,6 +14,7 @@ import numpy as np
 
 from jointmatrix.backends.cpu.isa import CACHE_LINE
 
+WAKE_US = 50  # what ends sooner than this had no help from other threads
 BRIEF_US = 150  # less work than this does not pay for waking a thread
 SIGNAL_US = 20_000  # how often the calling thread returns to Python, which then sees Ctrl-C
 FOREVER_US = 1 << 48
@@ -51,19 +52,19 @@ class Job:
     def __init__(self, entry: Entry, scratch_bytes: int, groups: int, max_threads: int) -> None:
         self.entry, self.scratch_bytes, self.groups = entry, scratch_bytes, groups
         self.max_threads = min(groups, max_threads)
-        self.brief = groups == 1  # as the last run was
+        self.brief = False  # whether the last run was
 
     def run(self, block: bytes) -> None:
         claimed = ctypes.c_uint64()
         if self.groups == 1:
             self.work(block, claimed, FOREVER_US)
             return
-        started = perf_counter()
         if self.brief:
+            started = perf_counter()
             self.work(block, claimed, BRIEF_US)
+            self.brief = claimed.value >= self.groups and perf_counter() - started < BRIEF_US * 1e-6
         if claimed.value < self.groups:
             self.share(block, claimed)
-        self.brief = perf_counter() - started < BRIEF_US * 1e-6
 
     def work(self, block: bytes, claimed: ctypes.c_uint64, microseconds: int) -> None:
         self.entry(block, _scratch.reserve(self.scratch_bytes), claimed, microseconds)
@@ -78,8 +79,10 @@ class Job:
         try:
             for queue, lock in zip(_pool.queues, passes):
                 queue.put((lock, self, block, claimed))
+            started = perf_counter()
             while claimed.value < self.groups:
                 self.work(block, claimed, SIGNAL_US)
+            self.brief = perf_counter() - started < WAKE_US * 1e-6
         finally:
             interruption = None
             while True:
@@ -98,7 +101,7 @@ _Task = tuple["threading.RLock", Job, bytes, ctypes.c_uint64]
 
 
 class _Pool:
-    """Each worker has its own queue, so a launch on few threads always uses the same few, and their memory."""
+    """Each worker has its own queue, so launches on few threads use the same few, and their memory."""
 
     def __init__(self) -> None:
         self.queues: list[SimpleQueue[_Task]] = []

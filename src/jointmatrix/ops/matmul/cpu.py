@@ -10,10 +10,12 @@ from jointmatrix.backends.interface import Grid
 from jointmatrix.compiler.language import Const, cdiv, fill, group_count, group_id, load, mad, store
 from jointmatrix.dtypes import DType, int32, int64
 from jointmatrix.ops.matmul.problem import Problem
-from jointmatrix.ops.matmul.tiles import batch_index, finish, place
+from jointmatrix.ops.matmul.tiles import Tail, batch_index, finish, place
 
-SIDES = (1024, 512, 256)  # the room for a tile; the largest that lets all threads fit in the workspace
+SIDES = (1024, 512, 256, 128)  # the room for a tile: the largest that fits all threads in the workspace
 CHECKED_SIDE = 64
+NARROW = 8  # so few columns would leave most of each vector empty
+PACKED_ROW_BYTES, PACKED_B_BYTES = 2112, 544 << 10  # the most that `mad` needs for a row of A, and for B
 ROW_UNIT, COLUMN_UNIT = 4, 32  # a tile is a whole number of register blocks
 
 # The costs that tiles are sized by, each as the number of multiply-adds that take as long.
@@ -25,6 +27,7 @@ STRAGGLE = 0.1  # the part of a tile by which the last thread ends late
 class CpuConfig(NamedTuple):
     tile: tuple[int, int, int]  # the most rows and columns, and the step along K
     fitted: bool  # the grid decides the size of a tile at run time
+    transposed: bool  # it sums the transpose, so that vectors run down the columns
     a_type: DType
     b_type: DType
     sum_type: DType
@@ -46,22 +49,27 @@ def cpu_matmul(a: Any, b: Any, d: Any, tail: Any, config: Const) -> None:
     a, b = a[batch_index(a, batch)], b[batch_index(b, batch)]
 
     def zeros(dtype: DType) -> Any:
-        if config.fitted:
-            return fill_part(0, (tile_m, tile_n), dtype, (min(rows, m - row), min(cols, n - col)))
-        return fill(0, (tile_m, tile_n), dtype)
+        shape, extent = (tile_m, tile_n), (min(rows, m - row), min(cols, n - col))
+        if config.transposed:
+            return fill_part(0, shape[::-1], dtype, extent[::-1])
+        return fill_part(0, shape, dtype, extent) if config.fitted else fill(0, shape, dtype)
 
     sums = zeros(config.sum_type)
     for k in range(0, a.shape[1], tile_k):
         x = load(a, (row, k), (tile_m, tile_k), "a", config.a_type)
         y = load(b, (k, col), (tile_k, tile_n), "b", config.b_type)
+        if config.transposed:
+            x, y = y.T, x.T
         if config.sum_type is int64 and config.a_type.bits == config.b_type.bits == 8:
             sums += mad(x, y, zeros(int32))  # one step's sum is exact in int32
         else:
             sums = mad(x, y, sums)
-    store(d[batch], (row, col), finish(sums, d, batch, row, col, tail))
+    store(d[batch], (row, col), finish(sums.T if config.transposed else sums, d, batch, row, col, tail))
 
 
-def configure(problem: Problem, threads: int, checked: bool = False) -> tuple[CpuConfig, Grid]:
+def configure(
+    problem: Problem, threads: int, tail: Tail, result_type: DType, checked: bool
+) -> tuple[CpuConfig, Grid]:
     """Nothing here changes the result: each sum runs through K in ascending order.
 
     The checker has no `fill_part`, so `checked` asks for small tiles of a fixed size.
@@ -69,12 +77,28 @@ def configure(problem: Problem, threads: int, checked: bool = False) -> tuple[Cp
     types = problem.a_type, problem.b_type, problem.sum_type
     if checked:
         grid = cdiv(problem.m, CHECKED_SIDE), cdiv(problem.n, CHECKED_SIDE), problem.batches
-        return CpuConfig((CHECKED_SIDE,) * 3, False, *types), grid
-    # Beside the sums there may be a tile of `c` and one of results, and the packed operands.
-    size = problem.sum_type.itemsize
-    side = next((x for x in SIDES if threads * (3 * x * x * size + 2048 * x) <= WORKSPACE_BYTES), SIDES[-1])
+        return CpuConfig((CHECKED_SIDE,) * 3, False, False, *types), grid
+    side = _side(problem, threads, tail, result_type)
     depth = 1024 if problem.a_type.bits == problem.b_type.bits == 8 else 256
-    return CpuConfig((side, side, depth), True, *types), (*_split(problem, side, threads), problem.batches)
+    narrow = problem.n <= NARROW and problem.m >= COLUMN_UNIT
+    tile = (min(side, 512), COLUMN_UNIT, depth) if narrow else (side, side, depth)
+    return CpuConfig(tile, True, narrow, *types), (*_split(problem, tile[0], threads), problem.batches)
+
+
+def _side(problem: Problem, threads: int, tail: Tail, result_type: DType) -> int:
+    """A thread holds the sums, perhaps a tile of `c`, and the results unless they overwrite one of those."""
+    sizes = [problem.sum_type.itemsize]
+    if problem.sum_type is int64:
+        sizes.append(int32.itemsize)
+    if tail.c is not None and tail.c.geometry.shape[-2] > 1:
+        sizes.append(tail.work_type.itemsize)
+    if result_type.itemsize not in sizes:
+        sizes.append(result_type.itemsize)
+
+    def scratch_bytes(side: int) -> int:
+        return side * ((side + COLUMN_UNIT) * sum(sizes) + PACKED_ROW_BYTES) + PACKED_B_BYTES
+
+    return next((side for side in SIDES if threads * scratch_bytes(side) <= WORKSPACE_BYTES), SIDES[-1])
 
 
 def _split(problem: Problem, side: int, threads: int) -> tuple[int, int]:
@@ -87,7 +111,8 @@ def _split(problem: Problem, side: int, threads: int) -> tuple[int, int]:
         return sorted({cdiv(size, tile_side(size, parts, unit)) for parts in range(fewest, most + 1)})
 
     def cost(split: tuple[int, int]) -> float:
-        rows, cols = tile_side(m, split[0], ROW_UNIT), tile_side(n, split[1], COLUMN_UNIT)
+        rows: int = tile_side(m, split[0], ROW_UNIT)
+        cols: int = tile_side(n, split[1], COLUMN_UNIT)
         tiles, each = batches * split[0] * split[1], (rows * cols + PACK_COST * (rows + cols)) * max(k, 1)
         if tiles == 1 or threads == 1:
             return tiles * each

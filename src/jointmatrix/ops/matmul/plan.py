@@ -112,7 +112,7 @@ def _launch(
     problem: Problem, place: Place, a: View, b: View, d: View, tail: Tail, on_hopper: bool
 ) -> Launch | None:
     if place.target is CPU:
-        blocks, grid = cpu.configure(problem, place.processors(), place.check)
+        blocks, grid = cpu.configure(problem, place.processors(), tail, d.geometry.dtype, place.check)
         return prepare(Kernel(cpu.cpu_matmul, Options(trusted=True)), grid, a, b, d, tail, blocks)
     facts = problem, place.target, place.processors(), Storage.of(a), Storage.of(b)
     if on_hopper:

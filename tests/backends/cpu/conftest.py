@@ -1,0 +1,70 @@
+"""Runs the code of every instruction set on this processor."""
+
+import re
+from dataclasses import dataclass, fields
+
+import pytest
+
+from jointmatrix.backends.cpu import isa
+from jointmatrix.backends.llvm.codegen import Machine
+from jointmatrix.ops.matmul import api
+from jointmatrix.runtime import kernel
+
+
+def dot_in_plain_ir(lanes, operands):
+    """pmaddwd and vpdpbusd as Intel's manual defines them: each lane sums the products of its parts."""
+    total = f"<{lanes} x i32>"
+    adds = operands[0] == total
+    narrow = operands[-1]
+    count = int(narrow[1:].split()[0])
+    wide, group = f"<{count} x i32>", count // lanes
+    lines = [
+        f"%x = {'zext' if adds else 'sext'} {narrow} %a to {wide}",
+        f"%y = sext {narrow} %b to {wide}",
+        f"%products = mul {wide} %x, %y",
+        f"%sum0 = add {total} {'%c' if adds else 'zeroinitializer'}, zeroinitializer",
+    ]
+    for i in range(group):
+        order = ", ".join(f"i32 {group * lane + i}" for lane in range(lanes))
+        lines.append(f"%part{i} = shufflevector {wide} %products, {wide} poison, {total} <{order}>")
+        lines.append(f"%sum{i + 1} = add {total} %sum{i}, %part{i}")
+    params = f"{total} %c, " * adds + f"{narrow} %a, {narrow} %b"
+    return f"({params}) noinline {{\n" + "\n".join(lines) + f"\nret {total} %sum{group}\n}}"
+
+
+class StandIn(Machine):
+    def object(self, text):
+        def define(match):
+            type, lanes, name, operands = match.groups()
+            return f"define internal {type} @{name}" + dot_in_plain_ir(int(lanes), operands.split(", "))
+
+        text = text.replace("@llvm.x86.", "@plain.")
+        return super().object(re.sub(r"declare (<(\d+) x i32>) @(plain\.[\w.]+)\((.*)\)", define, text))
+
+
+@dataclass(frozen=True)
+class Modelled(isa.InstructionSet):
+    """A set's vector widths, blocks and layouts, compiled for this processor."""
+
+    def machine(self):
+        native = next(x for x in isa.BY_NAME.values() if not isa.missing(x)).machine()
+        return StandIn(*(getattr(native, field.name) for field in fields(native)))
+
+
+def forget_code():
+    kernel._executable.cache_clear()
+    kernel._bound.cache_clear()
+    api._plans.clear()
+
+
+@pytest.fixture(params=isa.BY_NAME)
+def instruction_set(request, monkeypatch):
+    """Kernels run as each set: natively if this processor has it, and as a model if not."""
+    chosen = isa.BY_NAME[request.param]
+    if isa.missing(chosen):
+        chosen = Modelled(*(getattr(chosen, field.name) for field in fields(chosen)))
+        monkeypatch.setattr(isa, "require", lambda _: None)
+    monkeypatch.setattr(isa, "selected", lambda: chosen)
+    forget_code()
+    yield chosen
+    forget_code()

@@ -1,0 +1,130 @@
+"""Each instruction set gives the checker's bits, and uses its own instructions to do so."""
+
+import itertools
+import re
+
+import numpy as np
+import pytest
+from support import arranged, assert_margin_intact, assert_same, poisoned, random_bits
+
+import jointmatrix as jm
+from jointmatrix.backends.cpu import isa
+
+LAYOUT_PAIRS = [("row-major", "column-major"), ("column-major", "misaligned"), ("strided", "strided")]
+SIZES_AND_CORNERS = [((56, 72, 88), (0, 0)), ((53, 67, 75), (-3, -5)), ((41, 70, 71), (2, 33))]
+
+
+@jm.kernel
+def products(operands, top, start):
+    for a, b, c, d in operands:
+        x = jm.load(a, (top, start), (56, 88), use="a")
+        y = jm.load(b, (start, top), (88, 72), use="b")
+        jm.store(d, (top, top), jm.mad(x, y, jm.load(c, (top, top), (56, 72))))
+
+
+def random(rng, shape, dtype):
+    if np.dtype(dtype).kind in "iu":
+        return random_bits(rng, shape, dtype)
+    return rng.standard_normal(shape).astype(dtype)
+
+
+@pytest.mark.parametrize(
+    "types",
+    [["fff", "ddd", "eee"], ["bbi", "BBi", "bBi", "Bbi", "hiq"]],
+    ids=["floats", "integers"],
+)
+def test_mad_gives_the_ascending_chain(instruction_set, types, rng):
+    for (first, second), ((m, n, k), corner) in itertools.product(LAYOUT_PAIRS, SIZES_AND_CORNERS):
+        inputs = [
+            (
+                arranged(random(rng, (m, k), a), first),
+                arranged(random(rng, (k, n), b), second),
+                random(rng, (m, n), c),
+            )
+            for a, b, c in types
+        ]
+        actual, expected = ([(*x, poisoned((m, n), x[2].dtype, second)) for x in inputs] for _ in range(2))
+        products[1](actual, *corner)
+        with jm.emulate("cpu", check=True):
+            products[1](expected, *corner)
+        for name, (*_, ours), (*_, theirs) in zip(types, actual, expected):
+            assert_same(ours, theirs, f"{name}, {first} by {second} at {corner}")
+            assert_margin_intact(ours)
+
+
+def test_matmul_spans_blocks_of_b_and_steps_of_k(instruction_set, rng):
+    a, b = random_bits(rng, (29, 1030), np.int8), random_bits(rng, (1030, 601), np.int8)
+    bias = random_bits(rng, 601, np.int16)
+    expected = a.astype(float) @ b.astype(float) + bias
+    for layout in "row-major", "column-major":
+        actual = jm.matmul(a, arranged(b, layout), epilogue=lambda x, row, col: x + bias[col])
+        assert_same(actual, expected)
+
+
+def test_products_that_are_skipped_still_clear_a_negative_zero():
+    @jm.kernel
+    def product(a, b, d):
+        x, y = jm.load(a, (0, 0), (8, 16), use="a"), jm.load(b, (0, 0), (16, 8), use="b")
+        jm.store(d, (0, 0), jm.mad(x, y, jm.fill(-0.0, (8, 8), jm.float32)))
+
+    for k, expected in (16, -0.0), (15, 0.0), (0, 0.0):
+        d = poisoned((8, 8), np.float32)
+        product[1](np.full((8, k), -0.0, np.float32), np.ones((k, 8), np.float32), d)
+        assert_same(d, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "floats", "integers"),
+    [
+        ("avx2", r"vfmadd231ps.*ymm", r"vpmaddwd.*ymm"),
+        ("avxvnni", r"vfmadd231ps.*ymm", r"vpdpbusd.*ymm"),
+        ("avx512", r"vfmadd231ps.*zmm", r"vpmaddwd.*zmm"),
+        ("avx512vnni", r"vfmadd231ps.*zmm", r"vpdpbusd.*zmm"),
+        ("neon", r"fmla.*4s", r"\bmla.*4s"),
+    ],
+)
+def test_assembly_has_the_vector_instructions(monkeypatch, name, floats, integers):
+    @jm.kernel(subgroups=2)
+    def mixed(x, y, out):
+        totals = []
+        for array, dtype in (x, jm.float32), (y, jm.int32):
+            a, b = jm.load(array, (0, 0), (24, 32), use="a"), jm.load(array, (0, 0), (32, 32), use="b")
+            totals.append(jm.mad(a, b, jm.fill(0, (24, 32), dtype)))
+        jm.barrier()
+        jm.store(out, (0, 0), jm.convert(jm.erf(totals[0]) + totals[1], jm.bfloat16))
+
+    monkeypatch.setenv("JOINTMATRIX_CPU", name)
+    asm = mixed.compile(*(np.zeros((8, 8), dtype) for dtype in "ebe"), target="cpu").asm
+    assert re.search(floats, asm) and re.search(integers, asm)
+    called = set(re.findall(r"^\s+(?:callq|bl)\s+_?([a-z_]\w*)", asm, re.MULTILINE))
+    assert called <= {"read", "write", "multiply_block", "subgroup", "memset", "memcpy", "memmove"}
+
+
+def test_code_does_not_grow_with_the_matrices():
+    @jm.kernel
+    def product(x, side: jm.Const):
+        a, b = jm.load(x, (0, 0), (side, side), use="a"), jm.load(x, (0, 0), (side, side), use="b")
+        c = jm.mad(a, b, jm.fill(0, (side, side), jm.float32))
+        jm.store(x, (0, 0), c - jm.reduce(c, "max", 1))
+
+    small, large = (
+        len(product.compile(np.zeros((8, 8), "f"), side, target="cpu").llvm) for side in (32, 256)
+    )
+    assert large < 1.2 * small
+
+
+def test_a_processor_without_the_features_is_refused(monkeypatch):
+    @jm.kernel
+    def unheard_of(x):
+        x[0] = 24601
+
+    monkeypatch.delenv("JOINTMATRIX_CPU", raising=False)
+    monkeypatch.setattr(isa, "host", lambda: ("x86_64", frozenset(isa.AVX2.needs) - {"fma", "f16c"}))
+    with pytest.raises(jm.DeviceError, match="lacks fma, f16c"):
+        unheard_of[1](np.zeros(1))
+    monkeypatch.setenv("JOINTMATRIX_CPU", "neon")
+    with pytest.raises(jm.DeviceError, match="lacks the aarch64 architecture"):
+        unheard_of[1](np.zeros(1))
+    monkeypatch.setenv("JOINTMATRIX_CPU", "sse2")
+    with pytest.raises(ValueError, match=r"'sse2'.*avx2"):
+        unheard_of[1](np.zeros(1))

@@ -1,0 +1,72 @@
+"""The CPU product's tiles cover the result, fit the workspace, and never change a bit."""
+
+import numpy as np
+import pytest
+from support import arranged, assert_margin_intact, assert_same, poisoned
+
+import jointmatrix as jm
+from jointmatrix.backends.cpu import entry, isa
+from jointmatrix.backends.cpu.executable import WORKSPACE_BYTES
+from jointmatrix.ops.matmul import api, cpu
+from jointmatrix.ops.matmul.problem import Problem
+from jointmatrix.ops.matmul.tiles import Tail
+from jointmatrix.runtime import places
+
+NO_TAIL = Tail(None, None, None, None, jm.float32, False, False, ())
+
+
+@pytest.fixture
+def use_threads(monkeypatch):
+    def use(count):
+        monkeypatch.setenv("JOINTMATRIX_THREADS", str(count))
+        api._plans.clear()
+
+    yield use
+    api._plans.clear()
+
+
+def test_the_grid_is_the_one_that_the_kernel_derives(rng):
+    for _ in range(300):
+        batches, m, n, k = (int(2 ** rng.uniform(0, bits)) for bits in (4, 15, 15, 13))
+        threads = int(rng.choice([1, 2, 3, 16, 200]))
+        problem = Problem(batches, m, n, k, jm.float32, jm.float32, jm.float32)
+        config, grid = cpu.configure(problem, threads, NO_TAIL, jm.float32, checked=False)
+        assert grid[2] == batches
+        for size, parts, unit, room in zip((m, n), grid, (cpu.ROW_UNIT, cpu.COLUMN_UNIT), config.tile):
+            side = cpu.tile_side(size, parts, unit)
+            assert side <= room and jm.cdiv(size, side) == parts
+
+
+@pytest.mark.parametrize("shape", [(301, 263, 270), (1, 1100, 300), (1100, 3, 300)])
+def test_threads_and_strides_change_no_bit(use_threads, rng, shape):
+    m, n, k = shape
+    a, b, c = (rng.standard_normal(size, np.float32) for size in [(m, k), (k, n), (m, n)])
+    with jm.emulate("cpu", check=True):
+        expected = jm.matmul(a[:70], b[:, :70], c[:70, :70], beta=0.5)
+    results = []
+    for threads, layout in (1, "row-major"), (2, "column-major"), (3, "strided"):
+        use_threads(threads)
+        results.append(poisoned((m, n), np.float32, layout))
+        jm.matmul(arranged(a, layout), arranged(b, layout), c, beta=0.5, out=results[-1])
+        assert_margin_intact(results[-1])
+        assert_same(results[-1], results[0])
+    assert_same(results[0][:70, :70], expected)
+    np.testing.assert_allclose(results[0], a @ b + 0.5 * c, atol=1e-3)
+
+
+@pytest.mark.parametrize("threads", [1, 4, 16, 48])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.int8])
+def test_every_thread_fits_in_the_workspace(monkeypatch, use_threads, dtype, threads):
+    class Measured(Exception):
+        pass
+
+    def measure(place, program):
+        raise Measured(max(entry.build(program, x).scratch_bytes for x in (isa.AVX2, isa.AVX512_VNNI)))
+
+    use_threads(threads)
+    monkeypatch.setattr(places.Place, "load", measure)
+    x = np.zeros((100, 100), dtype)
+    for c in None, x:
+        with pytest.raises(Measured) as measured:
+            jm.matmul(x, x, c, epilogue=lambda value: value + value)
+        assert threads * measured.value.args[0] <= WORKSPACE_BYTES
