@@ -113,9 +113,11 @@ def _split(problem: Problem, side: int, threads: int) -> tuple[int, int]:
     def cost(split: tuple[int, int]) -> float:
         rows: int = tile_side(m, split[0], ROW_UNIT)
         cols: int = tile_side(n, split[1], COLUMN_UNIT)
-        tiles, each = batches * split[0] * split[1], (rows * cols + PACK_COST * (rows + cols)) * max(k, 1)
+        tiles = batches * split[0] * split[1]
+        each = (rows * cols + PACK_COST * (rows + cols)) * max(k, 1)
         if tiles == 1 or threads == 1:
             return tiles * each
-        return (cdiv(tiles, threads) + STRAGGLE) * each + WAKE_COST
+        rounds: int = cdiv(tiles, threads)
+        return (rounds + STRAGGLE) * each + WAKE_COST
 
     return min(((x, y) for x in counts(m, ROW_UNIT) for y in counts(n, COLUMN_UNIT)), key=cost)
