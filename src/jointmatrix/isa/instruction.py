@@ -33,6 +33,7 @@ class Instruction:
     _chips: tuple[int, int | None] = field(default=(0, None), repr=False)  # first and last generation
     _subgroups: int = field(default=1, repr=False)  # how many issue it together
     _part_k: int | None = field(default=None, repr=False)  # set if it is made of rows with at most this K
+    _time: int = field(default=1, repr=False)  # of one issue, beside the other rows of its types
 
     def __post_init__(self) -> None:
         shapes = {"a": (self.m, self.k), "b": (self.k, self.n), "d": (self.m, self.n)}

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 
 from jointmatrix.dtypes import DType
-from jointmatrix.isa import nvidia
+from jointmatrix.isa import amd, nvidia
 from jointmatrix.isa.instruction import Instruction, runs_on
 from jointmatrix.isa.targets import as_target
 
-_ROWS = {"nvidia": cache(nvidia.rows)}
+_Tables = dict[str, Callable[[], tuple[Instruction, ...]]]
+_ROWS: _Tables = {"nvidia": cache(nvidia.rows), "amd": cache(amd.rows)}
+_STAND_INS: _Tables = {"amd": cache(amd.stand_ins)}  # the compiler's own, for types that have no row
+
+
+def _select(tables: _Tables, target: str) -> tuple[Instruction, ...]:
+    chip = as_target(target)
+    rows = tables[chip.vendor]() if chip.vendor in tables else ()
+    return tuple(row for row in rows if runs_on(row, chip))
 
 
 def instructions(target: str) -> tuple[Instruction, ...]:
     """The matrix instructions of a target. "cpu" has none: its products are vector FMAs."""
-    chip = as_target(target)
-    rows = _ROWS[chip.vendor]() if chip.vendor in _ROWS else ()
-    return tuple(row for row in rows if runs_on(row, chip))
+    return _select(_ROWS, target)
 
 
 @cache
@@ -27,11 +34,11 @@ def fastest(
     saturate: bool = False,
     max_k: int | None = None,
 ) -> Instruction | None:
-    """The machine instruction that covers an M × N × K product of (a, b, c) types in the fewest issues."""
+    """The machine instruction that covers an M × N × K product of (a, b, c) types soonest."""
     m, n, k = shape
     fitting = [
         row
-        for row in instructions(target)
+        for row in (*instructions(target), *_select(_STAND_INS, target))
         if (row.a, row.b, row.c, row.saturate) == (*types, saturate)
         and row._part_k is None
         and row._subgroups == 1
@@ -39,6 +46,6 @@ def fastest(
     ]
 
     def cost(row: Instruction) -> tuple[int, int]:
-        return -(m // -row.m) * -(n // -row.n) * -(k // -row.k), row.m * row.n * row.k
+        return -(m // -row.m) * -(n // -row.n) * -(k // -row.k) * row._time, row.m * row.n * row.k
 
     return min(fitting, key=cost, default=None)
