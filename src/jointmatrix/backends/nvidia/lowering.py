@@ -69,7 +69,7 @@ class NvidiaLowering(CopyLowering):
         if 8 * words > _MAX_ARGUMENT_BYTES:
             raise CompileError(
                 f"the arguments take {8 * words:,} bytes (8 for each, and 16 for each axis of an array), but "
-                f"the limit on {program.target.name} is {_MAX_ARGUMENT_BYTES:,}; stack them into fewer arrays",
+                f"the limit on {program.target.name} is {_MAX_ARGUMENT_BYTES:,}; stack them in fewer arrays",
                 program.location,
             )
         params = [f"ptr byval([{words} x i64]) align 8 %block", *(f"i64 %first{axis}" for axis in range(3))]
