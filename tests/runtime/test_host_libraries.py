@@ -50,7 +50,7 @@ def test_an_exported_capsule_describes_gpu_memory(max_version):
 
     class Exporter:
         def __dlpack__(self, **options):
-            return dlpack.export(4096, geometry, 1, self, max_version)
+            return dlpack.export(4096, geometry, "cuda:1", self, max_version)
 
         def __dlpack_device__(self):
             return 2, 1

@@ -11,8 +11,10 @@ from jointmatrix.arrays.view import HOST, Geometry
 from jointmatrix.dtypes import BY_NUMPY, DType, bfloat16
 from jointmatrix.errors import DeviceError
 
-CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
+CPU, CUDA, CUDA_HOST, ROCM, ROCM_HOST, CUDA_MANAGED = 1, 2, 3, 10, 11, 13
 LEGACY_STREAM = 1
+_DEVICES = {CPU: HOST, CUDA_HOST: HOST, ROCM_HOST: HOST, CUDA: "cuda", CUDA_MANAGED: "cuda", ROCM: "hip"}
+_DEFAULT_STREAMS = {HOST: None, "cuda": LEGACY_STREAM, "hip": 0}  # as the protocol numbers them
 _READ_ONLY = 1
 _VERSIONED = b"dltensor_versioned"
 
@@ -67,12 +69,11 @@ def _open(capsule: Any) -> tuple[_Tensor, int]:
 def read(array: Any) -> tuple[int, Geometry, str, bool, Any]:
     """Address, geometry, device, whether it is writable, and the capsule that keeps them valid."""
     kind, index = array.__dlpack_device__()
-    if kind not in (CPU, CUDA, CUDA_HOST, CUDA_MANAGED):
+    if kind not in _DEVICES:
         raise DeviceError(
-            f"an array is on DLPack device type {int(kind)}; only the CPU and CUDA are supported"
+            f"an array is on DLPack device type {int(kind)}; only the CPU, CUDA and ROCm are supported"
         )
-    on_gpu = kind in (CUDA, CUDA_MANAGED)
-    stream = LEGACY_STREAM if on_gpu else None
+    stream = _DEFAULT_STREAMS[_DEVICES[kind]]
     try:
         capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
     except TypeError:  # the protocol's way to meet a producer from before version 1.0
@@ -86,7 +87,7 @@ def read(array: Any) -> tuple[int, Geometry, str, bool, Any]:
     geometry = Geometry.dense(dtype, tuple(tensor.shape[: tensor.ndim]))
     if tensor.strides:
         geometry = geometry._replace(strides=tuple(s * dtype.itemsize for s in tensor.strides[: tensor.ndim]))
-    device = f"cuda:{index}" if on_gpu else HOST
+    device = HOST if _DEVICES[kind] == HOST else f"{_DEVICES[kind]}:{index}"
     return tensor.data + tensor.byte_offset, geometry, device, not flags & _READ_ONLY, capsule
 
 
@@ -111,9 +112,15 @@ def as_bits(address: int, geometry: Geometry, owner: Any) -> np.ndarray[Any, Any
     return np.asarray(_Memory(address, geometry, owner))
 
 
-def export(address: int, geometry: Geometry, gpu: int, owner: Any, max_version: Any) -> Any:
+def gpu_code(device: str) -> tuple[int, int]:
+    kind, _, index = device.partition(":")
+    return ROCM if kind == "hip" else CUDA, int(index)
+
+
+def export(address: int, geometry: Geometry, device: str, owner: Any, max_version: Any) -> Any:
     """A capsule for GPU memory. NumPy makes it, without reading the memory, so its deleter is C code."""
     capsule = as_bits(address, geometry, owner).__dlpack__(max_version=max_version)
     tensor, _ = _open(capsule)
-    tensor.data, tensor.device_type, tensor.device_id, tensor.code = address, CUDA, gpu, _code(geometry.dtype)
+    tensor.data, tensor.code = address, _code(geometry.dtype)
+    tensor.device_type, tensor.device_id = gpu_code(device)
     return capsule

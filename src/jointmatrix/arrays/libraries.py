@@ -71,10 +71,11 @@ class NumPy(Library):
 class CuPy(Library):
     def __init__(self) -> None:
         self.cupy = sys.modules["cupy"]
+        self.gpus = "hip" if self.cupy.cuda.runtime.is_hip else "cuda"
 
     def view(self, array: Any) -> View:
         geometry = Geometry(_element_type(array.dtype), array.shape, array.strides)
-        return _on_gpu(View(array.data.ptr, geometry, f"cuda:{array.device.id}", True, self, array))
+        return _on_gpu(View(array.data.ptr, geometry, f"{self.gpus}:{array.device.id}", True, self, array))
 
     def allocator(self, shape: tuple[int, ...], dtype: DType, device: str) -> Allocator:
         def allocate() -> tuple[Any, int]:
@@ -94,11 +95,14 @@ class Torch(Library):
         self.describe = lru_cache(maxsize=1024)(self._describe)
 
     def _describe(self, dtype: Any, shape: Any, strides: Any, device: Any) -> tuple[Geometry, str]:
-        if device.type not in ("cpu", "cuda") or (device.type == "cuda" and self.torch.version.hip):
-            raise DeviceError(f"a tensor is on {device}, but only the CPU and NVIDIA GPUs are supported")
+        if device.type not in ("cpu", "cuda"):
+            raise DeviceError(
+                f"a tensor is on {device}, but only the CPU and NVIDIA and AMD GPUs are supported"
+            )
         element = as_dtype(dtype)
         geometry = Geometry(element, tuple(shape), tuple(stride * element.itemsize for stride in strides))
-        return geometry, HOST if device.type == "cpu" else str(device)
+        gpus = "hip" if self.torch.version.hip else "cuda"  # PyTorch calls both "cuda"
+        return geometry, HOST if device.type == "cpu" else f"{gpus}:{device.index}"
 
     def view(self, array: Any) -> View:
         try:
@@ -124,7 +128,10 @@ class Torch(Library):
     def allocator(self, shape: tuple[int, ...], dtype: DType, device: str) -> Allocator:
         make = self.torch.empty_strided  # it reads its arguments twice as fast as `empty`
         strides = Geometry.dense(uint8, shape).strides
-        element, place = getattr(self.torch, dtype.numpy.name), self.torch.device(device)
+        element, place = (
+            getattr(self.torch, dtype.numpy.name),
+            self.torch.device(device.replace("hip", "cuda")),
+        )
         return lambda: (array := make(shape, strides, dtype=element, device=place), array.data_ptr())
 
     def refuse_gradients(self, array: Any) -> None:

@@ -10,7 +10,7 @@ from jointmatrix.dtypes import DType
 if TYPE_CHECKING:
     from jointmatrix.arrays.libraries import Library
 
-HOST = "cpu"  # a device is "cpu" or "cuda:N"
+HOST = "cpu"  # a device is "cpu", "cuda:N" or "hip:N"
 
 
 class Geometry(NamedTuple):

@@ -16,18 +16,16 @@ from jointmatrix.arrays.libraries import (
     Library,
     NumPy,
     as_view,
-    device_index,
 )
 from jointmatrix.arrays.view import HOST, Geometry, View
-from jointmatrix.backends.nvidia import driver
+from jointmatrix.backends import devices
 from jointmatrix.dtypes import DType
-from jointmatrix.errors import DeviceError
 
 
 class _Allocation:
     def __init__(self, device: str, size: int) -> None:
         self.address, self.used_elsewhere = 0, False
-        self.gpu = driver.gpu(device_index(device))
+        self.gpu = devices.gpu(device)
         self.address = self.gpu.allocate(max(size, 1))
 
     def __del__(self) -> None:
@@ -45,7 +43,7 @@ class Array:
     _memory: _Allocation
 
     def __init__(self) -> None:
-        raise TypeError("make a jm.Array with jm.to_device(x, 'cuda')")
+        raise TypeError("make a jm.Array with jm.to_device(x, 'cuda') or jm.to_device(x, 'hip')")
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -71,7 +69,7 @@ class Array:
         raise TypeError("a jm.Array cannot be pickled or copied; fetch it with jm.to_device(x, 'cpu')")
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.CUDA, device_index(self._device)
+        return dlpack.gpu_code(self._device)
 
     def __dlpack__(
         self,
@@ -86,7 +84,7 @@ class Array:
         self._memory.used_elsewhere = True
         if stream not in (None, -1, DEFAULT_STREAM, dlpack.LEGACY_STREAM):
             self._memory.gpu.order(first=DEFAULT_STREAM, then=stream)
-        return dlpack.export(self._address, self._geometry, device_index(self._device), self, max_version)
+        return dlpack.export(self._address, self._geometry, self._device, self, max_version)
 
 
 def _array(memory: _Allocation, address: int, geometry: Geometry, device: str) -> Array:
@@ -132,7 +130,7 @@ def _on_host(view: View) -> np.ndarray[Any, Any]:
     low, high = view.geometry.span()
     memory = np.empty(high - low, np.uint8)
     if high > low:
-        gpu = driver.gpu(device_index(view.device))
+        gpu = devices.gpu(view.device)
         gpu.copy(memory.ctypes.data, view.address + low, high - low, view.library.stream(view.device))
     return _compact(dlpack.as_bits(memory.ctypes.data - low, view.geometry, memory).view(dtype))
 
@@ -143,24 +141,22 @@ def _compact(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
 
 
 def to_device(x: Any, device: str) -> Any:
-    """`x` as a NumPy array on "cpu", or as a `jm.Array` on "cuda" or "cuda:N".
+    """`x` as a NumPy array on "cpu", or as a `jm.Array` on "cuda", "cuda:N", "hip" or "hip:N".
 
     A NumPy array or `jm.Array` that is there already is returned as it is. A transposed array stays so.
     """
     if not isinstance(device, str) or not (name := re.fullmatch(r"cpu|(cuda|hip)(?::([0-9]{1,9}))?", device)):
-        raise ValueError(f"a device is 'cpu', 'cuda' or 'cuda:N', not {device!r}")
-    if name[1] == "hip":
-        raise DeviceError("AMD GPUs are not supported yet; the devices are 'cpu', 'cuda' and 'cuda:N'")
-    view, device = as_view(x, "x"), f"cuda:{int(name[2] or 0)}" if name[1] else HOST
+        raise ValueError(f"a device is 'cpu', 'cuda', 'cuda:N', 'hip' or 'hip:N', not {device!r}")
+    view, device = as_view(x, "x"), f"{name[1]}:{int(name[2] or 0)}" if name[1] else HOST
     if view.device == device and isinstance(x, np.ndarray | Array):
         return x
     if device == HOST:
         return _on_host(view)
-    gpu = driver.gpu(device_index(device))
-    if view.device == HOST:
+    gpu = devices.gpu(device)
+    if not view.device.startswith(name[1]):  # one vendor's driver cannot reach the other's memory
         view = NUMPY.view(_compact(_on_host(view)))
     else:
-        driver.gpu(device_index(view.device)).finish(view.library.stream(view.device))
+        devices.gpu(view.device).finish(view.library.stream(view.device))
     result, (low, high) = _allocate(view.geometry, device), view.geometry.span()
     if high > low:
         gpu.copy(result._address + low, view.address + low, high - low, DEFAULT_STREAM)

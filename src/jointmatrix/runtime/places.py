@@ -8,8 +8,8 @@ from contextvars import ContextVar
 from functools import cache
 from typing import NamedTuple
 
-from jointmatrix.arrays.libraries import device_index
 from jointmatrix.arrays.view import HOST, View
+from jointmatrix.backends import devices
 from jointmatrix.backends.interface import Compiled, Executable
 from jointmatrix.compiler import ir
 from jointmatrix.isa.targets import CPU, Target, as_target
@@ -35,9 +35,7 @@ class Place(NamedTuple):
             from jointmatrix.backends import cpu
 
             return cpu.load(program)
-        from jointmatrix.backends.nvidia import launch
-
-        return launch.load(program, device_index(self.device))
+        return devices.load(program, self.device)
 
     def processors(self) -> int:
         """How many work-groups of a persistent kernel keep the device busy."""
@@ -47,9 +45,7 @@ class Place(NamedTuple):
             from jointmatrix.backends import cpu
 
             return cpu.thread_count()
-        from jointmatrix.backends.nvidia import driver
-
-        return driver.gpu(device_index(self.device)).processors
+        return devices.gpu(self.device).processors
 
 
 def inspect(program: ir.Program) -> Compiled:
@@ -57,9 +53,7 @@ def inspect(program: ir.Program) -> Compiled:
         from jointmatrix.backends import cpu
 
         return cpu.inspect(program)
-    from jointmatrix.backends.nvidia import ptx
-
-    return ptx.inspect(program)
+    return devices.inspect(program)
 
 
 _NATIVE = Place(HOST, CPU)
@@ -87,9 +81,7 @@ def _standing_in(place: Place) -> Iterator[None]:
 
 @cache
 def _gpu(device: str) -> Place:
-    from jointmatrix.backends.nvidia import driver
-
-    return Place(device, driver.gpu(device_index(device)).target)
+    return Place(device, devices.gpu(device).target)
 
 
 def place_of(views: Sequence[View]) -> Place:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from jointmatrix.arrays.libraries import device_index
 from jointmatrix.arrays.view import HOST, View
+from jointmatrix.backends import devices
 from jointmatrix.backends.interface import Launch
 
 
@@ -24,10 +24,8 @@ def submit(launch: Launch, values: Sequence[Any], views: Sequence[View]) -> None
 
 
 def _submit_across(launch: Launch, values: Sequence[Any], views: Sequence[View]) -> None:
-    from jointmatrix.backends.nvidia import driver
-
     device = views[0].device
-    gpu = driver.gpu(device_index(device))
+    gpu = devices.gpu(device)
     stream, *others = dict.fromkeys(view.library.stream(device) for view in views)
     for other in others:
         gpu.order(first=other, then=stream)

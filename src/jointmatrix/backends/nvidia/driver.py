@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-import threading
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+from jointmatrix.backends.gpu import Gpu
 from jointmatrix.errors import DeviceError
 from jointmatrix.isa.targets import nvidia_target
 
@@ -46,10 +45,11 @@ def failure(name: str, status: Any, detail: str = "") -> DeviceError:
     return DeviceError(f"{name} failed with {status.name}: {meaning.decode()} {detail}".strip())
 
 
-class Gpu:
+class CudaGpu(Gpu):
     """A device and its primary context, which PyTorch, CuPy and JAX use too."""
 
     def __init__(self, index: int) -> None:
+        super().__init__()
         self.cuda = cuda = api()
         count = call(cuda.cuDeviceGetCount)
         if index >= count:
@@ -72,8 +72,6 @@ class Gpu:
         self.has_pool = bool(attribute("MEMORY_POOLS_SUPPORTED"))
         self.context = call(cuda.cuDevicePrimaryCtxRetain, device)
         self.version = int(call(cuda.cuDriverGetVersion))
-        self._kept: deque[tuple[Any, Any]] = deque()
-        self._lock = threading.Lock()
 
     @contextmanager
     def current(self) -> Iterator[Any]:
@@ -97,8 +95,6 @@ class Gpu:
             call(cuda.cuFuncSetAttribute, function, limit, shared_bytes)
             return function
 
-    # Memory, in the order of the default stream
-
     def allocate(self, size: int) -> int:
         with self.current() as cuda:
             return int(call(cuda.cuMemAllocAsync, size, 0) if self.has_pool else call(cuda.cuMemAlloc, size))
@@ -110,7 +106,6 @@ class Gpu:
             cuda.cuMemFreeAsync(address, 0) if self.has_pool else cuda.cuMemFree(address)
 
     def copy(self, target: int, source: int, size: int, stream: int) -> None:
-        """Between any two memories, after the work on `stream`. It has finished on return."""
         with self.current() as cuda:
             call(cuda.cuMemcpyAsync, target, source, size, stream)
             call(cuda.cuStreamSynchronize, stream)
@@ -118,8 +113,6 @@ class Gpu:
     def finish(self, stream: int) -> None:
         with self.current() as cuda:
             call(cuda.cuStreamSynchronize, stream)
-
-    # Streams
 
     def _mark(self, stream: int) -> Any:
         event = call(self.cuda.cuEventCreate, self.cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING)
@@ -129,25 +122,16 @@ class Gpu:
     def _capturing(self, stream: int) -> bool:
         return bool(stream) and bool(call(self.cuda.cuStreamIsCapturing, stream))
 
-    def order(self, first: int, then: int) -> None:
-        """Makes later work on `then` wait for the work now on `first`. A graph that is being captured
-        cannot wait for work outside it: there, as in PyTorch, the caller orders the replay."""
-        with self.current() as cuda:
-            if not self._capturing(first) and not self._capturing(then):
-                event = self._mark(first)
-                call(cuda.cuStreamWaitEvent, then, event, 0)
-                call(cuda.cuEventDestroy, event)
+    def _wait(self, stream: int, event: Any) -> None:
+        call(self.cuda.cuStreamWaitEvent, stream, event, 0)
 
-    def keep_until_done(self, owners: Any, stream: int) -> None:
-        """Holds `owners` at least until the work now on `stream` has finished."""
-        with self.current() as cuda, self._lock:
-            if self._capturing(stream):
-                return
-            while self._kept and not cuda.cuEventQuery(self._kept[0][0])[0]:
-                call(cuda.cuEventDestroy, self._kept.popleft()[0])
-            self._kept.append((self._mark(stream), owners))
+    def _has_passed(self, event: Any) -> bool:
+        return not self.cuda.cuEventQuery(event)[0]
+
+    def _destroy(self, event: Any) -> None:
+        call(self.cuda.cuEventDestroy, event)
 
 
 @cache
-def gpu(index: int) -> Gpu:
-    return Gpu(index)
+def gpu(index: int) -> CudaGpu:
+    return CudaGpu(index)

@@ -13,7 +13,7 @@ _PLACEHOLDER = 1 << 20  # each launch puts in the real address
 _DATA_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32"}
 
 
-def encode(gpu: driver.Gpu, array: Geometry, rows: int) -> Any:
+def encode(gpu: driver.CudaGpu, array: Geometry, rows: int) -> Any:
     """A tensor map whose box is `rows` of one panel. The last axis is contiguous."""
     size, ndim = array.dtype.itemsize, len(array.shape)
     # The stride of an axis of length 1 is never used, but must still be a multiple of 16.

@@ -1,0 +1,1 @@
+"""AMD's CDNA chips: lowering to MFMA, code objects, and the HIP runtime."""

@@ -1,0 +1,83 @@
+"""An AMD GPU through HIP: modules, memory and events."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+from jointmatrix.backends.amd import hip
+from jointmatrix.backends.gpu import Gpu
+from jointmatrix.errors import DeviceError
+from jointmatrix.isa.targets import amd_target
+
+
+class HipGpu(Gpu):
+    def __init__(self, index: int) -> None:
+        super().__init__()
+        count = hip.number("hipGetDeviceCount")
+        if index >= count:
+            raise DeviceError(f"there is no hip:{index}; the GPUs are hip:0 to hip:{count - 1}")
+        chip, self.processors = hip.properties(index)
+        self.index, self.target = index, amd_target(chip)
+        self._images: list[bytes] = []
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        before = hip.number("hipGetDevice")
+        hip.call("hipSetDevice", self.index)
+        try:
+            yield
+        finally:
+            hip.call("hipSetDevice", before)
+
+    def load(self, image: bytes, entry: str) -> int:
+        """The module is never unloaded, since a captured graph may refer to it. HIP may refer to `image`."""
+        self._images.append(image)
+        with self.current():
+            module = hip.new_handle("hipModuleLoadData", image)
+            return hip.new_handle("hipModuleGetFunction", module, entry.encode())
+
+    def allocate(self, size: int) -> int:
+        with self.current():
+            return hip.new_handle("hipMalloc", size)
+
+    def free(self, address: int, used_elsewhere: bool) -> None:
+        with self.current():
+            hip.api().hipFree(address)  # it waits for every stream
+
+    def copy(self, target: int, source: int, size: int, stream: int) -> None:
+        with self.current():
+            hip.call("hipMemcpyAsync", target, source, size, hip.MEMCPY_DEFAULT, stream)
+        self.finish(stream)
+
+    def finish(self, stream: int) -> None:
+        with self.current():
+            hip.call("hipStreamSynchronize", stream)
+
+    def _mark(self, stream: int) -> int:
+        event = hip.new_handle("hipEventCreateWithFlags", hip.EVENT_DISABLE_TIMING)
+        hip.call("hipEventRecord", event, stream)
+        return event
+
+    def _wait(self, stream: int, event: int) -> None:
+        hip.call("hipStreamWaitEvent", stream, event, 0)
+
+    def _has_passed(self, event: int) -> bool:
+        status = hip.api().hipEventQuery(event)
+        if status == hip.NOT_READY:
+            hip.api().hipGetLastError()
+            return False
+        hip.check("hipEventQuery", status)
+        return True
+
+    def _destroy(self, event: int) -> None:
+        hip.call("hipEventDestroy", event)
+
+    def _capturing(self, stream: int) -> bool:
+        return bool(stream and hip.number("hipStreamIsCapturing", stream))
+
+
+@cache
+def gpu(index: int) -> HipGpu:
+    return HipGpu(index)

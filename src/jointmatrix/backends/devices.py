@@ -1,0 +1,34 @@
+"""Finds the back end of a GPU. Each is imported when it is first needed, which keeps our import light."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from jointmatrix.arrays.libraries import device_index
+from jointmatrix.backends.gpu import Gpu
+from jointmatrix.backends.interface import Compiled, Executable
+from jointmatrix.compiler import ir
+
+
+@cache
+def gpu(device: str) -> Gpu:
+    """The GPU "cuda:N" or "hip:N"."""
+    if device.startswith("hip"):
+        from jointmatrix.backends.amd import driver as hip
+
+        return hip.gpu(device_index(device))
+    from jointmatrix.backends.nvidia import driver
+
+    return driver.gpu(device_index(device))
+
+
+def load(program: ir.Program, device: str) -> Executable:
+    from jointmatrix.backends.nvidia import launch
+
+    return launch.load(program, device_index(device))
+
+
+def inspect(program: ir.Program) -> Compiled:
+    from jointmatrix.backends.nvidia import ptx
+
+    return ptx.inspect(program)
