@@ -8,7 +8,7 @@ from jointmatrix.compiler import ir
 from jointmatrix.errors import CompileError
 
 MAX_ALIGNMENT = 1024  # the period of the widest swizzle
-_OF_THE_GROUP = ("barrier", "parallel", "copy")
+_OF_THE_GROUP = ("barrier", "parallel", "copy", "gather")
 
 
 def complete(program: ir.Program) -> None:

@@ -224,6 +224,20 @@ def read_tile(
     return result
 
 
+def read_scattered(
+    sub: SubGroup, op: ir.Op, actor: Actor, array: View, indices: Sequence[Any]
+) -> NDArray[Any]:
+    """The elements at index arrays that broadcast together, with zeros outside the array."""
+    grids = np.broadcast_arrays(*indices)
+    inside = array.contains(grids)
+    result = np.zeros(inside.shape, array.storage.data.dtype)
+    if inside.any():
+        key = array.key([grid[inside] for grid in grids])
+        record(sub, op, READ, actor, array.storage, key)
+        result[inside] = array.storage.read(key)
+    return result
+
+
 def write_tile(
     sub: SubGroup, op: ir.Op, actor: Actor, array: View, corner: Sequence[Any], elements: NDArray[Any]
 ) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jointmatrix.backends.checker.arrays import read_tile, write_tile
+from jointmatrix.backends.checker.arrays import check_aligned, read_scattered, read_tile, write_tile
 from jointmatrix.backends.checker.groups import Lanes, SubGroup, Suspending
 from jointmatrix.backends.checker.interpreter import operation, run_lanes
 from jointmatrix.backends.checker.memory import View
@@ -34,12 +34,12 @@ def _barrier(sub: SubGroup, op: ir.Op) -> Suspending[None]:
         group.copies.append([])
 
 
-@operation("copy")
-def _copy(sub: SubGroup, op: ir.Op, destination: View, source: View, *corner: Any) -> Suspending[None]:
-    group, operands = sub.group, (destination, source, corner)
+def _start_copy(sub: SubGroup, op: ir.Op, *operands: Any) -> Suspending[Actor | None]:
+    """The last sub-group to arrive moves the data, as the actor that this gives it."""
+    group = sub.group
     arrivals = yield from sub.meet(op, group.subgroups, (sub, sub.clock, operands))
     if arrivals[-1][0] is not sub:
-        return
+        return None
     if sub.cluster.check and any(theirs != operands for _, _, theirs in arrivals):
         message = f"the sub-groups of {group.name} make one copy together, so must give it the same arguments"
         raise KernelFault(message, op.location)
@@ -47,8 +47,39 @@ def _copy(sub: SubGroup, op: ir.Op, destination: View, source: View, *corner: An
     remedy = "a copy goes on until the barrier that completes it"
     actor = Actor(f"a copy in {group.name}", sub.cluster.number, clock, NEVER, remedy)
     group.copies[-1].append(actor)
-    elements = read_tile(sub, op, actor, source, corner, destination.shape)
-    write_tile(sub, op, actor, destination, (0, 0), elements)
+    return actor
+
+
+@operation("copy")
+def _copy(sub: SubGroup, op: ir.Op, destination: View, source: View, *corner: Any) -> Suspending[None]:
+    if actor := (yield from _start_copy(sub, op, destination, source, corner)):
+        elements = read_tile(sub, op, actor, source, corner, destination.shape)
+        write_tile(sub, op, actor, destination, (0, 0), elements)
+
+
+@operation("gather")
+def _gather(sub: SubGroup, op: ir.Op, destination: View, source: View) -> Suspending[None]:
+    if not (actor := (yield from _start_copy(sub, op, destination, source))):
+        return
+    parts = []
+    for region, count in zip(op.regions, destination.shape):
+        lanes = Lanes(actor, lambda i: f"row or column {i} of {actor.name}", np.ones(count, bool))
+        indices = yield from run_lanes(sub, lanes, region, np.arange(count, dtype=np.int32))
+        parts.append(np.stack([np.broadcast_to(index, count) for index in indices]))
+    grids = parts[0][:, :, None] + parts[1][:, None, :]
+    if sub.cluster.check and op.attrs["run"] > 1:
+        _check_runs(sub, op, source, grids.reshape(len(grids), -1, op.attrs["run"]))
+    write_tile(sub, op, actor, destination, (0, 0), read_scattered(sub, op, actor, source, [*grids]))
+
+
+def _check_runs(sub: SubGroup, op: ir.Op, source: View, runs: Any) -> None:
+    """`runs` is indexed by the source's axis, the run, and the place within it."""
+    check_aligned(sub, op, source, len(runs) - 1)
+    length, inside = runs.shape[2], source.contains([*runs])
+    promised = np.repeat(runs[:, :, :1], length, axis=2)
+    promised[-1] += np.arange(length) - promised[-1] % length
+    if (inside.any(1) & ~(inside & (runs == promised).all(0)).all(1)).any():
+        raise KernelFault(f"this gather's columns do not come in aligned runs of {length}", op.location)
 
 
 @operation("parallel")

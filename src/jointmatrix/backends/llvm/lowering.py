@@ -250,6 +250,13 @@ class Lowering(ABC):
         strides[op.attrs["axis"]] = array.dtype.itemsize
         return replace(array, strides=tuple(strides), aligned=True)
 
+    def locate(self, region: ir.Region, array: Strided, position: Val) -> tuple[list[Val], Val]:
+        """What a row or a column of a `gather` adds to the indices, and to the address."""
+        code = self.code
+        indices = self.run(region, code.value(code.resize(position, "i32")))
+        offsets = (array.offset(axis, code.resize(i, "i64", signed=True)) for axis, i in enumerate(indices))
+        return indices, code.value(sum(offsets))
+
     def read_element(self, dtype: DType, address: Val, inside: Condition) -> Val:
         """The element at `address`, or 0 without touching it."""
         code, type = self.code, llvm_type(dtype)

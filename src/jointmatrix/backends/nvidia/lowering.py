@@ -50,7 +50,8 @@ class NvidiaLowering(CopyLowering):
     def __init__(self, program: ir.Program) -> None:
         super().__init__(program)
         self.generation = program.target.generation
-        self.async_copies = self.generation >= 80 and any(op.name == "copy" for op in program.body.walk())
+        copies = any(op.name in ("copy", "gather") for op in program.body.walk())
+        self.async_copies = self.generation >= 80 and copies
         self.extra_params: list[str] = []
 
     def module(self) -> str:
