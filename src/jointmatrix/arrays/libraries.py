@@ -20,6 +20,7 @@ from jointmatrix.errors import DeviceError
 
 DEFAULT_STREAM = 0
 Allocator = Callable[[], tuple[Any, int]]  # gives a new dense array and its address
+Axes = tuple[int, ...] | None  # as NumPy's `transpose` takes them; None leaves the array as it is
 _new = tuple.__new__  # three times as fast as calling a NamedTuple
 
 
@@ -35,8 +36,10 @@ class Library(ABC):
         view = self.view(array)
         return view.address, (view.geometry, view.device, view.address & 15)
 
-    def allocator(self, shape: tuple[int, ...], dtype: DType, device: str) -> Allocator | None:
-        """None if the library cannot make arrays."""
+    def allocator(
+        self, shape: tuple[int, ...], dtype: DType, device: str, axes: Axes = None
+    ) -> Allocator | None:
+        """Makes dense arrays of `shape`, transposed by `axes`. None if the library cannot make arrays."""
         return None
 
     def stream(self, device: str) -> int:
@@ -64,7 +67,9 @@ class NumPy(Library):
         geometry = _new(Geometry, (_element_type(array.dtype), array.shape, array.strides))
         return _new(View, (array.ctypes.data, geometry, HOST, array.flags.writeable, self, array))
 
-    def allocator(self, shape: tuple[int, ...], dtype: DType, device: str) -> Allocator:
+    def allocator(self, shape: tuple[int, ...], dtype: DType, device: str, axes: Axes = None) -> Allocator:
+        if axes:
+            return lambda: (array := np.empty(shape, dtype.numpy).transpose(axes), array.ctypes.data)
         return lambda: (array := np.empty(shape, dtype.numpy), array.ctypes.data)
 
 
@@ -77,11 +82,11 @@ class CuPy(Library):
         geometry = Geometry(_element_type(array.dtype), array.shape, array.strides)
         return _on_gpu(View(array.data.ptr, geometry, f"{self.gpus}:{array.device.id}", True, self, array))
 
-    def allocator(self, shape: tuple[int, ...], dtype: DType, device: str) -> Allocator:
+    def allocator(self, shape: tuple[int, ...], dtype: DType, device: str, axes: Axes = None) -> Allocator:
         def allocate() -> tuple[Any, int]:
             with self.cupy.cuda.Device(device_index(device)):
                 array = self.cupy.empty(shape, dtype.numpy)
-            return array, array.data.ptr
+            return array.transpose(axes) if axes else array, array.data.ptr
 
         return allocate
 
@@ -125,9 +130,9 @@ class Torch(Library):
             return 0, None
         return address, (array.dtype, array.shape, strides, array.device, address & 15)
 
-    def allocator(self, shape: tuple[int, ...], dtype: DType, device: str) -> Allocator:
+    def allocator(self, shape: tuple[int, ...], dtype: DType, device: str, axes: Axes = None) -> Allocator:
         make = self.torch.empty_strided  # it reads its arguments twice as fast as `empty`
-        strides = Geometry.dense(uint8, shape).strides
+        _, shape, strides = Geometry.dense(uint8, shape).transposed(axes)
         element, place = (
             getattr(self.torch, dtype.numpy.name),
             self.torch.device(device.replace("hip", "cuda")),

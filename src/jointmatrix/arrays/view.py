@@ -25,6 +25,12 @@ class Geometry(NamedTuple):
         strides = tuple(dtype.itemsize * prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return Geometry(dtype, shape, strides)
 
+    def transposed(self, axes: tuple[int, ...] | None) -> Geometry:
+        """With these axes, in this order; with None, as it is."""
+        if axes is None:
+            return self
+        return Geometry(self.dtype, tuple(self.shape[i] for i in axes), tuple(self.strides[i] for i in axes))
+
     def span(self) -> tuple[int, int]:
         """The bytes that the elements lie in, from the array's address; (0, 0) if there are none."""
         if 0 in self.shape:

@@ -13,6 +13,7 @@ from jointmatrix.arrays.libraries import (
     LIBRARIES,
     NUMPY,
     Allocator,
+    Axes,
     Library,
     NumPy,
     as_view,
@@ -103,18 +104,19 @@ class _Own(Library):
     def view(self, array: Array) -> View:
         return View(array._address, array._geometry, array._device, True, self, array)
 
-    def allocator(self, shape: tuple[int, ...], dtype: DType, device: str) -> Allocator:
-        geometry = Geometry.dense(dtype, shape)
+    def allocator(self, shape: tuple[int, ...], dtype: DType, device: str, axes: Axes = None) -> Allocator:
+        geometry = Geometry.dense(dtype, shape).transposed(axes)
         return lambda: (array := _allocate(geometry, device), array._address)
 
 
 _OWN = LIBRARIES[Array] = _Own()
 
 
-def allocator(shape: tuple[int, ...], dtype: DType, like: View) -> Allocator:
+def allocator(shape: tuple[int, ...], dtype: DType, like: View, axes: Axes = None) -> Allocator:
     """For arrays beside `like`: of its library if that can make them, else NumPy's or ours."""
     stand_in: NumPy | _Own = NUMPY if like.device == HOST else _OWN
-    return like.library.allocator(shape, dtype, like.device) or stand_in.allocator(shape, dtype, like.device)
+    wanted = shape, dtype, like.device, axes
+    return like.library.allocator(*wanted) or stand_in.allocator(*wanted)
 
 
 def scratch(shape: tuple[int, ...], dtype: DType, like: View) -> View:
