@@ -5,7 +5,8 @@ from __future__ import annotations
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from jointmatrix.isa.targets import Target
@@ -33,11 +34,40 @@ class Gpu(ABC):
         """`used_elsewhere` says that other streams may still work on it."""
 
     @abstractmethod
-    def copy(self, target: int, source: int, size: int, stream: int) -> None:
-        """Between the host and this vendor's GPUs, after the work on `stream`. It has finished on return."""
+    def start_copy(self, target: int, source: int, size: int, stream: int) -> None:
+        """Between the host and this vendor's GPUs, after the work on `stream`."""
 
     @abstractmethod
     def finish(self, stream: int) -> None: ...
+
+    def copy(self, target: int, source: int, size: int, stream: int) -> None:
+        """`start_copy`, which has finished on return."""
+        self.start_copy(target, source, size, stream)
+        self.finish(stream)
+
+    @contextmanager
+    def upload_lane(self, size: int) -> Iterator[tuple[int, int]]:
+        """Page-locked host memory, and a stream of its own: what a copy needs to run beside other work."""
+        with self.current(), ExitStack() as cleanup:
+            address = self._lock_pages(size)
+            cleanup.callback(self._free_pages, address)
+            stream = self._new_stream()
+            cleanup.callback(self._end_stream, stream)
+            cleanup.callback(self.finish, stream)
+            yield address, stream
+
+    @abstractmethod
+    def _lock_pages(self, size: int) -> int: ...
+
+    @abstractmethod
+    def _free_pages(self, address: int) -> None: ...
+
+    @abstractmethod
+    def _new_stream(self) -> int:
+        """One that does not wait for the default stream."""
+
+    @abstractmethod
+    def _end_stream(self, stream: int) -> None: ...
 
     # Events. The device is current when these are called.
 

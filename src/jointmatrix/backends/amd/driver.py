@@ -46,14 +46,25 @@ class HipGpu(Gpu):
         with self.current():
             hip.api().hipFree(address)  # it waits for every stream
 
-    def copy(self, target: int, source: int, size: int, stream: int) -> None:
+    def start_copy(self, target: int, source: int, size: int, stream: int) -> None:
         with self.current():
             hip.call("hipMemcpyAsync", target, source, size, hip.MEMCPY_DEFAULT, stream)
-        self.finish(stream)
 
     def finish(self, stream: int) -> None:
         with self.current():
             hip.call("hipStreamSynchronize", stream)
+
+    def _lock_pages(self, size: int) -> int:
+        return hip.new_handle("hipHostMalloc", size, 0)
+
+    def _free_pages(self, address: int) -> None:
+        hip.call("hipHostFree", address)
+
+    def _new_stream(self) -> int:
+        return hip.new_handle("hipStreamCreateWithFlags", hip.STREAM_NON_BLOCKING)
+
+    def _end_stream(self, stream: int) -> None:
+        hip.call("hipStreamDestroy", stream)
 
     def _mark(self, stream: int) -> int:
         event = hip.new_handle("hipEventCreateWithFlags", hip.EVENT_DISABLE_TIMING)

@@ -21,6 +21,7 @@ _LIBRARY = "libamdhip64.so"
 EVENT_DISABLE_TIMING = 2
 MEMCPY_DEFAULT = 4
 NOT_READY = 600
+STREAM_NON_BLOCKING = 1
 PROPERTIES_BYTES, PROCESSORS_OFFSET, CHIP_OFFSET = 1472, 388, 1160  # in hipDeviceProp_t
 _PROPERTIES = "hipGetDevicePropertiesR0600"
 SIGNATURES: dict[str, tuple[Any, ...]] = {
@@ -35,7 +36,11 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "hipModuleLaunchKernel": (c_void_p, *7 * [c_uint], c_void_p, c_void_p, c_void_p),
     "hipMalloc": (POINTER(c_void_p), c_size_t),
     "hipFree": (c_void_p,),
+    "hipHostMalloc": (POINTER(c_void_p), c_size_t, c_uint),
+    "hipHostFree": (c_void_p,),
     "hipMemcpyAsync": (c_void_p, c_void_p, c_size_t, c_int, c_void_p),
+    "hipStreamCreateWithFlags": (POINTER(c_void_p), c_uint),
+    "hipStreamDestroy": (c_void_p,),
     "hipStreamSynchronize": (c_void_p,),
     "hipStreamWaitEvent": (c_void_p, c_void_p, c_uint),
     "hipStreamIsCapturing": (c_void_p, POINTER(c_int)),

@@ -105,14 +105,25 @@ class CudaGpu(Gpu):
                 cuda.cuCtxSynchronize()
             cuda.cuMemFreeAsync(address, 0) if self.has_pool else cuda.cuMemFree(address)
 
-    def copy(self, target: int, source: int, size: int, stream: int) -> None:
+    def start_copy(self, target: int, source: int, size: int, stream: int) -> None:
         with self.current() as cuda:
             call(cuda.cuMemcpyAsync, target, source, size, stream)
-            call(cuda.cuStreamSynchronize, stream)
 
     def finish(self, stream: int) -> None:
         with self.current() as cuda:
             call(cuda.cuStreamSynchronize, stream)
+
+    def _lock_pages(self, size: int) -> int:
+        return int(call(self.cuda.cuMemAllocHost, size))
+
+    def _free_pages(self, address: int) -> None:
+        call(self.cuda.cuMemFreeHost, address)
+
+    def _new_stream(self) -> int:
+        return int(call(self.cuda.cuStreamCreate, self.cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
+
+    def _end_stream(self, stream: int) -> None:
+        call(self.cuda.cuStreamDestroy, stream)
 
     def _mark(self, stream: int) -> Any:
         event = call(self.cuda.cuEventCreate, self.cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING)
