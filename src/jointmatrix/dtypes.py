@@ -32,6 +32,11 @@ class DType:
     def is_integer(self) -> bool:
         return self.kind in ("int", "uint")
 
+    @property
+    def per_byte(self) -> int:
+        """How many elements of an array share a byte."""
+        return max(1, 8 // self.bits)
+
     def __repr__(self) -> str:
         return self.name
 
@@ -42,9 +47,9 @@ class DType:
 BY_NAME: dict[str, DType] = {}
 
 
-def _define(name: str, kind: Kind, storage: Any) -> DType:
+def _define(name: str, kind: Kind, storage: Any, bits: int | None = None) -> DType:
     numpy = np.dtype(storage)
-    BY_NAME[name] = DType(name, kind, 8 * numpy.itemsize, numpy)
+    BY_NAME[name] = DType(name, kind, bits or 8 * numpy.itemsize, numpy)
     return BY_NAME[name]
 
 
@@ -63,8 +68,13 @@ float32 = _define("float32", "float", np.float32)
 float64 = _define("float64", "float", np.float64)
 # All 32 bits of a float32, with leave for `mad` to drop the low 13.
 tf32 = _define("tf32", "float", np.float32)
+# Arrays of these are packed. Anywhere else, each value has a byte.
+bit = _define("bit", "uint", np.uint8, 1)
+int4 = _define("int4", "int", np.int8, 4)
+uint4 = _define("uint4", "uint", np.uint8, 4)
 
-BY_NUMPY = {dtype.numpy: dtype for dtype in BY_NAME.values() if dtype is not tf32}
+BY_NUMPY = {dtype.numpy: dtype for dtype in BY_NAME.values() if dtype not in (tf32, bit, int4, uint4)}
+_NAMED_BY_NUMPY = BY_NUMPY | {np.dtype(ml_dtypes.int4): int4, np.dtype(ml_dtypes.uint4): uint4}
 
 
 def find_dtype(value: object) -> DType | None:
@@ -72,9 +82,9 @@ def find_dtype(value: object) -> DType | None:
     if isinstance(value, DType):
         return value
     if isinstance(value, np.dtype):
-        return BY_NUMPY.get(value)
+        return _NAMED_BY_NUMPY.get(value)
     if isinstance(value, type) and issubclass(value, np.generic):
-        return next((dtype for numpy, dtype in BY_NUMPY.items() if numpy.type is value), None)
+        return next((dtype for numpy, dtype in _NAMED_BY_NUMPY.items() if numpy.type is value), None)
     if type(value).__name__ == "dtype" and type(value).__module__ == "torch":
         return BY_NAME.get(str(value).removeprefix("torch."))
     return None
@@ -88,7 +98,12 @@ def as_dtype(value: object) -> DType:
 
 
 def unsigned(bits: int) -> DType:
-    return BY_NAME[f"uint{bits}"]
+    return bit if bits == 1 else BY_NAME[f"uint{bits}"]
+
+
+def sparse_group(dtype: DType) -> int:
+    """How many neighbours along K share one nibble of metadata. Half of them are stored."""
+    return 2 if dtype is tf32 else 8 if dtype.bits == 4 else 4
 
 
 def limits(dtype: DType) -> tuple[int, int]:

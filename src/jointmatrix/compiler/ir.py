@@ -44,15 +44,28 @@ Matrices.
     relabel(matrix)                 the same elements for another use
     flip(matrix)                    the transpose
     columns(matrix) [start]         as many columns as the result has; `start` is a multiple of 8
+    pack(matrix) [axis]             from bits or 4-bit values to uint8: neighbours along `axis` share a byte,
+                                    lowest first, and a last byte's spare bits are 0
+    unpack(matrix) [axis]           the reverse. Otherwise such values are only moved, and `bitcast` to and
+                                    from the 8-bit type of their sign, which holds the same number
     apply(*matrices) body(*elements, row, col) [shape]      an axis of length 1 broadcasts; any number
                                     of results; the body runs once for each element, in no fixed order
     reduce(matrix) [kind: add, min, max; axis]              while n > 1: h is the largest power of two
                                     below n; x[i] = kind(x[i], x[i + h]) for i + h < n; n = h
-    mad(a, b, c) [row]              the result has c's type. With a row of the table: that instruction for
+    mad(a, b, c) [row, op]          the result has c's type. With a row of the table: that instruction for
                                     each of its K steps, ascending, K padded with zeros. With None: a and b
                                     are cast to c's type, then c = fma(a[i, k], b[k, j], c) for ascending k
                                     (integers wrap). A float16 c is summed in float32, and rounded after
                                     every `HALF_STEP` values of k and at the end.
+                                    With `op` "and" or "xor" in place of "mul", a and b are uint8, and each
+                                    product is the population count of `x op y`. With a row of 4-bit types
+                                    they are uint8 too, and each byte holds two values of K.
+    mad(a, b, c, metadata) [row, op, group]
+                                    a has half of b's K. Each nibble of the uint8 metadata, low first, serves
+                                    `group` rows of b. If 4, its two 2-bit fields, low first, say which of
+                                    them meet the next two columns of a. If 2, the next column meets the first
+                                    (0x4) or the second (0xE). Then it is as if a were dense, and b had only
+                                    those rows: blocks and `HALF_STEP` count the columns of a.
 
 A back end may define more operations, with the functions that emit them.
 """
@@ -69,6 +82,7 @@ from jointmatrix.errors import Location
 from jointmatrix.isa.targets import Target
 
 HALF_STEP = 16
+FIRST_SLOTS = 0x44  # a byte of sparse metadata that is valid for every type
 
 # The operations that only compute a scalar from scalars.
 ARITHMETIC = frozenset({

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Annotated, Any, TypeAlias
 
 from jointmatrix import dtypes
-from jointmatrix.compiler import arrays, interpreter, ir, matrices, operators, product, scalars
+from jointmatrix.compiler import arrays, interpreter, ir, matrices, narrow, operators, product, scalars
 from jointmatrix.compiler.tracing import (
     collective,
     constant,
@@ -283,6 +283,13 @@ def pipelined_barrier(pending: int) -> None:
 def aligned(array: Any, axis: int) -> Any:
     """Promises that the array is contiguous along `axis`, and that each such run starts on 16 bytes."""
     return emit("aligned", array.type, array, axis=axis % array.type.ndim)
+
+
+@intrinsic
+def mad_bits(a: Any, b: Any, c: Any, op: str) -> Any:
+    """`mad` with `op` "and" or "xor", on uint8 matrices whose bytes each hold eight values of K."""
+    collective("mad")
+    return narrow.bits(a, b, c, op)
 
 
 @intrinsic

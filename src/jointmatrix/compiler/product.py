@@ -31,7 +31,7 @@ def multiply(a: Any, b: Any, c: Any, out_dtype: DType | None, saturate: bool, in
         if pinned._part_k or saturate != pinned.saturate:
             part = (pinned.m, pinned.n, pinned.k), (pinned.a, pinned.b, total)
             row = fastest(target, *part, saturate, pinned._part_k or pinned.k)
-        result = emit("mad", c.type, a, b, c, row=row)
+        result = emit("mad", c.type, a, b, c, row=row, op="mul")
     elif types[0].bits == types[1].bits == 8 and (saturate or total is int64):
         # K is at most 1024, so the product alone is exact in int32.
         exact = _fastest(a, b, matrices.fill(0, ir.Matrix(int32, c.type.shape, c.type.use)), shape)
@@ -98,7 +98,7 @@ def _fastest(a: ir.Value, b: ir.Value, c: ir.Value, shape: tuple[int, int, int])
     row = fastest(current().target.name, shape, (a.type.dtype, b.type.dtype, c.type.dtype))
     if row is None and a.type.dtype is tf32:
         a, b = (matrices.apply(_drop_low_bits, [operand]) for operand in (a, b))
-    return emit("mad", c.type, a, b, c, row=row)
+    return emit("mad", c.type, a, b, c, row=row, op="mul")
 
 
 def _drop_low_bits(x: ir.Value) -> ir.Value:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +36,11 @@ class Layout:
         layout = self.without(ROW) if shape[ROW] == 1 else self
         return layout.without(COL) if shape[COL] == 1 else layout
 
+    def scaled(self, axis: int, shift: int) -> Layout:
+        """The layout when coordinates along `axis` are shifted left. Lanes that then coincide share."""
+        moved = ((axis, at[1] + shift) if at and at[0] == axis else at for at in self.lane_bits)
+        return Layout(tuple(at if at and at[1] >= 0 else None for at in moved))
+
     def mask(self, axis: int) -> int:
         """The bits of a coordinate that come from the lane."""
         return sum(1 << place[1] for place in self.lane_bits if place and place[0] == axis)
@@ -61,6 +68,15 @@ class Operand:
 
     layout: Layout
     elements: tuple[Shape, ...]
+
+    @cached_property
+    def shape(self) -> Shape | None:
+        """Of the matrix that the lanes hold together. None if an element is missing, or listed twice."""
+        layout = self.layout
+        rows, cols = ((max(at[axis] for at in self.elements) | layout.mask(axis)) + 1 for axis in (ROW, COL))
+        whole = [*product(layout.offsets(ROW, rows), layout.offsets(COL, cols))]
+        count = len(whole) << sum(place is not None for place in layout.lane_bits)
+        return (rows, cols) if sorted(self.elements) == whole and count == rows * cols else None
 
     def positions(self) -> NDArray[np.int64]:
         """`[lane, element] -> (row, col)`."""

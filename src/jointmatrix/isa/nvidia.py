@@ -6,15 +6,30 @@ from collections.abc import Iterator
 from functools import cache
 from itertools import product
 
-from jointmatrix.dtypes import DType, bfloat16, float16, float32, float64, int8, int32, tf32, uint8
+from jointmatrix.dtypes import (
+    DType,
+    bfloat16,
+    bit,
+    float16,
+    float32,
+    float64,
+    int4,
+    int8,
+    int32,
+    tf32,
+    uint4,
+    uint8,
+)
 from jointmatrix.isa.instruction import Instruction
 from jointmatrix.isa.layouts import COL, ROW, Layout, Operand
 
 PTX_NAMES = {
     float16: "f16", bfloat16: "bf16", tf32: "tf32", float32: "f32", float64: "f64",
-    int8: "s8", uint8: "u8", int32: "s32",
+    int8: "s8", uint8: "u8", int32: "s32", int4: "s4", uint4: "u4", bit: "b1",
 }  # fmt: skip
 _BYTE_PAIRS = list(product((int8, uint8), repeat=2))
+_NIBBLE_PAIRS = list(product((int4, uint4), repeat=2))
+_ADA, _HOPPER = 89, 90
 
 
 def _quads(run: int, subgroups: int = 1) -> Layout:
@@ -43,20 +58,64 @@ def _operand(rows: int, cols: int, run: int, subgroups: int = 1) -> Operand:
     return Operand(layout, tuple(sorted(elements, key=lambda at: (at[0] // 16, at[1] // run, *at))))
 
 
-def _operands(m: int, n: int, k: int, dtype: DType) -> dict[str, Operand]:
-    layout = default_layout("b", dtype)
-    b = Operand(layout, tuple((row, col) for col in layout.offsets(COL, n) for row in layout.offsets(ROW, k)))
-    return {"a": _operand(m, k, _run(dtype)), "b": b, "d": _operand(m, n, 2)}
+@cache
+def _b_operand(depth: int, cols: int, run: int) -> Operand:
+    layout = _quads(run).T
+    elements = product(layout.offsets(COL, cols), layout.offsets(ROW, depth))
+    return Operand(layout, tuple((row, col) for col, row in elements))
+
+
+@cache
+def _metadata_operand(run: int, subgroups: int) -> Operand:
+    """The bytes of the word that each lane passes with selector 0, for A with `run` values in a register.
+
+    With floats, a word serves two rows, and half the lanes' words are not read.
+    """
+    rows = _quads(1, subgroups).lane_bits[2:]
+    if run == 4:
+        return Operand(Layout(((ROW, 3), (COL, 2), *rows)), ((0, 0), (0, 1), (0, 2), (0, 3)))
+    return Operand(Layout(((COL, 1), None, *rows)), ((0, 0), (0, 1), (8, 0), (8, 1)))
+
+
+def _operands(
+    m: int, n: int, k: int, dtype: DType, sparse: bool = False, subgroups: int = 1
+) -> dict[str, Operand]:
+    """In bytes, bits and 4-bit values lie as 8-bit ones do. A warpgroup reads B from shared memory."""
+    depth, run = k // dtype.per_byte, _run(dtype) // dtype.per_byte
+    return {
+        "a": _operand(m, depth >> sparse, run, subgroups),
+        **({"b": _b_operand(depth, n, run)} if subgroups == 1 else {}),
+        "d": _operand(m, n, 2, subgroups),
+        **({"e": _metadata_operand(run, subgroups)} if sparse else {}),
+    }
 
 
 def _suffix(*types: DType) -> str:
     return ".".join(PTX_NAMES[dtype] for dtype in types)
 
 
-def _mma(m: int, k: int, a: DType, b: DType, c: DType, first: int, saturate: bool = False) -> Instruction:
-    name = f"mma.sync.aligned.m{m}n8k{k}.row.col{'.satfinite' * saturate}.{_suffix(c, a, b, c)}"
-    operands = _operands(m, 8, k, a)
-    return Instruction(name, m, 8, k, a, b, c, c, saturate=saturate, _operands=operands, _chips=(first, None))
+def _native_until(a: DType, op: str) -> int | None:
+    """ptxas builds the later chips' from 8-bit products, and Hopper's XOR from two ANDs."""
+    return None if a.bits >= 8 else _HOPPER if op == "and" else _ADA
+
+
+def _mma(
+    m: int,
+    k: int,
+    a: DType,
+    b: DType,
+    c: DType,
+    first: int,
+    saturate: bool = False,
+    op: str = "mul",
+    sparse: bool = False,
+) -> Instruction:
+    name = f"mma{'.sp' * sparse}.sync.aligned.m{m}n8k{k}.row.col{'.satfinite' * saturate}."
+    name += _suffix(c, a, b, c) + f".{op}.popc" * (a is bit)
+    operands, chips, last = _operands(m, 8, k, a, sparse), (first, None), _native_until(a, op)
+    return Instruction(
+        name, m, 8, k, a, b, c, c, op, sparse, saturate, _operands=operands, _chips=chips, _native_until=last
+    )
 
 
 def _mma_rows() -> Iterator[Instruction]:
@@ -66,15 +125,28 @@ def _mma_rows() -> Iterator[Instruction]:
         yield _mma(16, k // 2, tf32, tf32, float32, 80)
     for m, k, first in (8, 4, 80), (16, 4, 90), (16, 8, 90), (16, 16, 90):
         yield _mma(m, k, float64, float64, float64, first)
-    for m, k, first in (8, 16, 75), (16, 16, 80), (16, 32, 80):
-        for (a, b), saturate in product(_BYTE_PAIRS, (False, True)):
-            yield _mma(m, k, a, b, int32, first, saturate)
+    for m, k_bytes, first in (8, 16, 75), (16, 16, 80), (16, 32, 80):
+        for (a, b), saturate in product(_BYTE_PAIRS + _NIBBLE_PAIRS, (False, True)):
+            yield _mma(m, k_bytes * a.per_byte, a, b, int32, first, saturate)
+        yield _mma(m, k_bytes * 8, bit, bit, int32, first, op="xor")
+        yield _mma(m, k_bytes * 8, bit, bit, int32, 80, op="and")
 
 
-def _wmma(m: int, n: int, k: int, a: DType, c: DType, d: DType, first: int, part_k: int) -> Instruction:
-    name = f"wmma.m{m}n{n}k{k}.{_suffix(d, a, a, c)}"
-    operands = _operands(m, n, k, a)
-    return Instruction(name, m, n, k, a, a, c, d, _operands=operands, _chips=(first, None), _part_k=part_k)
+def _sparse_rows() -> Iterator[Instruction]:
+    for a, c in (float16, float16), (float16, float32), (bfloat16, float32), (tf32, float32):
+        yield _mma(16, 512 // a.bits, a, a, c, 80, sparse=True)
+    for (a, b), saturate in product(_BYTE_PAIRS + _NIBBLE_PAIRS, (False, True)):
+        yield _mma(16, 512 // a.bits, a, b, int32, 80, saturate, sparse=True)
+
+
+def _wmma(
+    m: int, n: int, k: int, a: DType, c: DType, d: DType, first: int, part_k: int, op: str = "mul"
+) -> Instruction:
+    name = f"wmma.m{m}n{n}k{k}.{_suffix(d, a, a, c)}" + f".{op}" * (a is bit)
+    operands, chips, last = _operands(m, n, k, a), (first, None), _native_until(a, op)
+    return Instruction(
+        name, m, n, k, a, a, c, d, op, _operands=operands, _chips=chips, _native_until=last, _part_k=part_k
+    )
 
 
 def _wmma_rows() -> Iterator[Instruction]:
@@ -86,20 +158,24 @@ def _wmma_rows() -> Iterator[Instruction]:
     # ptxas makes tf32 WMMA of two K = 4 steps, whose bits on sm_90 differ from one K = 8 step's.
     yield _wmma(16, 16, 8, tf32, float32, float32, 80, 4)
     yield _wmma(8, 8, 4, float64, float64, float64, 80, 4)
+    for op, first in ("xor", 75), ("and", 80):
+        yield _wmma(8, 8, 128, bit, int32, int32, first, 128, op)
 
 
 def _wgmma_rows() -> Iterator[Instruction]:
-    floats = [(dtype, dtype, float32) for dtype in (float16, bfloat16, tf32)]
-    for a, b, c in *floats, *((a, b, int32) for a, b in _BYTE_PAIRS):
-        k = 256 // a.bits
+    types = [(dtype, dtype, float32) for dtype in (float16, bfloat16, tf32)]
+    types += [(a, b, int32) for a, b in _BYTE_PAIRS]
+    for (a, b, c), sparse in *product(types, (False, True)), ((bit, bit, int32), False):
+        k, op = 256 // a.bits << sparse, "and" if a is bit else "mul"
+        ending = f"k{k}.{_suffix(c, a, b)}" + ".and.popc" * (a is bit)
         for n in range(8, 257, 8):
             if c is float32 or n <= 24 or n % 16 == 0:
-                name = f"wgmma.mma_async.sync.aligned.m64n{n}k{k}.{_suffix(c, a, b)}"
-                operands = {"a": _operand(64, k, _run(a), 4), "d": _operand(64, n, 2, 4)}
+                name = f"wgmma.mma_async{'.sp' * sparse}.sync.aligned.m64n{n}{ending}"
+                operands = _operands(64, n, k, a, sparse, 4)
                 yield Instruction(
-                    name, 64, n, k, a, b, c, c, _operands=operands, _chips=(90, 90), _subgroups=4
+                    name, 64, n, k, a, b, c, c, op, sparse, _operands=operands, _chips=(90, 90), _subgroups=4
                 )
 
 
 def rows() -> tuple[Instruction, ...]:
-    return (*_wmma_rows(), *_mma_rows(), *_wgmma_rows())
+    return (*_wmma_rows(), *_mma_rows(), *_sparse_rows(), *_wgmma_rows())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 
 from jointmatrix.dtypes import DType
@@ -18,7 +19,11 @@ _STAND_INS: _Tables = {"amd": cache(amd.stand_ins)}  # the compiler's own, for t
 def _select(tables: _Tables, target: str) -> tuple[Instruction, ...]:
     chip = as_target(target)
     rows = tables[chip.vendor]() if chip.vendor in tables else ()
-    return tuple(row for row in rows if runs_on(row, chip))
+    return tuple(
+        replace(row, native=False) if chip.generation > (row._native_until or chip.generation) else row
+        for row in rows
+        if runs_on(row, chip)
+    )
 
 
 def instructions(target: str) -> tuple[Instruction, ...]:
@@ -33,13 +38,20 @@ def fastest(
     types: tuple[DType, DType, DType],
     saturate: bool = False,
     max_k: int | None = None,
+    op: str = "mul",
+    sparse: bool = False,
+    emulated: bool = False,
 ) -> Instruction | None:
-    """The machine instruction that covers an M × N × K product of (a, b, c) types soonest."""
+    """The machine instruction that covers an M × N × K product of (a, b, c) types soonest.
+
+    One that the chip only emulates is taken only with `emulated`.
+    """
     m, n, k = shape
     fitting = [
         row
         for row in (*instructions(target), *_select(_STAND_INS, target))
-        if (row.a, row.b, row.c, row.saturate) == (*types, saturate)
+        if (row.a, row.b, row.c, row.saturate, row.op, row.sparse) == (*types, saturate, op, sparse)
+        and (row.native or emulated)
         and row._part_k is None
         and row._subgroups == 1
         and row.k <= (max_k or row.k)

@@ -80,7 +80,7 @@ def test_a_scalar_gives_what_a_lane_does(name):
             one_by_one, at_once = np.array(list(map(function, *operands))), function(*operands)
             assert one_by_one.dtype == at_once.dtype
             assert_same(one_by_one, at_once, operation, operands)
-    for other in BY_NAME.values():
+    for other in (x for x in BY_NAME.values() if x.bits >= 8):
         results = [scalars.cast(value, other) for value in x]
         assert all(isinstance(result, other.numpy.type) for result in results)
         assert_same(results, scalars.cast(x, other), f"the cast to {other}", [x])

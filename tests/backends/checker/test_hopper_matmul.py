@@ -6,6 +6,7 @@ import re
 import runpy
 from functools import cache
 from pathlib import Path
+from types import FunctionType
 from unittest import mock
 
 import numpy as np
@@ -16,7 +17,8 @@ import jointmatrix as jm
 from jointmatrix.backends import checker
 from jointmatrix.compiler.capture import Known
 from jointmatrix.isa.targets import as_target
-from jointmatrix.ops.matmul import hopper
+from jointmatrix.ops import hopper
+from jointmatrix.ops.matmul import hopper as product
 from jointmatrix.ops.matmul.config import hopper_config
 from jointmatrix.ops.matmul.problem import Problem, Storage
 from jointmatrix.ops.matmul.tiles import Tail
@@ -47,10 +49,12 @@ def without(line, name, folder):
 
     path = Path(folder, "mutant.py")
     path.write_text(ast.unparse(Remove().visit(ast.parse(SOURCE))))
-    return runpy.run_path(str(path))["hopper_matmul"]
+    mutant = runpy.run_path(str(path))
+    changed = {name: mutant[name] for name in ("main_loop", "tile_writer")}
+    return FunctionType(product.hopper_matmul.__code__, vars(product) | changed)
 
 
-def multiply(function, cluster, tile=(128, 128), stages=3, k=200, **changes):
+def multiply(function, cluster, tile=(128, 128), stages=3, k=200, overlap=True, slabs=1, **changes):
     """One cluster takes four ragged tiles, and laps the ring at a different step in each."""
     m, n = 2 * cluster * tile[0] - 20, 2 * tile[1] - 24
     rng = np.random.default_rng(0)
@@ -59,12 +63,14 @@ def multiply(function, cluster, tile=(128, 128), stages=3, k=200, **changes):
     problem, dense = Problem(1, m, n, k, jm.float16, jm.float16, jm.float32), Storage(True, True, True)
     config, _ = hopper_config(problem, as_target("sm_90"), cluster, dense, dense, dense, jm.float32)
     assert config.tma_store
-    config = config._replace(tile=(*tile, config.tile[2]), stages=stages, cluster=cluster, **changes)
+    config = config._replace(
+        pipeline=hopper.Pipeline(*tile, jm.float32, stages, cluster, overlap, slabs), **changes
+    )
     stored = (a if config.a_k_major else a.T, b.T if config.b_k_major else b)
     tail = Tail(None, None, None, None, jm.float32, Known(False), Known(False), Known(()))
     with jm.emulate("sm_90", check=True):
-        Kernel(function, config.options)[cluster](
-            *(arranged(x, "row-major") for x in stored), d, tail, config
+        Kernel(function, config.pipeline.options)[cluster](
+            *(arranged(x, "row-major") for x in stored), d, tail, Known(config)
         )
     np.testing.assert_array_equal(d, a.astype(np.float32) @ b.astype(np.float32))
     assert_margin_intact(d)
@@ -74,7 +80,7 @@ def multiply(function, cluster, tile=(128, 128), stages=3, k=200, **changes):
 def compiled_sites(cluster):
     """Runs the intact kernel. Some calls are compiled only for a cluster."""
     with mock.patch.object(checker, "load", wraps=checker.load) as load:
-        multiply(hopper.hopper_matmul, cluster)
+        multiply(product.hopper_matmul, cluster)
     ops = load.call_args.args[0].body.walk()
     return {(op.location.line, op.name) for op in ops if op.location.file == hopper.__file__} & set(SITES)
 
@@ -110,8 +116,10 @@ def test_removing_one_call_is_reported(line, name, tmp_path):
     [
         (1, {"tile": (64, 64), "stages": 2, "a_k_major": False, "b_k_major": True}),
         (2, {"tile": (128, 64), "stages": 8, "k": 8}),
+        (1, {"tile": (192, 64)}),
+        (2, {"tile": (256, 64), "overlap": False, "slabs": 2}),
         (2, {"tile": (128, 64), "stages": 2, "tma_store": False, "b_k_major": True}),
     ],
 )
 def test_other_configurations_are_clean(cluster, changes):
-    multiply(hopper.hopper_matmul, cluster, **changes)
+    multiply(product.hopper_matmul, cluster, **changes)

@@ -11,6 +11,7 @@ from jointmatrix.backends.checker.arrays import read_tile, write_tile
 from jointmatrix.backends.checker.groups import Lanes, SubGroup, Suspending
 from jointmatrix.backends.checker.interpreter import operation, run_lanes
 from jointmatrix.backends.checker.memory import View
+from jointmatrix.backends.checker.narrow import counts, packed, unpacked
 from jointmatrix.backends.checker.ordering import Actor
 from jointmatrix.backends.checker.products import Elements, instruction_product, plain_product
 from jointmatrix.compiler import ir
@@ -74,6 +75,17 @@ def _columns(sub: SubGroup, op: ir.Op, matrix: Matrix) -> Elements:
     return _finished(op, matrix)[:, start : start + op.results[0].type.shape[1]]
 
 
+@operation("pack")
+def _pack(sub: SubGroup, op: ir.Op, matrix: Matrix) -> Elements:
+    return packed(_finished(op, matrix), op.operands[0].type.dtype, op.attrs["axis"])
+
+
+@operation("unpack")
+def _unpack(sub: SubGroup, op: ir.Op, matrix: Matrix) -> Elements:
+    kind = op.results[0].type
+    return unpacked(_finished(op, matrix), kind.dtype, op.attrs["axis"])[: kind.shape[0], : kind.shape[1]]
+
+
 @operation("apply")
 def _apply(sub: SubGroup, op: ir.Op, *matrices: Matrix) -> Suspending[list[Elements]]:
     rows, cols = shape = op.attrs["shape"]
@@ -99,6 +111,9 @@ def _reduce(sub: SubGroup, op: ir.Op, matrix: Matrix) -> Elements:
 @operation("mad")
 def _mad(sub: SubGroup, op: ir.Op, *matrices: Matrix) -> Elements:
     a, b, c = (_finished(op, matrix) for matrix in matrices)
+    if op.attrs["op"] != "mul":
+        return counts(a, b, c, op.attrs["op"])
     if (row := op.attrs["row"]) is None:
         return plain_product(a, b, c, op.results[0].type.dtype)
+    a, b = unpacked(a, row.a, 1), unpacked(b, row.b, 0)
     return instruction_product(sub.cluster.program.target, row, a, b, c)

@@ -18,7 +18,7 @@ def llvm_type(dtype: DType) -> str:
     16-bit float is its bits: no target computes in those types."""
     if dtype.is_float and dtype.bits > 16:
         return "float" if dtype.bits == 32 else "double"
-    return f"i{dtype.bits}"
+    return f"i{8 * dtype.itemsize}"
 
 
 class Scalars:

@@ -266,7 +266,9 @@ class NvidiaLowering(CopyLowering):
         pair = self.code.cast("fptrunc", self.code.pack([x for x, _ in sources]), f"<2 x {sources[0][1]}>")
         return self.code.cast("bitcast", pair, type)
 
-    def issue(self, row: Instruction, a: list[Val], b: list[Val], c: list[Val]) -> list[Val]:
+    def issue(
+        self, row: Instruction, a: list[Val], b: list[Val], c: list[Val], *metadata: list[Val]
+    ) -> list[Val]:
         x, y = (
             [self.code.cast("bitcast", w, "i32") if w.type == "float" else w for w in self.words(z)]
             for z in (a, b)
@@ -274,8 +276,10 @@ class NvidiaLowering(CopyLowering):
         sums = self.words(c)
         total = registers(0, len(sums))
         factors = f"{registers(len(sums), len(x))}, {registers(len(sums) + len(x), len(y))}"
-        text = f"{row.name} {total}, {factors}, {total};"
-        return self.elements(self.asm(text, *x, *y, tied=sums, memory="none"), c[0].type)
+        text = f"{row.name} {total}, {factors}, {total}"
+        text += f", ${len(sums) + len(x) + len(y)}, 0;" if metadata else ";"
+        words = [word for part in metadata for word in self.words(part)]
+        return self.elements(self.asm(text, *x, *y, *words, tied=sums, memory="none"), c[0].type)
 
 
 def _space(address: Val) -> str:

@@ -6,19 +6,15 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from itertools import product
-from typing import Any
 
 from jointmatrix import dtypes
 from jointmatrix.backends.llvm.builder import Condition, Index, Val
 from jointmatrix.backends.llvm.lowering import ScalarVariable, Variable
-from jointmatrix.backends.simt.fragments import Fragment, sweep
+from jointmatrix.backends.simt.fragments import Fragment
 from jointmatrix.backends.simt.lanes import LaneLowering
 from jointmatrix.compiler import ir
 from jointmatrix.dtypes import DType
-from jointmatrix.isa.instruction import Instruction
 from jointmatrix.isa.layouts import COL, ROW, Layout
-
-MAX_UNROLLED_ISSUES = 2048  # of instructions or FMAs in one `mad`
 
 
 class MatrixVariable:
@@ -54,18 +50,14 @@ class MatrixLowering(LaneLowering):
     @abstractmethod
     def default_layout(self, use: str, dtype: DType) -> Layout: ...
 
-    @abstractmethod
-    def issue(self, row: Instruction, a: list[Val], b: list[Val], c: list[Val]) -> list[Val]:
-        """One matrix instruction. Operands and result are this lane's elements, in the row's order."""
-
     # Layouts
 
     def _product_layouts(self, op: ir.Op) -> list[Layout]:
         if op.attrs["row"]:
-            return [op.attrs["row"]._operands[name].layout for name in "abd"]
+            return [op.attrs["row"]._operands[name].layout for name in "abde"[: len(op.operands)]]
         # For scalar FMAs, a lane holds the whole rows of A and columns of B that its sums need.
         sums = self.default_layout("accumulator", op.results[0].type.dtype)
-        return [sums.without(COL), sums.without(ROW), sums]
+        return [sums.without(COL), sums.without(ROW), sums, sums.without(COL)]
 
     def _look_back(self, op: ir.Op) -> None:
         """Lets a load make its matrix in the layout of the product that it ends in."""
@@ -101,7 +93,9 @@ class MatrixLowering(LaneLowering):
 
     def holds(self, matrix: Fragment, axis: int, offset: Index) -> Condition:
         """Whether this lane's element at `offset` lies within the matrix, not in its padding."""
-        layout, size = matrix.layout, matrix.shape[axis]
+        return self.within(matrix.layout, matrix.shape[axis], axis, offset)
+
+    def within(self, layout: Layout, size: int, axis: int, offset: Index) -> Condition:
         if isinstance(offset, int) and (offset >= size or offset + layout.mask(axis) < size):
             return offset < size
         return self.code.compare("ult", self.origin(layout)[axis] + offset, size)
@@ -233,43 +227,35 @@ class MatrixLowering(LaneLowering):
             result.set(*at, line[0])
         return result
 
-    def op_mad(self, op: ir.Op, *operands: Fragment) -> Fragment:
-        a, b, c = (self.relayout(x, layout) for x, layout in zip(operands, self._product_layouts(op)))
-        row, sizes = op.attrs["row"], (a.shape[COL], *c.shape)
-        steps = (row.k, row.m, row.n) if row else (1, c.layout.period(ROW), c.layout.period(COL))
-        issues = math.prod(-(size // -step) for size, step in zip(sizes, steps))
-        rolled = a.rolled or b.rolled or c.rolled or issues > MAX_UNROLLED_ISSUES
-        a, b, sums = a.indexable(rolled), b.indexable(rolled), c.copy_to(c.like(rolled))
-        for k, top, left in sweep(self.code, sizes, steps, rolled):
-            (self._instruction_step if row else self._scalar_step)(row, a, b, sums, top, left, k)
-        return sums
+    def op_pack(self, op: ir.Op, matrix: Fragment) -> Fragment:
+        axis, bits, count, old = op.attrs["axis"], matrix.dtype.bits, matrix.dtype.per_byte, matrix.layout
+        result = self.fragment(op.results[0], old.scaled(axis, 1 - count.bit_length()), matrix.rolled)
+        start = self.code.resize(self.origin(old)[axis] & count - 1, "i8")
+        partners = [
+            i for i, place in enumerate(old.lane_bits) if place and place[0] == axis and 1 << place[1] < count
+        ]
+        for at in result.offsets():
+            byte = self.code.const("i8", 0)
+            for i in old.offsets(axis, count):
+                place = [x * count + i if x_axis == axis else x for x_axis, x in enumerate(at)]
+                element = self.code.select(self.holds(matrix, axis, place[axis]), matrix.get(*place), 0)
+                byte |= (element & (1 << bits) - 1) << (start + i) * bits
+            for index in partners:
+                byte |= self.shuffle(byte, self.lane ^ 1 << index)
+            if result.shape[axis] == 1 and old.mask(axis) >= count:  # every lane holds an axis of length 1
+                first = sum(1 << i for i, place in enumerate(old.lane_bits) if not place or place[0] != axis)
+                byte = self.shuffle(byte, self.lane & first)
+            result.set(at[ROW], at[COL], byte)
+        return result
 
-    def _instruction_step(
-        self, row: Instruction, a: Fragment, b: Fragment, sums: Fragment, top: Index, left: Index, k: Index
-    ) -> None:
-        def operand(matrix: Fragment, name: str, corner: tuple[Index, Index], depth: int) -> list[Val]:
-            places = [(corner[ROW] + i, corner[COL] + j) for i, j in row._operands[name].elements]
-            if matrix.shape[depth] % row.k == 0:
-                return [matrix.get(*at) for at in places]
-            return [
-                self.code.select(self.holds(matrix, depth, at[depth]), matrix.get(*at), 0) for at in places
-            ]
-
-        places = [(top + i, left + j) for i, j in row._operands["d"].elements]
-        x, y = operand(a, "a", (top, k), COL), operand(b, "b", (k, left), ROW)
-        for at, value in zip(places, self.issue(row, x, y, [sums.get(*at) for at in places])):
-            sums.set(*at, value)
-
-    def _scalar_step(
-        self, row: Any, a: Fragment, b: Fragment, sums: Fragment, top: Index, left: Index, k: Index
-    ) -> None:
-        layout, dtype = sums.layout, sums.dtype
-        for i, j in product(*(layout.offsets(axis, layout.period(axis)) for axis in (ROW, COL))):
-            x = self.scalars.cast(a.get(top + i, k), a.dtype, dtype)
-            y = self.scalars.cast(b.get(k, left + j), b.dtype, dtype)
-            total = sums.get(top + i, left + j)
-            sums.set(
-                top + i,
-                left + j,
-                self.code.intrinsic("fma", x, y, total) if dtype.is_float else x * y + total,
-            )
+    def op_unpack(self, op: ir.Op, matrix: Fragment) -> Fragment:
+        axis, dtype = op.attrs["axis"], op.results[0].type.dtype
+        result = self.fragment(
+            op.results[0], matrix.layout.scaled(axis, dtype.per_byte.bit_length() - 1), matrix.rolled
+        )
+        matrix = matrix.indexable(result.rolled)
+        for at in result.offsets():
+            byte = matrix.get(*(x // dtype.per_byte if x_axis == axis else x for x_axis, x in enumerate(at)))
+            top = byte << self.code.resize(8 - dtype.bits - at[axis] % dtype.per_byte * dtype.bits, "i8")
+            result.set(*at, self.code.binary("ashr" if dtype.kind == "int" else "lshr", top, 8 - dtype.bits))
+        return result

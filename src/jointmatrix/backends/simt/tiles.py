@@ -14,7 +14,7 @@ from functools import cache
 from jointmatrix.backends.llvm.builder import Condition, Index, Val, vector
 from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.backends.simt.fragments import Fragment
-from jointmatrix.backends.simt.matrices import MatrixLowering
+from jointmatrix.backends.simt.products import ProductLowering
 from jointmatrix.backends.simt.shared import CHUNK_BYTES, SHARED_POINTER, SharedArray
 from jointmatrix.compiler import ir
 from jointmatrix.isa.layouts import COL, ROW
@@ -49,7 +49,7 @@ class Cursor:
         return code.offset(code.offset(self.start, down), across)
 
 
-class TileLowering(MatrixLowering):
+class TileLowering(ProductLowering):
     @abstractmethod
     def opaque(self, x: Val) -> Val:
         """`x`, of which LLVM knows nothing."""

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from jointmatrix.backends.nvidia.hopper.language import WARPGROUP
 from jointmatrix.backends.simt.shared import PANEL_BYTES
 from jointmatrix.compiler.ir import Options
 from jointmatrix.compiler.language import cdiv
 from jointmatrix.dtypes import DType, float64, int64
 from jointmatrix.isa.table import fastest
 from jointmatrix.isa.targets import Target
-from jointmatrix.ops.matmul.hopper import BAND, OUTBOXES, SLAB
+from jointmatrix.ops.hopper import SLAB, Pipeline, stage_count
 from jointmatrix.ops.matmul.problem import Problem, Storage
 
 # Below this many multiplications, setting up tensor maps and a pipeline costs more than it gains.
@@ -24,24 +23,17 @@ _HOPPER_MIN_WORK = 2**22
 _REPACK_MIN_USES = 256
 # Each Hopper tile, with its rate beside the largest's: small tiles wait for shared memory.
 _HOPPER_RATES = {(128, 256): 1.0, (128, 128): 0.85, (64, 128): 0.6, (64, 64): 0.4}
-_MAX_STAGES = 8
 
 
 class HopperConfig(NamedTuple):
-    tile: tuple[int, int, int]
-    stages: int
-    cluster: int
+    pipeline: Pipeline
+    depth: int  # of a stage, along K
     swath: int
     a_type: DType
     b_type: DType
-    sum_type: DType
     a_k_major: bool
     b_k_major: bool
     tma_store: bool
-
-    @property
-    def options(self) -> Options:
-        return Options(WARPGROUP + self.tile[0] // BAND, self.cluster, trusted=True)
 
 
 class PortableConfig(NamedTuple):
@@ -99,13 +91,13 @@ def hopper_config(
     cluster = 2 if rows > SLAB and 1 < waves == cdiv(paired, processors - processors % 2 or 2) else 1
     whole_chunks = problem.n * d_type.itemsize % 16 == 0 and cols * d_type.itemsize >= PANEL_BYTES
     tma_store = d.tma and d.row_major and d_type.bits <= 32 and whole_chunks
-    free = target.shared_bytes - tma_store * rows * OUTBOXES * PANEL_BYTES - 2 * 8 * _MAX_STAGES
+    stages = stage_count(target.shared_bytes, (rows + cols) * PANEL_BYTES, tma_store * rows // SLAB)
     config = HopperConfig(
-        (rows, cols, PANEL_BYTES // problem.a_type.itemsize),
-        min(_MAX_STAGES, free // ((rows + cols) * PANEL_BYTES)),
-        cluster,
+        Pipeline(rows, cols, problem.sum_type, stages, cluster),
+        PANEL_BYTES // problem.a_type.itemsize,
         16 // cluster,
-        *problem[4:],
+        problem.a_type,
+        problem.b_type,
         a.row_major,
         not b.row_major,
         tma_store,

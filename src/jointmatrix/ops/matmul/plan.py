@@ -118,7 +118,7 @@ def _launch(
     if on_hopper:
         hopper, groups = config.hopper_config(*facts, Storage.of(d), d.geometry.dtype)
         a, b = a if hopper.a_k_major else swapped(a), swapped(b) if hopper.b_k_major else b
-        return prepare(Kernel(hopper_matmul, hopper.options), groups, a, b, d, tail, hopper)
+        return prepare(Kernel(hopper_matmul, hopper.pipeline.options), groups, a, b, d, tail, hopper)
     portable, groups = config.portable_config(*facts)
     return prepare(Kernel(portable_matmul, portable.options), groups, a, b, d, tail, portable)
 

@@ -14,6 +14,7 @@ from jointmatrix.backends.checker.hopper.mbarriers import find
 from jointmatrix.backends.checker.interpreter import operation
 from jointmatrix.backends.checker.matrices import Matrix, Unfinished
 from jointmatrix.backends.checker.memory import View
+from jointmatrix.backends.checker.narrow import unpacked
 from jointmatrix.backends.checker.ordering import NEVER, Actor, Clock, fenced, knows
 from jointmatrix.backends.checker.products import instruction_product
 from jointmatrix.backends.nvidia.hopper.language import WARPGROUP
@@ -138,6 +139,7 @@ def _wgmma(sub: SubGroup, op: ir.Op, a: View, b: View, c: Matrix, accumulate: An
     addend = c.elements if isinstance(c, Unfinished) else c
     band = np.split(x, WARPGROUP)[sub.index % WARPGROUP]
     target, row = sub.cluster.program.target, op.attrs["row"]
+    band, y = unpacked(band, row.a, 1), unpacked(y, row.b, 0)
     result = instruction_product(target, row, band, y, addend if accumulate else np.zeros_like(addend))
     return Unfinished(result, actor, op.location) if sub.cluster.check else result
 

@@ -11,7 +11,7 @@ from typing import Any
 from jointmatrix.backends.simt.shared import PANEL_BYTES
 from jointmatrix.compiler import ir, scalars
 from jointmatrix.compiler.tracing import current, emit, emit_effect, intrinsic
-from jointmatrix.dtypes import boolean
+from jointmatrix.dtypes import bit, boolean
 from jointmatrix.errors import CompileError
 from jointmatrix.isa.table import instructions
 
@@ -103,17 +103,19 @@ def tma_store_wait(pending: int) -> None:
 
 
 @intrinsic
-def wgmma(a: Any, b: Any, c: Any, accumulate: Any = True) -> Any:
+def wgmma(a: Any, b: Any, c: Any, accumulate: Any = True, bits: bool = False) -> Any:
     """Starts `a @ b + c`, or `a @ b`, on shared 64 × K and K × N tiles. The whole warpgroup calls it.
 
     `c` and the result are the sub-group's 16 × N band: rows from `16 * (subgroup_id() % 4)`. Until
-    `wgmma_wait` has finished it, the result may only go into another `wgmma`.
+    `wgmma_wait` has finished it, the result may only go into another `wgmma`. With `bits`, the tiles are
+    bytes, and each product is the population count of `x & y`.
     """
     _check_tile(a)
     _check_tile(b)
-    wanted = (WARPGROUP, a.type.shape[0], c.type.shape[1], a.type.dtype, b.type.dtype, c.type.dtype)
+    types = (bit, bit) if bits else (a.type.dtype, b.type.dtype)
+    wanted = (WARPGROUP, a.type.shape[0], c.type.shape[1], *types, c.type.dtype, False)
     rows = instructions(current().target.name)
-    row = next((r for r in rows if (r._subgroups, r.m, r.n, r.a, r.b, r.c) == wanted), None)
+    row = next((r for r in rows if (r._subgroups, r.m, r.n, r.a, r.b, r.c, r.sparse) == wanted), None)
     k_major = a.type.axes[0] < a.type.axes[1] and b.type.axes[0] > b.type.axes[1]
     if row is None or b.type.shape != (a.type.shape[1], row.n) or not (k_major or row.a.bits == 16):
         raise CompileError(f"no wgmma multiplies {a.type} by {b.type} into {c.type}")

@@ -152,7 +152,8 @@ class HopperLowering(NvidiaLowering):
         flags = ", 1, 1" * row.a.is_float
         if row.a.bits == 16:
             flags += f", {int(a.contiguous_axis == ROW)}, {int(b.contiguous_axis == COL)}"
-        pairs = [*zip(self._descriptors(a, COL, row.k), self._descriptors(b, ROW, row.k))]
+        a_step, b_step = row._shape("a")[COL], row._shape("b")[ROW]
+        pairs = [*zip(self._descriptors(a, COL, a_step), self._descriptors(b, ROW, b_step))]
         n = len(sums)  # operand n says whether to accumulate, and the descriptors follow it
         start = f"{row.name} {registers(0, n)}"
         products = (

@@ -1,0 +1,98 @@
+"""`mad` on matrices that are spread over lanes: tiled onto an instruction, or as scalar FMAs."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from itertools import product
+
+from jointmatrix.backends.llvm.builder import Index, Val
+from jointmatrix.backends.simt.fragments import Fragment, sweep
+from jointmatrix.backends.simt.matrices import MatrixLowering
+from jointmatrix.compiler import ir
+from jointmatrix.dtypes import float16, float32
+from jointmatrix.isa.instruction import Instruction
+from jointmatrix.isa.layouts import COL, ROW
+
+MAX_UNROLLED_ISSUES = 2048  # of instructions or FMAs in one `mad`
+
+
+class ProductLowering(MatrixLowering):
+    @abstractmethod
+    def issue(
+        self, row: Instruction, a: list[Val], b: list[Val], c: list[Val], *metadata: list[Val]
+    ) -> list[Val]:
+        """One matrix instruction. Operands and result are this lane's elements, in the row's order."""
+
+    def op_mad(self, op: ir.Op, *operands: Fragment) -> Fragment:
+        a, b, c, *metadata = (
+            self.relayout(x, layout) for x, layout in zip(operands, self._product_layouts(op))
+        )
+        row, sizes = op.attrs["row"], (a.shape[COL], *c.shape)
+        steps = (1, c.layout.period(ROW), c.layout.period(COL))
+        steps = (row._shape("a")[COL], row.m, row.n) if row else steps
+        issues = math.prod(-(size // -step) for size, step in zip(sizes, steps))
+        rolled = any(x.rolled for x in (a, b, c, *metadata)) or issues > MAX_UNROLLED_ISSUES
+        rolled |= not row and bool(metadata)
+        factors, sums = [x.indexable(rolled) for x in (a, b, *metadata)], c.copy_to(c.like(rolled))
+        if not row and c.dtype is float16:
+            sums = self._as_float32(sums)
+        for k, top, left in sweep(self.code, sizes, steps, rolled):
+            if row:
+                self._instruction_step(row, factors, sums, top, left, k // steps[0])
+            else:
+                self._scalar_step(op, factors, sums, top, left, k)
+        if sums.dtype is c.dtype:
+            return sums
+        result = c.like(rolled)
+        for at in sums.offsets():
+            result.set(*at, self.scalars.cast(sums.get(*at), float32, float16))
+        return result
+
+    def _as_float32(self, matrix: Fragment) -> Fragment:
+        result = Fragment(self.code, float32, matrix.shape, matrix.layout, matrix.rolled)
+        for at in matrix.offsets():
+            result.set(*at, self.scalars.cast(matrix.get(*at), matrix.dtype, float32))
+        return result
+
+    def _instruction_step(
+        self, row: Instruction, factors: list[Fragment], sums: Fragment, top: Index, left: Index, turn: Index
+    ) -> None:
+        def operand(matrix: Fragment, name: str) -> list[Val]:
+            """What lies past K is zero. Metadata must be valid also in rows that nobody reads."""
+            form, shape, along_k = row._operands[name], row._shape(name), ROW if name == "b" else COL
+            corner = (turn * shape[ROW], left) if name == "b" else (top, turn * shape[COL])
+            ragged = [x for x in ((ROW, COL) if name == "e" else [along_k]) if matrix.shape[x] % shape[x]]
+            elements = []
+            for i, j in form.elements:
+                at = corner[ROW] + i, corner[COL] + j
+                inside = self.code.all(*(self.within(form.layout, matrix.shape[x], x, at[x]) for x in ragged))
+                elements.append(self.code.select(inside, matrix.get(*at), ir.FIRST_SLOTS * (name == "e")))
+            return elements
+
+        places = [(top + i, left + j) for i, j in row._operands["d"].elements]
+        x, y, *metadata = map(operand, factors, "abe")
+        for at, value in zip(places, self.issue(row, x, y, [sums.get(*at) for at in places], *metadata)):
+            sums.set(*at, value)
+
+    def _scalar_step(
+        self, op: ir.Op, factors: list[Fragment], sums: Fragment, top: Index, left: Index, k: Index
+    ) -> None:
+        code, (a, b, *metadata), layout, dtype = self.code, factors, sums.layout, sums.dtype
+        for i, j in product(*(layout.offsets(axis, layout.period(axis)) for axis in (ROW, COL))):
+            b_row = self._gathered(metadata[0], op.attrs["group"], top + i, k) if metadata else k
+            x = self.scalars.cast(a.get(top + i, k), a.dtype, dtype)
+            y = self.scalars.cast(b.get(b_row, left + j), b.dtype, dtype)
+            total = sums.get(top + i, left + j)
+            total = code.intrinsic("fma", x, y, total) if dtype.is_float else x * y + total
+            if dtype is not op.results[0].type.dtype:
+                rounded = self.scalars.cast(self.scalars.cast(total, float32, float16), float16, float32)
+                total = code.select(code.compare("eq", (k + 1) % ir.HALF_STEP, 0), rounded, total)
+            sums.set(top + i, left + j, total)
+
+    def _gathered(self, metadata: Fragment, group: int, row: Index, k: Index) -> Index:
+        """The row of B that meets column `k` of a sparse A."""
+        byte = self.code.cast("zext", metadata.get(row, k // group), "i32")
+        if group == 2:
+            return 2 * k + (byte >> k % 2 * 4 + 1 & 1)
+        return k // 2 * 4 + (byte >> k % 4 * 2 & 3)

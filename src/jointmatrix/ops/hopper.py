@@ -1,0 +1,162 @@
+"""The Hopper main loop, in the kernel language: one warp feeds TMA, and warpgroups issue `wgmma`.
+
+It is persistent. An op supplies where the operands come from, how a stage is multiplied, and what becomes
+of a tile's sums.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from jointmatrix.backends.nvidia.hopper.language import (
+    WARPGROUP,
+    cluster_barrier,
+    fence_shared,
+    mbarrier_arrive,
+    mbarrier_init,
+    mbarrier_wait,
+    set_registers,
+    tma_store,
+    tma_store_wait,
+    wgmma_wait,
+)
+from jointmatrix.backends.simt.shared import PANEL_BYTES
+from jointmatrix.compiler.ir import Options
+from jointmatrix.compiler.language import (
+    convert,
+    fill,
+    group_count,
+    group_id,
+    shared,
+    store,
+    subgroup_id,
+    unrolled,
+)
+from jointmatrix.dtypes import DType, int32, uint32, uint64
+
+BAND = 16  # the rows of a slab that one sub-group holds
+SLAB = BAND * WARPGROUP  # the rows of one `wgmma`
+OUTBOXES = 2  # for each sub-group: one is filled while TMA reads the other
+MAX_STAGES = 8
+# The registers of a producer's lane and a consumer's, by the number of consumers.
+REGISTERS = {2: (40, 232), 3: (32, 160), 4: (32, 112)}
+
+
+class Pipeline(NamedTuple):
+    rows: int  # of a work-group's tile
+    cols: int
+    sum_type: DType
+    stages: int
+    cluster: int = 1  # how many work-groups take each tile number together
+    overlap: bool = True  # a stage's products run on while the next stage's are issued
+    slabs: int = 1  # for each of the warpgroups that multiply, which are the consumers
+
+    @property
+    def options(self) -> Options:
+        return Options(WARPGROUP * (1 + consumers(self)), self.cluster, trusted=True)
+
+
+def consumers(shape: Pipeline) -> int:
+    return shape.rows // SLAB // shape.slabs
+
+
+def stage_count(shared_bytes: int, stage_bytes: int, writers: int) -> int:
+    """How many stages fit beside the mbarriers and the outboxes of `writers` consumers."""
+    outboxes = writers * SLAB * OUTBOXES * PANEL_BYTES
+    return min(MAX_STAGES, (shared_bytes - outboxes - 2 * 8 * MAX_STAGES) // stage_bytes)
+
+
+def advance(stage: Any, parity: Any, stages: int) -> tuple[Any, Any]:
+    """The next place in the ring. The parity flips on each lap."""
+    return (convert(0, int32), parity ^ 1) if stage == stages - 1 else (stage + 1, parity)
+
+
+def main_loop(
+    shape: Pipeline, tiles: Any, steps: Any, stage_bytes: int, source: Any, product: Any, epilogue: Any
+) -> None:
+    """Shares out the tile numbers below `tiles`, as uint32. Each tile takes `steps` stages.
+
+    `source(tile)` gives a function `(step, stage, full)` that starts the TMA loads of one stage, which
+    bring `stage_bytes` to the mbarrier `full[stage]`. `product(stage, slab, sums)` calls `wgmma` once.
+    `epilogue(tile)` gives a function `(row, sums)` that takes the sums of 16 rows, from `row` of the tile.
+    """
+    stages, cluster, slabs, groups = shape.stages, shape.cluster, shape.slabs, consumers(shape)
+    full, empty = shared((stages,), uint64), shared((stages,), uint64)
+    warp = subgroup_id()
+    if warp == 0:
+        for i in range(stages):
+            mbarrier_init(full, i, 1)
+            mbarrier_init(empty, i, groups * WARPGROUP * cluster)
+    cluster_barrier()
+
+    # K is not 0. Saying so removes a path round the K loop, on which ptxas would serialise every wgmma.
+    steps = max(steps, 1)
+    my_tiles = range(group_id(0) // cluster, tiles, group_count(0) // cluster)
+    stage, parity = convert(0, int32), convert(0, int32)
+
+    if warp < WARPGROUP:
+        if groups > 1:
+            set_registers(REGISTERS[groups][0], grow=False)
+        if warp == 0:
+            for tile in my_tiles:
+                fetch = source(convert(tile, uint32))
+                for step in range(steps):
+                    mbarrier_wait(empty, stage, parity ^ 1)
+                    mbarrier_arrive(full, stage, expect_bytes=stage_bytes)
+                    fetch(step, stage, full)
+                    stage, parity = advance(stage, parity, stages)
+            if cluster > 1:
+                # The neighbour's last releases land in this work-group's memory, which must still exist.
+                for _ in range(stages):
+                    mbarrier_wait(empty, stage, parity ^ 1)
+                    stage, parity = advance(stage, parity, stages)
+    else:
+        if groups > 1:
+            set_registers(REGISTERS[groups][1], grow=True)
+        first = (warp // WARPGROUP - 1) * slabs
+        for tile in my_tiles:
+            sums = tuple(fill(0, (BAND, shape.cols), shape.sum_type) for _ in range(slabs))
+            previous = stage
+            for step in range(steps):
+                mbarrier_wait(full, stage, parity)
+                sums = tuple(product(stage, first + i, x) for i, x in enumerate(sums))
+                sums = tuple(wgmma_wait(x, pending=slabs * shape.overlap) for x in sums)
+                if step > 0 or not shape.overlap:
+                    mbarrier_arrive(empty, previous if shape.overlap else stage, cluster=cluster > 1)
+                previous = stage
+                stage, parity = advance(stage, parity, stages)
+            finish = epilogue(convert(tile, uint32))
+            if shape.overlap:
+                sums = tuple(wgmma_wait(x, pending=0) for x in sums)
+                mbarrier_arrive(empty, previous, cluster=cluster > 1)
+            for i, x in enumerate(sums):
+                finish((first + i) * SLAB + warp % WARPGROUP * BAND, x)
+
+
+def tile_writer(shape: Pipeline, d: Any, width: int, by_tma: bool) -> tuple[Any, Any]:
+    """Two functions, to write bands of `width` columns into `d`, through shared memory if `by_tma`.
+
+    The first takes a band's batch, row and column, and a function from (start, count) to those columns of
+    it. The second is called at the kernel's end.
+    """
+    chunk = PANEL_BYTES // d.dtype.itemsize if by_tma else min(width, 32)
+    boxes = min(OUTBOXES, width // chunk)
+    outboxes = shared((consumers(shape) * WARPGROUP, OUTBOXES, BAND, chunk), d.dtype) if by_tma else None
+
+    def write(batch: Any, row: Any, col: Any, part: Any) -> None:
+        for i in unrolled(width // chunk):
+            result, left = part(i * chunk, chunk), col + i * chunk
+            if outboxes is None:
+                store(d[batch], (row, left), result)
+            else:
+                outbox = outboxes[subgroup_id() - WARPGROUP, i % boxes]
+                tma_store_wait(pending=boxes - 1)
+                store(outbox, (0, 0), result)
+                fence_shared()
+                tma_store(d, (*batch, row, left), outbox)
+
+    def drain() -> None:
+        if by_tma:
+            tma_store_wait(pending=0)
+
+    return write, drain
