@@ -1,10 +1,13 @@
 """Finds a function's syntax tree, and the outside names that it reads."""
 
 from __future__ import annotations
+import __future__
 
 import ast
 import dis
 import linecache
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from types import CodeType
 
@@ -12,51 +15,49 @@ from jointmatrix.errors import CompileError, Location
 
 Definition = ast.FunctionDef | ast.Lambda
 Attributes = dict[str, "Attributes"]
+_POSTPONED_ANNOTATIONS = __future__.annotations.compiler_flag
 
 
 @lru_cache(maxsize=32)
-def _definitions(text: str) -> list[Definition]:
-    return [node for node in ast.walk(ast.parse(text)) if isinstance(node, Definition)]
+def _parsed(text: str) -> tuple[ast.Module, list[Definition]]:
+    tree = ast.parse(text)
+    return tree, [node for node in ast.walk(tree) if isinstance(node, Definition)]
 
 
 def _first_line(node: Definition) -> int:
     return min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
 
 
-def _is_source_of(node: Definition, code: CodeType) -> bool:
-    """Whether each name and operator of the code stands in the tree, just where the code says."""
-    if (getattr(node, "name", "<lambda>"), _first_line(node)) != (code.co_name, code.co_firstlineno):
-        return False
-    places: dict[tuple[int | None, ...], list[ast.AST]] = {}
-    for statement in node.body if isinstance(node, ast.FunctionDef) else [node.body]:
-        for part in ast.walk(statement):
-            if isinstance(part, ast.expr | ast.stmt):
-                span = part.lineno, part.end_lineno, part.col_offset, part.end_col_offset
-                places.setdefault(span, []).append(part)
-    return all(_agrees(step, places) for step in dis.get_instructions(code))
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    for item in code.co_consts:
+        if isinstance(item, CodeType):
+            yield item
+            yield from _nested(item)
 
 
-_SYMBOLS = {
-    ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Mod: "%", ast.BitAnd: "&", ast.BitOr: "|",
-    ast.BitXor: "^", ast.FloorDiv: "//", ast.Pow: "**", ast.LShift: "<<", ast.RShift: ">>", ast.MatMult: "@",
-}  # fmt: skip
+@lru_cache(maxsize=32)
+def _compiled(tree: ast.Module, flags: int, apart: bool) -> list[CodeType]:
+    """A notebook compiles a cell's statements apart, which gives other bytecode than a file's."""
+    units = [ast.Module([statement], []) for statement in tree.body] if apart else [tree]
+    flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    return [code for unit in units for code in _nested(compile(unit, "", "exec", flags, dont_inherit=True))]
 
 
-def _agrees(step: dis.Instruction, places: dict[tuple[int | None, ...], list[ast.AST]]) -> bool:
-    span = tuple(step.positions or ())
-    there = places.get(span, [])
-    if None in span or (span[0] == span[1] and span[2] == span[3]):
-        return True
-    if step.opname in ("LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF"):
-        return all(part.id == step.argval for part in there if isinstance(part, ast.Name)) and (
-            bool(there) or step.opname != "LOAD_GLOBAL"
-        )
-    if step.opname in ("LOAD_CONST", "LOAD_SMALL_INT", "RETURN_CONST") and type(step.argval) in (int, float):
-        return bool(there) and all(x.value == step.argval for x in there if isinstance(x, ast.Constant))
-    if step.opname == "BINARY_OP":
-        symbols = [_SYMBOLS[type(part.op)] for part in there if isinstance(part, ast.BinOp | ast.AugAssign)]
-        return bool(there) and all(symbol == step.argrepr.rstrip("=") for symbol in symbols)
-    return True
+def _meaning(code: CodeType) -> tuple[object, ...]:
+    constants = [_meaning(item) if isinstance(item, CodeType) else repr(item) for item in code.co_consts]
+    parameters = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
+    return code.co_code, code.co_names, code.co_varnames, code.co_freevars, parameters, constants
+
+
+def _find(code: CodeType, text: str) -> Definition | None:
+    """The definition in `text` that compiles to this very code. The file may have been edited since."""
+    (tree, nodes), start = _parsed(text), (code.co_name, code.co_firstlineno)
+    named = [node for node in nodes if (getattr(node, "name", "<lambda>"), _first_line(node)) == start]
+    for apart in False, True:
+        for twin in _compiled(tree, code.co_flags & _POSTPONED_ANNOTATIONS, apart):
+            if (twin.co_name, twin.co_firstlineno) == start and _meaning(twin) == _meaning(code):
+                return next((node for node in reversed(named) if _holds(node, twin)), None)  # the innermost
+    return None
 
 
 def _holds(node: Definition, code: CodeType) -> bool:
@@ -71,13 +72,9 @@ def _holds(node: Definition, code: CodeType) -> bool:
 def definition(code: CodeType, file: str) -> Definition:
     """`file` is part of the key because equal code objects may come from different files."""
     for _ in range(2):
-        try:
-            nodes = _definitions("".join(linecache.getlines(file)))
-        except SyntaxError:
-            nodes = []
-        found = [node for node in nodes if _is_source_of(node, code) and _holds(node, code)]
-        if found:
-            return found[-1]  # the innermost
+        with suppress(SyntaxError):
+            if node := _find(code, "".join(linecache.getlines(file))):
+                return node
         linecache.checkcache(file)
     raise CompileError(
         f"the source of {code.co_name} cannot be read, or has changed since it was run; "
