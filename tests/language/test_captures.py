@@ -1,6 +1,9 @@
 """Constants and captures: what is compiled again, and what never is."""
 
+import ast
+import enum
 import functools
+import linecache
 import math
 import types
 from dataclasses import dataclass
@@ -194,15 +197,90 @@ def test_postponed_annotations_still_mark_constants():
     assert result_of(notebook["size"], 3, 4) == 7
 
 
-def test_an_edited_file_is_never_compiled_in_place_of_the_code_that_ran(tmp_path):
-    path, source = tmp_path / "edited.py", "def helper(x):\n    return x + 1\n"
-    namespace = {}
-    exec(compile(source, str(path), "exec"), namespace)
-    path.write_text(source.replace("x + 1", "x - 1"))
+EDITS = [
+    ("return x + 1", "return x - 1"),
+    ("return x < 20", "return x > 20"),
+    ("return jm.rint(x)", "return jm.sqrt(x)"),
+    ("return x and 2", "return x or  2"),
+    ("return -x", "return ~x"),
+    ("return 'a' == 'a'", "return 'a' == 'b'"),
+    ("return (1, 2)[x is None]", "return (3, 2)[x is None]"),
+    ("return (lambda: x + 1)()", "return (lambda: x + 2)()"),
+    (
+        "if x < 0:\n        x = 1\n    x += 2\n    return x",
+        "if x < 0:\n        x = 1\n        x += 2\n    return x",
+    ),
+]
 
+
+@pytest.mark.parametrize("bodies", EDITS)
+def test_an_edited_file_never_stands_for_other_code_than_its_own(bodies, tmp_path):
     @jm.kernel
     def call(out, function):
-        out[0] = function(10)
+        out[0] = function(16)
 
+    def imported(path, body):
+        path.write_text(f"def helper(x):\n    {body}\n" + "#" * bodies.index(body))
+        exec(compile(path.read_text(), str(path), "exec"), namespace := {"jm": jm})
+        return namespace["helper"]
+
+    old, new = (result_of(call, imported(tmp_path / "reloaded.py", body)) for body in bodies)
+    assert old != new == result_of(call, imported(tmp_path / "fresh.py", bodies[1]))
+
+    outdated, _ = (imported(tmp_path / "edited.py", body) for body in bodies)
     with pytest.raises(jm.CompileError, match="has changed since it was run"):
-        result_of(call, namespace["helper"])
+        result_of(call, outdated)
+
+
+def test_a_cell_may_be_compiled_one_statement_at_a_time():
+    source, namespace = "import math\ndef root(out):\n    out[0] = math.sqrt(9)\n", {}
+    linecache.cache["<apart>"] = len(source), None, source.splitlines(keepends=True), "<apart>"
+    for statement in ast.parse(source).body:
+        exec(compile(ast.Module([statement], []), "<apart>", "exec"), namespace)
+    assert result_of(jm.kernel(namespace["root"])) == 3
+
+
+@pytest.mark.parametrize("kind", [enum.Enum, enum.IntEnum, enum.StrEnum])
+def test_an_enum_selects_a_branch(kind):
+    Mode = kind("Mode", "ADD SUBTRACT")
+
+    @jm.kernel
+    def choose(out, mode: jm.Const):
+        out[0] = 1 if mode == Mode.ADD else -1
+
+    assert [result_of(choose, mode) for mode in Mode] == [1, -1]
+
+
+@pytest.mark.parametrize(
+    "test", ["f is math.exp", "f == math.log", "out.dtype == 'float64'", "[1] == (1,)", "s == 'a'"]
+)
+def test_constants_compare_as_in_python(test):
+    args = {"f": math.exp, "s": np.str_("a")}
+    kernel = run_cell(f"def test(out, f, s):\n    out[0] = {test}\n", {"math": math})["test"]
+    assert result_of(jm.kernel(kernel), **args) == eval(test, {"math": math, "out": np.zeros(1), **args})
+
+
+def test_objects_are_not_compared_by_their_stand_ins():
+    first = second = types.SimpleNamespace(size=1)
+
+    @jm.kernel
+    def same(out):
+        out[0] = first.size + second.size + (first == second)
+
+    with pytest.raises(jm.CompileError, match="only an object's attributes"):
+        result_of(same)
+
+
+def test_a_kernel_may_be_decorated():
+    def body(out, x):
+        out[0] = x
+
+    @functools.wraps(body)
+    def wrapper(*args, **kwargs):
+        body(*args, **kwargs)
+
+    assert result_of(jm.kernel(wrapper), x=4) == 4
+
+
+def test_pi_is_a_constant_in_a_hook():
+    assert jm.matmul(np.ones(2), np.ones(2), epilogue=lambda x: x * math.cos(math.pi)) == -2

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import builtins
 import dataclasses
+import math
 from collections.abc import Callable, Hashable
+from enum import Enum
 from functools import partial
 from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple
@@ -21,6 +23,7 @@ from jointmatrix.isa.instruction import Instruction
 
 Key = tuple[Any, ...]  # a tag, then its parts; `frontend.thaw` reads them
 _NO_ATTRIBUTES: Attributes = {}
+MAX_ITEMS = 16 * MAX_UNROLLED  # of all the sequences in a call, however they nest
 _PLAIN = {type(None), str, DType, Instruction}
 
 
@@ -39,13 +42,14 @@ class Known(NamedTuple):
 class Capture:
     """Collects the run-time values, in the order of the compiled kernel's parameters."""
 
-    __slots__ = ("functions", "names", "values", "views")
+    __slots__ = ("functions", "items", "names", "values", "views")
 
     def __init__(self) -> None:
         self.values: list[Any] = []  # numbers, and the addresses of arrays
         self.names: list[str] = []
         self.views: list[View] = []
         self.functions: dict[tuple[Any, bool], int] = {}
+        self.items = 0
 
     def freeze(self, x: Any, name: str, vary: bool, attributes: Attributes = _NO_ATTRIBUTES) -> Key:
         """With `vary`, numbers are run-time values. Of other objects, only `attributes` are read."""
@@ -114,9 +118,20 @@ class Capture:
             return self._number(x.item(), name, vary, dtype if vary or dtype is not int64 else None)
         if element_type := find_dtype(x):
             return "plain", element_type
+        if isinstance(x, Enum) and not isinstance(x, int | float | str):
+            return "plain", x
+        if isinstance(x, Enum | np.str_) and not attributes:
+            return self.freeze(x.value if isinstance(x, Enum) else str(x), name, vary)
+        if x is math or x is np:
+            vary = False  # pi is a constant, even in a hook
         if isinstance(x, tuple | list | range | dict):
             if len(x) > MAX_UNROLLED:
                 return "unusable", f"has {len(x)} items, over the limit of {MAX_UNROLLED}; pass an array"
+            self.items += len(x)
+            if self.items > MAX_ITEMS:
+                raise ValueError(
+                    f"with {name}, the call passes the limit of {MAX_ITEMS} items; pass an array"
+                )
             if isinstance(x, dict):
                 return "dict", tuple((key, self._captured(item, name, vary)) for key, item in x.items())
             labels = getattr(x, "_fields", None) or [f"{name}[{i}]" for i in range(len(x))]
@@ -136,4 +151,6 @@ class Capture:
             return "record", name, frozen
         if isinstance(x, BuiltinFunctionType | type):
             return "builtin", x
+        if isinstance(x, np.ufunc):
+            return "unusable", "is NumPy's, which a kernel cannot call; use the functions of jm or math"
         return "unusable", f"is a {type(x).__name__}, which a kernel cannot use"

@@ -19,7 +19,7 @@ from jointmatrix.compiler.tracing import (
     emit_many,
     inside,
 )
-from jointmatrix.dtypes import boolean, int64
+from jointmatrix.dtypes import boolean, int64, wrap
 from jointmatrix.errors import CompileError
 
 MAX_SPECULATED = 128  # a branch of up to this much plain arithmetic becomes a select
@@ -156,6 +156,11 @@ def _flatten(pattern: Any, value: Any) -> list[ir.Value]:
             value.sealed = True
         return [leaf for part, item in zip(pattern.items, value) for leaf in _flatten(part, item)]
     if isinstance(pattern, ir.Scalar):
+        if isinstance(value, int) and pattern.dtype.is_integer and wrap(value, pattern.dtype) != value:
+            raise CompileError(
+                f"a value is {value} on one path and {pattern} on another, which cannot hold that; "
+                "widen the other with int(...), or wrap this one with jm.convert"
+            )
         return [scalars.convert(value, pattern.dtype, pattern.weak)]
     return [value] if isinstance(pattern, ir.Type) else []
 

@@ -20,10 +20,17 @@ from jointmatrix.isa.targets import CPU, Target
 ALIASES: dict[Any, Callable[..., Any]] = {}  # what the functions of `math` mean on run-time values
 
 
-def _math(function: Callable[..., Any], *args: Any) -> Any:
-    if function in ALIASES and any(isinstance(x, ir.Value) for x in args):
-        return ALIASES[function](*args)
-    return function(*(constant(x, f"an argument of math.{function.__name__}") for x in args))
+@cache
+def _math(function: Callable[..., Any]) -> Callable[..., Any]:
+    def evaluate(*args: Any) -> Any:
+        if function in ALIASES and any(isinstance(x, ir.Value) for x in args):
+            return ALIASES[function](*args)
+        for arg in args:
+            for x in arg if isinstance(arg, tuple | list) else [arg]:
+                constant(x, f"an argument of math.{function.__name__}")
+        return function(*args)
+
+    return evaluate
 
 
 def _public(value: Any) -> Any:
@@ -80,7 +87,7 @@ class _Thaw:
             case "builtin", function if function in BUILTINS:
                 return BUILTINS[function]
             case "builtin", function if function.__module__ == "math":
-                return partial(_math, function)
+                return _math(function)
             case "builtin", _:
                 return Unusable("is not available in a kernel")
         return Unusable(key[1])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 from jointmatrix.compiler import arrays, flow, ir, matrices, scalars
 from jointmatrix.compiler.scalars import Number
 from jointmatrix.compiler.tracing import NeedsUnrolling, constant, constant_int, current, describe
-from jointmatrix.dtypes import DType
+from jointmatrix.dtypes import BY_NAME, DType
 from jointmatrix.errors import CompileError
 from jointmatrix.isa.instruction import Instruction
 
@@ -41,6 +42,9 @@ class Range:
     def known(self) -> range | None:
         bounds = self.start, self.stop, self.step
         return None if any(isinstance(bound, ir.Value) for bound in bounds) else range(*bounds)
+
+    def __bool__(self) -> bool:
+        raise CompileError("a range is neither true nor false in a kernel; compare its bounds")
 
 
 @dataclass(frozen=True)
@@ -109,6 +113,10 @@ def _is_known(x: Any) -> bool:
 def compare(name: str, x: Any, y: Any) -> Any:
     if name in ("gt", "ge"):
         name, x, y = name.replace("g", "l"), y, x
+    if x is not None and y is not None and any(isinstance(z, Record | partial) for z in (x, y)):
+        raise CompileError("a kernel sees only an object's attributes, not the object itself; compare those")
+    if isinstance(x, DType) or isinstance(y, DType):
+        x, y = (BY_NAME.get(z, z) if isinstance(z, str) else z for z in (x, y))
     if name in ("is", "is not"):
         if not any(z is None or isinstance(z, DType) for z in (x, y)) and not _is_known((x, y)):
             raise CompileError("`is` compares with None or a type; use == on numbers")
@@ -119,7 +127,7 @@ def compare(name: str, x: Any, y: Any) -> Any:
             found = binary("or", found, compare("eq", x, item))
         return found if name == "in" else negate(found)
     if name in ("eq", "ne") and isinstance(x, tuple | list) and isinstance(y, tuple | list):
-        equal: Any = len(x) == len(y)
+        equal: Any = len(x) == len(y) and isinstance(x, list) == isinstance(y, list)
         for pair in zip(x, y) if equal else ():
             equal = binary("and", equal, compare("eq", *pair))
         return equal if name == "eq" else negate(equal)
@@ -155,7 +163,7 @@ def attribute(x: Any, name: str) -> Any:
         return partial(_append, x)
     if name in getattr(x, "_fields", ()):
         return flow.usable(getattr(x, name), name)
-    if isinstance(x, DType | Instruction) and isinstance(getattr(x, name, None), int | str | DType):
+    if isinstance(x, DType | Instruction | Enum) and isinstance(getattr(x, name, None), Number | str | DType):
         return getattr(x, name)
     raise CompileError(f"{describe(x)} has no attribute {name!r} that a kernel can use")
 
@@ -167,7 +175,7 @@ def _append(target: flow.List, item: Any) -> None:
 
 
 def _position(container: Any, key: Any) -> int:
-    index = constant_int(key, "an index into a tuple or list")
+    index = constant_int(int(key) if isinstance(key, bool) else key, "an index into a tuple or list")
     if not -len(container) <= index < len(container):
         raise CompileError(f"index {index} is out of range for {len(container)} items")
     return index % len(container)

@@ -130,7 +130,7 @@ def constant(x: Any, what: str) -> Any:
     if isinstance(x, ir.Value):
         raise NeedsUnrolling(
             f"{what} must be known at compile time, but is {x.type} that is computed at run time; "
-            "use a literal, a captured number or a parameter annotated jm.Const"
+            "use a literal, a parameter annotated jm.Const, or a captured number (but not in a hook)"
         )
     return x
 

@@ -49,7 +49,7 @@ class Kernel:
             raise TypeError(f"@jm.kernel takes a plain Python function, not {type(function).__name__}")
         functools.update_wrapper(self, function)
         self._function, self._options = function, options
-        self._signature = inspect.signature(function)
+        self._signature = inspect.signature(function, follow_wrapped=False)
         parameters = self._signature.parameters.values()
         self._varies = {x.name: not _is_const(x.annotation) for x in parameters}
         self._positional = all(x.kind <= x.POSITIONAL_OR_KEYWORD for x in parameters)
