@@ -44,10 +44,11 @@ def test_every_wmma_row_is_recorded():
 
 
 @each_wmma_row
-def test_emulation_gives_the_recorded_bits(row):
+@pytest.mark.parametrize("check", [False, True], ids=["compiled", "checked"])
+def test_emulation_gives_the_recorded_bits(row, check):
     a, b, c, expected = recorded(row)
     d = opposite(expected)
-    with jm.emulate("sm_90", check=True):
+    with jm.emulate("sm_90", check):
         multiply_tiles[len(d)](a, b, c, d, row)
     if row.d is jm.float64:  # no rule is published for the payload of its NaNs
         d, expected = (np.where(np.isnan(x), np.nan, x) for x in (d, expected))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jointmatrix as jm
-from jointmatrix.isa.arithmetic import block_rule
+from jointmatrix.isa.arithmetic import Truncated, rule_of
 from jointmatrix.isa.targets import TARGETS
 
 CHIPS = [name for name in TARGETS if name.startswith("sm_")]
@@ -152,4 +152,5 @@ def test_wgmma_layouts_are_the_ptx_formulas():
     ],
 )
 def test_a_block_is_the_chips_or_the_machine_instructions_whichever_is_shorter(chip, name, rule):
-    assert block_rule(TARGETS[chip], ROWS[name]) == rule
+    length, *bits = rule
+    assert rule_of(ROWS[name], TARGETS[chip]) == Truncated(length, ROWS[name].c, *bits)

@@ -1,14 +1,16 @@
-"""How each chip sums the products of a matrix instruction.
+"""How each chip sums the products of a row of the table. docs/arithmetic.md has the rules in full.
 
-Integer rows are exact, and float64 rows are a chain of fused multiply-adds. The others follow a `BlockRule`.
-The numbers are those of Xie et al. (arXiv 2511.10909) and Khattak and Mikaitis (arXiv 2512.07004).
+A rule takes `length` consecutive products and c, and its result is the c of the next `length`. The exponent
+of a product is the sum of its factors'. The numbers are those of Xie et al. (arXiv 2511.10909) and Khattak
+and Mikaitis (arXiv 2512.07004).
 """
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from jointmatrix.dtypes import DType, bfloat16, float16, float32, tf32
+from jointmatrix.dtypes import DType, bfloat16, float16, float32, float64, tf32
 from jointmatrix.isa.instruction import Instruction
 from jointmatrix.isa.targets import Target
 
@@ -16,20 +18,56 @@ TF32_DROPPED_BITS = 13
 
 # A subnormal counts as having its type's smallest exponent.
 MIN_EXPONENT: dict[DType, int] = {float16: -14, bfloat16: -126, tf32: -126, float32: -126}
+FRACTION_BITS: dict[DType, int] = {float16: 10, float32: 23}
 
 
-class BlockRule(NamedTuple):
-    """K is cut into blocks, and each block's result is the next one's c.
-
-    A product is exact, and its exponent is the sum of its factors'. With E the largest exponent among a
-    block's non-zero products and c, each is cut toward zero to a multiple of 2 ** (E - fraction_bits).
-    Their exact sum is rounded toward zero to float32, or to the nearest float16. Zero is always +0, and NaN
-    has every bit set but the sign.
-    """
+@dataclass(frozen=True)
+class Rule:
+    """But for `Chain`, a NaN result has every bit set but the sign."""
 
     length: int
+    sum_type: DType  # if the row's c has another type, each issue converts it to this and back
+
+
+@dataclass(frozen=True)
+class Chain(Rule):
+    """c = fma(a[k], b[k], c) for ascending k. Integers wrap, and tf32 loses its low bits first."""
+
+
+@dataclass(frozen=True)
+class Clamped(Rule):
+    """c plus the exact sum of the products, clamped to int32."""
+
+
+@dataclass(frozen=True)
+class Truncated(Rule):
+    """NVIDIA's. With E the largest exponent among the non-zero products and c, each is cut toward zero to a
+    multiple of 2 ** (E - fraction_bits). Their exact sum is rounded toward zero to float32, or to the nearest
+    float16. Zero is always +0.
+    """
+
     fraction_bits: int
     exponent_floor: int  # the least that E can be
+
+
+@dataclass(frozen=True)
+class FlushedTree(Rule):
+    """CDNA2's: c + ((p0 + p1) + (p2 + p3)) in float32, rounded to nearest. A zero or subnormal input
+    becomes +0, and a subnormal product or sum a zero of its sign."""
+
+
+@dataclass(frozen=True)
+class Floored(Rule):
+    """CDNA3's. The products are summed as by `Truncated`, but without c; one of 2 ** 128 or more is infinite.
+
+    With E the larger of their and c's exponent, that sum is cut toward minus infinity to `sum_bits` below E,
+    and c to `fraction_bits` below it. Their total is cut likewise to `total_bits` below its own exponent,
+    and rounded to the nearest float32. A total of exactly zero is +0.
+    """
+
+    fraction_bits: int = 24
+    sum_bits: int = 32
+    total_bits: int = 31
 
 
 class _Unit(NamedTuple):
@@ -48,8 +86,22 @@ _UNITS = {
 }
 
 
-def block_rule(target: Target, row: Instruction) -> BlockRule:
-    """The rule of a float16, bfloat16 or tf32 row. A block never spans two machine instructions."""
+def products_in(row: Instruction) -> int:
+    """How many products one issue adds to each element. A sparse row multiplies only what is stored."""
+    return row.k // 2 if row.sparse else row.k
+
+
+def rule_of(row: Instruction, target: Target) -> Rule:
+    """Chips share rows, but not their rules. A rule never spans two machine instructions."""
+    count = row._part_k or products_in(row)
+    if row.saturate:
+        return Clamped(count, row.c)
+    if row.c.is_integer or row.a is float64 or (target.vendor == "amd" and row.a.bits == 32):
+        return Chain(count, row.c)
+    if target.name == "gfx90a":
+        return FlushedTree(4, float32)
+    if target.name == "gfx942":
+        return Floored(8, float32)
     unit = _UNITS[target.name]
-    length = min(unit.block_bits // row.a.bits, row._part_k or row.k)
-    return BlockRule(length, unit.fraction_bits, unit.exponent_floors[row.c])
+    length = min(unit.block_bits // row.a.bits, count)
+    return Truncated(length, row.c, unit.fraction_bits, unit.exponent_floors[row.c])

@@ -23,14 +23,16 @@ class Place(NamedTuple):
     check: bool = False
 
     @property
-    def emulated(self) -> bool:
-        return self.device == HOST and (self.check or self.target is not CPU)
+    def runs_cpu_kernels(self) -> bool:
+        """Whether an op picks its CPU kernel. Emulation needs only a chip's order of summation, and the
+        target's `mad`; the checker is there to watch the chip's own kernels."""
+        return self.device == HOST and (self.target is CPU or not self.check)
 
     def load(self, program: ir.Program) -> Executable:
-        if self.emulated:
+        if self.check:
             from jointmatrix.backends import checker
 
-            return checker.load(program, self.check)
+            return checker.load(program)
         if self.device == HOST:
             from jointmatrix.backends import cpu
 
@@ -39,7 +41,7 @@ class Place(NamedTuple):
 
     def processors(self) -> int:
         """How many work-groups of a persistent kernel keep the device busy."""
-        if self.emulated:
+        if self.check:
             return 4
         if self.device == HOST:
             from jointmatrix.backends import cpu

@@ -341,8 +341,7 @@ def test_a_copy_has_the_same_arguments_in_all_sub_groups():
 # Deadlocks
 
 
-@pytest.mark.parametrize("checked", [False, True])
-def test_polling_ends_when_the_flag_is_set_and_is_a_deadlock_otherwise(checked):
+def test_polling_ends_when_the_flag_is_set_and_is_a_deadlock_otherwise():
     @jm.kernel(subgroups=2)
     def poll(flag, setter):
         if jm.subgroup_id() == setter:
@@ -350,7 +349,7 @@ def test_polling_ends_when_the_flag_is_set_and_is_a_deadlock_otherwise(checked):
         while jm.atomic_add(flag, 0, 0) == 0:
             pass
 
-    with jm.emulate("sm_80", check=checked):
+    with jm.emulate("sm_80", check=True):
         poll[1](np.zeros(1, np.int32), 1)
         with pytest.raises(jm.KernelFault, match=r"(?s)deadlock.*while jm.atomic_add"):
             poll[1](np.zeros(1, np.int32), 2)

@@ -23,8 +23,8 @@ from jointmatrix.runtime.kernel import Kernel
 TILE_BYTES = 64 * 64 * 2
 
 
-def launch(function, *args, subgroups=1, cluster=1, check=True):
-    with jm.emulate("sm_90", check=check):
+def launch(function, *args, subgroups=1, cluster=1):
+    with jm.emulate("sm_90", check=True):
         Kernel(function, ir.Options(subgroups, cluster, trusted=True))[cluster](*args)
 
 
@@ -69,10 +69,9 @@ def square(x, out, mistake: jm.Const):
         jm.store(out, (top, 0), acc if mistake == "stale" else finished)
 
 
-@pytest.mark.parametrize("check", [False, True])
-def test_a_right_product_is_clean(x, check):
+def test_a_right_product_is_clean(x):
     out = np.zeros((64, 64), np.float32)
-    launch(square, x, out, None, subgroups=4, check=check)
+    launch(square, x, out, None, subgroups=4)
     np.testing.assert_array_equal(out, x.astype(np.float32) @ x.T)
 
 

@@ -11,6 +11,7 @@ from jointmatrix.ops.matmul import api, cpu
 from jointmatrix.ops.matmul.problem import Problem
 from jointmatrix.ops.matmul.tiles import Tail
 from jointmatrix.runtime import places
+from jointmatrix.runtime.places import host_place
 
 NO_TAIL = Tail(None, None, None, None, jm.float32, False, False, ())
 
@@ -25,12 +26,12 @@ def use_threads(monkeypatch):
     api._plans.clear()
 
 
-def test_the_grid_is_the_one_that_the_kernel_derives(rng):
+def test_the_grid_is_the_one_that_the_kernel_derives(use_threads, rng):
     for _ in range(300):
         batches, m, n, k = (int(2 ** rng.uniform(0, bits)) for bits in (4, 15, 15, 13))
-        threads = int(rng.choice([1, 2, 3, 16, 200]))
+        use_threads(rng.choice([1, 2, 3, 16, 200]))
         problem = Problem(batches, m, n, k, jm.float32, jm.float32, jm.float32)
-        config, grid = cpu.configure(problem, threads, NO_TAIL, jm.float32, checked=False)
+        config, grid = cpu.configure(problem, host_place(), NO_TAIL, jm.float32)
         assert grid[2] == batches
         for size, parts, unit, room in zip((m, n), grid, (cpu.ROW_UNIT, cpu.COLUMN_UNIT), config.tile):
             side = cpu.tile_side(size, parts, unit)

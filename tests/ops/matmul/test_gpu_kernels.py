@@ -33,7 +33,7 @@ def ptx_of(monkeypatch, target, dtype, side, b_order="F", **options):
     monkeypatch.setattr(api, "_repeats", {})
     monkeypatch.setattr(Place, "processors", lambda place: 132)
     a, b = np.empty((side, side), dtype), np.empty((side, side), dtype, order=b_order)
-    with jm.emulate(target), pytest.raises(Compiled) as caught:
+    with jm.emulate(target, check=True), pytest.raises(Compiled) as caught:
         jm.matmul(a, b, **options)
     return caught.value.args[0]
 

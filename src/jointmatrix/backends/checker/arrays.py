@@ -98,7 +98,7 @@ def _aligned(sub: SubGroup, op: ir.Op, array: View) -> View:
 
 def check_aligned(sub: SubGroup, op: ir.Op, array: View, axis: int) -> None:
     storage = array.storage
-    if not sub.cluster.check or not storage.data.size:
+    if not storage.data.size:
         return
     strides = tuple(storage.geometry.strides[i] for i in array.axes)
     address = storage.address + storage.offset(array.origin)
@@ -119,7 +119,7 @@ def check_aligned(sub: SubGroup, op: ir.Op, array: View, axis: int) -> None:
 
 
 def check_range(sub: SubGroup, op: ir.Op, array: View, indices: Sequence[Any]) -> None:
-    if not sub.cluster.check or not anywhere(sub, outside := np.logical_not(array.contains(indices))):
+    if not anywhere(sub, outside := np.logical_not(array.contains(indices))):
         return
     who, key = sub.name, array.key([*indices, *[":"] * len(array.axes)])
     if sub.lanes:
@@ -253,7 +253,7 @@ def _check_trusted(
     sub: SubGroup, op: ir.Op, array: View, corner: Sequence[Any], shape: Sequence[int]
 ) -> None:
     storage, cluster = array.storage, sub.cluster
-    if not (storage.shared and cluster.check and cluster.program.options.trusted):
+    if not (storage.shared and cluster.program.options.trusted):
         return
     first = array.key(corner)
     if not (array.contains(corner) and array.contains([at + size - 1 for at, size in zip(corner, shape)])):

@@ -40,7 +40,7 @@ def _start_copy(sub: SubGroup, op: ir.Op, *operands: Any) -> Suspending[Actor | 
     arrivals = yield from sub.meet(op, group.subgroups, (sub, sub.clock, operands))
     if arrivals[-1][0] is not sub:
         return None
-    if sub.cluster.check and any(theirs != operands for _, _, theirs in arrivals):
+    if any(theirs != operands for _, _, theirs in arrivals):
         message = f"the sub-groups of {group.name} make one copy together, so must give it the same arguments"
         raise KernelFault(message, op.location)
     clock = common([clock for _, clock, _ in arrivals])
@@ -67,7 +67,7 @@ def _gather(sub: SubGroup, op: ir.Op, destination: View, source: View) -> Suspen
         indices = yield from run_lanes(sub, lanes, region, np.arange(count, dtype=np.int32))
         parts.append(np.stack([np.broadcast_to(index, count) for index in indices]))
     grids = parts[0][:, :, None] + parts[1][:, None, :]
-    if sub.cluster.check and op.attrs["run"] > 1:
+    if op.attrs["run"] > 1:
         _check_runs(sub, op, source, grids.reshape(len(grids), -1, op.attrs["run"]))
     write_tile(sub, op, actor, destination, (0, 0), read_scattered(sub, op, actor, source, [*grids]))
 

@@ -46,7 +46,6 @@ class Cluster:
     program: ir.Program
     grid: Grid
     number: int
-    check: bool
     shadows: dict[Storage, Shadow]  # of the arrays that are watched
     groups: list[WorkGroup] = field(default_factory=list)
     changes: int = 0  # counts whatever could end another sub-group's spinning
@@ -64,9 +63,8 @@ class Cluster:
         return found
 
     def finish(self) -> None:
-        if self.check:
-            for extension in self.extensions.values():
-                extension.finish(self)
+        for extension in self.extensions.values():
+            extension.finish(self)
         # Its parts refer to each other, so their memory would otherwise wait for the garbage collector.
         for group in self.groups:
             for sub in group.subgroups:
@@ -88,8 +86,7 @@ class WorkGroup:
         if offset not in self.shared:
             data = np.zeros(geometry.shape, geometry.dtype.numpy)
             self.shared[offset] = storage = Storage(name, offset, geometry, data, shared=True)
-            if self.cluster.check:
-                self.cluster.shadows[storage] = Shadow([storage])
+            self.cluster.shadows[storage] = Shadow([storage])
         return self.shared[offset]
 
 

@@ -26,15 +26,13 @@ from jointmatrix.errors import KernelFault, Location
 _ROUNDS_OF_GRACE = 100
 
 
-def load(program: ir.Program, check: bool) -> Executable:
-    """Without `check` the results are the same, and the only fault is a deadlock."""
-    return _Interpreted(program, check)
+def load(program: ir.Program) -> Executable:
+    return _Interpreted(program)
 
 
 @dataclass(frozen=True)
 class _Interpreted:
     program: ir.Program
-    check: bool
 
     def bind(self, grid: Grid, geometries: Sequence[Geometry]) -> Launch:
         if grid[0] % (size := self.program.options.cluster):
@@ -48,10 +46,10 @@ class _Interpreted:
         program, size = self.program, self.program.options.cluster
         arguments = _arguments(program, geometries, values)
         storages = {i: x.storage for i, x in enumerate(arguments) if isinstance(x, View)}
-        shadows = watch(storages.values(), {storages[i] for i in program.written}) if self.check else {}
+        shadows = watch(storages.values(), {storages[i] for i in program.written})
         positions = product(range(grid[2]), range(grid[1]), range(0, grid[0], size))
         for number, (z, y, x) in enumerate(positions):
-            cluster = Cluster(program, grid, number, self.check, dict(shadows))
+            cluster = Cluster(program, grid, number, dict(shadows))
             cluster.groups = [WorkGroup(cluster, (x + rank, y, z)) for rank in range(size)]
             _schedule(cluster, arguments)
             cluster.finish()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +11,9 @@ from numpy.typing import NDArray
 from jointmatrix.backends.checker.fused import fma
 from jointmatrix.backends.checker.scalars import bits_of, cast
 from jointmatrix.compiler.ir import HALF_STEP
-from jointmatrix.dtypes import DType, float16, float32, float64, limits, tf32
-from jointmatrix.isa.arithmetic import MIN_EXPONENT, TF32_DROPPED_BITS, BlockRule, block_rule
+from jointmatrix.dtypes import DType, float16, float32, limits, tf32
+from jointmatrix.isa import arithmetic
+from jointmatrix.isa.arithmetic import MIN_EXPONENT, TF32_DROPPED_BITS
 from jointmatrix.isa.instruction import Instruction
 from jointmatrix.isa.targets import Target
 
@@ -35,14 +37,22 @@ def plain_product(a: Elements, b: Elements, c: Elements, dtype: DType) -> Elemen
 
 def instruction_product(target: Target, row: Instruction, a: Elements, b: Elements, c: Elements) -> Elements:
     """`row` for each of its K steps."""
-    if padding := -len(b) % row.k:
+    rule, count = arithmetic.rule_of(row, target), arithmetic.products_in(row)
+    if padding := -len(b) % count:
         a = np.hstack([a, np.zeros((len(a), padding), a.dtype)])
         b = np.vstack([b, np.zeros((padding, b.shape[1]), b.dtype)])
     if row.c.is_integer:
         return _integer_product(row, a, b, c)
-    if row.c is float64:
+    if row.a is tf32:
+        a, b = ((bits_of(x) >> TF32_DROPPED_BITS << TF32_DROPPED_BITS).view(np.float32) for x in (a, b))
+    if isinstance(rule, arithmetic.Chain):
         return _fused_chain(a, b, c)
-    return _block_product(block_rule(target, row), row, a, b, c)
+    x, y = _decode(a.T[:, :, None], row.a), _decode(b[:, None, :], row.b)
+    for start in range(0, len(b), rule.length):
+        block = slice(start, start + rule.length)
+        c = _RULES[type(rule)](rule, x.part(block), y.part(block), _decode(c, rule.sum_type))
+        c = cast(c, row.c) if block.stop % count == 0 else c
+    return c
 
 
 def _steps(size: int, length: int) -> list[slice]:
@@ -65,35 +75,77 @@ def _integer_product(row: Instruction, a: Elements, b: Elements, c: Elements) ->
     return total.astype(c.dtype)
 
 
-def _decode(x: Elements, dtype: DType) -> tuple[Elements, Elements]:
-    """The values as float64, and the exponents that the rule gives them."""
-    if dtype is tf32:
-        x = (bits_of(x) >> TF32_DROPPED_BITS << TF32_DROPPED_BITS).view(np.float32)
+class _Numbers(NamedTuple):
+    """float64 is exact in all that the rules do, and passes infinities and NaN on as the chips do."""
+
+    dtype: DType
+    values: Elements
+    exponents: Elements
+
+    def part(self, block: slice) -> _Numbers:
+        return _Numbers(self.dtype, self.values[block], self.exponents[block])
+
+
+def _decode(x: Elements, dtype: DType) -> _Numbers:
     values = x.astype(np.float64, order="C")
     exponents = np.maximum(np.frexp(values)[1] - 1, MIN_EXPONENT[dtype]).astype(np.int16)
-    return values, np.where(values == 0, _ZERO_EXPONENT, exponents)
+    return _Numbers(dtype, values, np.where(values == 0, _ZERO_EXPONENT, exponents))
 
 
-def _block_product(rule: BlockRule, row: Instruction, a: Elements, b: Elements, c: Elements) -> Elements:
-    """float64 is exact in all of this, and passes infinities and NaN on as the chips do."""
-    (a, a_exponents), (b, b_exponents) = _decode(a.T, row.a), _decode(b, row.b)
-    for block in _steps(len(b), rule.length):
-        addend, addend_exponent = _decode(c, row.c)
-        exponents = a_exponents[block, :, None] + b_exponents[block, None, :]
-        largest = np.maximum(exponents.max(axis=0, initial=rule.exponent_floor), addend_exponent)
-        scale = np.ldexp(1.0, rule.fraction_bits - largest)
-        terms = a[block, :, None] * b[block, None, :]
-        terms *= scale
-        total = np.trunc(terms, out=terms).sum(axis=0) + np.trunc(addend * scale)
-        c = _round_sum(total / scale, row.c)
-    return c
+def _cut(rounding: np.ufunc, x: Elements, exponent: Elements) -> Elements:
+    """To a multiple of 2 ** exponent."""
+    unit = np.ldexp(1.0, exponent)
+    return np.asarray(rounding(x / unit) * unit)
 
 
-def _round_sum(exact: Elements, dtype: DType) -> Elements:
-    rounded = exact.astype(dtype.numpy)
+def _truncated(rule: arithmetic.Truncated, a: _Numbers, b: _Numbers, c: _Numbers) -> Elements:
+    largest = np.maximum((a.exponents + b.exponents).max(axis=0, initial=rule.exponent_floor), c.exponents)
+    scale = np.ldexp(1.0, rule.fraction_bits - largest)
+    terms = a.values * b.values
+    terms *= scale
+    exact = (np.trunc(terms, out=terms).sum(axis=0) + np.trunc(c.values * scale)) / scale
+    rounded = exact.astype(c.dtype.numpy)
     bits = bits_of(rounded)
-    if dtype is not float16:
+    if c.dtype is not float16:
         bits -= (abs(rounded) > abs(exact)) & (abs(exact) < 2.0**128)
     bits[rounded == 0] = 0
-    bits[np.isnan(exact)] = (1 << dtype.bits - 1) - 1
-    return rounded
+    return _one_nan(rounded)
+
+
+def _flushed_tree(rule: arithmetic.FlushedTree, *operands: _Numbers) -> Elements:
+    def flushed(x: Elements) -> Elements:
+        return np.where(abs(x) < np.finfo(np.float32).tiny, np.copysign(0, x), x)
+
+    a, b, c = (
+        np.where(abs(x.values) < 2.0 ** MIN_EXPONENT[x.dtype], 0, x.values).astype(np.float32)
+        for x in operands
+    )
+    terms = flushed(a * b)
+    while len(terms) > 1:
+        terms = flushed(terms[::2] + terms[1::2])
+    return _one_nan(flushed(c + terms[0]))
+
+
+def _floored(rule: arithmetic.Floored, a: _Numbers, b: _Numbers, c: _Numbers) -> Elements:
+    least, terms = MIN_EXPONENT[float32], a.values * b.values
+    terms[abs(terms) >= 2.0**128] *= np.inf
+    largest = (a.exponents + b.exponents).max(axis=0, initial=2 * least)
+    total = _cut(np.trunc, terms, largest - rule.fraction_bits).sum(axis=0, initial=0.0)
+    largest = np.maximum(largest, np.maximum(c.exponents, least))
+    total = _cut(np.floor, total, largest - rule.sum_bits) + _cut(
+        np.floor, c.values, largest - rule.fraction_bits
+    )
+    own = np.maximum(np.frexp(total)[1] - 1, least)
+    return _one_nan(_cut(np.floor, total, own - rule.total_bits).astype(np.float32))
+
+
+def _one_nan(x: Elements) -> Elements:
+    bits_of(x)[np.isnan(x)] = (1 << 8 * x.itemsize - 1) - 1
+    return x
+
+
+_RULES: dict[type, Callable[..., Elements]] = {
+    arithmetic.Truncated: _truncated,
+    arithmetic.FlushedTree: _flushed_tree,
+    arithmetic.Floored: _floored,
+}

@@ -8,7 +8,7 @@ from functools import reduce
 from math import prod
 from typing import Any
 
-from jointmatrix.backends.cpu import elementwise, product, transfer
+from jointmatrix.backends.cpu import elementwise, emulation, product, rules, transfer
 from jointmatrix.backends.cpu.coroutine import Coroutine
 from jointmatrix.backends.cpu.isa import InstructionSet
 from jointmatrix.backends.cpu.lanes import can_vectorise
@@ -20,6 +20,7 @@ from jointmatrix.backends.llvm.builder import Index, Val
 from jointmatrix.backends.llvm.lowering import Lowering, Variable
 from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.compiler import ir
+from jointmatrix.isa.arithmetic import Chain, rule_of
 
 SUBGROUP = "subgroup"
 MAX_FUSED = 16  # `apply`s in a chain; it bounds the recursion, and the tiles that are held for them
@@ -37,7 +38,10 @@ class CpuLowering(Lowering):
         self.scalars = code.scalars
         names = {op.name for op in program.body.walk()}
         self.trimmed = "fill_part" in names
-        self.suspends = program.options.subgroups > 1 and "barrier" in names
+        # An atomic in a `while` may be waiting for another sub-group, which must then get its turn.
+        loops = (op.regions[0] for op in program.body.walk() if op.name == "while")
+        self.polls = {body for body in loops if any(op.name == "atomic" for op in body.walk())}
+        self.suspends = program.options.subgroups > 1 and ("barrier" in names or bool(self.polls))
         self.liveness = Liveness(program.body)
         self.block, self.shared, self.packed, tiles = (Val(code, "ptr", code.name("%p")) for _ in range(4))
         self.ids = [Val(code, "i64", code.name("%p")) for _ in range(4)]
@@ -130,6 +134,11 @@ class CpuLowering(Lowering):
     def op_barrier(self, op: ir.Op) -> None:
         if self.coroutine:
             self.coroutine.suspend()
+
+    def run(self, region: ir.Region, *arguments: Any) -> list[Any]:
+        if self.coroutine and region in self.polls:
+            self.coroutine.suspend(polling=True)
+        return super().run(region, *arguments)
 
     def op_parallel(self, op: ir.Op, count: Val) -> None:
         with self.code.loop(self.ids[3], count, self.program.options.subgroups) as i:
@@ -224,7 +233,15 @@ class CpuLowering(Lowering):
 
     def op_mad(self, op: ir.Op, a: Matrix, b: Matrix, c: Matrix) -> Tile:
         total = self.writable(op, c, op.operands[2], a, b)
-        plan = product.plan(self.code.isa, op.operands[0].type, op.operands[1].type, total)
+        code, row, (a_type, b_type) = self.code, op.attrs["row"], (x.type for x in op.operands[:2])
+        rule = rule_of(row, self.program.target) if row else Chain(1, total.dtype)
+        plan: product.Plan | emulation.Plan
+        if isinstance(rule, Chain):
+            plan = product.plan(code.isa, a_type, b_type, total, rule.length)
+            x, y = (self.window(x).then(*rules.used_bits(a_type.dtype)) for x in (a, b))
+            product.multiply(code, plan, x, y, total, self.packed)
+        else:
+            plan = emulation.plan(code.isa, rule, row, a_type, total)
+            emulation.multiply(code, plan, self.window(a), self.window(b), total, self.packed)
         self.packed_bytes = max(self.packed_bytes, plan.packed_bytes)
-        product.multiply(self.code, plan, self.window(a), self.window(b), total, self.packed)
         return total

@@ -29,6 +29,7 @@ class Plan:
     c_type: DType
     c_pitch: int
     depth: int
+    padded: bool  # zeros follow, to fill a chip's last instruction
     a_layout: Layout
     b_layout: Layout
     a_bytes: int
@@ -44,7 +45,8 @@ class Plan:
         return self.b_layout.panel_pitch - self.b_layout.pitch
 
 
-def plan(isa: InstructionSet, a: ir.Matrix, b: ir.Matrix, c: Tile) -> Plan:
+def plan(isa: InstructionSet, a: ir.Matrix, b: ir.Matrix, c: Tile, step: int) -> Plan:
+    """K is padded to a multiple of `step`."""
     kernel = microkernels.choose(isa, a.dtype, b.dtype, c.dtype)
     (rows, depth), cols = a.shape, b.shape[1]
     word, group = kernel.sum_type.itemsize, kernel.group
@@ -54,7 +56,7 @@ def plan(isa: InstructionSet, a: ir.Matrix, b: ir.Matrix, c: Tile) -> Plan:
     b_layout = Layout(isa.panel_bytes, word, min(isa.lanes, panel), group, panel, panel_pitch)
     block_cols = min(round_up(cols, panel), max(1, isa.b_block_bytes // (steps * isa.panel_bytes)) * panel)
     a_bytes = (rows + HEIGHT_STEP - 1) * a_pitch
-    return Plan(kernel, c.dtype, c.pitch, depth, a_layout, b_layout, a_bytes, block_cols)
+    return Plan(kernel, c.dtype, c.pitch, depth, depth % step > 0, a_layout, b_layout, a_bytes, block_cols)
 
 
 def multiply(code: VectorBuilder, plan: Plan, a: Window, b: Window, c: Tile, packed: Val) -> None:
@@ -67,7 +69,7 @@ def multiply(code: VectorBuilder, plan: Plan, a: Window, b: Window, c: Tile, pac
     depth = code.clamp(a.inside()[3], b.inside()[1], plan.depth)
     if plan.c_type is not kernel.sum_type:
         depth = code.least(round_up(depth, ir.HALF_STEP), plan.depth)
-    short = code.value(code.compare("slt", depth, plan.depth), "i1")
+    short = code.value(plan.padded or code.compare("slt", depth, plan.depth), "i1")
     padded = round_up(depth, kernel.group)
 
     packed_b = code.offset(packed, plan.a_bytes)

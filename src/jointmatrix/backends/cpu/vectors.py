@@ -14,7 +14,8 @@ from jointmatrix.dtypes import DType, float32, limits
 
 NO_UNROLL = '!"llvm.loop.unroll.disable"'
 
-Step = DType | int  # a type to cast to, or the bits to keep; either leaves 0 as 0
+# A type to cast to, the bits to keep, or a function that keeps the type. Each leaves 0 as 0.
+Step = DType | int | Callable[[Builder, Val], Val]
 
 
 def length(x: Val) -> int:
@@ -50,6 +51,9 @@ class HostScalars(Scalars):
             if isinstance(step, int):
                 bits = self.code.cast("bitcast", x, with_element(x.type, f"i{source.bits}"))
                 x = self.code.cast("bitcast", bits & step, x.type)
+                continue
+            if not isinstance(step, DType):
+                x = step(self.code, x)
                 continue
             if source is not step and any(t.is_float and t.bits == 16 for t in (source, step)):
                 x, source = self.cast(x, source, float32), float32

@@ -1,4 +1,8 @@
-"""The CPU product. A work-group sums one large tile; `mad` packs its operands and blocks for the caches."""
+"""The CPU product. A work-group sums one large tile; `mad` packs its operands and blocks for the caches.
+
+Compiled for a GPU's target, it is the emulation of that GPU's kernels: they too start from zero and take the
+chip's longest instruction through K in ascending order.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +13,10 @@ from jointmatrix.backends.cpu.language import fill_part
 from jointmatrix.backends.interface import Grid
 from jointmatrix.compiler.language import Const, cdiv, fill, group_count, group_id, load, mad, store
 from jointmatrix.dtypes import DType, int32, int64
+from jointmatrix.isa.targets import CPU
 from jointmatrix.ops.matmul.problem import Problem
-from jointmatrix.ops.matmul.tiles import Tail, batch_index, finish, place
+from jointmatrix.ops.matmul.tiles import Tail, batch_index, finish, place, without_negative_zeros
+from jointmatrix.runtime.places import Place
 
 SIDES = (1024, 512, 256, 128)  # the room for a tile: the largest that fits all threads in the workspace
 CHECKED_SIDE = 64
@@ -31,6 +37,7 @@ class CpuConfig(NamedTuple):
     a_type: DType
     b_type: DType
     sum_type: DType
+    emulated: bool = False
 
 
 def tile_side(size: Any, parts: Any, unit: int) -> Any:
@@ -64,25 +71,27 @@ def cpu_matmul(a: Any, b: Any, d: Any, tail: Any, config: Const) -> None:
             sums += mad(x, y, zeros(int32))  # one step's sum is exact in int32
         else:
             sums = mad(x, y, sums)
+    if config.emulated:
+        sums = without_negative_zeros(sums)
     store(d[batch], (row, col), finish(sums.T if config.transposed else sums, d, batch, row, col, tail))
 
 
-def configure(
-    problem: Problem, threads: int, tail: Tail, result_type: DType, checked: bool
-) -> tuple[CpuConfig, Grid]:
+def configure(problem: Problem, where: Place, tail: Tail, result_type: DType) -> tuple[CpuConfig, Grid]:
     """Nothing here changes the result: each sum runs through K in ascending order.
 
-    The checker has no `fill_part`, so `checked` asks for small tiles of a fixed size.
+    The checker has no `fill_part`, so it gets small tiles of a fixed size.
     """
     types = problem.a_type, problem.b_type, problem.sum_type
-    if checked:
+    if where.check:
         grid = cdiv(problem.m, CHECKED_SIDE), cdiv(problem.n, CHECKED_SIDE), problem.batches
         return CpuConfig((CHECKED_SIDE,) * 3, False, False, *types), grid
+    threads = where.processors()
     side = _side(problem, threads, tail, result_type)
     depth = 1024 if problem.a_type.bits == problem.b_type.bits == 8 else 256
     narrow = problem.n <= NARROW and problem.m >= COLUMN_UNIT
     tile = (min(side, 512), COLUMN_UNIT, depth) if narrow else (side, side, depth)
-    return CpuConfig(tile, True, narrow, *types), (*_split(problem, tile[0], threads), problem.batches)
+    config = CpuConfig(tile, True, narrow, *types, emulated=where.target is not CPU)
+    return config, (*_split(problem, tile[0], threads), problem.batches)
 
 
 def _side(problem: Problem, threads: int, tail: Tail, result_type: DType) -> int:

@@ -12,7 +12,6 @@ from jointmatrix.backends.interface import Launch
 from jointmatrix.compiler.capture import Hook, Known
 from jointmatrix.compiler.ir import Options
 from jointmatrix.dtypes import BY_NUMPY, DType, as_dtype, float32
-from jointmatrix.isa.targets import CPU
 from jointmatrix.operands.array import allocator
 from jointmatrix.ops import hooks
 from jointmatrix.ops.matmul import config, cpu
@@ -82,7 +81,9 @@ def make_plan(call: Call, like: View, place: Place, may_repack: bool) -> Plan:
         Known(shapes.axes[:coordinates]),
     )
     tail = Tail(c, call.alpha, call.beta, call.epilogue and Hook(call.epilogue), types.work, *flags)
-    repack = config.hopper_repacks(problem, place.target, Storage.of(a), Storage.of(b))
+    repack = None
+    if not place.runs_cpu_kernels:
+        repack = config.hopper_repacks(problem, place.target, Storage.of(a), Storage.of(b))
     if repack and any(repack) and may_repack:
         return plan._replace(repack=repack)
     return plan._replace(launch=_launch(problem, place, a, b, d, tail, on_hopper=repack == (False, False)))
@@ -111,8 +112,8 @@ def _kernel_arrays(call: Call, plan: Plan, merge: bool) -> tuple[View, View, Vie
 def _launch(
     problem: Problem, place: Place, a: View, b: View, d: View, tail: Tail, on_hopper: bool
 ) -> Launch | None:
-    if place.target is CPU:
-        blocks, grid = cpu.configure(problem, place.processors(), tail, d.geometry.dtype, place.check)
+    if place.runs_cpu_kernels:
+        blocks, grid = cpu.configure(problem, place, tail, d.geometry.dtype)
         return prepare(Kernel(cpu.cpu_matmul, Options(trusted=True)), grid, a, b, d, tail, blocks)
     facts = problem, place.target, place.processors(), Storage.of(a), Storage.of(b)
     if on_hopper:

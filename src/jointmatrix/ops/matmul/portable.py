@@ -20,7 +20,7 @@ from jointmatrix.compiler.language import (
     unrolled,
 )
 from jointmatrix.dtypes import int32
-from jointmatrix.ops.matmul.tiles import batch_index, finish, place, stage_tiles
+from jointmatrix.ops.matmul.tiles import batch_index, finish, place, stage_tiles, without_negative_zeros
 
 
 def portable_matmul(a: Any, b: Any, d: Any, tail: Any, config: Const) -> None:
@@ -65,4 +65,4 @@ def portable_matmul(a: Any, b: Any, d: Any, tail: Any, config: Const) -> None:
         stage, free = 0 if stage == stages - 1 else stage + 1, stage
 
     row, col = row + top, col + left
-    store(d[batch], (row, col), finish(sums, d, batch, row, col, tail))
+    store(d[batch], (row, col), finish(without_negative_zeros(sums), d, batch, row, col, tail))

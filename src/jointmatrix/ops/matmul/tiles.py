@@ -59,6 +59,11 @@ def stage_tiles(stages: tuple[int, ...], side: int, depth: int, dtype: DType, k_
     return shared((*stages, side, depth) if k_major else (*stages, depth, side), dtype)
 
 
+def without_negative_zeros(sums: Any) -> Any:
+    """A sum of -0 becomes +0 if K is padded, which depends on the tile. So it always does."""
+    return sums + 0.0 if sums.dtype.is_float else sums
+
+
 def finish(sums: Any, d: Any, batch: tuple[Any, ...], row: Any, col: Any, tail: Tail) -> Any:
     """The tile of `d` at (row, col), from its part of `a @ b`."""
     x = convert(sums, tail.work_type)

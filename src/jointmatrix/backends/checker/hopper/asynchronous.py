@@ -58,7 +58,7 @@ class Queues:
 def _warpgroup(sub: SubGroup, op: ir.Op) -> list[SubGroup]:
     first = sub.index - sub.index % WARPGROUP
     members = sub.group.subgroups[first : first + WARPGROUP]
-    if sub.cluster.check and len(members) < WARPGROUP:
+    if len(members) < WARPGROUP:
         raise KernelFault(f"{op.name} needs a whole warpgroup, and {sub.name} is not in one", op.location)
     return members
 
@@ -78,8 +78,6 @@ def _fence_shared(sub: SubGroup, op: ir.Op) -> None:
 
 
 def _check_tensor(sub: SubGroup, op: ir.Op, array: View, corner: Sequence[Any]) -> None:
-    if not sub.cluster.check:
-        return
     check_aligned(sub, op, array, len(array.axes) - 1)
     name, (dtype, shape, strides) = array.storage.name, array.storage.geometry
     low, high = limits(int32)
@@ -97,14 +95,14 @@ def _check_tensor(sub: SubGroup, op: ir.Op, array: View, corner: Sequence[Any]) 
 @operation("tma_load")
 def _tma_load(
     sub: SubGroup, op: ir.Op, tile: View, array: View, barriers: View, index: Any, *corner: Any
-) -> Suspending[None]:
+) -> None:
     _check_tensor(sub, op, array, corner)
     *batch, row, col = corner
     groups = sub.cluster.groups if op.attrs["multicast"] else [sub.group]
     rows, cols = tile.shape[0] // len(groups), tile.shape[1]
     top, own = groups.index(sub.group) * rows, tile.storage
     for group in groups:
-        barrier = yield from find(sub, op, group, barriers, index)
+        barrier = find(sub, op, group, barriers, index)
         remedy = f"a TMA load goes on until a wait has seen phase {barrier.phase} of {barrier.name} end"
         actor = _proxy(sub, "TMA load", barrier.marks, remedy)
         elements = read_tile(sub, op, actor, array.at(*batch), (row + top, col), (rows, cols))
@@ -141,7 +139,7 @@ def _wgmma(sub: SubGroup, op: ir.Op, a: View, b: View, c: Matrix, accumulate: An
     target, row = sub.cluster.program.target, op.attrs["row"]
     band, y = unpacked(band, row.a, 1), unpacked(y, row.b, 0)
     result = instruction_product(target, row, band, y, addend if accumulate else np.zeros_like(addend))
-    return Unfinished(result, actor, op.location) if sub.cluster.check else result
+    return Unfinished(result, actor, op.location)
 
 
 @operation("wgmma_wait")

@@ -46,7 +46,7 @@ class MBarrier:
 
     def arrive(self, sub: SubGroup, op: ir.Op, clock: Clock, expect_bytes: int) -> None:
         self._check_phase(sub, op, "arrival")
-        if sub.cluster.check and len(self.arrived) == self.arrivals:
+        if len(self.arrived) == self.arrivals:
             message = f"too many arrivals at {self.name}: {sub.name} exceeds the {self.arrivals} of a phase"
             raise KernelFault(message, op.location)
         if sub.group is not self.group:
@@ -64,7 +64,7 @@ class MBarrier:
         self._advance()
 
     def _check_phase(self, sub: SubGroup, op: ir.Op, what: str) -> None:
-        if sub.cluster.check and sub.clock.get(self.counter, 0) < self.phase:
+        if sub.clock.get(self.counter, 0) < self.phase:
             raise KernelFault(
                 f"too many arrivals or bytes at {self.name}: this {what} by {sub.name} may count for phase "
                 f"{self.phase - 1} or {self.phase}, as nothing orders it after the end of the first",
@@ -78,7 +78,7 @@ class MBarrier:
             return
         self.completed = join([*self.arrived, *self.landed, self.marks])
         for waiter, location in self.passed:
-            if cluster.check and not knows(self.completed, waiter.marks):
+            if not knows(self.completed, waiter.marks):
                 raise self.lapped(waiter.name, location, self.phase)
         self.phase += 1
         self.arrived, self.landed, self.passed = [], [], []
@@ -114,15 +114,11 @@ def _address(sub: SubGroup, op: ir.Op, barriers: View, index: Any) -> int:
     return int(barriers.storage.address + barriers.storage.offset(barriers.key([index])))
 
 
-def find(sub: SubGroup, op: ir.Op, group: WorkGroup, barriers: View, index: Any) -> Suspending[MBarrier]:
+def find(sub: SubGroup, op: ir.Op, group: WorkGroup, barriers: View, index: Any) -> MBarrier:
     """The mbarrier at that place in `group`."""
     known, key = sub.cluster.extension(MBarriers).all, (group, _address(sub, op, barriers, index))
-    if not sub.cluster.check and key not in known:
-        yield Wait(lambda: key in known, "for an mbarrier to be initialised", op.location)
     barrier = known.get(key)
-    if not barrier or (
-        sub.cluster.check and sub is not barrier.creator and not knows(sub.clock, barrier.visible)
-    ):
+    if not barrier or (sub is not barrier.creator and not knows(sub.clock, barrier.visible)):
         raise KernelFault(
             f"{sub.name} uses the mbarrier {barriers.storage.element(barriers.key([index]))} of {group.name} "
             "before its init is visible; call mbarrier_init, then cluster_barrier",
@@ -144,8 +140,6 @@ def _cluster_barrier(sub: SubGroup, op: ir.Op) -> Suspending[None]:
 @operation("mbarrier_init")
 def _init(sub: SubGroup, op: ir.Op, barriers: View, index: Any) -> None:
     address, storage, key = _address(sub, op, barriers, index), barriers.storage, barriers.key([index])
-    if not barriers.contains([index]):
-        return
     remedy = "an mbarrier is initialised once, and then only used as one"
     record(sub, op, WRITE, Actor(sub.name, sub.cluster.number, sub.clock, NEVER, remedy), storage, key)
     name, counter = (f"{label} of {sub.group.name}" for label in (storage.element(key), address))
@@ -155,23 +149,23 @@ def _init(sub: SubGroup, op: ir.Op, barriers: View, index: Any) -> None:
 
 
 @operation("mbarrier_arrive")
-def _arrive(sub: SubGroup, op: ir.Op, barriers: View, index: Any) -> Suspending[None]:
+def _arrive(sub: SubGroup, op: ir.Op, barriers: View, index: Any) -> None:
     clock = sub.release()
     for group in sub.cluster.groups if op.attrs["cluster"] else [sub.group]:
-        barrier = yield from find(sub, op, group, barriers, index)
+        barrier = find(sub, op, group, barriers, index)
         barrier.arrive(sub, op, clock, op.attrs["expect_bytes"])
 
 
 @operation("mbarrier_wait")
 def _wait(sub: SubGroup, op: ir.Op, barriers: View, index: Any, parity: Any) -> Suspending[None]:
-    barrier = yield from find(sub, op, sub.group, barriers, index)
+    barrier = find(sub, op, sub.group, barriers, index)
     # The earliest phase in which the wait can pass, whatever this schedule has completed by now.
-    phase = sub.clock.get(barrier.counter, 0) if sub.cluster.check else barrier.phase
+    phase = sub.clock.get(barrier.counter, 0)
     phase += phase % 2 == int(parity) % 2
     if barrier.phase < phase:
         reason = f"for phase {phase - 1} of {barrier.name} to end"
         yield Wait(lambda: barrier.phase >= phase, reason, op.location)
-    if sub.cluster.check and barrier.phase > phase:
+    if barrier.phase > phase:
         raise barrier.lapped(sub.name, op.location, phase)
     sub.acquire(barrier.completed)
     barrier.passed.append((sub.actor, op.location))

@@ -1,0 +1,173 @@
+"""The rules of `isa.arithmetic` as vector code. Each lane is one element of C.
+
+The cutting rules work in float64, which is exact in all that they do, and which passes infinities and NaN on
+as the chips do. An exponent e is held as 2 ** e, which this file calls a scale.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from jointmatrix.backends.cpu.vectors import Step, VectorBuilder
+from jointmatrix.backends.llvm.builder import Builder, Val, with_element
+from jointmatrix.dtypes import DType, bfloat16, float16, float32, float64, int32, tf32
+from jointmatrix.isa import arithmetic
+from jointmatrix.isa.arithmetic import FRACTION_BITS, MIN_EXPONENT, TF32_DROPPED_BITS, Rule
+
+_DOUBLE_BIAS, _DOUBLE_FRACTION_BITS = 1023, 52
+_SPECIAL_SCALE = 2.0**400  # of infinity and NaN: above any sum's, and its square is finite
+
+# `factors(plane)` gives a block's pairs of vectors from A and B, as that plane of each was packed.
+Factors = Callable[[int], list[tuple[Val, Val]]]
+
+
+@dataclass(frozen=True)
+class Scale:
+    """A packing step: the scale of each element, or 0 for a zero."""
+
+    least_exponent: int
+
+    def __call__(self, code: Builder, x: Val) -> Val:
+        return code.select(_holds("une", x, 0.0), _scale(x, self.least_exponent), 0.0)
+
+
+@dataclass(frozen=True)
+class Flush:
+    """A packing step: +0 for whatever is below this exponent."""
+
+    least_exponent: int
+
+    def __call__(self, code: Builder, x: Val) -> Val:
+        return code.select(_holds("uge", code.intrinsic("fabs", x), 2.0**self.least_exponent), x, 0.0)
+
+
+def word_type(rule: Rule) -> DType:
+    """What the rule's operands are packed as."""
+    return {arithmetic.Clamped: int32, arithmetic.FlushedTree: float32}.get(type(rule), float64)
+
+
+def used_bits(dtype: DType) -> tuple[Step, ...]:
+    """The steps to what an instruction reads of an operand."""
+    return (-1 << TF32_DROPPED_BITS,) if dtype is tf32 else ()
+
+
+def planes(rule: Rule, dtype: DType) -> tuple[tuple[Step, ...], ...]:
+    """The steps to each packed copy of an operand: its values, and their scales if the rule needs them."""
+    values = (*used_bits(dtype), word_type(rule))
+    if isinstance(rule, arithmetic.Truncated | arithmetic.Floored):
+        return values, (*values, Scale(MIN_EXPONENT[dtype]))
+    if isinstance(rule, arithmetic.FlushedTree):
+        return ((*values, Flush(MIN_EXPONENT[dtype])),)
+    return (values,)
+
+
+def add_block(code: VectorBuilder, rule: Rule, operand: DType, factors: Factors, c: Val) -> Val:
+    """`c` plus `rule.length` products."""
+    return _RULES[type(rule)](code, rule, operand, factors, c)
+
+
+def _clamped(code: VectorBuilder, rule: Rule, operand: DType, factors: Factors, c: Val) -> Val:
+    return code.intrinsic("sadd.sat", c, _tree(Val.__add__, [x * y for x, y in factors(0)]))
+
+
+def _truncated(
+    code: VectorBuilder, rule: arithmetic.Truncated, operand: DType, factors: Factors, c: Val
+) -> Val:
+    least, c = MIN_EXPONENT[rule.sum_type], code.scalars.convert(c, (rule.sum_type, float64))
+    scale = _larger(_larger(_largest_scale(factors), 2.0**rule.exponent_floor), Scale(least)(code, c))
+    exact = _cut("trunc", scale, rule.fraction_bits, *(_multiply(x, y) for x, y in factors(0)), c)
+    rounding = "roundeven" if rule.sum_type is float16 else "trunc"
+    rounded = _cut(rounding, _scale(exact, least), FRACTION_BITS[rule.sum_type], exact)
+    return _result(code, _add(rounded, 0.0), float64, rule.sum_type)
+
+
+def _flushed_tree(code: VectorBuilder, rule: Rule, operand: DType, factors: Factors, c: Val) -> Val:
+    least = MIN_EXPONENT[float32]
+
+    def flushed(x: Val) -> Val:
+        zero = code.intrinsic("copysign", code.const(x.type, 0.0), x)
+        return code.select(_holds("uge", code.intrinsic("fabs", x), 2.0**least), x, zero)
+
+    def add(x: Val, y: Val) -> Val:
+        return flushed(_add(x, y))
+
+    total = _tree(add, [flushed(_multiply(x, y)) for x, y in factors(0)])
+    return _result(code, add(Flush(least)(code, c), total), float32, float32)
+
+
+def _floored(code: VectorBuilder, rule: arithmetic.Floored, operand: DType, factors: Factors, c: Val) -> Val:
+    least, c = MIN_EXPONENT[float32], code.scalars.convert(c, (float32, float64))
+
+    def overflowed(x: Val) -> Val:
+        in_range = _holds("olt", code.intrinsic("fabs", x), 2.0**128)
+        return code.select(in_range, x, _multiply(x, float("inf")))
+
+    products = [_multiply(x, y) for x, y in factors(0)]
+    if operand is bfloat16:
+        products = [overflowed(x) for x in products]
+    scale = _larger(_largest_scale(factors), 2.0 ** (2 * least))
+    total = _add(_cut("trunc", scale, rule.fraction_bits, *products), 0.0)
+    scale = _larger(scale, _scale(c, least))
+    total = _add(_cut("floor", scale, rule.sum_bits, total), _cut("floor", scale, rule.fraction_bits, c))
+    return _result(code, _cut("floor", _scale(total, least), rule.total_bits, total), float64, float32)
+
+
+_RULES: dict[type, Callable[[VectorBuilder, Any, DType, Factors, Val], Val]] = {
+    arithmetic.Clamped: _clamped,
+    arithmetic.Truncated: _truncated,
+    arithmetic.FlushedTree: _flushed_tree,
+    arithmetic.Floored: _floored,
+}
+
+
+def _holds(test: str, x: Val, y: Val | float) -> Val:
+    return x.code.emit(with_element(x.type, "i1"), f"fcmp {test} {x}, {x.code.value(y, x.type).text}")
+
+
+def _add(x: Val, y: Val | float) -> Val:
+    return x.code.binary("fadd", x, y)
+
+
+def _multiply(x: Val, y: Val | float) -> Val:
+    return x.code.binary("fmul", x, y)
+
+
+def _larger(x: Val, y: Val | float) -> Val:
+    return x.code.select(_holds("ogt", x, y), x, y)
+
+
+def _tree(combine: Callable[[Val, Val], Val], terms: Sequence[Val]) -> Val:
+    """Combines neighbours, then neighbouring pairs, and so on."""
+    half = len(terms) // 2
+    return combine(_tree(combine, terms[:half]), _tree(combine, terms[half:])) if half else terms[0]
+
+
+def _largest_scale(factors: Factors) -> Val:
+    return _tree(_larger, [_multiply(x, y) for x, y in factors(1)])
+
+
+def _scale(x: Val, least_exponent: int) -> Val:
+    code = x.code
+    field = code.cast("bitcast", x, with_element(x.type, "i64")) & 0x7FF << _DOUBLE_FRACTION_BITS
+    scale = _larger(code.cast("bitcast", field, x.type), 2.0**least_exponent)
+    return code.select(_holds("olt", scale, _SPECIAL_SCALE), scale, _SPECIAL_SCALE)
+
+
+def _cut(rounding: str, scale: Val, bits: int, *terms: Val) -> Val:
+    """The sum of the terms, each rounded to a multiple of `scale / 2 ** bits`."""
+    code, rounded = scale.code, partial(scale.code.intrinsic, rounding)
+    field = code.cast("bitcast", scale, with_element(scale.type, "i64"))
+    inverse = code.cast("bitcast", (2 * _DOUBLE_BIAS + bits << _DOUBLE_FRACTION_BITS) - field, scale.type)
+    total = _tree(_add, [rounded(_multiply(x, inverse)) for x in terms])
+    return _multiply(total, _multiply(scale, 2.0**-bits))
+
+
+def _result(code: VectorBuilder, x: Val, source: DType, dtype: DType) -> Val:
+    result = code.scalars.convert(x, (source, dtype))
+    bits = code.cast("bitcast", result, with_element(x.type, f"i{dtype.bits}"))
+    return code.cast(
+        "bitcast", code.select(_holds("ord", x, x), bits, 2 ** (dtype.bits - 1) - 1), result.type
+    )

@@ -1,0 +1,46 @@
+"""AMD's rules against MMA-Sim, an independent model of the same chips."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from floats import hard_operands
+from support import assert_same
+
+import jointmatrix as jm
+
+DOT_PRODUCTS = 100_000
+
+
+@jm.kernel
+def multiply_tiles(a, b, c, d, row: jm.Const):
+    tile = jm.group_id(0)
+    x, y = jm.load(a[tile], (0, 0), (row.m, row.k), "a"), jm.load(b[tile], (0, 0), (row.k, row.n), "b")
+    jm.store(d[tile], (0, 0), jm.mad(x, y, jm.load(c[tile], (0, 0), (row.m, row.n)), instruction=row))
+
+
+def model_of(target):
+    """mmasim.amd would name these by instruction, but importing it runs a C++ compiler."""
+    if target == "gfx90a":
+        return pytest.importorskip("mmasim.arithmetic.ftz_mul_add").MMA_FTZ_MUL_ADD(P=4)
+    return pytest.importorskip("mmasim.arithmetic.fdpa").MMA_TR_FDPA(F=24, F2=31, rho="RNE-FP32", L_max=8)
+
+
+def as_tensor(x):
+    if x.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(x)
+
+
+@pytest.mark.parametrize("dtype", [jm.float16, jm.bfloat16], ids=str)
+@pytest.mark.parametrize("target", ["gfx90a", "gfx942"])
+def test_random_dot_products_of_wide_range(rng, target, dtype):
+    row = next(row for row in jm.instructions(target) if row.a is dtype and row.m == 16)
+    batches = [hard_operands(rng, [(16, 16)] * 3, (dtype, dtype, jm.float32)) for _ in range(33)]
+    a, b, c = map(np.concatenate, zip(*batches))
+    assert c.size >= DOT_PRODUCTS
+    d = np.zeros_like(c)
+    with jm.emulate(target):
+        multiply_tiles[len(d)](a, b, c, d, row)
+    rows, columns = torch.broadcast_tensors(as_tensor(a)[:, :, None], as_tensor(b).mT[:, None])
+    assert_same(d, model_of(target).dpa(rows, columns, as_tensor(c)).numpy())

@@ -1,0 +1,62 @@
+"""The rules are written twice, as vector code and in the checker's NumPy. Each checks the other."""
+
+import numpy as np
+import pytest
+from floats import hard_operands
+from support import assert_same
+
+import jointmatrix as jm
+from jointmatrix.isa.arithmetic import Chain, rule_of
+from jointmatrix.isa.table import fastest
+from jointmatrix.isa.targets import TARGETS
+
+HALF, BRAIN, SINGLE = ((x, x, jm.float32) for x in (jm.float16, jm.bfloat16, jm.tf32))
+ALL_HALF, DOUBLE = (jm.float16,) * 3, (jm.float64,) * 3
+CHIPS = ["sm_80", "sm_90", "gfx90a", "gfx942"]
+
+
+@jm.kernel
+def multiply_tiles(a, b, c, d, shape: jm.Const, types: jm.Const, row: jm.Const):
+    tile, (m, n, k) = jm.group_id(0), shape
+    x = jm.load(a[tile], (0, 0), (m, k), use="a", dtype=types[0])
+    y = jm.load(b[tile], (0, 0), (k, n), use="b", dtype=types[1])
+    jm.store(d[tile], (0, 0), jm.mad(x, y, jm.load(c[tile], (0, 0), (m, n)), instruction=row))
+
+
+def assert_both_agree(rng, target, types, shape, sizes, row=None):
+    m, n, k = sizes
+    a, b, c = hard_operands(rng, [(m, k), (k, n), (m, n)], types)
+    results = np.zeros((2, *c.shape), c.dtype)
+    for check, d in enumerate(results):
+        with jm.emulate(target, check):
+            multiply_tiles[len(c)](a, b, c, d, shape, types, row)
+    assert_same(*results)
+    if not isinstance(rule_of(row or fastest(target, shape, types), TARGETS[target]), Chain):
+        assert results[0].tobytes() == results[1].tobytes(), "a NaN differs"
+
+
+@pytest.mark.parametrize("types", [HALF, ALL_HALF, BRAIN, SINGLE], ids=str)
+@pytest.mark.parametrize("target", CHIPS)
+def test_floats(rng, target, types):
+    """The arrays fill the matrices, or end inside an instruction, or lack whole instructions."""
+    for sizes in (24, 40, 72), (19, 35, 67), (24, 40, 16), (24, 40, 3), (24, 40, 0):
+        assert_both_agree(rng, target, types, (24, 40, 72), sizes)
+
+
+@pytest.mark.parametrize(("k", "sign"), [(4, -1), (12, 1), (16, -1)])
+def test_the_padding_of_a_float64_instruction_turns_a_negative_zero_positive(k, sign):
+    """sm_90 takes K = 12 in one instruction of 16."""
+    a, b, c = np.full((1, 8, k), -0.0), np.ones((1, k, 8)), np.full((1, 8, 8), -0.0)
+    for check in False, True:
+        d = np.ones_like(c)
+        with jm.emulate("sm_90", check):
+            multiply_tiles[1](a, b, c, d, (8, 8, k), DOUBLE, None)
+        assert_same(d, sign * 0.0)
+
+
+@pytest.mark.parametrize(
+    "suffix", ["k16.row.col.satfinite.s32.u8.s8.s32", "k32.row.col.satfinite.s32.s8.s8.s32"]
+)
+def test_saturating_rows(rng, suffix):
+    row = next(row for row in jm.instructions("sm_80") if row.name.endswith(suffix))
+    assert_both_agree(rng, "sm_80", (row.a, row.b, row.c), (24, 40, 136), (21, 37, 131), row)
