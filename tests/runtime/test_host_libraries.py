@@ -83,3 +83,8 @@ def test_a_chip_runs_the_nearest_older_target():
 def test_importing_loads_no_array_library_and_no_driver():
     code = "import sys, jointmatrix; print([*{'torch', 'cuda', 'llvmlite.binding'} & {*sys.modules}])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+@pytest.mark.parametrize(("size", "tiles"), [(np.uint32(7), 4), (np.int8(-128), -64), (torch.tensor(9), 5)])
+def test_cdiv_takes_any_librarys_integer(size, tiles):
+    assert jm.cdiv(size, 2) == tiles

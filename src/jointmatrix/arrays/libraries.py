@@ -49,6 +49,9 @@ class Library(ABC):
     def refuse_gradients(self, array: Any) -> None:  # noqa: B027
         """Raises if the library expects the result of an op on `array` to have a gradient."""
 
+    def note_write(self, array: Any) -> None:  # noqa: B027
+        """Tells the library that an op changes `array` in place."""
+
     def adopt(self, array: Any, like: View) -> Any:
         """A result that `allocator` could not make, as one of the library's arrays if it can be."""
         return array
@@ -145,6 +148,11 @@ class Torch(Library):
                 "a tensor requires a gradient, which this op does not compute; "
                 "call it under torch.no_grad(), or pass the tensor's .detach()"
             )
+
+    def note_write(self, array: Any) -> None:
+        """Autograd then refuses a backward pass that needs the former values."""
+        self.refuse_gradients(array)
+        self.torch.autograd.graph.increment_version(array)
 
     def stream(self, device: str) -> int:
         # torch.cuda.current_stream costs as much as the rest of a launch; Triton and Inductor call this too.

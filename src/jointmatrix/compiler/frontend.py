@@ -6,17 +6,18 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
-from jointmatrix.compiler import checks, flow, ir, scalars, source
+from jointmatrix.compiler import checks, ir, scalars, source
 from jointmatrix.compiler.builtins import BUILTINS
 from jointmatrix.compiler.capture import Capture, Key
 from jointmatrix.compiler.flow import Frame, List, Unusable
 from jointmatrix.compiler.interpreter import Closure, call
 from jointmatrix.compiler.operators import Record
-from jointmatrix.compiler.tracing import INTRINSICS, Tracer, constant, current, describe, tracing
+from jointmatrix.compiler.tracing import INTRINSICS, Tracer, constant, describe, tracing
 from jointmatrix.dtypes import DType
 from jointmatrix.errors import CompileError, Location
 from jointmatrix.isa.targets import CPU, Target
 
+HOOK_RULE = "a Python function in the kernel language, such as lambda x: max(x, 0)"
 ALIASES: dict[Any, Callable[..., Any]] = {}  # what the functions of `math` mean on run-time values
 
 
@@ -133,7 +134,10 @@ def build(
 def result_type(function: Key, use: Callable[[Any], Any]) -> ir.Scalar:
     """The type of the scalar that `use` computes with the function."""
     with tracing(Tracer(CPU, ir.Options(), _start(function))):
+        if isinstance(thawed := _Thaw()(function), Unusable):
+            raise TypeError(f"a hook must be {HOOK_RULE}, but this one {thawed.reason}")
         try:
-            return scalars.type_of(use(flow.usable(_Thaw()(function), "the function")))
+            return scalars.type_of(use(thawed))
         except CompileError as error:
-            raise CompileError(error.args[0], error.location or current().location) from error.__cause__
+            start = _start(function) if function[0] == "function" else None
+            raise CompileError(error.args[0], error.location or start) from error.__cause__

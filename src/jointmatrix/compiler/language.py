@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -151,7 +152,7 @@ def round_to_tf32(x: Any) -> Any:
 def cdiv(x: Any, y: Any) -> Any:
     """`x / y` rounded up, for integers. It also works outside kernels."""
     if not isinstance(x, ir.Value) and not isinstance(y, ir.Value):
-        return -(-x // y) if y else 0
+        return -(-operator.index(x) // operator.index(y)) if y else 0  # NumPy's own integers would wrap
     binary = operators.binary
     return binary("add", binary("floordiv", x, y), operators.compare("ne", binary("mod", x, y), 0))
 

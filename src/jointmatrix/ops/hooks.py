@@ -18,7 +18,10 @@ def coordinate_count(hook: Callable[..., Any], name: str, ndim: int) -> int:
     """How many coordinates the hook takes after the value: none, or one for each axis of its tensor."""
     if not callable(hook):
         raise TypeError(f"{name} must be a function, not {type(hook).__name__}")
-    parameters = inspect.signature(hook).parameters.values()
+    try:
+        parameters = inspect.signature(hook).parameters.values()
+    except ValueError:
+        raise TypeError(f"{name} must be {frontend.HOOK_RULE}, not {describe(hook)}") from None
     if any(x.kind is x.VAR_POSITIONAL for x in parameters):
         return ndim
     required = [x.name for x in parameters if x.default is x.empty and x.kind <= x.POSITIONAL_OR_KEYWORD]

@@ -41,6 +41,10 @@ def writes(x):
         ({**BYTES, "saturate": True, "alpha": 2**60}, ValueError, "int64"),
         ({**BYTES, "on_a": lambda x: x * 0.5}, TypeError, "stays int8"),
         ({"out_dtype": jm.float16}, TypeError, "out holds float32.*float16"),
+        ({"epilogue": torch.relu}, TypeError, "epilogue must be a Python function.*not relu"),
+        ({"epilogue": torch.nn.ReLU()}, TypeError, "a Python function.*is a ReLU"),
+        ({"epilogue": np.tanh}, TypeError, "a Python function.*tanh|is NumPy's"),
+        ({"out": torch.ones(4, 5, requires_grad=True)}, TypeError, "no_grad"),
         ({"epilogue": 3}, TypeError, "must be a function"),
         ({"epilogue": lambda x, row: x}, TypeError, r"\(x, row\).*2 coordinates"),
         ({"epilogue": lambda x: (x, x)}, jm.CompileError, "one number"),
@@ -61,6 +65,16 @@ def test_a_read_only_out_is_refused_even_after_a_writable_one():
     with pytest.raises(ValueError, match="read-only"):
         jm.matmul(2 * A, B, out=out)
     assert (out == 6).all()
+
+
+def test_autograd_learns_that_out_has_changed():
+    out = torch.ones(4, 5)
+    loss = (torch.ones(4, 5, requires_grad=True) * out).sum()
+    jm.matmul(A, B, out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        assert (jm.matmul(A, B, out=torch.ones(4, 5)) == 6).all()
 
 
 def test_an_out_whose_elements_share_memory_is_refused():

@@ -143,6 +143,7 @@ def _run(call: Call, like: View, may_repack: bool) -> tuple[Any, Plan]:
         if plan.launch:
             submit(plan.launch, [a.address, b.address, address, *values], [like, *views])
         return like.library.adopt(result, like), plan
+    out.library.note_write(out.owner)
     # Each element of c is read by those who write it, so the very same array may be both.
     others = views if c is None or c[:2] != out[:2] else views[:2] + views[3:]
     if any(out.overlaps(view) for view in others):
