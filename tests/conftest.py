@@ -3,6 +3,7 @@
 import os
 import tempfile
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,14 +11,30 @@ import pytest
 pytest.register_assert_rewrite("support")
 
 import support  # noqa: E402
+from harness import backend as amd  # noqa: E402
 
 import jointmatrix as jm  # noqa: E402
+
+support.BACKENDS.update({chip: amd.Amd(chip) for chip in amd.CHIPS})
 
 
 def pytest_configure(config):
     folder = tempfile.TemporaryDirectory(prefix="jointmatrix-tests-")
     config.add_cleanup(folder.cleanup)
     os.environ["JOINTMATRIX_CACHE"] = folder.name
+
+
+def pytest_collection_modifyitems(config, items):
+    """Compiling every test's kernels for both of AMD's chips takes too long for each run."""
+    chosen = tuple(Path(amd.__file__).with_name("subset.txt").read_text().splitlines())
+
+    def left_out(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        on_amd = any(params.get(fixture) in amd.CHIPS for fixture in ("backend", "matmul"))
+        return on_amd and not (amd.SCOPE or item.name.startswith(chosen) or "backends/amd" in item.nodeid)
+
+    config.hook.pytest_deselected(items=[*filter(left_out, items)])
+    items[:] = [item for item in items if not left_out(item)]
 
 
 @cache
@@ -36,7 +53,7 @@ def pytest_runtest_setup(item):
         pytest.skip(f"needs a GPU: {reason}")
 
 
-@pytest.fixture(params=["cpu", "checker", "ptxas", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", "checker", "ptxas", *amd.CHIPS, pytest.param("gpu", marks=pytest.mark.gpu)])
 def backend(request):
     """Each way to launch a kernel on NumPy arrays: `backend.run(kernel, grid, *args)`."""
     return support.BACKENDS[request.param]

@@ -23,12 +23,20 @@ def gpu(device: str) -> Gpu:
 
 
 def load(program: ir.Program, device: str) -> Executable:
+    if program.target.vendor == "amd":
+        from jointmatrix.backends.amd.launch import Function
+
+        return Function(program, device_index(device))
     from jointmatrix.backends.nvidia import launch
 
     return launch.load(program, device_index(device))
 
 
 def inspect(program: ir.Program) -> Compiled:
+    if program.target.vendor == "amd":
+        from jointmatrix.backends.amd import code_object
+
+        return code_object.inspect(program)
     from jointmatrix.backends.nvidia import ptx
 
     return ptx.inspect(program)

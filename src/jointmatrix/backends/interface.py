@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any, Protocol
 
 from jointmatrix.arrays.view import Geometry
@@ -50,3 +51,9 @@ def pack_sizes(grid: Grid, geometries: Sequence[Geometry]) -> bytes:
     """The second part, as int64: the grid, then each array's shape and strides."""
     words = [*grid, *(word for array in geometries for word in (*array.shape, *array.strides))]
     return struct.pack(f"={len(words)}q", *words)
+
+
+def split_grid(grid: Grid, limits: Grid) -> Iterator[tuple[Sequence[int], Sequence[int]]]:
+    """The first work-group and the size of each launch that a grid needs under a driver's limits."""
+    for first in product(*(range(0, size, most) for size, most in zip(grid, limits))):
+        yield first, [min(size - at, most) for size, at, most in zip(grid, first, limits)]

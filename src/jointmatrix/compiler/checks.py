@@ -8,11 +8,18 @@ from jointmatrix.compiler import ir
 from jointmatrix.errors import CompileError
 
 MAX_ALIGNMENT = 1024  # the period of the widest swizzle
+MAX_LANES = 1024  # of a work-group, on every GPU
 _OF_THE_GROUP = ("barrier", "parallel", "copy", "gather")
 
 
 def complete(program: ir.Program) -> None:
-    ops = [*program.body.walk()]
+    ops, target = [*program.body.walk()], program.target
+    if program.options.subgroups * target.lanes > MAX_LANES:
+        raise CompileError(
+            f"a work-group on {target.name} has at most {MAX_LANES // target.lanes} sub-groups, "
+            f"not {program.options.subgroups}; use more work-groups",
+            program.location,
+        )
     _place_shared(program, [op for op in ops if op.name == "shared"])
     program.written = _written(program, ops)
     if any(op.name in _OF_THE_GROUP for op in ops):

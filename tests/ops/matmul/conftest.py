@@ -18,6 +18,6 @@ class Multiplier:
         return result if out is None else out
 
 
-@pytest.fixture(params=["cpu", "checker", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", "checker", "gfx90a", "gfx942", pytest.param("gpu", marks=pytest.mark.gpu)])
 def matmul(request):
     return Multiplier(support.BACKENDS[request.param])

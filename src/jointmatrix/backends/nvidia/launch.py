@@ -5,11 +5,10 @@ from __future__ import annotations
 import ctypes
 import threading
 from collections.abc import Sequence
-from itertools import product
 from typing import Any
 
 from jointmatrix.arrays.view import Geometry
-from jointmatrix.backends.interface import Grid, pack_sizes, pack_values
+from jointmatrix.backends.interface import Grid, pack_sizes, pack_values, split_grid
 from jointmatrix.backends.nvidia import driver, ptx
 from jointmatrix.backends.nvidia.hopper.tensor_maps import encode
 from jointmatrix.backends.nvidia.lowering import ENTRY
@@ -63,11 +62,9 @@ class BoundLaunch:
                 driver.call(cuda.cuTensorMapReplaceAddress, tensor_map, values[param])
             if self.fits:
                 return self._launch(self.grid, stream)
-            for first in product(*(range(0, size, most) for size, most in zip(self.grid, _MAX_GRID))):
+            for first, part in split_grid(self.grid, _MAX_GRID):
                 self.first[:] = [*first]
-                self._launch(
-                    [min(size - at, most) for size, at, most in zip(self.grid, first, _MAX_GRID)], stream
-                )
+                self._launch(part, stream)
 
     def _launch(self, grid: Sequence[int], stream: int) -> None:
         (status,) = self.cuda.cuLaunchKernel(self.handle, *grid, *self.shape, stream, self.params_address, 0)

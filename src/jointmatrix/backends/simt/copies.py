@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -28,9 +27,16 @@ class _Piece(NamedTuple):
 
 
 class CopyLowering(TileLowering):
-    @abstractmethod
     def copy_chunk(self, target: Val, source: Val, size: Index) -> None:
         """Copies `size` bytes from global to shared memory, and fills up to 16 with zeros."""
+        code, size = self.code, self.code.value(size, "i32")
+        whole, chunk = code.compare("eq", size, CHUNK_BYTES), "<4 x i32>"
+        [data] = code.choose(
+            whole, lambda: [code.load(chunk, source, CHUNK_BYTES)], lambda: [code.const(chunk, 0)]
+        )
+        code.store(data, target, CHUNK_BYTES)
+        with code.loop(0, size % CHUNK_BYTES, 1, '!"llvm.loop.unroll.disable"', "i32") as i:
+            code.store(code.load("i8", code.offset(source, i)), code.offset(target, i))
 
     def op_copy(self, op: ir.Op, target: SharedArray, source: Strided, *corner: Val) -> None:
         code = self.code

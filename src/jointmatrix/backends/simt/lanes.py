@@ -12,7 +12,10 @@ from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.backends.simt.shared import SharedArray
 from jointmatrix.compiler import ir
 from jointmatrix.dtypes import DType
+from jointmatrix.errors import CompileError
 from jointmatrix.isa.layouts import Layout
+
+_MAX_ARGUMENT_BYTES = 3584  # of a driver's 4,096; the rest is for what a back end adds
 
 
 class LaneLowering(Lowering):
@@ -36,6 +39,18 @@ class LaneLowering(Lowering):
     @abstractmethod
     def sync_lanes(self) -> None:
         """Orders the memory accesses of a sub-group's lanes."""
+
+    def argument_words(self) -> int:
+        """The length of the block that `read_arguments` reads."""
+        program = self.program
+        words = 3 + sum(1 + 2 * getattr(param.type, "ndim", 0) for param in program.body.params)
+        if 8 * words > _MAX_ARGUMENT_BYTES:
+            raise CompileError(
+                f"the arguments take {8 * words:,} bytes (8 for each, and 16 for each axis of an array), but "
+                f"the limit on {program.target.name} is {_MAX_ARGUMENT_BYTES:,}; stack them in fewer arrays",
+                program.location,
+            )
+        return words
 
     def alignment(self, dtype: DType) -> int:
         return dtype.itemsize

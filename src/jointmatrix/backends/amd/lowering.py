@@ -1,0 +1,196 @@
+"""What AMD's chips do in their own way: wavefronts, barriers, private memory and MFMA."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from jointmatrix.backends.llvm.builder import Builder, Condition, Index, Val, vector
+from jointmatrix.backends.llvm.lowering import Variable
+from jointmatrix.backends.llvm.scalars import llvm_type
+from jointmatrix.backends.simt.copies import CopyLowering
+from jointmatrix.backends.simt.fragments import Fragment
+from jointmatrix.backends.simt.matrices import MatrixVariable
+from jointmatrix.backends.simt.shared import SHARED_POINTER
+from jointmatrix.compiler import ir
+from jointmatrix.dtypes import DType, bfloat16, float16, float32, tf32, uint8
+from jointmatrix.errors import CompileError
+from jointmatrix.isa import amd
+from jointmatrix.isa.arithmetic import TF32_DROPPED_BITS
+from jointmatrix.isa.instruction import Instruction
+from jointmatrix.isa.layouts import COL, Layout
+
+ENTRY = "kernel"
+_CODE_OBJECT_VERSION = 500
+# LLVM ends the process if a lane needs 128 KiB. The rest is for the registers that it spills.
+_MAX_PRIVATE_BYTES = 96 << 10
+_SIGN_BITS = 0x8080808080808080
+# For each k, what `_byte_product` lacks, by the number of unsigned operands.
+_BYTE_BIAS = (0, -128, 128 * 128 - 256)
+
+
+class AmdBuilder(Builder):
+    private_bytes = 0
+
+    def alloca(self, type: str, align: int = 16) -> Val:
+        if array := re.fullmatch(r"\[(\d+) x (\w+)\]", type):
+            bits = {"float": 32, "double": 64}.get(array[2]) or int(array[2][1:])
+            self.private_bytes += int(array[1]) * bits // 8
+        pointer = super().alloca(type, align)
+        self.allocas[-1] += ", addrspace(5)"
+        return Val(self, "ptr addrspace(5)", pointer.text)
+
+
+class AmdLowering(CopyLowering):
+    code: AmdBuilder
+
+    def __init__(self, program: ir.Program) -> None:
+        super().__init__(program)
+        self.code = AmdBuilder()
+        self.scalars = self.scalars_class(self.code)
+        self._sum_layouts: dict[ir.Value, Layout] = {}
+        for op in reversed([*program.body.walk()]):
+            self._follow_sums(op)
+
+    def module(self) -> str:
+        """The kernel's one argument is its block, followed by the first work-group of this launch."""
+        code, program, self.words_of_block = self.code, self.program, self.argument_words()
+        code.globals["flags"] = (
+            "!llvm.module.flags = !{!0}\n"
+            f'!0 = !{{i32 1, !"amdhsa_code_object_version", i32 {_CODE_OBJECT_VERSION}}}'
+        )
+        code.globals["zero"] = "@zero = internal addrspace(1) constant i64 0, align 8"
+        code.globals["shared"] = (
+            f"@shared = internal addrspace(3) global [{max(program.shared_bytes, 8)} x i8] poison, align 1024"
+        )
+        self.shared_base = code.emit("i32", f"ptrtoint {SHARED_POINTER} @shared to i32")
+        self.thread = code.call("llvm.amdgcn.workitem.id.x", "i32")
+        self.lane = self.thread & 63
+        self.block = Val(code, "ptr addrspace(4)", "%block")
+        self.run(program.body, *self.read_arguments(self.block))
+        if code.private_bytes > _MAX_PRIVATE_BYTES:
+            raise CompileError(
+                f"the kernel's matrices take {code.private_bytes:,} bytes in each lane, but the limit on "
+                f"{program.target.name} is {_MAX_PRIVATE_BYTES:,}; use smaller matrices",
+                program.location,
+            )
+        return code.module(
+            f"define protected amdgpu_kernel void @{ENTRY}"
+            f"({self.block.type} byref([{self.words_of_block + 3} x i64]) align 8 %block) convergent nounwind "
+            f'"amdgpu-flat-work-group-size"="{self.threads},{self.threads}" "uniform-work-group-size"="true"'
+        )
+
+    # Lanes and work-groups
+
+    def shuffle_word(self, word: Val, lane: Index) -> Val:
+        if isinstance(lane, int):
+            return self.code.intrinsic("amdgcn.readlane", word, self.code.const("i32", lane))
+        return self.code.call("llvm.amdgcn.ds.bpermute", "i32", lane << 2, word)
+
+    def _meet(self, scope: str, barrier: str) -> None:
+        self.code.emit("void", f'fence syncscope("{scope}") release')
+        self.code.call(f"llvm.amdgcn.{barrier}", "void")
+        self.code.emit("void", f'fence syncscope("{scope}") acquire')
+
+    def sync_lanes(self) -> None:
+        """The chip keeps a wavefront's accesses in order, so this only holds LLVM to that order."""
+        self._meet("wavefront", "wave.barrier")
+
+    def op_barrier(self, op: ir.Op) -> None:
+        self._meet("workgroup", "s.barrier")
+
+    def op_group_id(self, op: ir.Op) -> Val:
+        code, axis = self.code, op.attrs["axis"]
+        first = code.load("i64", code.offset(self.block, 8 * (self.words_of_block + axis)), 8)
+        return first + self.wide(code.call(f"llvm.amdgcn.workgroup.id.{'xyz'[axis]}", "i32"))
+
+    # Memory
+
+    def read_element(self, dtype: DType, address: Val, inside: Condition) -> Val:
+        """A lane that is outside reads a harmless place: after a branch, each load would be waited for."""
+        if isinstance(inside, bool):
+            return super().read_element(dtype, address, inside)
+        code, shared = self.code, address.type == SHARED_POINTER
+        place = code.select(inside, address, Val(code, address.type, "@shared" if shared else "@zero"))
+        value = super().read_element(dtype, place, True)
+        return code.select(inside, value, 0) if shared else value
+
+    def opaque(self, x: Val) -> Val:
+        return self.code.intrinsic("amdgcn.readfirstlane", x)
+
+    def op_prefetch(self, op: ir.Op, *operands: Any) -> None:
+        """These chips have no such instruction."""
+
+    # Products
+
+    def default_layout(self, use: str, dtype: DType) -> Layout:
+        return amd.default_layout(use, dtype, self.program.target.generation)
+
+    def _follow_sums(self, op: ir.Op) -> None:
+        """The 32 × 32 instructions have a layout of their own, which their sums keep round a loop."""
+        if op.name == "mad":
+            self._sum_layouts[op.results[0]] = self._product_layouts(op)[2]
+        for region in op.regions:
+            for result, value in zip(reversed(op.results), reversed(region.yields)):
+                if value in self._sum_layouts:
+                    self._sum_layouts[result] = self._sum_layouts[value]
+
+    def matrix_variable(self, value: ir.Value) -> Variable:
+        if value in self._sum_layouts:
+            return MatrixVariable(self, self.fragment(value, self._sum_layouts[value]))
+        return super().matrix_variable(value)
+
+    def op_mad(self, op: ir.Op, *operands: Fragment) -> Fragment:
+        sums, row = super().op_mad(op, *operands), op.attrs["row"]
+        if row and not row.saturate and (bias := _bias(row)):
+            steps = -(operands[0].shape[COL] // -row.k)
+            for at in sums.offsets():
+                sums.set(*at, sums.get(*at) + steps * bias)
+        return sums
+
+    def issue(
+        self, row: Instruction, a: list[Val], b: list[Val], c: list[Val], *metadata: list[Val]
+    ) -> list[Val]:
+        """`op_mad` adds the bias of unsigned bytes, once for all steps."""
+        code, scalars = self.code, self.scalars
+        x, y = self._factor(row.a, a), self._factor(row.b, b)
+        if row.c is float16:
+            c = [scalars.cast(element, float16, float32) for element in c]
+        sums = code.const(vector(len(c), "i32"), _bias(row)) if row.saturate else code.pack(c)
+        sums = self._byte_product(row, x, y, sums) if row.c.is_integer else self._mfma(row, x, y, sums)
+        d = [code.extract(sums, index) for index in range(len(c))]
+        if row.c is float16:
+            return [scalars.cast(element, float32, float16) for element in d]
+        return [code.intrinsic("sadd.sat", *pair) for pair in zip(c, d)] if row.saturate else d
+
+    def _factor(self, dtype: DType, elements: list[Val]) -> Val:
+        """A lane's part of A or B, as the intrinsic takes it."""
+        code = self.code
+        if dtype is tf32:
+            bits = code.cast("bitcast", elements[0], "i32")
+            return code.cast("bitcast", bits & -1 << TF32_DROPPED_BITS, "float")
+        halves = {float16: "<4 x half>", bfloat16: "<4 x i16>"}
+        type = f"i{8 * len(elements)}" if dtype.is_integer else halves.get(dtype, llvm_type(dtype))
+        return self.join(self.words(elements), type)
+
+    def _mfma(self, row: Instruction, x: Val, y: Val, sums: Val) -> Val:
+        # The intrinsics keep gfx90a's spelling, but for the instructions that are new in gfx942.
+        _, _, result, shape = row.name.split("_", 3)
+        shape = shape.replace("_bf16", "bf16_1k") if x.type != "i64" else shape.replace("_", ".")
+        name = f"llvm.amdgcn.mfma.{result}.{shape.replace('_1k', '.1k').replace('_', '')}"
+        return self.code.call(name, sums.type, x, y, sums, *3 * [self.code.const("i32", 0)])
+
+    def _byte_product(self, row: Instruction, x: Val, y: Val, sums: Val) -> Val:
+        """The instruction is signed. An unsigned x is (x ^ 0x80) + 128, and 128 y is -128 ~y - 128."""
+        lowest = self.code.const(x.type, _SIGN_BITS)
+        x, y = x ^ lowest if row.a is uint8 else x, y ^ lowest if row.b is uint8 else y
+        sums = self._mfma(row, x, y, sums)
+        if row.a is uint8:
+            sums = self._mfma(row, lowest, y ^ -1, sums)
+        if row.b is uint8:
+            sums = self._mfma(row, x ^ -1, lowest, sums)
+        return sums
+
+
+def _bias(row: Instruction) -> int:
+    return row.k * _BYTE_BIAS[(row.a, row.b).count(uint8)]
