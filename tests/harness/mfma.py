@@ -1,4 +1,4 @@
-"""The MFMA instructions as AMD's matrix instruction calculator describes them. Nothing here is the library's."""
+"""The MFMA instructions as AMD's matrix instruction calculator describes them, apart from our rows."""
 
 from typing import NamedTuple
 

@@ -48,13 +48,14 @@ class AmdLowering(CopyLowering):
         super().__init__(program)
         self.code = AmdBuilder()
         self.scalars = self.scalars_class(self.code)
+        self.block, self.block_words = Val(self.code, "ptr addrspace(4)", "%block"), self.argument_words()
         self._sum_layouts: dict[ir.Value, Layout] = {}
         for op in reversed([*program.body.walk()]):
             self._follow_sums(op)
 
     def module(self) -> str:
         """The kernel's one argument is its block, followed by the first work-group of this launch."""
-        code, program, self.words_of_block = self.code, self.program, self.argument_words()
+        code, program = self.code, self.program
         code.globals["flags"] = (
             "!llvm.module.flags = !{!0}\n"
             f'!0 = !{{i32 1, !"amdhsa_code_object_version", i32 {_CODE_OBJECT_VERSION}}}'
@@ -66,7 +67,6 @@ class AmdLowering(CopyLowering):
         self.shared_base = code.emit("i32", f"ptrtoint {SHARED_POINTER} @shared to i32")
         self.thread = code.call("llvm.amdgcn.workitem.id.x", "i32")
         self.lane = self.thread & 63
-        self.block = Val(code, "ptr addrspace(4)", "%block")
         self.run(program.body, *self.read_arguments(self.block))
         if code.private_bytes > _MAX_PRIVATE_BYTES:
             raise CompileError(
@@ -74,9 +74,9 @@ class AmdLowering(CopyLowering):
                 f"{program.target.name} is {_MAX_PRIVATE_BYTES:,}; use smaller matrices",
                 program.location,
             )
+        block = f"{self.block.type} byref([{self.block_words + 3} x i64]) align 8 %block"
         return code.module(
-            f"define protected amdgpu_kernel void @{ENTRY}"
-            f"({self.block.type} byref([{self.words_of_block + 3} x i64]) align 8 %block) convergent nounwind "
+            f"define protected amdgpu_kernel void @{ENTRY}({block}) convergent nounwind "
             f'"amdgpu-flat-work-group-size"="{self.threads},{self.threads}" "uniform-work-group-size"="true"'
         )
 
@@ -101,7 +101,7 @@ class AmdLowering(CopyLowering):
 
     def op_group_id(self, op: ir.Op) -> Val:
         code, axis = self.code, op.attrs["axis"]
-        first = code.load("i64", code.offset(self.block, 8 * (self.words_of_block + axis)), 8)
+        first = code.load("i64", code.offset(self.block, 8 * (self.block_words + axis)), 8)
         return first + self.wide(code.call(f"llvm.amdgcn.workgroup.id.{'xyz'[axis]}", "i32"))
 
     # Memory

@@ -13,7 +13,6 @@ from jointmatrix.backends.simt.shared import CHUNK_BYTES, SHARED_POINTER, Shared
 from jointmatrix.backends.simt.tiles import Corner, Cursor, Path
 from jointmatrix.compiler import ir
 from jointmatrix.dtypes import DType, float16
-from jointmatrix.errors import CompileError
 from jointmatrix.isa import nvidia
 from jointmatrix.isa.instruction import Instruction
 from jointmatrix.isa.layouts import COL, ROW, Layout
@@ -24,7 +23,6 @@ _CONSTRAINTS = {
     "ptr": "l", "ptr addrspace(1)": "l",
 }  # fmt: skip
 _CACHE_LINE = 128
-_MAX_ARGUMENT_BYTES = 3584  # of the driver's 4,096; the rest is for tensor maps and the first work-group
 
 
 def registers(first: int, count: int) -> str:
@@ -66,13 +64,7 @@ class NvidiaLowering(CopyLowering):
         self.run(program.body, *arguments)
         if self.async_copies:
             self.asm("cp.async.wait_all;")
-        words = 3 + sum(1 + 2 * getattr(param.type, "ndim", 0) for param in program.body.params)
-        if 8 * words > _MAX_ARGUMENT_BYTES:
-            raise CompileError(
-                f"the arguments take {8 * words:,} bytes (8 for each, and 16 for each axis of an array), but "
-                f"the limit on {program.target.name} is {_MAX_ARGUMENT_BYTES:,}; stack them in fewer arrays",
-                program.location,
-            )
+        words = self.argument_words()
         params = [f"ptr byval([{words} x i64]) align 8 %block", *(f"i64 %first{axis}" for axis in range(3))]
         attributes = f'convergent nounwind "nvvm.reqntid"="{self.threads}" "nvvm.minctasm"="1"'
         if program.options.cluster > 1:
@@ -160,17 +152,11 @@ class NvidiaLowering(CopyLowering):
         return self.asm("", tied=[x])[0]
 
     def copy_chunk(self, target: Val, source: Val, size: Index) -> None:
-        code, size = self.code, self.code.value(size, "i32")
         if self.async_copies:
-            self.asm(f"cp.async.cg.shared.global [$0], [$1], {CHUNK_BYTES}, $2;", target, source, size)
-            return
-        whole, chunk = code.compare("eq", size, CHUNK_BYTES), "<4 x i32>"
-        [data] = code.choose(
-            whole, lambda: [code.load(chunk, source, CHUNK_BYTES)], lambda: [code.const(chunk, 0)]
-        )
-        code.store(data, target, CHUNK_BYTES)
-        with code.loop(0, size % CHUNK_BYTES, 1, '!"llvm.loop.unroll.disable"', "i32") as i:
-            code.store(code.load("i8", code.offset(source, i)), code.offset(target, i))
+            text = f"cp.async.cg.shared.global [$0], [$1], {CHUNK_BYTES}, $2;"
+            self.asm(text, target, source, self.code.value(size, "i32"))
+        else:
+            super().copy_chunk(target, source, size)
 
     def op_prefetch(self, op: ir.Op, array: Strided, *corner: Val) -> None:
         """One request for each cache line along the rows; if columns are what is contiguous, along those."""

@@ -120,6 +120,10 @@ def portable_config(
     else:
         part_k, tile_k = max(4, 16 // min(problem.a_type.itemsize, problem.b_type.itemsize)), 16
     stages = min(3 if on_cores else 4, target.shared_bytes // (2 * side * tile_k * size))
+    if target.lanes == 64:
+        # These chips copy through registers, so a deep ring hides nothing. A second work-group does.
+        stages, tile_k = 2, min(tile_k, target.shared_bytes // (8 * side * size))
+        part = (64, 64) if large and on_cores else part
     config = PortableConfig(
         (side, side, tile_k),
         (*part, part_k),
