@@ -36,6 +36,7 @@ dropped; for `index`, `get`, `set` and `atomic` the checker reports it.
     get(array, *indices), set(array, value, *indices)
     atomic(array, value, *indices) [kind: add, min, max]    gives the old value
     copy(shared, array, row, col)   by the whole work-group; both are 2-D and of one type
+    gather(shared, array) of_row, of_column [run]           a `copy` from scattered places; see gather.py
     prefetch(array, row, col) [shape]
 
 Matrices.

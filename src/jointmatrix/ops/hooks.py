@@ -13,8 +13,10 @@ from jointmatrix.compiler.tracing import current, describe, intrinsic
 from jointmatrix.dtypes import DType, int64
 from jointmatrix.errors import CompileError
 
+_EACH_AXIS = "one for each axis of its tensor, batch axes first"
 
-def coordinate_count(hook: Callable[..., Any], name: str, ndim: int) -> int:
+
+def coordinate_count(hook: Callable[..., Any], name: str, ndim: int, axes: str = _EACH_AXIS) -> int:
     """How many coordinates the hook takes after the value: none, or one for each axis of its tensor."""
     if not callable(hook):
         raise TypeError(f"{name} must be a function, not {type(hook).__name__}")
@@ -28,7 +30,7 @@ def coordinate_count(hook: Callable[..., Any], name: str, ndim: int) -> int:
     if len(required) not in (1, 1 + ndim):
         raise TypeError(
             f"{name} takes ({', '.join(required)}), but must take the value alone, or the value and "
-            f"{ndim} coordinates: one for each axis of its tensor, batch axes first"
+            f"{ndim} coordinates: {axes}"
         )
     return len(required) - 1
 
@@ -37,6 +39,16 @@ def result_type(hook: Callable[..., Any], dtype: DType, coordinates: int) -> ir.
     arguments = [ir.Value(ir.Scalar(dtype)), *(ir.Value(ir.Scalar(int64, True)) for _ in range(coordinates))]
     key = Capture().freeze(Hook(hook), "the hook", vary=True)
     return frontend.result_type(key, lambda function: call_pure(function, *arguments))
+
+
+def operand_coordinates(
+    hook: Callable[..., Any], name: str, dtype: DType, ndim: int, axes: str = _EACH_AXIS
+) -> int:
+    """`coordinate_count`, for a hook whose result keeps the type of its tensor."""
+    count = coordinate_count(hook, name, ndim, axes)
+    if not dtype.is_float and result_type(hook, dtype, count).dtype.is_float:
+        raise TypeError(f"{name} returns a float, but its operand stays {dtype}; end it with jm.convert")
+    return count
 
 
 @intrinsic
@@ -52,17 +64,25 @@ def call_pure(hook: Any, *args: Any) -> Any:
     return result
 
 
-def apply_hook(hook: Any, axes: tuple[int, ...], m: Any, array: Any, corner: tuple[Any, ...]) -> Any:
-    """In a kernel: the hook of each element of `m`, the tile at `corner` of `array`, in the array's type.
+def apply_hook(
+    hook: Any,
+    axes: tuple[int, ...],
+    m: Any,
+    array: Any,
+    corner: tuple[Any, ...],
+    dtype: Any = None,
+    inside: bool = False,
+) -> Any:
+    """In a kernel: the hook of each element of `m`, the tile at `corner` of `array`, in its type or `dtype`.
 
-    `axes` picks the hook's coordinates. Elements outside the array are not passed to it.
+    `axes` picks the hook's coordinates. Elements outside the array are not passed to it; `inside` promises
+    that there are none.
     """
     rows, cols = array.shape[-2] - corner[-2], array.shape[-1] - corner[-1]
 
     def element(x: Any, i: Any, j: Any) -> Any:
         at = (*corner[:-2], corner[-2] + i, corner[-1] + j)
-        return convert(
-            call_pure(hook, x, *[at[axis] for axis in axes]) if i < rows and j < cols else 0, array.dtype
-        )
+        result = call_pure(hook, x, *[at[axis] for axis in axes]) if inside or (i < rows and j < cols) else 0
+        return convert(result, dtype or array.dtype)
 
     return apply(element, m, coords=True)

@@ -8,7 +8,7 @@ from functools import reduce
 from math import prod
 from typing import Any
 
-from jointmatrix.backends.cpu import elementwise, emulation, product, rules, transfer
+from jointmatrix.backends.cpu import elementwise, emulation, gather, product, rules, transfer
 from jointmatrix.backends.cpu.coroutine import Coroutine
 from jointmatrix.backends.cpu.isa import InstructionSet
 from jointmatrix.backends.cpu.lanes import can_vectorise
@@ -169,6 +169,13 @@ class CpuLowering(Lowering):
         return tile
 
     op_fill_part = op_fill
+
+    def op_gather_part(self, op: ir.Op, array: Strided, rows: Val, cols: Val) -> Tile:
+        kind = op.results[0].type
+        extent = self.code.clamp(rows, 0, kind.shape[0]), self.code.clamp(cols, 0, kind.shape[1])
+        tile = self.storage.new(kind.dtype, kind.shape, extent)
+        gather.fill(self, self.code, op, array, tile)
+        return tile
 
     def op_relabel(self, op: ir.Op, matrix: Matrix) -> Matrix:
         return matrix

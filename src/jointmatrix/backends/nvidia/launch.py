@@ -39,13 +39,12 @@ class BoundLaunch:
         arrays = [
             index for index, param in enumerate(program.body.params) if isinstance(param.type, ir.Global)
         ]
-        self.maps = [
-            (param, encode(self.gpu, geometries[arrays.index(param)], rows))
-            for param, rows in function.tensor_maps
-        ]
+        self.wanted = [(x, geometries[arrays.index(x.param)]) for x in function.tensor_maps]
+        self.box_params = [param for x in function.tensor_maps for param in x.box]
+        self.boxes: list[int] | None = None  # their values when `maps` were made
+        self.maps: list[tuple[int, Any]] = []
         addresses = [ctypes.addressof(self.block), *(ctypes.addressof(self.first) + 8 * i for i in range(3))]
-        addresses += [tensor_map.getPtr() for _, tensor_map in self.maps]
-        self.params = (ctypes.c_void_p * len(addresses))(*addresses)
+        self.params = (ctypes.c_void_p * (len(addresses) + len(self.wanted)))(*addresses)
         self.params_address = ctypes.addressof(self.params)
         self.shape = (program.options.subgroups * program.target.lanes, 1, 1, program.shared_bytes)
         self.fits = all(size <= most for size, most in zip(grid, _MAX_GRID))
@@ -58,6 +57,9 @@ class BoundLaunch:
                 return self(values, stream)
         with self.lock:
             self.pack(self.block, 0, *values)
+            if self.wanted and (boxes := [values[param] for param in self.box_params]) != self.boxes:
+                self._encode_maps(values)
+                self.boxes = boxes
             for param, tensor_map in self.maps:
                 driver.call(cuda.cuTensorMapReplaceAddress, tensor_map, values[param])
             if self.fits:
@@ -65,6 +67,13 @@ class BoundLaunch:
             for first, part in split_grid(self.grid, _MAX_GRID):
                 self.first[:] = [*first]
                 self._launch(part, stream)
+
+    def _encode_maps(self, values: Sequence[Any]) -> None:
+        self.maps = [
+            (param, encode(self.gpu, array, rows, [values[i] for i in box]))
+            for (param, rows, box), array in self.wanted
+        ]
+        self.params[-len(self.maps) :] = [tensor_map.getPtr() for _, tensor_map in self.maps]
 
     def _launch(self, grid: Sequence[int], stream: int) -> None:
         (status,) = self.cuda.cuLaunchKernel(self.handle, *grid, *self.shape, stream, self.params_address, 0)

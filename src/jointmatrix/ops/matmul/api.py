@@ -11,7 +11,8 @@ from jointmatrix.arrays.libraries import LIBRARIES, Allocator, Library, as_view
 from jointmatrix.arrays.view import HOST, View
 from jointmatrix.backends.interface import Launch
 from jointmatrix.compiler.capture import Capture, Hook
-from jointmatrix.ops import hooks
+from jointmatrix.ops import bitmask, hooks
+from jointmatrix.ops.bitmask import BitMask
 from jointmatrix.ops.matmul.plan import Call, Plan, make_plan
 from jointmatrix.ops.matmul.repack import copy_into, repacked, swapped
 from jointmatrix.ops.matmul.shapes import as_matrix, without_repeats
@@ -38,9 +39,9 @@ def matmul(
     precision: str | None = None,
     out_dtype: Any = None,
     out: Any = None,
-    on_a: Callable[..., Any] | None = None,
-    on_b: Callable[..., Any] | None = None,
-    epilogue: Callable[..., Any] | None = None,
+    on_a: Callable[..., Any] | BitMask | None = None,
+    on_b: Callable[..., Any] | BitMask | None = None,
+    epilogue: Callable[..., Any] | BitMask | None = None,
 ) -> Any:
     """`epilogue(alpha * (a @ b) + beta * c)`, with NumPy's rules for batches and vectors.
 
@@ -117,7 +118,9 @@ def _run(call: Call, like: View, may_repack: bool) -> tuple[Any, Plan]:
         capture = Capture()
         tail = [
             capture.freeze(x, name, True)
-            for x, name in zip((c, alpha, beta, epilogue and Hook(epilogue)), Call._fields[2:])
+            for x, name in zip(
+                (c, alpha, beta, epilogue and Hook(bitmask.as_function(epilogue))), Call._fields[2:]
+            )
         ]
         key += (*tail, *[view.geometry for view in capture.views])
         views, values = views + capture.views, capture.values
@@ -132,6 +135,7 @@ def _run(call: Call, like: View, may_repack: bool) -> tuple[Any, Plan]:
     if plan is None:
         plan = make_plan(call, like, place, may_repack)
         _keep(_plans, (place, key), plan)
+    bitmask.check(epilogue, "epilogue", plan.epilogue_type, plan.shape)
     if call.saturate:
         _refuse_overflow(call, plan)
 
@@ -168,13 +172,13 @@ def _refuse_overflow(call: Call, plan: Plan) -> None:
         )
 
 
-def _hooked(operand: View, k_axis: int, hook: Callable[..., Any], name: str) -> View:
+def _hooked(operand: View, k_axis: int, hook: Callable[..., Any] | BitMask, name: str) -> View:
     dtype, shape, _ = operand.geometry
-    count = hooks.coordinate_count(hook, name, len(shape))
-    if not dtype.is_float and hooks.result_type(hook, dtype, count).dtype.is_float:
-        raise TypeError(f"{name} returns a float, but its operand stays {dtype}; end it with jm.convert")
+    bitmask.check(hook, name, dtype, shape)
+    function = bitmask.as_function(hook)
+    count = hooks.operand_coordinates(function, name, dtype, len(shape))
     operand.library.refuse_gradients(operand.owner)
-    return _k_major(operand, k_axis, hook, count) if shape else operand
+    return _k_major(operand, k_axis, function, count) if shape else operand
 
 
 def _k_major(

@@ -91,7 +91,7 @@ def configure(problem: Problem, where: Place, tail: Tail, result_type: DType) ->
     narrow = problem.n <= NARROW and problem.m >= COLUMN_UNIT
     tile = (min(side, 512), COLUMN_UNIT, depth) if narrow else (side, side, depth)
     config = CpuConfig(tile, True, narrow, *types, emulated=where.target is not CPU)
-    return config, (*_split(problem, tile[0], threads), problem.batches)
+    return config, (*split(problem, tile[0], threads), problem.batches)
 
 
 def _side(problem: Problem, threads: int, tail: Tail, result_type: DType) -> int:
@@ -110,7 +110,7 @@ def _side(problem: Problem, threads: int, tail: Tail, result_type: DType) -> int
     return next((side for side in SIDES if threads * scratch_bytes(side) <= WORKSPACE_BYTES), SIDES[-1])
 
 
-def _split(problem: Problem, side: int, threads: int) -> tuple[int, int]:
+def split(problem: Problem, side: int, threads: int) -> tuple[int, int]:
     """The tiles down and across that should end soonest. Fewer tiles pack less; more share out better."""
     batches, m, n, k = problem[:4]
 

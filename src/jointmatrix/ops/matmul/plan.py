@@ -14,6 +14,7 @@ from jointmatrix.compiler.ir import Options
 from jointmatrix.dtypes import BY_NUMPY, DType, as_dtype, float32
 from jointmatrix.operands.array import allocator
 from jointmatrix.ops import hooks
+from jointmatrix.ops.bitmask import BitMask, as_function
 from jointmatrix.ops.matmul import config, cpu
 from jointmatrix.ops.matmul.hopper import hopper_matmul
 from jointmatrix.ops.matmul.portable import portable_matmul
@@ -34,7 +35,7 @@ class Call(NamedTuple):
     c: View | None
     alpha: float | None
     beta: float | None
-    epilogue: Callable[..., Any] | None
+    epilogue: Callable[..., Any] | BitMask | None
     out: View | None
     out_dtype: object
     precision: object
@@ -45,6 +46,7 @@ class Plan(NamedTuple):
     shapes: Shapes
     shape: tuple[int, ...]
     dtype: DType
+    epilogue_type: DType  # what the epilogue is given
     allocate: Allocator
     # It takes the addresses of a, b and the result, then the values of (c, alpha, beta, epilogue).
     launch: Launch | None = None  # None if the result is empty, or an operand must be repacked first
@@ -59,16 +61,13 @@ def make_plan(call: Call, like: View, place: Place, may_repack: bool) -> Plan:
         call.c and call.c.geometry.dtype.is_float
     )
     types = choose_types(a_type, b_type, shapes.k, call.precision, call.saturate, float_tail)
-    dtype, coordinates = types.result, 0
-    if call.epilogue is not None:
-        coordinates = hooks.coordinate_count(call.epilogue, "epilogue", len(shapes.axes))
-        if (
-            hooks.result_type(call.epilogue, types.epilogue, coordinates).dtype.is_float
-            and not dtype.is_float
-        ):
+    dtype, coordinates, epilogue = types.result, 0, as_function(call.epilogue)
+    if epilogue is not None:
+        coordinates = hooks.coordinate_count(epilogue, "epilogue", len(shapes.axes))
+        if hooks.result_type(epilogue, types.epilogue, coordinates).dtype.is_float and not dtype.is_float:
             dtype = float32
     dtype = _result_type(call, shapes.result, dtype)
-    plan = Plan(shapes, shapes.result, dtype, allocator(shapes.result, dtype, like))
+    plan = Plan(shapes, shapes.result, dtype, types.epilogue, allocator(shapes.result, dtype, like))
     a, b, c, d = _kernel_arrays(call, plan, merge=not coordinates)
     if 0 in plan.shape:
         return plan
@@ -80,7 +79,7 @@ def make_plan(call: Call, like: View, place: Place, may_repack: bool) -> Plan:
         Known(call.saturate),
         Known(shapes.axes[:coordinates]),
     )
-    tail = Tail(c, call.alpha, call.beta, call.epilogue and Hook(call.epilogue), types.work, *flags)
+    tail = Tail(c, call.alpha, call.beta, epilogue and Hook(epilogue), types.work, *flags)
     repack = None
     if not place.runs_cpu_kernels:
         repack = config.hopper_repacks(problem, place.target, Storage.of(a), Storage.of(b))

@@ -7,6 +7,7 @@ from math import prod
 from typing import Any
 
 from jointmatrix.arrays.view import Geometry, View
+from jointmatrix.backends.interface import Launch
 from jointmatrix.compiler.capture import Hook
 from jointmatrix.compiler.ir import Options
 from jointmatrix.compiler.language import Const, barrier, cdiv, copy, group_id, load, shared, store
@@ -14,7 +15,7 @@ from jointmatrix.operands.array import scratch
 from jointmatrix.ops.hooks import apply_hook
 from jointmatrix.ops.matmul.problem import Storage
 from jointmatrix.ops.matmul.tiles import place
-from jointmatrix.runtime.kernel import Kernel
+from jointmatrix.runtime.kernel import Kernel, prepare
 
 TILE = (32, 64)
 
@@ -27,7 +28,11 @@ def repack(target: Any, source: Any, hook: Any, axes: Const, row_major: Const) -
     barrier()
     m = load(tile, (0, 0), TILE, use="a")
     if hook is not None:
-        m = apply_hook(hook, axes, m, target, (*batch, row, col))
+        # Without a branch round each element, what the hook reads is all in flight at once.
+        if row + TILE[0] <= target.shape[-2] and col + TILE[1] <= target.shape[-1]:
+            m = apply_hook(hook, axes, m, target, (*batch, row, col), inside=True)
+        else:
+            m = apply_hook(hook, axes, m, target, (*batch, row, col))
     store(target[batch], (row, col), m)
 
 
@@ -42,13 +47,28 @@ def swapped(view: View) -> View:
     )
 
 
+def _call(
+    target: View, source: View, hook: Callable[..., Any] | None, axes: tuple[int, ...]
+) -> tuple[Any, ...]:
+    """The grid, then the arguments."""
+    *batch, rows, cols = target.geometry.shape
+    groups = prod(batch) * cdiv(rows, TILE[0]) * cdiv(cols, TILE[1])
+    return groups, target, source, hook and Hook(hook), axes, Storage.of(source).row_major
+
+
 def copy_into(
     target: View, source: View, hook: Callable[..., Any] | None = None, axes: tuple[int, ...] = ()
 ) -> None:
     """Both have the same shape, of two or more axes. `axes` picks the hook's coordinates."""
-    *batch, rows, cols = target.geometry.shape
-    groups = prod(batch) * cdiv(rows, TILE[0]) * cdiv(cols, TILE[1])
-    _KERNEL[groups](target, source, hook and Hook(hook), axes, Storage.of(source).row_major)
+    groups, *arguments = _call(target, source, hook, axes)
+    _KERNEL[groups](*arguments)
+
+
+def prepare_copy(
+    target: View, source: View, hook: Callable[..., Any] | None, axes: tuple[int, ...] = ()
+) -> Launch | None:
+    """`copy_into`, for an op to keep. It takes the two addresses, then the hook's values."""
+    return prepare(_KERNEL, *_call(target, source, hook, axes))
 
 
 def repacked(source: View, hook: Callable[..., Any] | None = None, axes: tuple[int, ...] = ()) -> View:

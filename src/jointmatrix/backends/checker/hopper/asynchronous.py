@@ -4,20 +4,27 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from operator import contains
 from typing import Any
 
 import numpy as np
 
-from jointmatrix.backends.checker.arrays import ALIGNMENT, check_aligned, read_tile, write_tile
+from jointmatrix.backends.checker.arrays import (
+    ALIGNMENT,
+    check_aligned,
+    read_scattered,
+    read_tile,
+    write_tile,
+)
 from jointmatrix.backends.checker.groups import Cluster, SubGroup, Suspending
-from jointmatrix.backends.checker.hopper.mbarriers import find
+from jointmatrix.backends.checker.hopper.mbarriers import MBarrier, find
 from jointmatrix.backends.checker.interpreter import operation
 from jointmatrix.backends.checker.matrices import Matrix, Unfinished
 from jointmatrix.backends.checker.memory import View
 from jointmatrix.backends.checker.narrow import unpacked
 from jointmatrix.backends.checker.ordering import NEVER, Actor, Clock, fenced, knows
 from jointmatrix.backends.checker.products import instruction_product
-from jointmatrix.backends.nvidia.hopper.language import WARPGROUP
+from jointmatrix.backends.nvidia.hopper.language import BOX_CORNERS, BOX_STRIDES, PIXEL_OFFSETS, WARPGROUP
 from jointmatrix.compiler import ir
 from jointmatrix.dtypes import int32, limits
 from jointmatrix.errors import KernelFault, Location
@@ -92,6 +99,11 @@ def _check_tensor(sub: SubGroup, op: ir.Op, array: View, corner: Sequence[Any]) 
     raise KernelFault(f"TMA cannot reach {name}: it needs {problem}", op.location)
 
 
+def _loader(sub: SubGroup, barrier: MBarrier) -> Actor:
+    remedy = f"a TMA load goes on until a wait has seen phase {barrier.phase} of {barrier.name} end"
+    return _proxy(sub, "TMA load", barrier.marks, remedy)
+
+
 @operation("tma_load")
 def _tma_load(
     sub: SubGroup, op: ir.Op, tile: View, array: View, barriers: View, index: Any, *corner: Any
@@ -103,12 +115,38 @@ def _tma_load(
     top, own = groups.index(sub.group) * rows, tile.storage
     for group in groups:
         barrier = find(sub, op, group, barriers, index)
-        remedy = f"a TMA load goes on until a wait has seen phase {barrier.phase} of {barrier.name} end"
-        actor = _proxy(sub, "TMA load", barrier.marks, remedy)
+        actor = _loader(sub, barrier)
         elements = read_tile(sub, op, actor, array.at(*batch), (row + top, col), (rows, cols))
         there = tile._replace(storage=group.shared_array(own.name, own.address, own.geometry))
         write_tile(sub, op, actor, there, (top, 0), elements)
         barrier.receive(sub, op, sub.release(), elements.nbytes)
+
+
+@operation("tma_load_pixels")
+def _tma_load_pixels(
+    sub: SubGroup, op: ir.Op, tile: View, array: View, barriers: View, index: Any, *place: Any
+) -> None:
+    _check_tensor(sub, op, array, place[:4])
+    (image, *first, channel), offset = map(int, place[:4]), [*map(int, place[4:])]
+    low, high, strides = np.reshape([sub.values[x] for x in op.attrs["box"]], (3, 2)).tolist()
+    walks = [range(low[i], array.shape[1 + i] + high[i], strides[i] or 1) for i in (0, 1)]
+    fields = zip((low, high, strides, offset), (BOX_CORNERS, BOX_CORNERS, BOX_STRIDES, PIXEL_OFFSETS))
+    if any(x not in allowed for pair, allowed in fields for x in pair) or not all(
+        map(contains, walks, first)
+    ):
+        raise KernelFault(
+            f"TMA cannot walk from {first} in the box {low} to {high} by {strides}, at {offset}",
+            op.location,
+        )
+    start = (image * len(walks[0]) + walks[0].index(first[0])) * len(walks[1]) + walks[1].index(first[1])
+    line, across = np.divmod(start + np.arange(tile.shape[0])[:, None], len(walks[1]))
+    images, down = np.divmod(line, len(walks[0]))
+    h, w = (low[i] + count * strides[i] + offset[i] for i, count in enumerate((down, across)))
+    barrier = find(sub, op, sub.group, barriers, index)
+    actor = _loader(sub, barrier)
+    elements = read_scattered(sub, op, actor, array, [images, h, w, channel + np.arange(tile.shape[1])])
+    write_tile(sub, op, actor, tile, (0, 0), elements)
+    barrier.receive(sub, op, sub.release(), elements.nbytes)
 
 
 @operation("tma_store")

@@ -16,6 +16,8 @@ from jointmatrix.errors import CompileError
 from jointmatrix.isa.table import instructions
 
 WARPGROUP = 4  # sub-groups, starting at a multiple of four
+# What the fields of a tensor map and of the instruction hold, for `tma_load_pixels`.
+BOX_CORNERS, BOX_STRIDES, PIXEL_OFFSETS = range(-128, 128), range(1, 9), range(256)
 
 
 def _emit(name: str, *operands: Any, writes: ir.Value | None = None, **attrs: Any) -> None:
@@ -81,6 +83,26 @@ def tma_load(
     """
     _check_tile(tile)
     _emit("tma_load", tile, array, barriers, index, *corner, writes=tile, multicast=multicast)
+
+
+@intrinsic
+def tma_load_pixels(
+    tile: Any,
+    array: Any,
+    box: tuple[Any, ...],
+    first: tuple[Any, ...],
+    offset: Any,
+    barriers: Any,
+    index: Any,
+) -> None:
+    """`tma_load` in im2col mode: each row of the tile is channels of one pixel of an (n, h, w, c) array.
+
+    The rows walk from `first` across, then down, then through the images, within a box. `box` has three
+    (h, w) pairs of kernel parameters: its first corner; its last, counted from the array's last pixel; and
+    the walk's strides. Each pixel is read at `offset` = (h, w) from the walk.
+    """
+    _check_tile(tile)
+    _emit("tma_load_pixels", tile, array, barriers, index, *first, *offset, writes=tile, box=box)
 
 
 @intrinsic

@@ -13,7 +13,8 @@ from jointmatrix.backends.simt.shared import PANEL_BYTES, SharedArray
 from jointmatrix.compiler import ir
 from jointmatrix.isa.layouts import COL, ROW
 
-OPERATIONS = {"wgmma", "tma_load", "tma_store", "set_registers"}  # a program with one of these is for sm_90a
+_COPIES = ("tma_load", "tma_load_pixels", "tma_store")
+OPERATIONS = {"wgmma", *_COPIES, "set_registers"}  # a program with one of these is for sm_90a
 _SWIZZLE_128 = 1 << 62
 _EIGHT_ROWS = 8 * PANEL_BYTES
 
@@ -23,6 +24,7 @@ class TensorMap(NamedTuple):
 
     param: int
     rows: int
+    box: tuple[int, ...] = ()  # for im2col: the parameters that hold `tma_load_pixels`'s box
 
 
 def _elected(text: str) -> str:
@@ -34,7 +36,7 @@ def _elected(text: str) -> str:
 class HopperLowering(NvidiaLowering):
     def __init__(self, program: ir.Program) -> None:
         super().__init__(program)
-        copies = (op for op in program.body.walk() if op.name in ("tma_load", "tma_store"))
+        copies = (op for op in program.body.walk() if op.name in _COPIES)
         self.tensor_maps = [*dict.fromkeys(map(self._tensor_map, copies))]
         self.extra_params = [
             f'ptr byval([128 x i8]) align 64 "nvvm.grid_constant" %map{i}'
@@ -42,9 +44,10 @@ class HopperLowering(NvidiaLowering):
         ]
 
     def _tensor_map(self, op: ir.Op) -> TensorMap:
-        tile, array = op.operands[:2] if op.name == "tma_load" else op.operands[1::-1]
+        tile, array = op.operands[1::-1] if op.name == "tma_store" else op.operands[:2]
         bands = self.program.options.cluster if op.attrs.get("multicast") else 1
-        return TensorMap(self.program.body.params.index(array), tile.type.shape[ROW] // bands)
+        param, *box = map(self.program.body.params.index, (array, *op.attrs.get("box", ())))
+        return TensorMap(param, tile.type.shape[ROW] // bands, tuple(box))
 
     def _map_address(self, tensor_map: TensorMap) -> Val:
         return Val(self.code, "ptr", f"%map{self.tensor_maps.index(tensor_map)}")
@@ -119,6 +122,15 @@ class HopperLowering(NvidiaLowering):
         band = self.special("cluster.ctarank") * tensor_map.rows if multicast else 0
         for box in self._boxes(tile, corner, band):
             self.asm(_elected(text), self._map_address(tensor_map), barriers.word([index]), *box)
+
+    def op_tma_load_pixels(
+        self, op: ir.Op, tile: SharedArray, array: Strided, barriers: SharedArray, index: Val, *place: Val
+    ) -> None:
+        text = "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes "
+        text += f"[$2], [$0, {registers(3, 4)}], [$1], {registers(7, 2)};"
+        tensor_map, offsets = self._tensor_map(op), [self.code.cast("trunc", x, "i16") for x in place[:3:-1]]
+        for box in self._boxes(tile, place[:4]):
+            self.asm(_elected(text), self._map_address(tensor_map), barriers.word([index]), *box, *offsets)
 
     def op_fence_shared(self, op: ir.Op) -> None:
         self.asm("fence.proxy.async.shared::cta;")

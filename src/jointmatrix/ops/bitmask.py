@@ -1,0 +1,104 @@
+"""`jm.BitMask`."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from jointmatrix.arrays.libraries import find_view
+from jointmatrix.compiler import arrays, scalars
+from jointmatrix.compiler.tracing import intrinsic
+from jointmatrix.dtypes import DType, int64, unsigned, wrap
+from jointmatrix.operands.array import to_device
+
+_PARTS = ("clear", "set", "flip")
+
+
+@dataclass(frozen=True, eq=False)
+class BitMask:
+    """A hook that changes each element's bits to `((bits & ~clear) | set) ^ flip`.
+
+    Each part is an integer, or an array of integers that broadcasts to the hook's tensor. A negative mask
+    is read as two's complement. docs/hooks.md has each type's bits.
+    """
+
+    clear: Any = 0
+    set: Any = 0
+    flip: Any = 0
+    _function: Callable[..., Any] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        for name in _PARTS:
+            object.__setattr__(self, name, _integers(getattr(self, name), name))
+        # As int64, all numbers share one compiled kernel. `check` refuses those that do not fit.
+        masks = [wrap(x, int64) if type(x) is int else x for x in (self.clear, self.set, self.flip)]
+        function = _masked if all(type(x) is int for x in masks) else _masked_at
+        object.__setattr__(self, "_function", partial(function, *masks))
+
+
+def _integers(mask: Any, name: str) -> Any:
+    view = find_view(mask)
+    if view is None and hasattr(mask, "__index__"):
+        return +operator.index(mask)
+    if view is None or not view.geometry.dtype.is_integer:
+        what = f"an array of {view.geometry.dtype}" if view else type(mask).__name__
+        raise TypeError(
+            f"BitMask's {name} must be an integer or an array of integers, not {what}; "
+            "write bit i of the element as 1 << i"
+        )
+    return mask
+
+
+@intrinsic
+def _masked(clear: Any, set: Any, flip: Any, x: Any) -> Any:
+    dtype = x.type.dtype
+    word, binary = unsigned(dtype.bits), scalars.binary
+    clear, set, flip = (scalars.convert(mask, word) for mask in (clear, set, flip))
+    kept = binary("and", scalars.bitcast(x, word), scalars.unary("invert", clear))
+    return scalars.bitcast(binary("xor", binary("or", kept, set), flip), dtype)
+
+
+@intrinsic
+def _masked_at(clear: Any, set: Any, flip: Any, x: Any, *at: Any) -> Any:
+    def element(mask: Any) -> Any:
+        if not arrays.is_array(mask):
+            return mask
+        lasts = [scalars.binary("sub", size, 1) for size in arrays.shape(mask)]
+        indices = [scalars.binary("min", index, last) for index, last in zip(at[::-1], lasts[::-1])]
+        return arrays.get(mask, tuple(indices[::-1]))
+
+    return _masked(element(clear), element(set), element(flip), x)
+
+
+def as_function(hook: Any) -> Any:
+    """A hook as the compiler takes it."""
+    return hook._function if type(hook) is BitMask else hook
+
+
+def check(hook: Any, name: str, dtype: DType, shape: tuple[int, ...]) -> None:
+    """Refuses a `BitMask` that does not fit the tensor. Any other hook passes."""
+    for part in _PARTS if type(hook) is BitMask else ():
+        mask = getattr(hook, part)
+        extremes = [mask]
+        if type(mask) is not int and (view := find_view(mask)):
+            kind, sizes, _ = view.geometry
+            if len(sizes) > len(shape) or any(x not in (1, y) for x, y in zip(sizes[::-1], shape[::-1])):
+                raise ValueError(
+                    f"{name}'s mask `{part}` has shape {sizes}, which does not broadcast to {shape}; "
+                    "give each of its axes that length, or 1"
+                )
+            extremes = []
+            if kind.bits > dtype.bits and 0 not in sizes:
+                values = to_device(mask, "cpu")
+                extremes = [int(values.max()), int(values.min())]
+        for value in extremes:
+            width = value.bit_length() if value >= 0 else (~value).bit_length() + 1
+            if width > dtype.bits:
+                shown = f"{value:#x}" if width <= 128 else "a value"
+                raise ValueError(
+                    f"{name}'s mask `{part}` has {shown}, which needs {width} bits, but {dtype} has "
+                    f"{dtype.bits}; a mask covers one element, so keep it within {(1 << dtype.bits) - 1:#x}"
+                )

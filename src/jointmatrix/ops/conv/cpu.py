@@ -1,0 +1,58 @@
+"""Convolution on the CPU. Compiled for a GPU's target, it is the emulation of that GPU's kernels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jointmatrix.backends.cpu.language import fill_part, gather_part
+from jointmatrix.compiler.language import Const, convert, group_count, group_id, load, mad
+from jointmatrix.ops.conv.sums import add_tap, after_products, write
+from jointmatrix.ops.conv.windows import tap_offset, window_corner, within_window
+from jointmatrix.ops.matmul.cpu import COLUMN_UNIT, ROW_UNIT, tile_side
+from jointmatrix.ops.matmul.tiles import without_negative_zeros
+
+
+def _my_tile(d: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The corner and the extent. The grid counts the tiles across, the tiles down and the groups."""
+    _, m, n = d.shape
+    rows, cols = tile_side(m, group_count(1), ROW_UNIT), tile_side(n, group_count(0), COLUMN_UNIT)
+    row, col = group_id(1) * rows, group_id(0) * cols
+    return (group_id(2), row, col), (min(rows, m - row), min(cols, n - col))
+
+
+def cpu_conv(x: Any, w: Any, out: Any, windows: Any, config: Const, run: Const) -> None:
+    tile_m, tile_n, tile_k = config.tile
+    corner, extent = _my_tile(out.d)
+    group, row, col = corner
+    sums = fill_part(0, (tile_m, tile_n), config.sum_type, extent)
+    for k in range(0, windows.depth, tile_k):
+        patches = gather_part(
+            x,
+            lambda i: window_corner(windows, row + i),
+            lambda j: within_window(windows, group, k + j),
+            run,
+            (tile_m, tile_k),
+            (extent[0], min(tile_k, windows.depth - k)),
+        )
+        filters = load(w[group].T, (k, col), (tile_k, tile_n), "b", config.b_type)
+        sums = mad(convert(patches, config.a_type), filters, sums)
+        sums = after_products(sums, out, windows, corner, k + tile_k)
+    write(without_negative_zeros(sums) if config.emulated else sums, out, windows, corner)
+
+
+def cpu_depthwise(x: Any, w: Any, out: Any, windows: Any, config: Const, run: Const) -> None:
+    corner, extent = _my_tile(out.d)
+    _, row, col = corner
+    sums = fill_part(0, config.tile[:2], config.sum_type, extent)
+    for tap in range(windows.depth):
+        down, across = tap_offset(windows, tap)
+        pixels = gather_part(
+            x,
+            lambda i: window_corner(windows, row + i),
+            lambda j: (0, down, across, col + j),
+            run,
+            sums.shape,
+            extent,
+        )
+        sums = add_tap(sums, pixels, w[0], out, windows, corner, tap, config)
+    write(sums, out, windows, corner)

@@ -1,0 +1,161 @@
+"""Checks a call and prepares its launches, for all calls that differ only in addresses and numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jointmatrix.arrays.libraries import Allocator
+from jointmatrix.arrays.view import Geometry, View
+from jointmatrix.backends.interface import Launch
+from jointmatrix.backends.simt.shared import PANEL_BYTES
+from jointmatrix.compiler.capture import Capture, Hook, Known
+from jointmatrix.compiler.ir import Options
+from jointmatrix.compiler.language import cdiv
+from jointmatrix.dtypes import BY_NUMPY, DType, as_dtype, float32
+from jointmatrix.operands.array import allocator
+from jointmatrix.ops import hooks
+from jointmatrix.ops.conv import config, cpu, operands, portable
+from jointmatrix.ops.conv.hopper import hopper_conv
+from jointmatrix.ops.conv.operands import split
+from jointmatrix.ops.conv.shapes import Shape, Shapes, Sliding, conv_shapes
+from jointmatrix.ops.conv.sums import Output
+from jointmatrix.ops.conv.windows import Divisor, Windows
+from jointmatrix.ops.matmul.problem import Problem, Storage
+from jointmatrix.ops.matmul.types import Types, choose_types
+from jointmatrix.runtime.kernel import Kernel, prepare
+from jointmatrix.runtime.places import Place
+
+HOOKS = ("on_input", "on_weight", "epilogue", "on_accumulator")
+
+
+class Call(NamedTuple):
+    x: View
+    w: View
+    bias: View | None
+    on_input: Callable[..., Any] | None
+    on_weight: Callable[..., Any] | None
+    epilogue: Callable[..., Any] | None
+    on_accumulator: Callable[..., Any] | None
+    sliding: Sliding
+    precision: object
+    out_dtype: object
+
+
+class Plan(NamedTuple):
+    allocate: Allocator
+    tensors: tuple[tuple[DType, Shape], ...]  # what each of `HOOKS` sees
+    # It takes the addresses of x and w or of their copies, the result's `writes` times, the values of
+    # (bias, epilogue, on_accumulator), and then `sizes`.
+    launch: Launch | None = None  # None if the result is empty
+    copies: tuple[tuple[Allocator | None, Launch | None], ...] = ()
+    writes: int = 1
+    sizes: tuple[int, ...] = ()
+
+
+def make_plan(call: Call, place: Place) -> Plan:
+    x, w, bias = call[:3]
+    shapes = conv_shapes(x.geometry.shape, w.geometry.shape, bias and bias.geometry.shape, call.sliding)
+    float_bias = bool(bias and bias.geometry.dtype.is_float)
+    types = choose_types(x.geometry.dtype, w.geometry.dtype, shapes.depth, call.precision, False, float_bias)
+    batched = len(x.geometry.shape) == 4
+    if not batched:
+        x = x._replace(geometry=split(x.geometry, 0, 1, x.geometry.shape[0]))
+    channels_last = _is_channels_last(x.geometry) or _is_channels_last(w.geometry)
+    out = _output(call, shapes, types, channels_last)
+
+    images, filters, *pixels = shapes.result
+    stored = (images, *pixels, filters) if channels_last else shapes.result
+    axes = ((0, 3, 1, 2) if batched else (2, 0, 1)) if channels_last else None
+    tensors = (
+        x.geometry[:2],
+        w.geometry[:2],
+        (types.work, shapes.result),
+        (types.sum, (*shapes.result, cdiv(shapes.depth, out.step.value))),
+    )
+    plan = Plan(allocator(stored if batched else stored[1:], out.d.geometry.dtype, x, axes), tensors)
+    if 0 in shapes.result:
+        return plan
+
+    on_cpu = place.runs_cpu_kernels and not place.check
+    run = config.run_length(shapes, x.geometry.dtype, on_cpu)
+    if on_cpu and call.on_accumulator is not None:
+        run = min(run, out.step.value)
+    a = operands.image(x, call.on_input, run > 1, on_cpu, x)
+    b = operands.filters(w, call.on_weight, not shapes.depthwise and not on_cpu, on_cpu, x)
+    launch, sizes = _launch(shapes, types, place, a.view, b.view, out, run)
+    capture = Capture()
+    capture.freeze(sizes, "sizes", vary=True)
+    return plan._replace(
+        launch=launch, copies=(a[1:], b[1:]), writes=1 + (out.planes is not None), sizes=tuple(capture.values)
+    )
+
+
+def _is_channels_last(array: Geometry) -> bool:
+    return 0 < abs(array.strides[1]) < abs(array.strides[2])
+
+
+def _output(call: Call, shapes: Shapes, types: Types, channels_last: bool) -> Output:
+    """A new result is dense and aligned, and the launch does not depend on its address otherwise."""
+    dtype, counts = types.result, [0, 0]
+    if call.epilogue is not None:
+        counts[0] = hooks.coordinate_count(call.epilogue, "epilogue", 4, "n, k, p, q")
+        if hooks.result_type(call.epilogue, types.work, counts[0]).dtype.is_float and not dtype.is_float:
+            dtype = float32
+    if call.on_accumulator is not None:
+        axes = "n, k, p, q, step"
+        counts[1] = hooks.operand_coordinates(call.on_accumulator, "on_accumulator", types.sum, 5, axes)
+    if call.out_dtype is not None:
+        dtype = BY_NUMPY[as_dtype(call.out_dtype).numpy]
+
+    # A depthwise layer is one product, whose columns are all the channels.
+    groups = (1, shapes.groups) if shapes.depthwise else (shapes.groups, shapes.filters)
+    area, new = shapes.out[0] * shapes.out[1], call.x._replace(address=0, writable=True)
+    d = Geometry.dense(dtype, (shapes.pixels, *groups)).transposed((1, 0, 2))
+    planes = Geometry.dense(dtype, (shapes.images, *groups, area)).transposed((1, 0, 3, 2))
+    bias = call.bias
+    return Output(
+        new._replace(geometry=d),
+        None if channels_last or area == 1 else new._replace(geometry=planes),
+        bias and bias._replace(geometry=split(split(bias.geometry, 0, *groups), 1, 1, groups[1])),
+        call.epilogue and Hook(call.epilogue),
+        call.on_accumulator and Hook(call.on_accumulator),
+        types.work,
+        *map(Known, (*counts, config.step_length(types.a, types.b))),
+    )
+
+
+def _launch(
+    shapes: Shapes, types: Types, place: Place, x: View, w: View, out: Output, run: int
+) -> tuple[Launch | None, Any]:
+    """The launch, and the sizes among its arguments."""
+    groups, pixels, filters = out.d.geometry.shape
+    problem = Problem(groups, pixels, filters, shapes.depth, types.a, types.b, types.sum)
+    w = w._replace(geometry=split(w.geometry, 0, groups, filters))
+    windows, facts = Windows.of(shapes), (problem, place.target, place.processors())
+    watched = out.on_accumulator is not None
+
+    if place.runs_cpu_kernels and not place.check:
+        blocks, grid = config.cpu_config(*facts, shapes.depthwise, out.step.value if watched else None)
+        kernel = Kernel(cpu.cpu_depthwise if shapes.depthwise else cpu.cpu_conv, Options(trusted=True))
+        return prepare(kernel, grid, x, w, out, windows, blocks, run), windows
+
+    by_tap = split(w.geometry, 2, shapes.taps[0] * shapes.taps[1], shapes.channels).transposed((0, 2, 1, 3))
+    taps = w._replace(geometry=by_tap)
+    if (
+        not watched
+        and config.suits_hopper(shapes, problem, place.target)
+        and Storage.of(x).tma
+        and Storage.of(taps).tma
+    ):
+        hopper, count = config.hopper_config(*facts, out.planes is None, out.d.geometry.dtype)
+        sizes = windows, Divisor.of(cdiv(shapes.channels * types.a.itemsize, PANEL_BYTES))
+        return prepare(
+            Kernel(hopper_conv, hopper.pipeline.options), count, x, taps, out, *sizes, hopper
+        ), sizes
+
+    if shapes.depthwise:
+        function, (tiles, count) = portable.portable_depthwise, config.depthwise_config(problem)
+    else:
+        function, (tiles, count) = portable.portable_conv, config.portable_config(*facts, run)
+    return prepare(Kernel(function, tiles.options), count, x, w, out, windows, tiles, run), windows
