@@ -32,14 +32,32 @@ def dot_in_plain_ir(lanes, operands):
     return f"({params}) noinline {{\n" + "\n".join(lines) + f"\nret {total} %sum{group}\n}}"
 
 
+def lookup_in_plain_ir(lanes):
+    """pshufb, for indices below 16: each group of 16 bytes is a table for its own lanes."""
+    type, lines = f"<{lanes} x i8>", []
+    for i in range(lanes):
+        before = f"%result{i - 1}" if i else "poison"
+        lines += [
+            f"%index{i} = extractelement {type} %indices, i32 {i}",
+            f"%place{i} = add i8 %index{i}, {i // 16 * 16}",
+            f"%found{i} = extractelement {type} %table, i8 %place{i}",
+            f"%result{i} = insertelement {type} {before}, i8 %found{i}, i32 {i}",
+        ]
+    return (
+        f"({type} %table, {type} %indices) noinline {{\n" + "\n".join(lines) + f"\nret {type} %result{i}\n}}"
+    )
+
+
 class StandIn(Machine):
     def object(self, text):
         def define(match):
             type, lanes, name, operands = match.groups()
+            if "pshuf" in name:
+                return f"define internal {type} @{name}" + lookup_in_plain_ir(int(lanes))
             return f"define internal {type} @{name}" + dot_in_plain_ir(int(lanes), operands.split(", "))
 
         text = text.replace("@llvm.x86.", "@plain.")
-        return super().object(re.sub(r"declare (<(\d+) x i32>) @(plain\.[\w.]+)\((.*)\)", define, text))
+        return super().object(re.sub(r"declare (<(\d+) x i\d+>) @(plain\.[\w.]+)\((.*)\)", define, text))
 
 
 @dataclass(frozen=True)

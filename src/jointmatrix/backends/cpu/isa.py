@@ -26,6 +26,9 @@ class InstructionSet:
     ticks_per_us: int  # of the cycle counter, roughly; it only paces the threads
     pair_dot: str = ""  # the intrinsic that sums two products of int16 into each int32
     quad_dot: str = ""  # the one that adds four products of uint8 and int8 to each int32
+    byte_lookup: str = (
+        ""  # the one that reads a table of 16 bytes; only where vectors have no population count
+    )
 
     @property
     def lanes(self) -> int:
@@ -46,7 +49,7 @@ class InstructionSet:
 AVX2 = InstructionSet(
     "avx2", "x86_64", "x86-64-v3", ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"),
     vector_bytes=32, block=(6, 2), b_block_bytes=256 * KIB, ticks_per_us=2500,
-    pair_dot="llvm.x86.avx2.pmadd.wd",
+    pair_dot="llvm.x86.avx2.pmadd.wd", byte_lookup="llvm.x86.avx2.pshuf.b",
 )  # fmt: skip
 AVX_VNNI = replace(
     AVX2, name="avxvnni", needs=(*AVX2.needs, "avxvnni"), quad_dot="llvm.x86.avx512.vpdpbusd.256"
@@ -54,10 +57,13 @@ AVX_VNNI = replace(
 AVX512 = InstructionSet(
     "avx512", "x86_64", "x86-64-v4", (*AVX2.needs, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"),
     vector_bytes=64, block=(12, 2), b_block_bytes=512 * KIB, ticks_per_us=2500,
-    pair_dot="llvm.x86.avx512.pmaddw.d.512",
+    pair_dot="llvm.x86.avx512.pmaddw.d.512", byte_lookup="llvm.x86.avx512.pshuf.b.512",
 )  # fmt: skip
 AVX512_VNNI = replace(
     AVX512, name="avx512vnni", needs=(*AVX512.needs, "avx512vnni"), quad_dot="llvm.x86.avx512.vpdpbusd.512"
+)
+AVX512_POPCNT = replace(
+    AVX512_VNNI, name="avx512popcnt", needs=(*AVX512_VNNI.needs, "avx512vpopcntdq"), byte_lookup=""
 )
 # Arm's counter runs at anything from 24 MHz to 1 GHz.
 NEON = InstructionSet(
@@ -66,7 +72,7 @@ NEON = InstructionSet(
 )  # fmt: skip
 
 # The best first.
-BY_NAME = {isa.name: isa for isa in (AVX512_VNNI, AVX512, AVX_VNNI, AVX2, NEON)}
+BY_NAME = {isa.name: isa for isa in (AVX512_POPCNT, AVX512_VNNI, AVX512, AVX_VNNI, AVX2, NEON)}
 
 
 @cache

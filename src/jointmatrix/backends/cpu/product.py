@@ -45,9 +45,9 @@ class Plan:
         return self.b_layout.panel_pitch - self.b_layout.pitch
 
 
-def plan(isa: InstructionSet, a: ir.Matrix, b: ir.Matrix, c: Tile, step: int) -> Plan:
+def plan(isa: InstructionSet, a: ir.Matrix, b: ir.Matrix, c: Tile, step: int, op: str = "mul") -> Plan:
     """K is padded to a multiple of `step`."""
-    kernel = microkernels.choose(isa, a.dtype, b.dtype, c.dtype)
+    kernel = microkernels.choose(isa, a.dtype, b.dtype, c.dtype, op)
     (rows, depth), cols = a.shape, b.shape[1]
     word, group = kernel.sum_type.itemsize, kernel.group
     steps, panel = round_up(depth, group) // group, isa.panel_bytes // word
@@ -62,8 +62,8 @@ def plan(isa: InstructionSet, a: ir.Matrix, b: ir.Matrix, c: Tile, step: int) ->
 def multiply(code: VectorBuilder, plan: Plan, a: Window, b: Window, c: Tile, packed: Val) -> None:
     """Adds `a @ b` to `c`, with `plan.packed_bytes` at `packed` to work in."""
     kernel, (rows, cols) = plan.kernel, c.extent
-    a = a.part(0, 0, (code.least(rows, a.extent[0]), a.extent[1])).then(*kernel.a_types)
-    b = b.then(*kernel.b_types)
+    a = a.part(0, 0, (code.least(rows, a.extent[0]), a.extent[1])).then(*kernel.a_types, *kernel.last_steps)
+    b = b.then(*kernel.b_types, *kernel.last_steps)
 
     # Past the end of both arrays every product is +0, which at most turns a sum of -0 into +0.
     depth = code.clamp(a.inside()[3], b.inside()[1], plan.depth)
@@ -138,9 +138,6 @@ def _multiply_registers(
     word, lanes = llvm_type(sum_type), code.isa.vector_bytes // sum_type.itemsize
     c_rows = [code.offset(c, i * plan.c_pitch) for i in range(height)]
     sums = [[ScalarVariable(code, vector(lanes, word)) for _ in range(code.isa.block[1])] for _ in c_rows]
-    for row, address in zip(sums, c_rows):
-        for total, x in zip(row, _load_row(code, c_type, lanes, address)):
-            total.write(convert(x, (c_type, sum_type)))
 
     def add_products(start: Index, stop: Index) -> None:
         with code.loop(start, stop, hint=f'!"llvm.loop.unroll.count", i32 {kernel.unroll}') as k:
@@ -151,6 +148,21 @@ def _multiply_registers(
                 for total, y in zip(row, ys):
                     total.write(kernel.step(code, x, y, total.read()))
 
+    if kernel.span:
+        with code.range(0, steps, kernel.span) as start:
+            for total in (total for row in sums for total in row):
+                total.write(0)
+            add_products(start, code.least(start + kernel.span, steps))
+            for row, address in zip(sums, c_rows):
+                for j, (total, x) in enumerate(zip(row, _load_row(code, c_type, lanes, address))):
+                    code.store(
+                        x + kernel.widen(code, total.read()), code.offset(address, j * code.isa.vector_bytes)
+                    )
+        return
+
+    for row, address in zip(sums, c_rows):
+        for total, x in zip(row, _load_row(code, c_type, lanes, address)):
+            total.write(convert(x, (c_type, sum_type)))
     if c_type is sum_type:
         add_products(0, steps)
     else:
