@@ -44,9 +44,13 @@ def _array_operation(name: str) -> Callable[[Callable[..., Any]], Callable[..., 
     return register
 
 
+def _access(op: ir.Op, kind: str, actor: Actor) -> Access:
+    return Access(kind, actor, op.location, partial=op.attrs.get("kind") in ("and", "or"))
+
+
 def record(sub: SubGroup, op: ir.Op, kind: str, actor: Actor, storage: Storage, key: Key) -> None:
     if shadow := sub.cluster.shadows.get(storage):
-        shadow.record(storage, key, Access(kind, actor, op.location))
+        shadow.record(storage, key, _access(op, kind, actor))
 
 
 # Views
@@ -145,7 +149,7 @@ def _reach(
     active = np.flatnonzero(lanes.mask & inside)
     key = tuple(_pick(np.int64(index), active) for index in key)
     if shadow := sub.cluster.shadows.get(storage):
-        access = Access(kind, lanes.actor, op.location)
+        access = _access(op, kind, lanes.actor)
         lanes.logs.setdefault(shadow, []).append(LaneAccess(storage, key, active, access))
         shadow.record(storage, key, access)
     return active, key

@@ -11,9 +11,9 @@ from jointmatrix.backends.checker.arrays import read_tile, write_tile
 from jointmatrix.backends.checker.groups import Lanes, SubGroup, Suspending
 from jointmatrix.backends.checker.interpreter import operation, run_lanes
 from jointmatrix.backends.checker.memory import View
-from jointmatrix.backends.checker.narrow import counts, packed, unpacked
+from jointmatrix.backends.checker.narrow import Elements, packed, unpacked
 from jointmatrix.backends.checker.ordering import Actor
-from jointmatrix.backends.checker.products import Elements, instruction_product, plain_product
+from jointmatrix.backends.checker.products import product
 from jointmatrix.compiler import ir
 from jointmatrix.errors import KernelFault, Location
 
@@ -110,10 +110,4 @@ def _reduce(sub: SubGroup, op: ir.Op, matrix: Matrix) -> Elements:
 
 @operation("mad")
 def _mad(sub: SubGroup, op: ir.Op, *matrices: Matrix) -> Elements:
-    a, b, c = (_finished(op, matrix) for matrix in matrices)
-    if op.attrs["op"] != "mul":
-        return counts(a, b, c, op.attrs["op"])
-    if (row := op.attrs["row"]) is None:
-        return plain_product(a, b, c, op.results[0].type.dtype)
-    a, b = unpacked(a, row.a, 1), unpacked(b, row.b, 0)
-    return instruction_product(sub.cluster.program.target, row, a, b, c)
+    return product(sub.cluster.program.target, op, *(_finished(op, matrix) for matrix in matrices))

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-import numpy as np
+from typing import Any
 
-from jointmatrix.backends.checker.products import Elements
+import numpy as np
+from numpy.typing import NDArray
+
 from jointmatrix.dtypes import DType, bit
+
+Elements = NDArray[Any]
 
 
 def packed(x: Elements, dtype: DType, axis: int) -> Elements:
@@ -21,7 +25,7 @@ def unpacked(x: Elements, dtype: DType, axis: int) -> Elements:
     x = np.moveaxis(x, axis, -1)
     tops = x[..., None] << np.arange(8 - dtype.bits, -1, -dtype.bits).astype(np.uint8)
     values: Elements = tops.view(dtype.numpy) >> 8 - dtype.bits
-    return np.moveaxis(values.reshape(len(x), -1), -1, axis)
+    return np.moveaxis(values.reshape(*x.shape[:-1], -1), -1, axis)
 
 
 def counts(a: Elements, b: Elements, c: Elements, op: str) -> Elements:

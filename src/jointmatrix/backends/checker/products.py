@@ -3,53 +3,73 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from jointmatrix.backends.checker.fused import fma
+from jointmatrix.backends.checker.narrow import Elements, counts, unpacked
 from jointmatrix.backends.checker.scalars import bits_of, cast
-from jointmatrix.compiler.ir import HALF_STEP
-from jointmatrix.dtypes import DType, float16, float32, limits, tf32
+from jointmatrix.compiler import ir
+from jointmatrix.dtypes import DType, float16, float32, limits, sparse_group, tf32
 from jointmatrix.isa import arithmetic
 from jointmatrix.isa.arithmetic import MIN_EXPONENT, TF32_DROPPED_BITS
 from jointmatrix.isa.instruction import Instruction
 from jointmatrix.isa.targets import Target
 
-Elements = NDArray[Any]
-
 _ZERO_EXPONENT = np.int16(-1000)  # so low that a product with zero never has the largest exponent
 
 
-def plain_product(a: Elements, b: Elements, c: Elements, dtype: DType) -> Elements:
-    """`mad` without a row of the table."""
+def product(
+    target: Target, op: ir.Op, a: Elements, b: Elements, c: Elements, *metadata: Elements
+) -> Elements:
+    """The IR's `mad`, with the attributes of `op`."""
+    row, dtype = op.attrs["row"], op.results[0].type.dtype
+    if (kind := row.op if row else op.attrs["op"]) != "mul":
+        return counts(a, b, c, kind)
+    # From here on, both are [k, row of C, column of C].
+    a, b = a.T[:, :, None], b[:, None, :]
+    if metadata:
+        b = b[_rows_met(metadata[0], sparse_group(row.a) if row else op.attrs["group"])[: len(a)], 0]
+    if row is None:
+        return _plain_product(a, b, c, dtype)
+    return _instruction_product(target, row, unpacked(a, row.a, 0), unpacked(b, row.b, 0), c)
+
+
+def _rows_met(metadata: Elements, group: int) -> Elements:
+    """The row of B for each column and row of a sparse A. Two 4-bit values are one element here."""
+    fields = ((metadata.T[:, None] ^ ir.FIRST_SLOTS) >> np.arange(0, 8, 2)[:, None] & 3).reshape(
+        -1, len(metadata)
+    )
+    slots = fields[::2] // 2 if group == 2 else fields
+    k = np.arange(len(slots))[:, None]
+    return np.asarray(slots + (2 * k if group == 2 else k // 2 * 4))
+
+
+def _plain_product(a: Elements, b: Elements, c: Elements, dtype: DType) -> Elements:
     a, b = cast(a, dtype), cast(b, dtype)
     if not dtype.is_float:
-        return np.asarray(a @ b + c)
+        return np.asarray(_exact_product(a, b) + c)
     if dtype.bits > 16:
         return _fused_chain(a, b, c)
     a, b = cast(a, float32), cast(b, float32)
-    for step in _steps(len(b), HALF_STEP):
-        c = cast(_fused_chain(a[:, step], b[step], cast(c, float32)), dtype)
+    for step in _steps(len(b), ir.HALF_STEP):
+        c = cast(_fused_chain(a[step], b[step], cast(c, float32)), dtype)
     return c
 
 
-def instruction_product(target: Target, row: Instruction, a: Elements, b: Elements, c: Elements) -> Elements:
-    """`row` for each of its K steps."""
+def _instruction_product(target: Target, row: Instruction, a: Elements, b: Elements, c: Elements) -> Elements:
     rule, count = arithmetic.rule_of(row, target), arithmetic.products_in(row)
     if padding := -len(b) % count:
-        a = np.hstack([a, np.zeros((len(a), padding), a.dtype)])
-        b = np.vstack([b, np.zeros((padding, b.shape[1]), b.dtype)])
+        a, b = (np.concatenate([x, np.zeros((padding, *x.shape[1:]), x.dtype)]) for x in (a, b))
     if row.c.is_integer:
-        return _integer_product(row, a, b, c)
+        return _integer_product(rule, a, b, c)
     if row.a is tf32:
         a, b = ((bits_of(x) >> TF32_DROPPED_BITS << TF32_DROPPED_BITS).view(np.float32) for x in (a, b))
     if isinstance(rule, arithmetic.Chain):
         return _fused_chain(a, b, c)
-    x, y = _decode(a.T[:, :, None], row.a), _decode(b[:, None, :], row.b)
-    for start in range(0, len(b), rule.length):
-        block = slice(start, start + rule.length)
+    x, y = _decode(a, row.a), _decode(b, row.b)
+    for block in _steps(len(b), rule.length):
         c = _RULES[type(rule)](rule, x.part(block), y.part(block), _decode(c, rule.sum_type))
         c = cast(c, row.c) if block.stop % count == 0 else c
     return c
@@ -60,18 +80,24 @@ def _steps(size: int, length: int) -> list[slice]:
 
 
 def _fused_chain(a: Elements, b: Elements, c: Elements) -> Elements:
-    for k in range(len(b)):
-        c = fma(a[:, k, None], b[k], c)
+    for x, y in zip(a, b):
+        c = fma(x, y, c)
     return c
 
 
-def _integer_product(row: Instruction, a: Elements, b: Elements, c: Elements) -> Elements:
+def _exact_product(a: Elements, b: Elements) -> Elements:
+    """For types in which the order of summation does not matter."""
+    return np.asarray(a[:, :, 0].T @ b[:, 0] if b.shape[1] == 1 else (a * b).sum(axis=0, dtype=a.dtype))
+
+
+def _integer_product(rule: arithmetic.Rule, a: Elements, b: Elements, c: Elements) -> Elements:
     # float64 holds any sum of a matrix's 8-bit products exactly, and NumPy multiplies it far faster.
     a, b, total = a.astype(np.float64), b.astype(np.float64), c.astype(np.int64)
-    for step in _steps(len(b), row.k if row.saturate else len(b)):
-        total += (a[:, step] @ b[step]).astype(np.int64)
-        if row.saturate:
-            total = total.clip(*limits(row.c))
+    clamps = isinstance(rule, arithmetic.Clamped)
+    for step in _steps(len(b), rule.length if clamps else len(b)):
+        total += _exact_product(a[step], b[step]).astype(np.int64)
+        if clamps:
+            total = total.clip(*limits(rule.sum_type))
     return total.astype(c.dtype)
 
 
@@ -132,9 +158,8 @@ def _floored(rule: arithmetic.Floored, a: _Numbers, b: _Numbers, c: _Numbers) ->
     largest = (a.exponents + b.exponents).max(axis=0, initial=2 * least)
     total = _cut(np.trunc, terms, largest - rule.fraction_bits).sum(axis=0, initial=0.0)
     largest = np.maximum(largest, np.maximum(c.exponents, least))
-    total = _cut(np.floor, total, largest - rule.sum_bits) + _cut(
-        np.floor, c.values, largest - rule.fraction_bits
-    )
+    total = _cut(np.floor, total, largest - rule.sum_bits)
+    total += _cut(np.floor, c.values, largest - rule.fraction_bits)
     own = np.maximum(np.frexp(total)[1] - 1, least)
     return _one_nan(_cut(np.floor, total, own - rule.total_bits).astype(np.float32))
 

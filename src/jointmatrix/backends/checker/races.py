@@ -24,6 +24,7 @@ class Access(NamedTuple):
     kind: str
     actor: Actor
     location: Location
+    partial: bool = False  # it sets some bits of a byte, which need not have been written before
 
 
 class History(NamedTuple):
@@ -31,6 +32,10 @@ class History(NamedTuple):
 
     write: Access | None = None
     since: tuple[Access, ...] = ()  # reads and atomics, none of which follows another of its kind
+
+    @property
+    def is_written(self) -> bool:
+        return self.write is not None or any(access.partial for access in self.since)
 
     def conflict(self, access: Access) -> tuple[Access, str] | None:
         """An access that races with this one, and the remedy."""
@@ -113,7 +118,7 @@ class Shadow:
             if conflict := history.conflict(access):
                 both = [(x.kind, x.actor.name, x.location) for x in (conflict[0], access)]
                 raise race(element(number), both, conflict[1])
-            if storage.shared and history.write is None and access.kind != WRITE:
+            if storage.shared and not (history.is_written or access.kind == WRITE or access.partial):
                 unwritten = unwritten or element(number)
             after.append(self._number(history.after(access)))
         cells[key] = after[0] if len(after) == 1 else np.take(after, np.searchsorted(numbers, before))

@@ -8,7 +8,7 @@ from functools import reduce
 from math import prod
 from typing import Any
 
-from jointmatrix.backends.cpu import elementwise, emulation, gather, product, rules, transfer
+from jointmatrix.backends.cpu import blockwise, elementwise, gather, narrow, product, rules, transfer
 from jointmatrix.backends.cpu.coroutine import Coroutine
 from jointmatrix.backends.cpu.isa import InstructionSet
 from jointmatrix.backends.cpu.lanes import can_vectorise
@@ -20,7 +20,8 @@ from jointmatrix.backends.llvm.builder import Index, Val
 from jointmatrix.backends.llvm.lowering import Lowering, Variable
 from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.compiler import ir
-from jointmatrix.isa.arithmetic import Chain, rule_of
+from jointmatrix.dtypes import DType, int8, uint8
+from jointmatrix.isa.arithmetic import Chain
 
 SUBGROUP = "subgroup"
 MAX_FUSED = 16  # `apply`s in a chain; it bounds the recursion, and the tiles that are held for them
@@ -238,17 +239,60 @@ class CpuLowering(Lowering):
         extent = (tile.extent[0], 1) if axis else (1, tile.extent[1])
         return self.tile(tile.window().part(0, 0, extent), op.results[0])
 
-    def op_mad(self, op: ir.Op, a: Matrix, b: Matrix, c: Matrix) -> Tile:
-        total = self.writable(op, c, op.operands[2], a, b)
+    def op_pack(self, op: ir.Op, matrix: Matrix) -> Tile:
+        values, axis = self.tile(matrix, op.operands[0]), op.attrs["axis"]
+        count = values.dtype.per_byte
+        extent = narrow.along(values.extent, axis, (values.extent[axis] + count - 1) // count)
+        out = self.storage.new(uint8, op.results[0].type.shape, extent)
+        narrow.pack(self.code, values, out, axis)
+        return out
+
+    def op_unpack(self, op: ir.Op, matrix: Matrix) -> Tile:
+        return self.unpacked(self.tile(matrix, op.operands[0]), op.results[0].type, op.attrs["axis"])
+
+    def unpacked(self, packed: Tile, kind: ir.Matrix, axis: int) -> Tile:
+        size = self.code.least(packed.extent[axis] * kind.dtype.per_byte, kind.shape[axis])
+        out = self.storage.new(kind.dtype, kind.shape, narrow.along(packed.extent, axis, size))
+        narrow.unpack(self.code, packed, out, axis)
+        return out
+
+    def op_mad(self, op: ir.Op, a: Matrix, b: Matrix, c: Matrix, *metadata: Matrix) -> Tile:
+        total = self.writable(op, c, op.operands[2], a, b, *metadata)
         code, row, (a_type, b_type) = self.code, op.attrs["row"], (x.type for x in op.operands[:2])
-        rule = rule_of(row, self.program.target) if row else Chain(1, total.dtype)
-        plan: product.Plan | emulation.Plan
-        if isinstance(rule, Chain):
-            plan = product.plan(code.isa, a_type, b_type, total, rule.length)
+        if total.dtype.is_integer and metadata:
+            a, metadata = self.expanded(op, a, metadata[0], total.extent[0]), ()
+            a_type = replace(a_type, shape=a.shape)
+        if row and row.a.bits == 4:
+            a, a_type = self.as_bytes(a, a_type, row.a, axis=1)
+            b, b_type = self.as_bytes(b, b_type, row.b, axis=0)
+        steps = blockwise.steps_of(
+            row, self.program.target, total.dtype, op.attrs["group"] if metadata else 0
+        )
+        plan: product.Plan | blockwise.Plan
+        if isinstance(steps.rule, Chain) and not metadata:
+            plan = product.plan(code.isa, a_type, b_type, total, steps.length if steps.padded else 1)
             x, y = (self.window(x).then(*rules.used_bits(a_type.dtype)) for x in (a, b))
             product.multiply(code, plan, x, y, total, self.packed)
         else:
-            plan = emulation.plan(code.isa, rule, row, a_type, total)
-            emulation.multiply(code, plan, self.window(a), self.window(b), total, self.packed)
+            plan = blockwise.plan(code.isa, steps, a_type, total)
+            blockwise.multiply(code, plan, total, self.packed, *map(self.window, (a, b, *metadata)))
         self.packed_bytes = max(self.packed_bytes, plan.packed_bytes)
         return total
+
+    def expanded(self, op: ir.Op, a: Matrix, metadata: Matrix, rows: Index) -> Tile:
+        """The first `rows` of a sparse integer A, as a dense matrix."""
+        values, fields = (
+            self.tile(replace(x, extent=(self.code.least(rows, x.extent[0]), x.extent[1])), value)
+            for x, value in ((a, op.operands[0]), (metadata, op.operands[3]))
+        )
+        shape, extent = (values.shape[0], 2 * values.shape[1]), (values.extent[0], 2 * values.extent[1])
+        out = self.storage.new(values.dtype, shape, extent)
+        narrow.expand(self.code, values, fields, out)
+        return out
+
+    def as_bytes(self, matrix: Matrix, kind: ir.Matrix, dtype: DType, axis: int) -> tuple[Tile, ir.Matrix]:
+        """The 4-bit values in a matrix of bytes, as int8."""
+        rows, cols = kind.shape
+        wide = replace(kind, dtype=dtype, shape=(rows, 2 * cols) if axis else (2 * rows, cols))
+        values = self.unpacked(self.tile(matrix, ir.Value(kind)), wide, axis)
+        return replace(values, dtype=int8), replace(wide, dtype=int8)

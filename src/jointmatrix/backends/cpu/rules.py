@@ -13,7 +13,7 @@ from typing import Any
 
 from jointmatrix.backends.cpu.vectors import Step, VectorBuilder
 from jointmatrix.backends.llvm.builder import Builder, Val, with_element
-from jointmatrix.dtypes import DType, bfloat16, float16, float32, float64, int32, tf32
+from jointmatrix.dtypes import DType, bfloat16, float16, float32, float64, tf32
 from jointmatrix.isa import arithmetic
 from jointmatrix.isa.arithmetic import FRACTION_BITS, MIN_EXPONENT, TF32_DROPPED_BITS, Rule
 
@@ -46,7 +46,7 @@ class Flush:
 
 def word_type(rule: Rule) -> DType:
     """What the rule's operands are packed as."""
-    return {arithmetic.Clamped: int32, arithmetic.FlushedTree: float32}.get(type(rule), float64)
+    return float64 if isinstance(rule, arithmetic.Truncated | arithmetic.Floored) else rule.sum_type
 
 
 def used_bits(dtype: DType) -> tuple[Step, ...]:
@@ -67,6 +67,12 @@ def planes(rule: Rule, dtype: DType) -> tuple[tuple[Step, ...], ...]:
 def add_block(code: VectorBuilder, rule: Rule, operand: DType, factors: Factors, c: Val) -> Val:
     """`c` plus `rule.length` products."""
     return _RULES[type(rule)](code, rule, operand, factors, c)
+
+
+def _chain(code: VectorBuilder, rule: Rule, operand: DType, factors: Factors, c: Val) -> Val:
+    for x, y in factors(0):
+        c = code.intrinsic("fma", x, y, c)
+    return c
 
 
 def _clamped(code: VectorBuilder, rule: Rule, operand: DType, factors: Factors, c: Val) -> Val:
@@ -116,6 +122,7 @@ def _floored(code: VectorBuilder, rule: arithmetic.Floored, operand: DType, fact
 
 
 _RULES: dict[type, Callable[[VectorBuilder, Any, DType, Factors, Val], Val]] = {
+    arithmetic.Chain: _chain,
     arithmetic.Clamped: _clamped,
     arithmetic.Truncated: _truncated,
     arithmetic.FlushedTree: _flushed_tree,

@@ -127,10 +127,13 @@ class VectorBuilder(Builder):
         one = self.pack([x])
         return self.shuffle(one, one, [0] * width)
 
+    def constants(self, element: str, numbers: Sequence[int]) -> Val:
+        items = ", ".join(str(self.const(element, number)) for number in numbers)
+        return Val(self, vector(len(numbers), element), f"<{items}>")
+
     def ramp(self, start: Val, width: int) -> Val:
         """`start`, `start + 1` and so on."""
-        steps = ", ".join(f"{start.type} {i}" for i in range(width))
-        return self.splat(start, width) + Val(self, vector(width, start.type), f"<{steps}>")
+        return self.splat(start, width) + self.constants(start.type, range(width))
 
     def interleave(self, rows: Sequence[Val]) -> Val:
         """The first element of each row, then the second of each, and so on; for 1, 2 or 4 rows."""

@@ -21,9 +21,8 @@ from jointmatrix.backends.checker.hopper.mbarriers import MBarrier, find
 from jointmatrix.backends.checker.interpreter import operation
 from jointmatrix.backends.checker.matrices import Matrix, Unfinished
 from jointmatrix.backends.checker.memory import View
-from jointmatrix.backends.checker.narrow import unpacked
 from jointmatrix.backends.checker.ordering import NEVER, Actor, Clock, fenced, knows
-from jointmatrix.backends.checker.products import instruction_product
+from jointmatrix.backends.checker.products import product
 from jointmatrix.backends.nvidia.hopper.language import BOX_CORNERS, BOX_STRIDES, PIXEL_OFFSETS, WARPGROUP
 from jointmatrix.compiler import ir
 from jointmatrix.dtypes import int32, limits
@@ -167,16 +166,17 @@ def _tma_store_wait(sub: SubGroup, op: ir.Op) -> None:
 
 
 @operation("wgmma")
-def _wgmma(sub: SubGroup, op: ir.Op, a: View, b: View, c: Matrix, accumulate: Any) -> Suspending[Matrix]:
+def _wgmma(
+    sub: SubGroup, op: ir.Op, a: View, b: View, c: Matrix, accumulate: Any, *metadata: Any
+) -> Suspending[Matrix]:
     yield from sub.meet(op, _warpgroup(sub, op), None)
     actor = sub.cluster.extension(Queues).start(sub, op, _WGMMA)
     # The instruction is the whole warpgroup's, so each sub-group answers for all of A, not just its band.
     x, y = (read_tile(sub, op, actor, tile, (0, 0), tile.shape) for tile in (a, b))
     addend = c.elements if isinstance(c, Unfinished) else c
     band = np.split(x, WARPGROUP)[sub.index % WARPGROUP]
-    target, row = sub.cluster.program.target, op.attrs["row"]
-    band, y = unpacked(band, row.a, 1), unpacked(y, row.b, 0)
-    result = instruction_product(target, row, band, y, addend if accumulate else np.zeros_like(addend))
+    addend = addend if accumulate else np.zeros_like(addend)
+    result = product(sub.cluster.program.target, op, band, y, addend, *metadata)
     return Unfinished(result, actor, op.location)
 
 
