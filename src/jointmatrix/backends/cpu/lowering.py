@@ -270,7 +270,9 @@ class CpuLowering(Lowering):
         )
         plan: product.Plan | blockwise.Plan
         if isinstance(steps.rule, Chain) and not metadata:
-            plan = product.plan(code.isa, a_type, b_type, total, steps.length if steps.padded else 1)
+            plan = product.plan(
+                code.isa, a_type, b_type, total, steps.length if steps.padded else 1, op.attrs["op"]
+            )
             x, y = (self.window(x).then(*rules.used_bits(a_type.dtype)) for x in (a, b))
             product.multiply(code, plan, x, y, total, self.packed)
         else:
