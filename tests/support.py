@@ -61,6 +61,12 @@ def underlying_bytes(array):
 def map_arrays(function, value):
     if isinstance(value, np.ndarray):
         return function(value)
+    if isinstance(value, jm.Packed):
+        return jm.Packed(function(value.data), value.dtype, value.shape, value.axis)
+    if isinstance(value, jm.Sparse):
+        if value._transposed:
+            return map_arrays(function, value.T).T
+        return jm.Sparse(*map_arrays(function, (value.values, value.metadata)), value.shape, value.dtype)
     if type(value) in (tuple, list):
         return type(value)(map_arrays(function, item) for item in value)
     return value
@@ -183,6 +189,33 @@ def whole_numbers(rng, shape, dtype, reach=4):
     """Random values so small that their products and sums are exact in any order."""
     dtype = numpy_type(dtype)
     return rng.integers(0 if dtype.kind == "u" else -reach, reach + 1, shape).astype(dtype)
+
+
+def narrow_values(rng, shape, dtype):
+    """Any values of a bit or 4-bit type, a byte each."""
+    low = -8 if dtype is jm.int4 else 0
+    return rng.integers(low, low + 2**dtype.bits, shape).astype(dtype.numpy)
+
+
+def packed(values, dtype, axis=-1, layout="row-major"):
+    """A `Packed` that NumPy packed, with a poisoned margin and every spare bit set."""
+    x = np.moveaxis(values, axis, -1).astype(np.uint8)
+    bits = np.unpackbits(x[..., None], -1, dtype.bits, "little").reshape(
+        *x.shape[:-1], x.shape[-1] * dtype.bits
+    )
+    data = ~np.packbits(1 - bits, -1, "little")
+    return jm.Packed(np.moveaxis(arranged(data, layout), -1, axis), dtype, values.shape, axis)
+
+
+def random_pattern(rng, shape, dtype):
+    """A mask that keeps any half of each group, as `dtype` has them."""
+    slots, width = (2, 1) if dtype is jm.tf32 else (4, 2 if getattr(dtype, "bits", 8) == 4 else 1)
+    order = rng.random((*shape[:-1], jm.cdiv(shape[-1], slots * width), slots)).argsort(-1)
+    return (
+        (order < slots // 2)
+        .repeat(width, -1)
+        .reshape(*shape[:-1], order.shape[-2] * slots * width)[..., : shape[-1]]
+    )
 
 
 def random_bits(rng, shape, dtype):

@@ -31,14 +31,17 @@ from jointmatrix.compiler.language import (
 )
 from jointmatrix.dtypes import (
     bfloat16,
+    bit,
     float16,
     float32,
     float64,
+    int4,
     int8,
     int16,
     int32,
     int64,
     tf32,
+    uint4,
     uint8,
     uint16,
     uint32,
@@ -47,6 +50,9 @@ from jointmatrix.dtypes import (
 from jointmatrix.errors import CompileError, DeviceError, KernelFault
 from jointmatrix.isa.table import instructions
 from jointmatrix.operands.array import Array, to_device
+from jointmatrix.operands.packed import Packed, pack
+from jointmatrix.operands.pruning import compress, prune
+from jointmatrix.operands.sparse import Sparse
 from jointmatrix.ops.bitmask import BitMask
 from jointmatrix.ops.conv.api import conv2d
 from jointmatrix.ops.matmul.api import matmul
@@ -54,58 +60,11 @@ from jointmatrix.runtime.kernel import kernel
 from jointmatrix.runtime.places import emulate
 
 __all__ = [
-    "Array",
-    "BitMask",
-    "CompileError",
-    "Const",
-    "DeviceError",
-    "KernelFault",
-    "apply",
-    "atomic_add",
-    "atomic_max",
-    "atomic_min",
-    "barrier",
-    "bfloat16",
-    "bitcast",
-    "cdiv",
-    "conv2d",
-    "convert",
-    "copy",
-    "emulate",
-    "erf",
-    "exp",
-    "fill",
-    "float16",
-    "float32",
-    "float64",
-    "fma",
-    "group_count",
-    "group_id",
-    "instructions",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "kernel",
-    "load",
-    "log",
-    "mad",
-    "matmul",
-    "parallel",
-    "popcount",
-    "prefetch",
-    "reduce",
-    "rint",
-    "round_to_tf32",
-    "shared",
-    "sqrt",
-    "store",
-    "subgroup_id",
-    "tanh",
-    "tf32",
-    "to_device",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
+    "Array", "BitMask", "CompileError", "Const", "DeviceError", "KernelFault", "Packed", "Sparse", "apply",
+    "atomic_add", "atomic_max", "atomic_min", "barrier", "bfloat16", "bit", "bitcast", "cdiv", "compress",
+    "conv2d", "convert", "copy", "emulate", "erf", "exp", "fill", "float16", "float32", "float64", "fma",
+    "group_count", "group_id", "instructions", "int4", "int8", "int16", "int32", "int64", "kernel", "load",
+    "log", "mad", "matmul", "pack", "parallel", "popcount", "prefetch", "prune", "reduce", "rint",
+    "round_to_tf32", "shared", "sqrt", "store", "subgroup_id", "tanh", "tf32", "to_device", "uint4", "uint8",
+    "uint16", "uint32", "uint64",
 ]  # fmt: skip

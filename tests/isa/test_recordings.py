@@ -10,9 +10,19 @@ import jointmatrix as jm
 from jointmatrix.arrays.libraries import find_view
 from jointmatrix.runtime.places import place_of
 
-RECORDINGS = Path(__file__).parents[1] / "data" / "h100_wmma.npz"
+FILES = [Path(__file__).parents[1] / "data" / f"h100_{name}.npz" for name in ("wmma", "bits_and_sparse")]
 WMMA = [row for row in jm.instructions("sm_90") if row.name.startswith("wmma.")]
-each_wmma_row = pytest.mark.parametrize("row", WMMA, ids=lambda row: row.name)
+SPARSE = [row for row in jm.instructions("sm_90") if row.name.startswith("mma.sp.")]
+
+
+def case(row):
+    if not row.sparse:
+        return row.name
+    types = ".".join(row.name.split(".")[-4:])
+    return f"sparse.m{row.m}n{row.n}k{row.k}.{types}" + ".sat" * row.saturate
+
+
+each_row = pytest.mark.parametrize("row", WMMA + SPARSE, ids=case)
 
 
 @jm.kernel
@@ -21,12 +31,17 @@ def multiply_tiles(a, b, c, d, row: jm.Const):
     x = jm.load(a[tile], (0, 0), (row.m, row.k), use="a", dtype=row.a)
     y = jm.load(b[tile], (0, 0), (row.k, row.n), use="b", dtype=row.b)
     z = jm.load(c[tile], (0, 0), (row.m, row.n))
-    jm.store(d[tile], (0, 0), jm.mad(x, y, z, out_dtype=row.d, instruction=row))
+    jm.store(d[tile], (0, 0), jm.mad(x, y, z, out_dtype=row.d, op=row.op, instruction=row))
 
 
 def recorded(row):
-    with np.load(RECORDINGS) as file:
-        return [file[f"{row.name}/{name}"].view(getattr(row, name).numpy) for name in "abcd"]
+    with np.load(FILES[row.sparse or row.a is jm.bit]) as file:
+        a, b, c, d = (file[f"{case(row)}/{name}"].view(getattr(row, name).numpy) for name in "abcd")
+        if row.sparse:
+            a = jm.compress(a, row.a, file[f"{case(row)}/keep"])
+    if row.a.bits < 8:
+        a, b = a if row.sparse else jm.pack(a, row.a), jm.pack(b, row.b, axis=1)
+    return a, b, c, d
 
 
 def bits(x):
@@ -38,12 +53,16 @@ def opposite(x):
     return (~bits(x)).view(x.dtype)
 
 
-def test_every_wmma_row_is_recorded():
-    with np.load(RECORDINGS) as file:
-        assert {key.partition("/")[0] for key in file} == {row.name for row in WMMA}
+def test_every_wmma_and_sparse_row_is_recorded():
+    cases = set()
+    for path in FILES:
+        with np.load(path) as file:
+            cases |= {key.partition("/")[0] for key in file}
+    assert cases == set(map(case, WMMA + SPARSE))
+    assert (len(WMMA), len(SPARSE)) == (25, 20)
 
 
-@each_wmma_row
+@each_row
 @pytest.mark.parametrize("check", [False, True], ids=["compiled", "checked"])
 def test_emulation_gives_the_recorded_bits(row, check):
     a, b, c, expected = recorded(row)
@@ -56,7 +75,7 @@ def test_emulation_gives_the_recorded_bits(row, check):
 
 
 @pytest.mark.gpu
-@each_wmma_row
+@each_row
 def test_hopper_gives_the_recorded_bits(row):
     *inputs, expected = recorded(row)
     a, b, c, d = (jm.to_device(x, "cuda") for x in (*inputs, opposite(expected)))

@@ -30,8 +30,9 @@ def test_the_wmma_rows_are_those_of_joint_matrix(chip):
     expected = [f"wmma.{shape}.{x}" for shape in ("m16n16k16", "m8n32k16", "m32n8k16") for x in types]
     expected += ["wmma.m16n16k8.f32.tf32.tf32.f32", "wmma.m8n8k4.f64.f64.f64.f64"]
     assert len(expected) == 23
+    expected += [f"wmma.m8n8k128.s32.b1.b1.s32.{op}" for op in ("xor", "and")]
     if chip == "sm_75":
-        expected = [name for name in expected if not {"bf16", "tf32", "f64"} & set(name.split("."))]
+        expected = [name for name in expected if not {"bf16", "tf32", "f64", "and"} & set(name.split("."))]
     assert sorted(names(chip, "wmma.")) == sorted(expected)
 
 
@@ -48,12 +49,32 @@ def test_the_wmma_rows_are_those_of_joint_matrix(chip):
         (MMA + "m8n8k16.row.col.satfinite.s32.u8.s8.s32", 75, 120),
         (MMA + "m16n8k32.row.col.s32.s8.s8.s32", 80, 120),
         ("wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16", 90, 90),
+        (MMA + "m8n8k128.row.col.s32.b1.b1.s32.xor.popc", 75, 120),
+        (MMA + "m8n8k128.row.col.s32.b1.b1.s32.and.popc", 80, 120),
+        (MMA + "m8n8k32.row.col.s32.s4.u4.s32", 75, 120),
+        ("mma.sp.sync.aligned.m16n8k128.row.col.satfinite.s32.u4.s4.s32", 80, 120),
+        ("wgmma.mma_async.sync.aligned.m64n256k256.s32.b1.b1.and.popc", 90, 90),
+        ("wgmma.mma_async.sp.sync.aligned.m64n8k64.s32.s8.s8", 90, 90),
     ],
 )
 def test_first_and_last_chips(name, first, last):
     assert [chip for chip in CHIPS if name in names(chip)] == [
         c for c in CHIPS if first <= int(c[3:]) <= last
     ]
+
+
+@pytest.mark.parametrize(
+    ("chip", "emulated"),
+    [
+        ("sm_75", set()),
+        ("sm_89", set()),
+        ("sm_90", {"int4", "uint4", "xor"}),
+        ("sm_120", {"int4", "uint4", "xor", "and"}),
+    ],
+)
+def test_rows_say_whether_the_chip_emulates_them(chip, emulated):
+    for row in jm.instructions(chip):
+        assert row.native == (not {row.a.name, row.op} & emulated), row.name
 
 
 def test_names_are_unique_and_give_the_shape():
@@ -66,7 +87,8 @@ def test_names_are_unique_and_give_the_shape():
 
 def test_integer_wgmma_has_fewer_widths():
     widths = {
-        dtype: [r.n for r in family("wgmma.") if r.a is r.b is dtype] for dtype in (jm.float16, jm.int8)
+        dtype: [r.n for r in family("wgmma.mma_async.sync") if r.a is r.b is dtype]
+        for dtype in (jm.float16, jm.int8)
     }
     assert widths == {jm.float16: list(range(8, 257, 8)), jm.int8: [8, 16, 24, *range(32, 257, 16)]}
 
@@ -85,7 +107,7 @@ def test_rows_are_frozen():
 def test_each_layout_holds_each_element_once():
     for row in ROWS.values():
         in_warpgroup = row.name.startswith("wgmma.")
-        shapes = {"a": (row.m, row.k), "b": (row.k, row.n), "d": (row.m, row.n)}
+        shapes = {"a": (row.m, row.k >> row.sparse), "b": (row.k, row.n), "d": (row.m, row.n)}
         for operand in "ad" if in_warpgroup else "abd":
             layout, shape = row.layout(operand), shapes[operand]
             assert len(layout) == (128 if in_warpgroup else 32)
@@ -101,12 +123,16 @@ def test_wgmma_holds_no_b_in_registers():
 # The PTX ISA's "Matrix Fragments" sections, by the bits of an element. Each gives (row, col) for element i
 # of the lane with groupID g and threadID_in_group t. A smaller shape has the first elements of a larger one.
 PTX_A = {
+    1: lambda g, t, i: (g + 8 * (32 <= i < 64 or i >= 96), 32 * t + (i & 31) + 128 * (i >= 64)),
+    4: lambda g, t, i: (g + 8 * (8 <= i < 16 or i >= 24), 8 * t + (i & 7) + 32 * (i >= 16)),
     8: lambda g, t, i: (g + 8 * (4 <= i < 8 or i >= 12), 4 * t + (i & 3) + 16 * (i >= 8)),
     16: lambda g, t, i: (g + 8 * (i in (2, 3, 6, 7)), 2 * t + (i & 1) + 8 * (i >= 4)),
     32: lambda g, t, i: (g + 8 * (i in (1, 3)), t + 4 * (i in (2, 3))),
     64: lambda g, t, i: (g + 8, 2 * i - 2 + t) if i % 2 else (g, 2 * i + t),
 }
 PTX_B = {
+    1: lambda g, t, i: (32 * t + (i & 31) + 128 * (i >= 32), g),
+    4: lambda g, t, i: (8 * t + (i & 7) + 32 * (i >= 8), g),
     8: lambda g, t, i: (4 * t + (i & 3) + 16 * (i >= 4), g),
     16: lambda g, t, i: (2 * t + (i & 1) + 8 * (i >= 2), g),
     32: lambda g, t, i: (t + 4 * (i == 1), g),
@@ -135,7 +161,9 @@ def test_mma_layouts_are_the_ptx_formulas(row):
 
 def test_wgmma_layouts_are_the_ptx_formulas():
     for row in family("wgmma."):
-        assert np.array_equal(row.layout("a"), fragment(PTX_A[row.a.bits], 64 * row.k, warps=4)), row.name
+        assert np.array_equal(
+            row.layout("a"), fragment(PTX_A[row.a.bits], 64 * row.k >> row.sparse, warps=4)
+        ), row.name
         assert np.array_equal(row.layout("d"), fragment(ptx_d, 64 * row.n, warps=4)), row.name
 
 

@@ -62,7 +62,13 @@ def _element_type(dtype: np.dtype[Any]) -> DType:
         raise TypeError(
             f"an array of {dtype} has foreign byte order; convert it with .astype({dtype.name!r})"
         )
-    return BY_NUMPY.get(dtype) or as_dtype(dtype)
+    return BY_NUMPY.get(dtype) or _plain_type(dtype)
+
+
+def _plain_type(dtype: Any) -> DType:
+    if (element := as_dtype(dtype)).per_byte > 1:
+        raise TypeError(f"an array of {dtype} is not packed; convert it to int8, and pass that to jm.pack")
+    return element
 
 
 class NumPy(Library):
@@ -107,7 +113,7 @@ class Torch(Library):
             raise DeviceError(
                 f"a tensor is on {device}, but only the CPU and NVIDIA and AMD GPUs are supported"
             )
-        element = as_dtype(dtype)
+        element = _plain_type(dtype)
         geometry = Geometry(element, tuple(shape), tuple(stride * element.itemsize for stride in strides))
         gpus = "hip" if self.torch.version.hip else "cuda"  # PyTorch calls both "cuda"
         return geometry, HOST if device.type == "cpu" else f"{gpus}:{device.index}"

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from jointmatrix.compiler import ir, scalars
+from jointmatrix.compiler.compound import Compound
 from jointmatrix.compiler.tracing import describe, emit, emit_effect
 from jointmatrix.dtypes import int64
 from jointmatrix.errors import CompileError
@@ -13,6 +14,10 @@ from jointmatrix.errors import CompileError
 
 def is_array(x: object) -> bool:
     return isinstance(x, ir.Value) and isinstance(x.type, ir.Global | ir.Shared)
+
+
+def is_indexable(x: object) -> bool:
+    return is_array(x) or isinstance(x, Compound)
 
 
 def type_of(x: Any, what: str) -> ir.Global | ir.Shared:
@@ -35,7 +40,7 @@ def transpose(array: ir.Value) -> ir.Value:
     )
 
 
-def _indices(array: ir.Value, key: Any) -> list[ir.Value]:
+def indices(array: ir.Value, key: Any) -> list[ir.Value]:
     items = key if isinstance(key, tuple) else (key,)
     if any(isinstance(item, slice) for item in items):
         raise CompileError("arrays cannot be sliced in a kernel; give jm.load the tile's corner and shape")
@@ -45,20 +50,20 @@ def _indices(array: ir.Value, key: Any) -> list[ir.Value]:
 
 
 def element_indices(array: Any, key: Any, what: str) -> list[ir.Value]:
-    kind, indices = type_of(array, what), _indices(array, key)
-    if len(indices) != kind.ndim:
+    kind, at = type_of(array, what), indices(array, key)
+    if len(at) != kind.ndim:
         raise CompileError(
-            f"{what} needs {kind.ndim} indices for {kind}, not {len(indices)}; jm.store writes a whole tile"
+            f"{what} needs {kind.ndim} indices for {kind}, not {len(at)}; jm.store writes a whole tile"
         )
-    return indices
+    return at
 
 
 def get(array: ir.Value, key: Any) -> ir.Value:
     """An element, or a view without the leading axes."""
-    indices = _indices(array, key)
-    if len(indices) == array.type.ndim:
-        return emit("get", ir.Scalar(array.type.dtype), array, *indices)
-    for index in indices:
+    at = indices(array, key)
+    if len(at) == array.type.ndim:
+        return emit("get", ir.Scalar(array.type.dtype), array, *at)
+    for index in at:
         kind = array.type
         rest = (
             replace(kind, axes=kind.axes[1:])

@@ -41,7 +41,7 @@ BUILTINS: dict[Any, Callable[..., Any]] = {
     enumerate: _enumerate,
     float: partial(_number, float, float64),
     int: partial(_number, int, int64),
-    len: lambda x: arrays.shape(x)[0] if arrays.is_array(x) else len(items(x)),
+    len: lambda x: operators.attribute(x, "shape")[0] if arrays.is_indexable(x) else len(items(x)),
     list: lambda x=(): flow.List(items(x)),
     max: partial(_extreme, "max"),
     min: partial(_extreme, "min"),

@@ -15,6 +15,7 @@ import numpy as np
 
 from jointmatrix.arrays.libraries import find_view
 from jointmatrix.arrays.view import View
+from jointmatrix.compiler.compound import Compound, Packing
 from jointmatrix.compiler.operators import MAX_UNROLLED
 from jointmatrix.compiler.source import Attributes, outside_names
 from jointmatrix.compiler.tracing import INTRINSICS
@@ -24,7 +25,7 @@ from jointmatrix.isa.instruction import Instruction
 Key = tuple[Any, ...]  # a tag, then its parts; `frontend.thaw` reads them
 _NO_ATTRIBUTES: Attributes = {}
 MAX_ITEMS = 16 * MAX_UNROLLED  # of all the sequences in a call, however they nest
-_PLAIN = {type(None), str, DType, Instruction}
+_PLAIN = {type(None), str, DType, Instruction, Packing}
 
 
 class Hook(NamedTuple):
@@ -113,6 +114,10 @@ class Capture:
     def _rare(self, x: Any, name: str, vary: bool, attributes: Attributes) -> Key:
         if getattr(x, "__name__", None) == "jointmatrix":
             return "package", x  # its names never change, and reading them would slow every launch
+        if hasattr(type(x), "_in_kernel"):
+            x = x._in_kernel()
+        if isinstance(x, Compound):
+            return "sequence", type(x), tuple(self.freeze(part, name, True) for part in x)
         if isinstance(x, np.generic) and x.dtype in BY_NUMPY:
             dtype = BY_NUMPY[x.dtype]
             return self._number(x.item(), name, vary, dtype if vary or dtype is not int64 else None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from jointmatrix.compiler import ir
+from jointmatrix.compiler import ir, multiples, simplify
 from jointmatrix.errors import CompileError
 
 MAX_ALIGNMENT = 1024  # the period of the widest swizzle
@@ -13,6 +13,7 @@ _OF_THE_GROUP = ("barrier", "parallel", "copy", "gather")
 
 
 def complete(program: ir.Program) -> None:
+    simplify.cancel_unpacking(program.body)
     ops, target = [*program.body.walk()], program.target
     if program.options.subgroups * target.lanes > MAX_LANES:
         raise CompileError(
@@ -20,6 +21,9 @@ def complete(program: ir.Program) -> None:
             f"not {program.options.subgroups}; use more work-groups",
             program.location,
         )
+    if any(op.name == "multiple" for op in ops):
+        control = (op for op in ops if op.name in ("if", "for", "while"))
+        multiples.prove(program.body, (pair for op in control for pair in _carried(op)))
     _place_shared(program, [op for op in ops if op.name == "shared"])
     program.written = _written(program, ops)
     if any(op.name in _OF_THE_GROUP for op in ops):

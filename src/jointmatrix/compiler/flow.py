@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jointmatrix.compiler import ir, scalars
+from jointmatrix.compiler.compound import Compound
 from jointmatrix.compiler.tracing import (
     NeedsUnrolling,
     current,
@@ -108,7 +109,7 @@ def _same(x: Any, y: Any) -> bool:
         return x is y
     if isinstance(x, _Group):
         return x.kind is y.kind and _same(x.items, y.items)
-    if isinstance(x, tuple):
+    if isinstance(x, tuple | Compound):
         return len(x) == len(y) and all(map(_same, x, y))
     return repr(x) == repr(y) if isinstance(x, float) else bool(x == y)
 
@@ -126,7 +127,7 @@ def _join(x: Any, y: Any, strict: bool) -> Any:
     if isinstance(y, Unusable):
         return y
     kind, items = (x.kind, x.items) if isinstance(x, _Group) else (type(x), x)
-    if isinstance(y, tuple | List) and kind is type(y) and len(items) == len(y):
+    if isinstance(y, tuple | List | Compound) and kind is type(y) and len(items) == len(y):
         joined = tuple(_join(old, new, strict) for old, new in zip(items, y))
         return next((item for item in joined if isinstance(item, Unusable)), _Group(kind, joined))
     first, second = _type(x), _type(y)

@@ -274,7 +274,7 @@ class Interpreter:
 
     def subscript(self, node: ast.Subscript) -> tuple[Any, Any]:
         container = self.visit(node.value)
-        for index in getattr(node.slice, "elts", [node.slice]) if arrays.is_array(container) else ():
+        for index in getattr(node.slice, "elts", [node.slice]) if arrays.is_indexable(container) else ():
             match index:
                 case ast.UnaryOp(ast.USub(), ast.Constant()):
                     raise CompileError(

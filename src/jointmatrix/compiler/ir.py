@@ -34,7 +34,7 @@ dropped; for `index`, `get`, `set` and `atomic` the checker reports it.
     aligned(array) [axis]           the same array, with a promise: neighbours along `axis` touch, and the
                                     address and the other strides (of axes longer than 1) are multiples of 16
     get(array, *indices), set(array, value, *indices)
-    atomic(array, value, *indices) [kind: add, min, max]    gives the old value
+    atomic(array, value, *indices) [kind: add, min, max; on uint8: and, or]   gives the old value
     copy(shared, array, row, col)   by the whole work-group; both are 2-D and of one type
     gather(shared, array) of_row, of_column [run]           a `copy` from scattered places; see gather.py
     prefetch(array, row, col) [shape]
@@ -62,7 +62,8 @@ Matrices.
                                     product is the population count of `x op y`. With a row of 4-bit types
                                     they are uint8 too, and each byte holds two values of K.
     mad(a, b, c, metadata) [row, op, group]
-                                    a has half of b's K. Each nibble of the uint8 metadata, low first, serves
+                                    a has half of b's K. The metadata is uint8, XORed with `FIRST_SLOTS` so
+                                    that zero padding is valid. Each of its nibbles, low first, serves
                                     `group` rows of b. If 4, its two 2-bit fields, low first, say which of
                                     them meet the next two columns of a. If 2, the next column meets the first
                                     (0x4) or the second (0xE). Then it is as if a were dense, and b had only

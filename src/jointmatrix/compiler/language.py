@@ -10,6 +10,7 @@ from typing import Annotated, Any, TypeAlias
 
 from jointmatrix import dtypes
 from jointmatrix.compiler import arrays, interpreter, ir, matrices, narrow, operators, product, scalars
+from jointmatrix.compiler.compound import Compound, Packing
 from jointmatrix.compiler.tracing import (
     collective,
     constant,
@@ -42,6 +43,8 @@ def _dtype(x: Any) -> DType:
 def load(array: Any, offset: Any, shape: Any, use: str = "accumulator", dtype: Any = None) -> Any:
     """The matrix at `offset` = (row, col) of a 2-D array. Elements outside the array read as 0."""
     collective("load")
+    if isinstance(array, Compound):
+        return array.load(offset, shape, use, dtype and _dtype(dtype))
     corner = arrays.corner(array, offset, "load")
     kind = matrices.checked_type(array.type.dtype if dtype is None else _dtype(dtype), shape, use)
     return matrices.convert(emit("load", replace(kind, dtype=array.type.dtype), array, *corner), kind.dtype)
@@ -51,8 +54,10 @@ def load(array: Any, offset: Any, shape: Any, use: str = "accumulator", dtype: A
 def store(array: Any, offset: Any, m: Any) -> None:
     """Writes a matrix at (row, col), in the array's type. Elements outside the array are dropped."""
     collective("store")
-    corner = arrays.corner(array, offset, "store")
     matrices.type_of(m, "what is stored")
+    if isinstance(array, Compound):
+        return array.store(offset, m)
+    corner = arrays.corner(array, offset, "store")
     emit_effect("store", array, matrices.convert(m, array.type.dtype), *corner, writes=array)
 
 
@@ -73,11 +78,14 @@ def mad(
     saturate: bool = False,
     instruction: Any = None,
 ) -> Any:
-    """`a @ b + c`, in `c`'s type or `out_dtype`. `instruction` pins a row of `jm.instructions`."""
+    """`a @ b + c`, in `c`'s type or `out_dtype`. `instruction` pins a row of `jm.instructions`.
+
+    On bits, `op` is "and" or "xor", and the results are summed by population count.
+    """
     collective("mad")
-    one_of(op, "op, on operands that are not bits,", "mul")
+    one_of(op, "op", "mul", "and", "xor")
     result = None if out_dtype is None else _dtype(out_dtype)
-    return product.multiply(a, b, c, result, bool(constant(saturate, "saturate")), instruction)
+    return product.multiply(a, b, c, result, op, bool(constant(saturate, "saturate")), instruction)
 
 
 @intrinsic
@@ -103,10 +111,12 @@ def reduce(m: Any, op: str, axis: int) -> Any:
     kind = matrices.type_of(m, "what is reduced")
     name = {"sum": "add"}.get(one_of(op, "the reduction", "sum", "max", "min"), op)
     axis = one_of(axis, "axis", 0, 1, -1, -2) % 2
-    dtype = int32 if kind.dtype is boolean else kind.dtype
-    wide = float32 if dtype.is_float and dtype.bits == 16 else dtype
+    dtype = int32 if kind.dtype in (boolean, dtypes.bit) else kind.dtype
+    wide = float32 if dtype.is_float and dtype.bits == 16 else int32 if dtype.bits == 4 else dtype
     shape = (1, kind.shape[1]) if axis == 0 else (kind.shape[0], 1)
     total = emit("reduce", ir.Matrix(wide, shape, kind.use), matrices.convert(m, wide), kind=name, axis=axis)
+    if op != "sum" and kind.dtype is dtypes.bit:
+        total = matrices.convert(total, boolean)
     return matrices.convert(total, dtype if op == "sum" else kind.dtype)
 
 
@@ -114,11 +124,12 @@ def reduce(m: Any, op: str, axis: int) -> Any:
 def prefetch(array: Any, offset: Any, shape: Any) -> None:
     """Hints that a tile will soon be read."""
     collective("prefetch")
-    corner = arrays.corner(array, offset, "prefetch")
     size = matrices.tile_shape(shape)
     if not all(0 < side <= matrices.MAX_K for side in size):
         raise CompileError(f"each side of a prefetched tile must be from 1 to {matrices.MAX_K}, not {size}")
-    emit_effect("prefetch", array, *corner, shape=size)
+    if isinstance(array, Compound):
+        return array.prefetch(offset, size)
+    emit_effect("prefetch", array, *arrays.corner(array, offset, "prefetch"), shape=size)
 
 
 # Scalars, and each element of a matrix
@@ -237,7 +248,13 @@ def shared(shape: Any, dtype: Any) -> Any:
     sizes = tuple(constant_int(size, "a shared array's shape") for size in given)
     if not sizes or min(sizes) < 1:
         raise CompileError(f"a shared array needs one or more axes of positive size, not {sizes}")
-    return emit("shared", ir.Shared(_dtype(dtype), sizes, tuple(range(len(sizes)))))
+    element, last = _dtype(dtype), len(sizes) - 1
+    if element.per_byte > 1:
+        from jointmatrix.compiler.packed import PackedArray  # it is written in this language
+
+        data = shared((*sizes[:last], cdiv(sizes[last], element.per_byte)), dtypes.uint8)
+        return PackedArray(data, sizes[last], Packing(element, last))
+    return emit("shared", ir.Shared(element, sizes, tuple(range(len(sizes)))))
 
 
 @intrinsic
@@ -256,6 +273,8 @@ def parallel(n: Any) -> Any:
 def copy(dst: Any, src: Any, offset: Any) -> None:
     """The work-group fills shared `dst` from (row, col) of `src`. Read `dst` after the next barrier."""
     collective("copy")
+    if isinstance(dst, Compound):
+        return dst.fill_from(src, offset)
     corner, kind = arrays.corner(src, offset, "copy"), arrays.type_of(dst, "copy")
     if not isinstance(kind, ir.Shared) or kind.ndim != 2:
         raise CompileError(f"copy fills a 2-D array from jm.shared, not {kind}")

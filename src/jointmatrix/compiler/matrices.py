@@ -99,8 +99,10 @@ def fill(value: Any, kind: ir.Matrix) -> ir.Value:
     return emit("fill", kind, scalars.convert(value, kind.dtype))
 
 
+def flipped(kind: ir.Matrix) -> ir.Matrix:
+    return replace(kind, shape=kind.shape[::-1], use={"a": "b", "b": "a"}.get(kind.use, kind.use))
+
+
 def flip(matrix: ir.Value) -> ir.Value:
     collective("a transpose")
-    kind = matrix.type
-    use = {"a": "b", "b": "a"}.get(kind.use, kind.use)
-    return emit("flip", replace(kind, shape=kind.shape[::-1], use=use), matrix)
+    return emit("flip", flipped(matrix.type), matrix)

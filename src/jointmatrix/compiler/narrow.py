@@ -11,17 +11,26 @@ from typing import Any
 
 from jointmatrix.compiler import ir, matrices, operators, scalars
 from jointmatrix.compiler.tracing import current, emit
-from jointmatrix.dtypes import DType, bit, int8, int32
+from jointmatrix.dtypes import DType, bit, int8, int32, uint8
 from jointmatrix.isa.instruction import Instruction
 from jointmatrix.isa.table import fastest
+from jointmatrix.isa.targets import CPU
 
 
 def field(byte: ir.Value, place: int | ir.Value, dtype: DType) -> ir.Value:
     """One of the values in a byte, as int8."""
     binary = scalars.binary
-    top = binary("shl", byte, binary("sub", 8 - dtype.bits, binary("mul", place, dtype.bits)))
+    count = operators.binary("sub", 8 - dtype.bits, operators.binary("mul", place, dtype.bits))
+    top = binary("shl", byte, scalars.convert(count, uint8))
     value = binary("shr", scalars.convert(top, int8) if dtype.kind == "int" else top, 8 - dtype.bits)
     return scalars.convert(value, int8)
+
+
+def packed(matrix: ir.Value, axis: int) -> ir.Value:
+    """The bytes of a matrix of bits or 4-bit values."""
+    kind = matrix.type
+    rows, cols = (-(size // -kind.dtype.per_byte) if x == axis else size for x, size in enumerate(kind.shape))
+    return emit("pack", ir.Matrix(uint8, (rows, cols), kind.use), matrix, axis=axis)
 
 
 def _row(b: ir.Value, c: ir.Value, types: tuple[DType, DType], op: str, sparse: bool) -> Instruction | None:
@@ -58,7 +67,7 @@ def nibbles(
 def bits(a: ir.Value, b: ir.Value, c: ir.Value, op: str) -> Any:
     """`c` plus the population count of `a op b`, where `op` is "and" or "xor"."""
     types, binary = (bit, bit), operators.binary
-    if _row(b, c, types, op, False) or (COUNTS_ON_CPU and current().target.vendor == "cpu"):
+    if _row(b, c, types, op, False) or current().target is CPU:
         return _mad(a, b, c, types, op)
     zero = matrices.fill(0, c.type)
     if op == "xor" and _row(b, c, types, "and", False):
@@ -74,6 +83,3 @@ def bits(a: ir.Value, b: ir.Value, c: ir.Value, op: str) -> Any:
         x, y = (binary("sub", binary("add", z, z), 1) for z in (x, y))
         zero = _mad(x, y, zero, (int8, int8), "mul")
     return binary("add", c, binary("shr", binary("sub", 8 * b.type.shape[0], zero), 1))
-
-
-COUNTS_ON_CPU = False

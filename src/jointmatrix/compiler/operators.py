@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from jointmatrix.compiler import arrays, flow, ir, matrices, scalars
+from jointmatrix.compiler.compound import Compound
 from jointmatrix.compiler.scalars import Number
 from jointmatrix.compiler.tracing import NeedsUnrolling, constant, constant_int, current, describe
 from jointmatrix.dtypes import BY_NAME, DType
@@ -107,7 +108,7 @@ def _power(x: Any, exponent: Any) -> Any:
 
 
 def _is_known(x: Any) -> bool:
-    return all(map(_is_known, x)) if isinstance(x, tuple | list) else not isinstance(x, ir.Value)
+    return all(map(_is_known, x)) if isinstance(x, tuple | list) else not isinstance(x, ir.Value | Compound)
 
 
 def compare(name: str, x: Any, y: Any) -> Any:
@@ -157,6 +158,8 @@ def attribute(x: Any, name: str) -> Any:
             return (
                 x.type.ndim if name == "ndim" else arrays.shape(x) if name == "shape" else arrays.transpose(x)
             )
+    if isinstance(x, Compound):
+        return x.attribute(name)
     if isinstance(x, Record) and name in x.attributes:
         return flow.usable(x.attributes[name], f"{x.__name__}.{name}")
     if isinstance(x, flow.List) and name == "append":
@@ -184,6 +187,8 @@ def _position(container: Any, key: Any) -> int:
 def get_item(x: Any, key: Any) -> Any:
     if arrays.is_array(x):
         return arrays.get(x, key)
+    if isinstance(x, Compound):
+        return x.get(key)
     if isinstance(x, tuple | list):
         if isinstance(key, slice):
             return sequence(x, x[key])
@@ -199,6 +204,8 @@ def get_item(x: Any, key: Any) -> Any:
 def set_item(x: Any, key: Any, value: Any) -> None:
     if arrays.is_array(x):
         arrays.put(x, key, value)
+    elif isinstance(x, Compound):
+        x.put(key, value)
     elif not isinstance(x, flow.List):
         raise CompileError(f"only an array's or a list's items can be assigned, not those of {describe(x)}")
     elif x.sealed:

@@ -2,12 +2,26 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 from jointmatrix import dtypes
-from jointmatrix.compiler import ir, matrices, scalars
+from jointmatrix.compiler import ir, matrices, narrow, scalars
+from jointmatrix.compiler.compound import Compound
 from jointmatrix.compiler.tracing import constant, current, describe, emit
-from jointmatrix.dtypes import DType, float16, float32, float64, int32, int64, tf32, uint32
+from jointmatrix.dtypes import (
+    DType,
+    bit,
+    float16,
+    float32,
+    float64,
+    int8,
+    int32,
+    int64,
+    sparse_group,
+    tf32,
+    uint32,
+)
 from jointmatrix.errors import CompileError
 from jointmatrix.isa.instruction import Instruction
 from jointmatrix.isa.table import fastest, instructions
@@ -15,29 +29,74 @@ from jointmatrix.isa.table import fastest, instructions
 TF32_BITS = 0xFFFFE000
 
 
-def multiply(a: Any, b: Any, c: Any, out_dtype: DType | None, saturate: bool, instruction: Any) -> ir.Value:
-    shape = _product_shape(a, b, c)
+@dataclass(frozen=True)
+class SparseMatrix(Compound):
+    """The stored half of a tile, and the bytes of its metadata."""
+
+    values: ir.Value
+    metadata: ir.Value
+
+    def __str__(self) -> str:
+        return f"a sparse {self.shape} matrix of {self.dtype}, which only mad takes"
+
+    @property
+    def type(self) -> ir.Matrix:
+        (rows, cols), use = self.values.type.shape, self.values.type.use
+        return ir.Matrix(self.values.type.dtype, (rows, 2 * cols) if use == "a" else (2 * rows, cols), use)
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.type.shape
+
+    @property
+    def T(self) -> SparseMatrix:
+        return SparseMatrix(*map(matrices.flip, self))
+
+
+def multiply(
+    a: Any, b: Any, c: Any, out_dtype: DType | None, op: str, saturate: bool, instruction: Any
+) -> ir.Value:
+    _check_shapes(a, b, c)
+    if isinstance(b, SparseMatrix):
+        if isinstance(a, SparseMatrix):
+            raise CompileError("only one operand of mad can be sparse, but both a and b are; make one dense")
+        return matrices.flip(
+            multiply(b.T, matrices.flip(a), matrices.flip(c), out_dtype, op, saturate, instruction)
+        )
     types = a.type.dtype, b.type.dtype, c.type.dtype, out_dtype or c.type.dtype
-    total = _sum_type(*types)
-    target = current().target.name
-    if saturate and (types[0].bits, types[1].bits, *types[2:]) != (8, 8, int32, int32):
-        raise CompileError(f"saturate=True is for 8-bit integers summed in int32, not for {_named(*types)}")
+    total, of_bytes = _sum_type(*types), max(types[0].bits, types[1].bits) <= 8
+    if saturate and not (of_bytes and types[2:] == (int32, int32)):
+        raise CompileError(
+            f"saturate=True is for integers of up to 8 bits summed in int32, not for {_named(*types)}"
+        )
+    if op != "mul" and types[:2] != (bit, bit):
+        raise CompileError(
+            f"op must be 'mul' for {_named(*types)}, not {op!r}, which is for two operands of bits"
+        )
     c = matrices.convert(c, total)
 
     if instruction is not None:
-        pinned = _pinned(instruction, types)
+        pinned = _pinned(instruction, types, op, isinstance(a, SparseMatrix))
         saturate = saturate or pinned.saturate
         row: Instruction | None = pinned
         if pinned._part_k or saturate != pinned.saturate:
-            part = (pinned.m, pinned.n, pinned.k), (pinned.a, pinned.b, total)
-            row = fastest(target, *part, saturate, pinned._part_k or pinned.k)
-        result = emit("mad", c.type, a, b, c, row=row, op="mul")
-    elif types[0].bits == types[1].bits == 8 and (saturate or total is int64):
+            part = current().target.name, (pinned.m, pinned.n, pinned.k), (pinned.a, pinned.b, total)
+            row = fastest(
+                *part, saturate, pinned._part_k or pinned.k, pinned.op, pinned.sparse, emulated=True
+            )
+        if row is None:
+            raise CompileError(f"{pinned.name} cannot saturate; leave out saturate or instruction")
+        result = _issue(a, b, c, row, pinned.op)
+    elif of_bytes and (saturate or total is int64):
         # K is at most 1024, so the product alone is exact in int32.
-        exact = _fastest(a, b, matrices.fill(0, ir.Matrix(int32, c.type.shape, c.type.use)), shape)
+        exact = _fastest(a, b, matrices.fill(0, ir.Matrix(int32, c.type.shape, c.type.use)), op)
         result = matrices.apply(_saturating_add if saturate else _add, [c, exact])
     else:
-        result = _fastest(a, b, c, shape)
+        result = _fastest(a, b, c, op)
     return matrices.convert(result, types[3])
 
 
@@ -45,9 +104,11 @@ def _named(a: DType, b: DType, c: DType, d: DType) -> str:
     return f"{a} × {b} + {c}" + (f" to {d}" if d is not c else "")
 
 
-def _product_shape(a: Any, b: Any, c: Any) -> tuple[int, int, int]:
+def _check_shapes(a: Any, b: Any, c: Any) -> None:
     for operand, name, use in (a, "a", "a"), (b, "b", "b"), (c, "c", "accumulator"):
-        kind = matrices.type_of(operand, f"mad's {name}")
+        kind = (
+            operand.type if isinstance(operand, SparseMatrix) else matrices.type_of(operand, f"mad's {name}")
+        )
         if kind.use != use:
             raise CompileError(
                 f"mad's {name} must have use={use!r}, but is {kind}; "
@@ -59,7 +120,6 @@ def _product_shape(a: Any, b: Any, c: Any) -> tuple[int, int, int]:
             "mad takes shapes (M, K), (K, N) and (M, N) with no size of 1, "
             f"not {a.type.shape}, {b.type.shape} and {c.type.shape}"
         )
-    return m, n, k
 
 
 def _sum_type(*types: DType) -> DType:
@@ -76,7 +136,7 @@ def _sum_type(*types: DType) -> DType:
     return float64 if wide else float16 if set(types) == {float16} else float32
 
 
-def _pinned(instruction: Any, types: tuple[DType, ...]) -> Instruction:
+def _pinned(instruction: Any, types: tuple[DType, ...], op: str, sparse: bool) -> Instruction:
     name = instruction.name if isinstance(instruction, Instruction) else constant(instruction, "instruction")
     target = current().target.name
     row = next((row for row in instructions(target) if row.name == name), None)
@@ -91,14 +151,41 @@ def _pinned(instruction: Any, types: tuple[DType, ...]) -> Instruction:
             f"{name} computes {_named(row.a, row.b, row.c, row.d)}, not {_named(*types)}; "
             "give the operands those types, and the result's as out_dtype"
         )
+    if row.sparse != sparse:
+        raise CompileError(
+            f"{name} needs a {'sparse' if row.sparse else 'dense'} A; pin another row, or none"
+        )
+    if (row.op == "xor") != (op == "xor"):
+        raise CompileError(f"{name} computes op={row.op!r}, not op={op!r}; pass that op, or pin another row")
     return row
 
 
-def _fastest(a: ir.Value, b: ir.Value, c: ir.Value, shape: tuple[int, int, int]) -> ir.Value:
-    row = fastest(current().target.name, shape, (a.type.dtype, b.type.dtype, c.type.dtype))
+def _stored(a: Any, b: ir.Value, in_bytes: bool) -> list[ir.Value]:
+    """A, B and any metadata."""
+    values, *metadata = a if isinstance(a, SparseMatrix) else [a]
+    return [narrow.packed(values, 1), narrow.packed(b, 0), *metadata] if in_bytes else [values, b, *metadata]
+
+
+def _issue(a: Any, b: ir.Value, c: ir.Value, row: Instruction | None, op: str) -> ir.Value:
+    x, y, *metadata = _stored(a, b, a.type.dtype.bits < 8)
+    group = sparse_group(a.type.dtype) // a.type.dtype.per_byte
     if row is None and a.type.dtype is tf32:
-        a, b = (matrices.apply(_drop_low_bits, [operand]) for operand in (a, b))
-    return emit("mad", c.type, a, b, c, row=row, op="mul")
+        x, y = (matrices.apply(_drop_low_bits, [operand]) for operand in (x, y))
+    return emit("mad", c.type, x, y, c, *metadata, row=row, op=op, group=group)
+
+
+def _fastest(a: Any, b: ir.Value, c: ir.Value, op: str) -> Any:
+    types, sparse = (a.type.dtype, b.type.dtype), isinstance(a, SparseMatrix)
+    if types[0].bits == types[1].bits < 8:
+        x, y, *metadata = _stored(a, b, in_bytes=True)
+        if types[0] is bit:
+            return narrow.bits(x, y, c, "xor" if op == "xor" else "and")
+        return narrow.nibbles(x, y, c, types, *metadata)
+    if types[0].bits < 8 and sparse:
+        raise CompileError(f"a sparse {types[0]} operand needs a 4-bit one beside it, not {types[1]}")
+    a, b = (matrices.convert(x, int8) if x.type.dtype.bits < 8 else x for x in (a, b))
+    shape, all_types = (*c.type.shape, b.type.shape[0]), (a.type.dtype, b.type.dtype, c.type.dtype)
+    return _issue(a, b, c, fastest(current().target.name, shape, all_types, sparse=sparse), op)
 
 
 def _drop_low_bits(x: ir.Value) -> ir.Value:

@@ -11,7 +11,7 @@ import ml_dtypes
 from jointmatrix import dtypes
 from jointmatrix.compiler import ir
 from jointmatrix.compiler.tracing import describe, emit
-from jointmatrix.dtypes import DType, bfloat16, boolean, float32, float64, int64, uint64
+from jointmatrix.dtypes import DType, bfloat16, bit, boolean, float32, float64, int64, uint8, uint64
 from jointmatrix.errors import CompileError
 
 Number = bool | int | float
@@ -40,7 +40,7 @@ def common_type(x: ir.Scalar, y: ir.Scalar) -> ir.Scalar:
         return ir.Scalar(dtypes.promote(x.dtype, y.dtype), x.weak)
     weak, strong = (x, y) if x.weak else (y, x)
     if dtypes.rank(weak.dtype) <= dtypes.rank(strong.dtype):
-        return strong
+        return strong if strong.dtype is not bit or weak.dtype is boolean else ir.Scalar(weak.dtype)
     return ir.Scalar(float32 if weak.dtype.is_float else weak.dtype)
 
 
@@ -58,6 +58,8 @@ def _nearest(number: Number, dtype: DType) -> float:
 
 def _literal(number: Number, kind: ir.Scalar) -> ir.Value:
     dtype = kind.dtype
+    if dtype is bit and number not in (0, 1):
+        raise CompileError(f"a bit is 0 or 1, not {number}")
     if dtype.is_float:
         number = _nearest(number, dtype)
     elif dtype is boolean:
@@ -84,6 +86,10 @@ def convert(x: Any, dtype: DType, weak: bool = False) -> ir.Value:
     if value.type == kind:
         return value
     if source is not dtype:
+        if source.bits < 8:
+            return convert(widened(value), dtype, weak)
+        if dtype.bits < 8:
+            return _to_narrow(value, dtype)
         if dtype is boolean:
             return convert(compare("ne", value, 0), boolean, weak)
         if _is_half(source) and dtype is not float32:
@@ -91,6 +97,37 @@ def convert(x: Any, dtype: DType, weak: bool = False) -> ir.Value:
         if _is_half(dtype):
             value = _before_narrowing(value, dtype)
     return emit("cast", kind, value)
+
+
+def container(dtype: DType) -> DType:
+    """The type of a plain array that holds such values."""
+    return dtypes.BY_NUMPY[dtype.numpy]
+
+
+def widened(x: ir.Value) -> ir.Value:
+    """A bit or 4-bit value as a byte."""
+    return emit("bitcast", ir.Scalar(container(x.type.dtype)), x)
+
+
+def narrowed(x: ir.Value, dtype: DType) -> ir.Value:
+    """An integer that is known to fit, as a bit or 4-bit value."""
+    return emit("bitcast", ir.Scalar(dtype), convert(x, container(dtype)))
+
+
+def _to_narrow(x: ir.Value, dtype: DType) -> ir.Value:
+    source = x.type.dtype
+    if dtype is bit and source is not boolean:
+        raise CompileError(f"only a boolean converts to bit, not {source}; compare it first, as in x > 0")
+    low, high = dtypes.limits(dtype)
+    byte = convert(x, container(dtype))
+    if source.is_float:
+        return narrowed(binary("min", binary("max", byte, low), high), dtype)
+    return narrowed(binary("shr", binary("shl", byte, 4), 4), dtype)
+
+
+def _computable(x: Any) -> Any:
+    """Bits compute as booleans do."""
+    return convert(x, boolean) if type_of(x).dtype is bit else x
 
 
 def _operand(x: Any, dtype: DType) -> ir.Value:
@@ -129,7 +166,7 @@ def bitcast(x: Any, dtype: DType) -> ir.Value:
             f"bitcast keeps the width, but {own} has {own.bits} bits and {dtype} has "
             f"{1 if dtype is boolean else dtype.bits}; use jm.{dtypes.unsigned(own.bits)}"
         )
-    return emit("bitcast", ir.Scalar(dtype), x)
+    return convert(x, dtype) if own.bits < 8 else emit("bitcast", ir.Scalar(dtype), x)
 
 
 def index(x: Any, what: str = "an index") -> ir.Value:
@@ -154,6 +191,9 @@ def select(condition: ir.Value, x: Any, y: Any) -> ir.Value:
 def _compute(name: str, kind: ir.Scalar, *operands: Any) -> ir.Value:
     """float32 is wide enough that rounding its result again gives a 16-bit float's own result."""
     values = [_operand(x, kind.dtype) for x in operands]
+    if kind.dtype.bits == 4:
+        wide = [binary("and", convert(x, uint8), 15) if name == "popcount" else widened(x) for x in values]
+        return convert(emit(name, wide[0].type, *wide), kind.dtype)
     if not _is_half(kind.dtype):
         return emit(name, kind, *values)
     return convert(emit(name, ir.Scalar(float32), *(convert(x, float32) for x in values)), kind.dtype)
@@ -180,6 +220,7 @@ def as_float(kind: ir.Scalar) -> ir.Scalar:
 
 
 def binary(name: str, x: Any, y: Any) -> ir.Value:
+    x, y = _computable(x), _computable(y)
     kind = common_type(type_of(x), type_of(y))
     if name == "div":
         return _compute(name, as_float(kind), x, y)
@@ -197,6 +238,7 @@ def binary(name: str, x: Any, y: Any) -> ir.Value:
 
 def compare(name: str, x: Any, y: Any) -> ir.Value:
     """lt, le, eq or ne. Integers compare by value, whatever their types."""
+    x, y = (widened(z) if type_of(z).dtype.bits < 8 else z for z in (x, y))
     kinds = type_of(x), type_of(y)
     kind = common_type(*kinds)
     dtype, result = kind.dtype, ir.Scalar(boolean, kind.weak)
@@ -214,6 +256,7 @@ def compare(name: str, x: Any, y: Any) -> ir.Value:
 
 def unary(name: str, x: Any) -> ir.Value:
     """neg, abs, invert, popcount, sqrt or rint."""
+    x = _computable(x)
     kind = type_of(x)
     if name in ("invert", "popcount"):
         _need_bits("~" if name == "invert" else "popcount", kind.dtype)
@@ -229,6 +272,7 @@ def unary(name: str, x: Any) -> ir.Value:
 
 
 def fma(x: Any, y: Any, z: Any) -> ir.Value:
+    x, y, z = map(_computable, (x, y, z))
     kind = common_type(common_type(type_of(x), type_of(y)), type_of(z))
     if not kind.dtype.is_float:
         return binary("add", binary("mul", _operand(x, kind.dtype), y), z)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from jointmatrix.compiler import ir
+from jointmatrix.compiler.compound import Compound
 from jointmatrix.errors import CompileError, Location
 from jointmatrix.isa.targets import Target
 
@@ -120,6 +121,8 @@ def describe(x: object) -> str:
     """A value as an error message names it."""
     if isinstance(x, ir.Value):
         return str(x.type)
+    if isinstance(x, Compound):
+        return str(x)
     if isinstance(x, tuple | list):
         return f"({', '.join(map(describe, x[:6]))}{', ...' * (len(x) > 6)})"
     return getattr(x, "__name__", None) or repr(x)

@@ -15,7 +15,9 @@ CHIPS = [name for name in TARGETS if name.startswith("sm_")]
 
 
 def rows_of(target):
-    return [row for row in jm.instructions(target) if not row.name.startswith("wgmma")]
+    """Those of plain arrays. The others have their tests beside `Packed`'s and `Sparse`'s."""
+    rows = (row for row in jm.instructions(target) if not row.name.startswith("wgmma"))
+    return [row for row in rows if row.a.bits >= 8 and not row.sparse]
 
 
 def staged(array, shape, column_major):
@@ -27,7 +29,7 @@ def staged(array, shape, column_major):
 def multiply(a, b, c, d, row):
     m, n, k = row.m, row.n, max(row.k, 4 if row.a is jm.float64 else 8)
     x, y = jm.load(a, (0, 0), (m, k), "a", row.a), jm.load(b, (0, 0), (k, n), "b", row.b)
-    jm.store(d, (0, 0), jm.mad(x, y, jm.load(c, (0, 0), (m, n)), out_dtype=row.d, instruction=row))
+    jm.store(d, (0, 0), jm.mad(x, y, jm.load(c, (0, 0), (m, n)), out_dtype=row.d, op=row.op, instruction=row))
 
 
 @jm.kernel
@@ -65,14 +67,19 @@ def test_each_wmma_combination_compiles_in_each_layout(rng, target):
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90", "sm_120"])
 def test_each_mma_row_is_issued_by_its_name(target):
-    rows = [row for row in rows_of(target) if row.name.startswith("mma")]
+    rows = [row for row in jm.instructions(target) if row.name.startswith("mma")]
+    rows = [row for row in rows if row.native or row.name.endswith(("s4.u4.s32", "popc"))]
+    arrays = {dtype: np.zeros((1, 1), dtype.numpy) for dtype in PTX_NAMES}
+    sparse = {row.a: jm.compress(arrays[row.a], row.a) for row in rows if row.sparse}
+    arrays |= {dtype: jm.pack(x, dtype) for dtype, x in arrays.items() if dtype.bits < 8}
 
     @jm.kernel
-    def all_rows(arrays):
+    def all_rows(arrays, sparse):
         for row in rows:
-            multiply(arrays[row.a], arrays[row.b], arrays[row.c], arrays[row.d], row)
+            b = arrays[row.b].T if row.b.bits < 8 else arrays[row.b]
+            multiply((sparse if row.sparse else arrays)[row.a], b, arrays[row.c], arrays[row.d], row)
 
-    asm = all_rows.compile({dtype: np.empty((1, 1), dtype.numpy) for dtype in PTX_NAMES}, target=target).asm
+    asm = all_rows.compile(arrays, sparse, target=target).asm.replace("::ordered_metadata", "")
     assert [row.name for row in rows if row.name + " " not in asm] == []
     ptxas(asm)
 

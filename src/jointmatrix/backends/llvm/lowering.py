@@ -288,7 +288,7 @@ class Lowering(ABC):
         """Floats go round a compare-and-swap loop: the chips' own float atomics flush subnormals."""
         code, size = self.code, dtype.itemsize
         if not dtype.is_float:
-            name = "u" + kind if dtype.kind == "uint" and kind != "add" else kind
+            name = "u" + kind if dtype.kind == "uint" and kind in ("min", "max") else kind
             return code.emit(value.type, f"atomicrmw {name} {address}, {value} monotonic, align {size}")
         word, wide = f"i{dtype.bits}", float32 if dtype.bits == 16 else dtype
         seen, again = ScalarVariable(code, word), ScalarVariable(code, "i1")

@@ -264,8 +264,11 @@ class NvidiaLowering(CopyLowering):
         factors = f"{registers(len(sums), len(x))}, {registers(len(sums) + len(x), len(y))}"
         text = f"{row.name} {total}, {factors}, {total}"
         text += f", ${len(sums) + len(x) + len(y)}, 0;" if metadata else ";"
-        words = [word for part in metadata for word in self.words(part)]
+        words = [*map(self.metadata_word, metadata)]
         return self.elements(self.asm(text, *x, *y, *words, tied=sums, memory="none"), c[0].type)
+
+    def metadata_word(self, parts: list[Val]) -> Val:
+        return self.join(parts, "i32") ^ ir.FIRST_SLOTS * 0x01010101
 
 
 def _space(address: Val) -> str:

@@ -59,7 +59,7 @@ class ProductLowering(MatrixLowering):
         self, row: Instruction, factors: list[Fragment], sums: Fragment, top: Index, left: Index, turn: Index
     ) -> None:
         def operand(matrix: Fragment, name: str) -> list[Val]:
-            """What lies past K is zero. Metadata must be valid also in rows that nobody reads."""
+            """What lies past K is zero, and so is the metadata of rows that nobody reads."""
             form, shape, along_k = row._operands[name], row._shape(name), ROW if name == "b" else COL
             corner = (turn * shape[ROW], left) if name == "b" else (top, turn * shape[COL])
             ragged = [x for x in ((ROW, COL) if name == "e" else [along_k]) if matrix.shape[x] % shape[x]]
@@ -67,7 +67,7 @@ class ProductLowering(MatrixLowering):
             for i, j in form.elements:
                 at = corner[ROW] + i, corner[COL] + j
                 inside = self.code.all(*(self.within(form.layout, matrix.shape[x], x, at[x]) for x in ragged))
-                elements.append(self.code.select(inside, matrix.get(*at), ir.FIRST_SLOTS * (name == "e")))
+                elements.append(self.code.select(inside, matrix.get(*at), 0))
             return elements
 
         places = [(top + i, left + j) for i, j in row._operands["d"].elements]
@@ -92,7 +92,7 @@ class ProductLowering(MatrixLowering):
 
     def _gathered(self, metadata: Fragment, group: int, row: Index, k: Index) -> Index:
         """The row of B that meets column `k` of a sparse A."""
-        byte = self.code.cast("zext", metadata.get(row, k // group), "i32")
+        byte = self.code.cast("zext", metadata.get(row, k // group) ^ ir.FIRST_SLOTS, "i32")
         if group == 2:
             return 2 * k + (byte >> k % 2 * 4 + 1 & 1)
         return k // 2 * 4 + (byte >> k % 4 * 2 & 3)

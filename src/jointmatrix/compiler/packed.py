@@ -1,0 +1,198 @@
+"""Arrays of bits and 4-bit values inside a kernel. The back ends see only their bytes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jointmatrix.compiler import arrays, ir, matrices, narrow, scalars
+from jointmatrix.compiler.compound import Compound, Packing
+from jointmatrix.compiler.frontend import inline
+from jointmatrix.compiler.language import apply, cdiv, convert, copy, parallel, prefetch, store
+from jointmatrix.compiler.tracing import describe, emit, intrinsic
+from jointmatrix.dtypes import DType, uint8, uint16
+from jointmatrix.errors import CompileError
+
+
+@dataclass(frozen=True)
+class PackedArray(Compound):
+    data: ir.Value
+    length: Any  # of the packed axis
+    packing: Packing
+
+    def __str__(self) -> str:
+        return f"a packed {self.ndim}-D array of {self.dtype}"
+
+    @property
+    def dtype(self) -> DType:
+        return self.packing.dtype
+
+    @property
+    def ndim(self) -> int:
+        return int(self.data.type.ndim)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return with_item(arrays.shape(self.data), self.packing.axis, self.length)
+
+    @property
+    def T(self) -> PackedArray:
+        packing = replace(self.packing, axis=self.ndim - 1 - self.packing.axis)
+        return PackedArray(arrays.transpose(self.data), self.length, packing)
+
+    def get(self, key: Any) -> Any:
+        at, axis = tuple(arrays.indices(self.data, key)), self.packing.axis
+        if len(at) < self.ndim:
+            packing = without_leading(self.packing, len(at), self)
+            return PackedArray(arrays.get(self.data, at), self.length, packing)
+        byte, place = inline(_locate, at[axis], self.length, self.dtype)
+        value = narrow.field(arrays.get(self.data, with_item(at, axis, byte)), place, self.dtype)
+        return scalars.narrowed(value, self.dtype)
+
+    def put(self, key: Any, value: Any) -> None:
+        at, axis = tuple(arrays.element_indices(self.data, key, "an assignment")), self.packing.axis
+        byte, place = inline(_locate, at[axis], self.length, self.dtype)
+        value = scalars.convert(scalars.convert(value, self.dtype), uint8)
+        inline(_put, self.data, with_item(at, axis, byte), place, value, self.dtype)
+
+    def load_bytes(self, corner: list[ir.Value], kind: ir.Matrix) -> ir.Value:
+        """The bytes of the `kind.shape` elements at `corner`, with 0 in all other bits."""
+        if self.packing.axis == 0:
+            return matrices.flip(self.T.load_bytes(corner[::-1], matrices.flipped(kind)))
+        result: ir.Value = inline(_load, self.data, self.length, self.dtype, *corner, *kind.shape, kind.use)
+        return result
+
+    def load(self, offset: Any, shape: Any, use: str, dtype: DType | None) -> ir.Value:
+        corner = arrays.corner(self.data, offset, "load")
+        kind = replace(matrices.checked_type(dtype or self.dtype, shape, use), dtype=self.dtype)
+        return matrices.convert(self.load_unchecked(corner, kind), dtype or self.dtype)
+
+    def load_unchecked(self, corner: list[ir.Value], kind: ir.Matrix) -> ir.Value:
+        return emit("unpack", kind, self.load_bytes(corner, kind), axis=self.packing.axis)
+
+    def store(self, offset: Any, m: Any) -> None:
+        corner = arrays.corner(self.data, offset, "store")
+        if self.packing.axis == 0:
+            return self.T.store(corner[::-1], matrices.flip(m))
+        whole = narrow.packed(matrices.convert(m, self.dtype), 1)
+        inline(_store, self.data, self.length, self.dtype, *corner, whole, m.type.shape[1])
+
+    def fill_from(self, source: Any, offset: Any) -> None:
+        if not isinstance(self.data.type, ir.Shared) or self.ndim != 2:
+            raise CompileError(f"copy fills a 2-D array from jm.shared, not {self}")
+        if not isinstance(source, PackedArray) or source.dtype is not self.dtype:
+            raise CompileError(f"copy does not convert, but it is from {describe(source)} to {self}")
+        corner = arrays.corner(source.data, offset, "copy")
+        if self.packing.axis == 0:
+            return self.T.fill_from(source.T, corner[::-1])
+        alike = source.data if source.packing.axis == 1 else None
+        inline(_copy, self.data, source, alike, *corner)
+
+    def prefetch(self, offset: Any, shape: tuple[int, int]) -> None:
+        corner, axis, count = (
+            arrays.corner(self.data, offset, "prefetch"),
+            self.packing.axis,
+            self.dtype.per_byte,
+        )
+        first = scalars.binary("floordiv", corner[axis], count)
+        prefetch(self.data, with_item(corner, axis, first), with_item(shape, axis, cdiv(shape[axis], count)))
+
+
+def with_item(items: Any, position: int, item: Any) -> tuple[Any, ...]:
+    return (*items[:position], item, *items[position + 1 :])
+
+
+def without_leading(packing: Packing, count: int, array: Compound) -> Packing:
+    if packing.axis < count:
+        raise CompileError(
+            f"a view of {array} must keep axis {packing.axis}, along which it is packed; give all indices"
+        )
+    return replace(packing, axis=packing.axis - count)
+
+
+@intrinsic
+def _bytes_at(data: Any, row: Any, col: Any, shape: tuple[int, int], use: str) -> Any:
+    return emit("load", ir.Matrix(uint8, shape, use), data, row, col)
+
+
+@intrinsic
+def _update(kind: str, data: Any, index: tuple[Any, ...], value: Any) -> None:
+    operands = data, scalars.convert(value, uint8), *map(scalars.index, index)
+    emit("atomic", ir.Scalar(uint8), *operands, writes=data, kind=kind)
+
+
+# The rest is in the kernel language, for arrays that are packed along their last axis.
+
+
+def _locate(index: Any, length: Any, dtype: DType) -> tuple[Any, Any]:
+    """An element's byte and its place there. An index that is out of range stays so."""
+    return index // dtype.per_byte if 0 <= index < length else index, index % dtype.per_byte
+
+
+def _low_bits(count: Any) -> Any:
+    return (1 << min(max(count, 0), 8)) - 1
+
+
+def _merge(data: Any, index: tuple[Any, ...], value: Any, mask: Any) -> None:
+    """Others may be writing the byte's other bits."""
+    _update("and", data, index, ~mask)
+    _update("or", data, index, value & mask)
+
+
+def _put(data: Any, index: tuple[Any, ...], place: Any, value: Any, dtype: DType) -> None:
+    _merge(data, index, value << place * dtype.bits, _low_bits(dtype.bits) << place * dtype.bits)
+
+
+def _load(data: Any, length: Any, dtype: DType, row: Any, col: Any, rows: int, cols: int, use: str) -> Any:
+    count = dtype.per_byte
+    shape, first, shift = (rows, cdiv(cols, count)), col // count, col % count * dtype.bits
+    m = _bytes_at(data, row, first, shape, use)
+    if cols % count != 0 or shift != 0 or (length % count != 0 and col + cols > length):
+        live = min(length - col, cols) * dtype.bits
+
+        def tidy(low: Any, high: Any, i: Any, j: Any) -> Any:
+            return convert(
+                (convert(low, uint16) | convert(high, uint16) << 8) >> convert(shift, uint16)
+                & _low_bits(live - 8 * j),
+                uint8,
+            )
+
+        m = apply(tidy, m, _bytes_at(data, row, first + 1, shape, use), coords=True)
+    return m
+
+
+def _store(data: Any, length: Any, dtype: DType, row: Any, col: Any, m: Any, cols: int) -> None:
+    count = dtype.per_byte
+    first, shift, live = col // count, col % count * dtype.bits, min(length - col, cols) * dtype.bits
+
+    def merge(byte: Any, i: Any, j: Any) -> None:
+        value, mask = int(byte) << shift, _low_bits(live - 8 * j) << shift
+        for half in range(2):
+            part = mask >> 8 * half & 255
+            if part != 0 and first + j + half >= 0 and 0 <= row + i < data.shape[0]:
+                _merge(data, (row + i, first + j + half), value >> 8 * half, part)
+
+    if cols % count == 0 and shift == 0 and (length % count == 0 or col + cols <= length):
+        store(data, (row, first), m)
+    else:
+        apply(merge, m, coords=True)
+
+
+def _copy(target: Any, source: Any, source_bytes: Any, row: Any, col: Any) -> None:
+    (rows, width), count, bits = target.shape, source.dtype.per_byte, source.dtype.bits
+    height, length = source.shape
+    if (
+        source_bytes is not None
+        and col % count == 0
+        and (length % count == 0 or col + width * count <= length)
+    ):
+        copy(target, source_bytes, (row, col // count))
+    else:
+        for number in parallel(rows * width):
+            i, j = divmod(number, width)
+            byte = 0
+            for place in range(count):
+                at = col + j * count + place
+                if 0 <= row + i < height and 0 <= at < length:
+                    byte |= (int(source[row + i, at]) & _low_bits(bits)) << place * bits
+            target[i, j] = byte
