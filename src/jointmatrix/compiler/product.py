@@ -71,7 +71,7 @@ def multiply(
     total, of_bytes = _sum_type(*types), max(types[0].bits, types[1].bits) <= 8
     if saturate and not (of_bytes and types[2:] == (int32, int32)):
         raise CompileError(
-            f"saturate=True is for integers of up to 8 bits summed in int32, not for {_named(*types)}"
+            f"saturate=True is for 8-bit integers, or narrower, summed in int32, not for {_named(*types)}"
         )
     if op != "mul" and types[:2] != (bit, bit):
         raise CompileError(
