@@ -9,6 +9,7 @@ from support import arranged, assert_margin_intact, assert_same, poisoned, rando
 
 import jointmatrix as jm
 from jointmatrix.backends.cpu import isa
+from jointmatrix.compiler.language import mad_bits
 
 LAYOUT_PAIRS = [("row-major", "column-major"), ("column-major", "misaligned"), ("strided", "strided")]
 SIZES_AND_CORNERS = [((56, 72, 88), (0, 0)), ((53, 67, 75), (-3, -5)), ((41, 70, 71), (2, 33))]
@@ -59,6 +60,38 @@ def test_matmul_spans_blocks_of_b_and_steps_of_k(instruction_set, rng):
     for layout in "row-major", "column-major":
         actual = jm.matmul(a, arranged(b, layout), epilogue=lambda x, row, col: x + bias[col])
         assert_same(actual, expected)
+
+
+@jm.kernel
+def counts(a, b, both, differing):
+    x, y = jm.load(a, (0, 0), (24, 304), use="a"), jm.load(b, (0, 0), (304, 40), use="b")
+    for d, op in (both, "and"), (differing, "xor"):
+        jm.store(d, (0, 0), mad_bits(x, y, jm.fill(7, (24, 40), jm.int32), op))
+
+
+def test_population_counts(instruction_set, rng):
+    for (first, second), k in zip(LAYOUT_PAIRS, (304, 299, 1)):
+        a, b = random_bits(rng, (23, k), np.uint8), random_bits(rng, (k, 37), np.uint8)
+        a[0], b[:, 0], b[:, 1] = 255, 255, 0  # the largest counts, which would overflow a byte
+        both, differing = poisoned((23, 37), np.int32), poisoned((23, 37), np.int32)
+        counts[1](arranged(a, first), arranged(b, second), both, differing)
+        assert_same(both, np.bitwise_count(a[:, :, None] & b).sum(1) + 7)
+        assert_same(differing, np.bitwise_count(a[:, :, None] ^ b).sum(1) + 7)
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern"),
+    [
+        ("avx2", r"vpshufb.*ymm"),
+        ("avx512", r"vpshufb.*zmm"),
+        ("avx512popcnt", r"vpopcntd.*zmm"),
+        ("neon", r"cnt.*16b"),
+    ],
+)
+def test_population_counts_use_the_vector_instruction(monkeypatch, name, pattern):
+    monkeypatch.setenv("JOINTMATRIX_CPU", name)
+    asm = counts.compile(*(np.zeros((8, 8), dtype) for dtype in "BBii"), target="cpu").asm
+    assert len(re.findall(pattern, asm)) >= 24
 
 
 def test_products_that_are_skipped_still_clear_a_negative_zero():
