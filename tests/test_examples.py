@@ -42,3 +42,17 @@ def test_minilm(devices, capsys):
     tokens = re.findall(rf"(\d+) tokens of \S+ on (?:{devices}): within", capsys.readouterr().out)
     assert tokens
     assert min(map(int, tokens)) >= 1024
+
+
+def test_molecules(devices, capsys):
+    pytest.importorskip("rdkit")
+    load("molecules")["main"]()
+    assert re.search(rf"in 49\d\d molecules on ({devices}): the same", capsys.readouterr().out)
+
+
+def test_sentences(devices, capsys):
+    pytest.importorskip("transformers")
+    pytest.importorskip("faiss")
+    example = load("sentences")
+    example["main"](os.environ.get("JOINTMATRIX_MINILM", example["MODEL"]), count=128)
+    assert re.search(rf"in 128 sentences on ({devices}): the same", capsys.readouterr().out)

@@ -1,0 +1,1 @@
+"""Exact search over rows of bits: `jm.pairwise` and `jm.nearest`."""

@@ -1,0 +1,53 @@
+"""A search makes many launches on parts of a few arrays. These make the parts, and make each launch cheap."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from jointmatrix.arrays.view import Geometry, View
+from jointmatrix.backends.interface import Launch
+from jointmatrix.dtypes import DType
+from jointmatrix.runtime.kernel import Kernel, prepare
+from jointmatrix.runtime.places import place_of
+from jointmatrix.runtime.streams import submit
+
+_KEPT_LAUNCHES = 1024
+_launches: dict[Hashable, Launch | None] = {}
+
+
+def launch(function: Callable[..., None], grid: Any, *args: View | int | None, config: Any) -> None:
+    """Runs `function(*args, config)` as a kernel with `config.options`."""
+    views = [x for x in args if isinstance(x, View)]
+    key = (
+        function,
+        grid,
+        config,
+        place_of(views),
+        *[x.geometry if isinstance(x, View) else type(x) for x in args],
+    )
+    prepared = _launches.get(key)
+    if prepared is None:
+        if len(_launches) >= _KEPT_LAUNCHES:
+            _launches.clear()
+        prepared = _launches[key] = prepare(Kernel(function, config.options), grid, *args, config)
+    if prepared:
+        submit(prepared, [x.address if isinstance(x, View) else x for x in args if x is not None], views)
+
+
+def table(memory: View, dtype: DType, rows: int, cols: int, pitch: int, offset: int = 0) -> View:
+    """A 2-D array at `offset` bytes into another, whose rows are `pitch` bytes apart."""
+    return View(memory.address + offset, Geometry(dtype, (rows, cols), (pitch, dtype.itemsize)), *memory[2:])
+
+
+def rows_of(array: View, start: int, count: int) -> View:
+    """`array[start : start + count]`."""
+    dtype, (rows, cols), strides = array.geometry
+    geometry = Geometry(dtype, (min(count, rows - start), cols), strides)
+    return View(array.address + start * strides[0], geometry, *array[2:])
+
+
+def retyped(array: View, dtype: DType) -> View:
+    """The same contiguous rows as another type."""
+    old, (rows, cols), (pitch, _) = array.geometry
+    return table(array, dtype, rows, cols * old.itemsize // dtype.itemsize, pitch)

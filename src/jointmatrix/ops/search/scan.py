@@ -1,0 +1,126 @@
+"""The product of many queries with the rows, of which only each block's best rank is stored.
+
+Both metrics follow from the bits in both rows, and the bits in each: the columns `query_bits` and `row_bits`.
+A query's own bits add the same to all its Hamming distances, so there `query_bits` is None.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jointmatrix.backends.cpu.language import fill_part
+from jointmatrix.backends.nvidia.hopper.language import WARPGROUP, tma_load, wgmma
+from jointmatrix.backends.simt.shared import PANEL_BYTES
+from jointmatrix.compiler.language import (
+    Const,
+    aligned,
+    apply,
+    cdiv,
+    columns,
+    convert,
+    fill,
+    group_id,
+    load,
+    mad_bits,
+    reduce,
+    shared,
+    store,
+    subgroup_id,
+    unrolled,
+)
+from jointmatrix.dtypes import int32, uint8, uint32
+from jointmatrix.ops.hopper import BAND, SLAB, main_loop
+from jointmatrix.ops.search.ranks import WORST, rank_of
+
+PAST_THE_END = 2**29  # the bits of a row that does not exist: more than any other is away from a query
+
+
+def _larger_fraction(top: Any, bottom: Any, other_top: Any, other_bottom: Any) -> tuple[Any, Any]:
+    return (top, bottom) if top * other_bottom > other_top * bottom else (other_top, other_bottom)
+
+
+def _best_rank(both: Any, query_bits: Any, row_bits: Any, config: Any) -> Any:
+    """A column with the best rank in each row of `both`."""
+    if not config.metric.tanimoto:
+        return reduce(row_bits - 2 * both, "min", 1)
+
+    def fractions(start: int, count: int) -> Any:
+        """Tanimoto's order is that of `both / total`. Comparing two of those costs less than dividing."""
+        if count <= config.fold:
+            return columns(both, start, count), columns(row_bits, start, count) + max(query_bits, 1)
+        return apply(
+            _larger_fraction, *fractions(start, count // 2), *fractions(start + count // 2, count // 2)
+        )
+
+    top, total = fractions(0, both.shape[1]) if config.fold else (both, row_bits + query_bits)
+    return reduce(rank_of((top, total - top), config.metric), "min", 1)
+
+
+def scan(queries: Any, rows: Any, query_bits: Any, row_bits: Any, minima: Any, config: Const) -> None:
+    """For any target. The grid counts the tiles of queries, and runs of blocks."""
+    height, width, depth = config.tile
+    top, first = (group_id(0) * config.subgroups + subgroup_id()) * height, group_id(1) * config.run
+    own_bits = None if query_bits is None else load(query_bits, (top, 0), (height, 1))
+
+    def filled(value: int, cols: int, dtype: Any) -> Any:
+        if config.fitted:
+            return fill_part(value, (height, cols), dtype, (queries.shape[0] - top, cols))
+        return fill(value, (height, cols), dtype)
+
+    for block in range(first, min(first + config.run, minima.shape[1]) if top < queries.shape[0] else 0):
+        best = filled(WORST, 1, minima.dtype)
+        for part in range(config.block // width):
+            left, both = block * config.block + part * width, filled(0, width, int32)
+            for k in range(0, rows.shape[1], depth):
+                x = load(aligned(queries, 1), (top, k), (height, depth), "a")
+                both = mad_bits(x, load(aligned(rows, 1).T, (k, left), (depth, width), "b"), both, "and")
+            best = min(best, _best_rank(both, own_bits, load(row_bits.T, (0, left), (1, width)), config))
+        store(minima, (top, block), best)
+
+
+def hopper_scan(queries: Any, rows: Any, query_bits: Any, row_bits: Any, minima: Any, config: Const) -> None:
+    """Tiles that run at the same time share their rows, which so come from memory once."""
+    shape, block = config.pipeline, config.block
+    x_tiles = shared((shape.stages, shape.rows // SLAB, SLAB, PANEL_BYTES), uint8)
+    y_tiles = shared((shape.stages, shape.cols, PANEL_BYTES), uint8)
+    down = cdiv(queries.shape[0], shape.rows * shape.cluster)
+
+    def corner(tile: Any) -> tuple[Any, Any]:
+        across, number = divmod(tile, convert(down, uint32))
+        return (int(number) * shape.cluster + group_id(0) % shape.cluster) * shape.rows, int(
+            across
+        ) * shape.cols
+
+    def source(tile: Any) -> Any:
+        top, left = corner(tile)
+
+        def fetch(step: Any, stage: Any, full: Any) -> None:
+            k = step * PANEL_BYTES
+            for slab in unrolled(shape.rows // SLAB):
+                tma_load(x_tiles[stage, slab], queries, (top + slab * SLAB, k), full, stage)
+            tma_load(y_tiles[stage], rows, (left, k), full, stage, multicast=shape.cluster > 1)
+
+        return fetch
+
+    def product(stage: Any, slab: Any, both: Any) -> Any:
+        return wgmma(x_tiles[stage, slab], y_tiles[stage].T, both, bits=True)
+
+    def epilogue(tile: Any) -> Any:
+        """The counts are on their way while the product runs."""
+        top, left = corner(tile)
+        their_bits = load(aligned(row_bits, 0).T, (0, left), (1, shape.cols))
+        own_corner = top + (subgroup_id() - WARPGROUP) * BAND, 0
+        own_bits = None if query_bits is None else load(query_bits, own_corner, (BAND, 1))
+
+        def band(row: Any, both: Any) -> None:
+            results = fill(0, (BAND, shape.cols // block), minima.dtype)
+            for i in unrolled(shape.cols // block):
+                x, y = columns(both, i * block, block), columns(their_bits, i * block, block)
+                best = _best_rank(x, own_bits, y, config)
+                results = apply(lambda old, new, _, col: new if col == i else old, results, best, coords=True)
+            store(aligned(minima, 1), (top + row, left // block), results)
+
+        return band
+
+    tiles, steps = down * cdiv(rows.shape[0], shape.cols), cdiv(rows.shape[1], PANEL_BYTES)
+    main_loop(shape, tiles, steps, (shape.rows + shape.cols) * PANEL_BYTES, source, product, epilogue)

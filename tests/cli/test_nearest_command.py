@@ -1,0 +1,218 @@
+"""`jointmatrix nearest`, on files as users save them."""
+
+import csv
+import gzip
+import io
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from search_reference import assert_nearest, random_rows
+from typer.testing import CliRunner
+
+from jointmatrix.cli import nearest
+from jointmatrix.cli.files import as_text
+from jointmatrix.cli.main import app
+
+FPS = '#FPS1\n#num_bits=12\n#type=test/1\n0f0a\tethanol\nff0f\tcafé, "bitter"\n0e0a\t=1+1\n0000\t007\n'
+EXPECTED = [
+    ["query", "query_id", "rank", "index", "id", "tanimoto"],
+    ["0", "ethanol", "1", "0", "ethanol", "1.0"],
+    ["0", "ethanol", "2", "2", "'=1+1", "0.8333333"],
+    ["1", 'café, "bitter"', "1", "1", 'café, "bitter"', "1.0"],
+    ["1", 'café, "bitter"', "2", "0", "ethanol", "0.5"],
+    ["2", "'=1+1", "1", "2", "'=1+1", "1.0"],
+    ["2", "'=1+1", "2", "0", "ethanol", "0.8333333"],
+    ["3", "'007", "1", "0", "ethanol", "0.0"],
+    ["3", "'007", "2", "1", 'café, "bitter"', "0.0"],
+]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("clean.fps").write_bytes(FPS.encode())
+
+
+def run(*args, status=0, **options):
+    result = CliRunner().invoke(app, ["nearest", "-k", "2", *args], catch_exceptions=False, **options)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def table(data):
+    return [*csv.reader(io.StringIO(data.decode()))]
+
+
+def saved_npy(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("clean.fps", FPS.encode()),
+        ("windows.txt", FPS.replace("\n", "\r\n").encode("utf-8-sig")),
+        ("upper.FPS", FPS.replace("0f0a", "0F0A").replace("ff0f", "FF0F").encode()),
+        ("blank.fps", ("\n" + FPS.replace("\n", "\n \t\n")).rstrip().encode()),
+        ("columns.fps", FPS.replace("ethanol", "ethanol\tCCO\t46.07").encode()),
+        ("spare.fps", FPS.replace("0f0a", "0ffa").encode()),
+        ("joined.fps", FPS.replace("0e0a", "\ufeff#FPS1\n#num_bits=12\n0e0a").encode()),
+        ("small.fps.gz", gzip.compress(FPS.encode("utf-8-sig"), mtime=0)),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_fps_gives_the_clean_files_result(name, content):
+    Path(name).write_bytes(content)
+    for paths in (name, "clean.fps"), ("clean.fps", name):
+        assert table(run(*paths, "--metric", "tanimoto").stdout_bytes) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        (
+            "x.fps",
+            FPS.replace("ff0f", "fg0f").encode(),
+            "x.fps, line 5: a line is pairs of hex digits, a tab and an id, but character 2 is 'g'",
+        ),
+        ("x.fps", FPS.replace("ff0f\t", "ff0f ").encode(), "character 5 is ' '"),
+        ("x.fps", FPS.replace("ff0f", "ff0").encode(), "it has 3 digits"),
+        (
+            "x.fps",
+            FPS.replace("ff0f", "ff0f00").encode(),
+            "line 5: the fingerprint has 6 hex digits, but this file's 12 bits need 4",
+        ),
+        ("x.fps", FPS.replace("\tethanol", "").encode(), "line 4: the fingerprint has no id"),
+        ("x.fps", FPS.replace("=12", "=twelve").encode(), "line 2: num_bits must be"),
+        ("x.fps", (FPS + "#num_bits=13\n").encode(), "line 8: num_bits is 13, but the lines above have 12"),
+        ("x.fps", FPS.replace("=12", "=16").encode(), "clean.fps have 12 bits and those of x.fps have 16"),
+        ("x.fps", FPS.encode("cp1252"), "line 5: this is not UTF-8"),
+        ("x.fps", FPS.encode("utf-16"), "line 1: this is not UTF-8"),
+        ("x.fps", b"#FPS1\n", "x.fps has no fingerprints"),
+        ("x.fps", b"#num_bits=12\n0000\tonly\n", "k is 2, but the database has only 1 rows"),
+        ("x.fps.gz", gzip.compress(b"0" * 2**23), "line 1: a line must have fewer than"),
+        ("x.fps.gz", gzip.compress(FPS.encode())[:-12], "x.fps.gz is not a whole gzip file"),
+        (
+            "x.npy",
+            saved_npy(np.zeros((3, 2))),
+            "x.npy must hold bits packed into uint8, but it holds float64",
+        ),
+        ("x.npy", saved_npy(np.zeros((3, 2), np.uint8))[:-1], "x.npy is not a whole .npy file"),
+        ("x.npy", saved_npy(np.array([{}])), "x.npy is not a whole .npy file"),
+        ("x.npy", saved_npy(np.zeros((3, 2), np.uint8)), "x.npy does not say which it has; add --bit-order"),
+        ("x.npy", b"", "x.npy is not a whole .npy file"),
+        ("[red]x.fps", None, "[red]x.fps: No such file"),
+    ],
+    ids=lambda x: x[-40:] if isinstance(x, str) else "",
+)
+def test_a_bad_file_is_named_and_the_output_is_left_whole(name, content, message):
+    if content is not None:
+        Path(name).write_bytes(content)
+    Path("out.csv").write_text("earlier")
+    before = sorted(os.listdir())
+    assert message in run("clean.fps", name, "-o", "out.csv", status=1).stderr
+    assert (Path("out.csv").read_text(), sorted(os.listdir())) == ("earlier", before)
+
+
+def test_a_failure_while_writing_leaves_the_output_whole(monkeypatch):
+    def fill_the_disk(file, result):
+        file.write(b"half")
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(nearest, "_write_npz", fill_the_disk)
+    Path("out.npz").write_text("earlier")
+    assert "No space" in run("clean.fps", "clean.fps", "-o", "out.npz", status=1).stderr
+    assert (Path("out.npz").read_text(), sorted(os.listdir())) == ("earlier", ["clean.fps", "out.npz"])
+
+
+@pytest.mark.parametrize(
+    ("output", "message"),
+    [
+        ("out.xlsx", ".csv or .npz"),
+        ("missing/out.csv", "missing/out.csv: No such"),
+        ("in.csv", "is an input"),
+    ],
+)
+def test_a_bad_output_is_refused_before_the_search(output, message):
+    Path("in.csv").write_bytes(FPS.encode())
+    errors = run("in.csv", "clean.fps", "-o", output, status=1).stderr
+    assert message in errors and "Searched" not in errors
+
+
+@pytest.mark.parametrize(
+    ("device", "words"), [("cpu", "the CPU"), pytest.param("auto", "the GPU", marks=pytest.mark.gpu)]
+)
+def test_npy_to_npz_and_csv(rng, device, words):
+    queries, rows = random_rows(rng, 9, 21), random_rows(rng, 500, 21)
+    np.save("queries.npy", queries)
+    np.save("rows.npy", np.asfortranarray(rows))
+    for output in "out.npz", "out.csv":
+        assert words in run("queries.npy", "rows.npy", "-o", output, "--device", device).stderr
+    with np.load("out.npz") as found:
+        assert_nearest((found["scores"], found["indices"]), queries, rows, 2, "hamming")
+        header, *lines = table(Path("out.csv").read_bytes())
+        assert header == ["query", "rank", "index", "hamming"]
+        assert np.array(lines, int)[:, 2:].T.tolist() == [
+            found[x].ravel().tolist() for x in ("indices", "scores")
+        ]
+
+
+@pytest.mark.parametrize("order", ["big", "little"])
+def test_npy_meets_fps_in_the_stated_bit_order(order):
+    np.save("query.npy", np.packbits([[0, 1, 1, 1, 0, 0, 0, 0, 0, 1, 0, 1]], axis=1, bitorder=order))
+    run("query.npy", "clean.fps", "--bit-order", order, "-o", "out.npz")
+    with np.load("out.npz") as found:
+        assert (found["scores"].tolist(), found["ids"].tolist()) == ([[0, 1]], [["=1+1", "ethanol"]])
+
+
+def test_different_types_get_a_warning():
+    Path("other.fps").write_bytes(FPS.replace("test/1", "other/2").encode())
+    assert "'test/1', but other.fps has 'other/2'" in run("clean.fps", "other.fps").stderr
+
+
+def test_ids_stay_text():
+    changed = [
+        "=A1",
+        "+1",
+        "-x",
+        "@SUM(1)",
+        " =1",
+        "'a",
+        "007",
+        "1E5",
+        "1.50",
+        "50-00-0",
+        "1/2",
+        "SEPT1",
+        "TRUE",
+        "1" * 16,
+    ]
+    kept = ["CHEMBL25", "2244", "0", "2-propanol", "a=b", "marinol", "ZINC000001", ""]
+    assert [as_text(x) for x in changed + kept] == ["'" + x for x in changed] + kept
+
+
+def test_the_command_shows_progress_on_a_terminal():
+    done = subprocess.run(
+        [
+            sys.executable,
+            "-m",
+            "jointmatrix",
+            "nearest",
+            "clean.fps",
+            "clean.fps",
+            "-k",
+            "2",
+            "--metric",
+            "tanimoto",
+        ],
+        env={**os.environ, "TTY_COMPATIBLE": "1", "PYTHONPATH": os.pathsep.join(sys.path)},
+        capture_output=True,
+        check=True,
+    )
+    assert table(done.stdout) == EXPECTED
+    assert b"Searching" in done.stderr and b"100%" in done.stderr and b"Using the" in done.stderr
