@@ -22,7 +22,7 @@ class BitMask:
     """A hook that changes each element's bits to `((bits & ~clear) | set) ^ flip`.
 
     Each part is an integer, or an array of integers that broadcasts to the hook's tensor. A negative mask
-    is read as two's complement. docs/hooks.md has each type's bits.
+    is read as two's complement. docs/bits.md has each type's bits.
     """
 
     clear: Any = 0
@@ -67,8 +67,8 @@ def _masked_at(clear: Any, set: Any, flip: Any, x: Any, *at: Any) -> Any:
         if not arrays.is_array(mask):
             return mask
         lasts = [scalars.binary("sub", size, 1) for size in arrays.shape(mask)]
-        indices = [scalars.binary("min", index, last) for index, last in zip(at[::-1], lasts[::-1])]
-        return arrays.get(mask, tuple(indices[::-1]))
+        indices = ((0,) * len(lasts) + at)[len(at) :]  # as many as it has axes, from the last
+        return arrays.get(mask, tuple(map(partial(scalars.binary, "min"), indices, lasts)))
 
     return _masked(element(clear), element(set), element(flip), x)
 

@@ -6,6 +6,8 @@ patches, whichever kernel runs. So all else may depend on strides and on the num
 
 from __future__ import annotations
 
+from math import prod
+
 from jointmatrix.backends.interface import Grid
 from jointmatrix.backends.nvidia.hopper.language import BOX_CORNERS, BOX_STRIDES, PIXEL_OFFSETS
 from jointmatrix.backends.simt.shared import CHUNK_BYTES, PANEL_BYTES
@@ -13,6 +15,7 @@ from jointmatrix.compiler.language import cdiv
 from jointmatrix.dtypes import DType
 from jointmatrix.isa.targets import CPU, Target
 from jointmatrix.ops.conv.shapes import Shapes
+from jointmatrix.ops.conv.thin import LINE, ThinConfig
 from jointmatrix.ops.conv.windows import overhang
 from jointmatrix.ops.hopper import SLAB, Pipeline, stage_count
 from jointmatrix.ops.matmul import config, cpu
@@ -24,6 +27,9 @@ _DENSE = Storage(row_major=True, aligned=True, tma=True)
 _K_MAJOR_B = _DENSE._replace(row_major=False)
 _INSTRUCTION_BYTES = 32  # along K
 _CACHE_LINE = 64
+THIN = 4, 2
+# With an odd number of rows, a shared array is not permuted, which makes its addresses cheap.
+_THIN_ROOMS = ((15, 64), (23, 128), (47, 256))
 # (rows, columns, slabs of a consumer), with the tile's rate beside the best one's.
 _HOPPER_RATES = {
     (128, 256, 1): 1.0, (192, 128, 1): 0.9, (256, 128, 2): 0.95, (128, 128, 1): 0.8, (256, 64, 2): 0.6,
@@ -97,13 +103,38 @@ def portable_config(
     chosen, _ = config.portable_config(problem, target, processors, _DENSE, _K_MAJOR_B)
     (rows, cols, depth), (part_m, part_n, part_k) = chosen.tile, chosen.part
     if problem.n <= 64 and problem.sum_type.bits == 32:
-        rows, cols = 128, 64 if problem.n > 32 else 32 if problem.n > 16 else 16
+        rows, cols = 128, _narrow(problem.n)
         part_m, part_n = 32, cols
     size = max(problem.a_type.itemsize, problem.b_type.itemsize)
     while depth * size > PANEL_BYTES // 2 and depth > max(part_k, 16) and (rows > cols or run == 1):
         depth //= 2
     chosen = chosen._replace(tile=(rows, cols, depth), part=(part_m, part_n, part_k), swath=1)
     return chosen, tiles(problem, rows, cols)
+
+
+def thin_config(shapes: Shapes, problem: Problem, target: Target) -> tuple[ThinConfig, Grid] | None:
+    """None if the input under a block does not fit."""
+    subgroups, lines = THIN
+    height = (subgroups * lines - 1) * shapes.stride[0] + shapes.reach[0] + 1
+    width = ((LINE - 1) * shapes.stride[1] + shapes.reach[1] + 1) * shapes.channels
+    room = next((room for room in _THIN_ROOMS if height < room[0] and width <= room[1]), None)
+    if (
+        room is None
+        or problem.sum_type.bits > 32
+        or 2 * prod(room) * problem.a_type.itemsize > target.shared_bytes
+    ):
+        return None
+    filters, part_k = (
+        _narrow(problem.n),
+        config.portable_config(problem, target, 1, _DENSE, _K_MAJOR_B)[0].part[2],
+    )
+    across = cdiv(shapes.out[1], LINE) * cdiv(problem.n, filters)
+    grid = across, cdiv(shapes.out[0], subgroups * lines), shapes.images * shapes.groups
+    return ThinConfig(subgroups, lines, filters, room, part_k, *problem[4:]), grid
+
+
+def _narrow(filters: int) -> int:
+    return 64 if filters > 32 else 32 if filters > 16 else 16
 
 
 def depthwise_config(problem: Problem) -> tuple[PortableConfig, int]:

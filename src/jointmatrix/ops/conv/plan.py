@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from math import prod
 from typing import Any, NamedTuple
 
 from jointmatrix.arrays.libraries import Allocator
 from jointmatrix.arrays.view import Geometry, View
-from jointmatrix.backends.interface import Launch
+from jointmatrix.backends.interface import Grid, Launch
 from jointmatrix.backends.simt.shared import PANEL_BYTES
 from jointmatrix.compiler.capture import Capture, Hook, Known
 from jointmatrix.compiler.ir import Options
@@ -20,6 +21,7 @@ from jointmatrix.ops.conv.hopper import hopper_conv
 from jointmatrix.ops.conv.operands import split
 from jointmatrix.ops.conv.shapes import Shape, Shapes, Sliding, conv_shapes
 from jointmatrix.ops.conv.sums import Output
+from jointmatrix.ops.conv.thin import thin_conv
 from jointmatrix.ops.conv.windows import Divisor, Windows
 from jointmatrix.ops.matmul.problem import Problem, Storage
 from jointmatrix.ops.matmul.types import Types, choose_types
@@ -53,6 +55,17 @@ class Plan(NamedTuple):
     sizes: tuple[int, ...] = ()
 
 
+class Choice(NamedTuple):
+    """A kernel, and its arguments after x."""
+
+    kernel: Kernel
+    grid: int | Grid
+    w: View
+    out: Output
+    sizes: tuple[Any, ...]
+    constants: tuple[Any, ...]
+
+
 def make_plan(call: Call, place: Place) -> Plan:
     x, w, bias = call[:3]
     shapes = conv_shapes(x.geometry.shape, w.geometry.shape, bias and bias.geometry.shape, call.sliding)
@@ -77,18 +90,24 @@ def make_plan(call: Call, place: Place) -> Plan:
     if 0 in shapes.result:
         return plan
 
-    on_cpu = place.runs_cpu_kernels and not place.check
+    on_cpu = _on_cpu(place)
     run = config.run_length(shapes, x.geometry.dtype, on_cpu)
     if on_cpu and call.on_accumulator is not None:
         run = min(run, out.step.value)
     a = operands.image(x, call.on_input, run > 1, on_cpu, x)
     b = operands.filters(w, call.on_weight, not shapes.depthwise and not on_cpu, on_cpu, x)
-    launch, sizes = _launch(shapes, types, place, a.view, b.view, out, run)
+    kernel, grid, w, out, sizes, constants = _choose(shapes, types, place, a.view, b.view, out, run)
+    launch = prepare(kernel, grid, a.view, w, out, *sizes, *constants)
     capture = Capture()
     capture.freeze(sizes, "sizes", vary=True)
     return plan._replace(
         launch=launch, copies=(a[1:], b[1:]), writes=1 + (out.planes is not None), sizes=tuple(capture.values)
     )
+
+
+def _on_cpu(place: Place) -> bool:
+    """The checker has no `gather_part`, so it runs the portable kernels even for the CPU."""
+    return place.runs_cpu_kernels and not place.check
 
 
 def _is_channels_last(array: Geometry) -> bool:
@@ -125,37 +144,34 @@ def _output(call: Call, shapes: Shapes, types: Types, channels_last: bool) -> Ou
     )
 
 
-def _launch(
-    shapes: Shapes, types: Types, place: Place, x: View, w: View, out: Output, run: int
-) -> tuple[Launch | None, Any]:
-    """The launch, and the sizes among its arguments."""
+def _choose(shapes: Shapes, types: Types, place: Place, x: View, w: View, out: Output, run: int) -> Choice:
     groups, pixels, filters = out.d.geometry.shape
     problem = Problem(groups, pixels, filters, shapes.depth, types.a, types.b, types.sum)
     w = w._replace(geometry=split(w.geometry, 0, groups, filters))
-    windows, facts = Windows.of(shapes), (problem, place.target, place.processors())
+    sizes, facts = (Windows.of(shapes),), (problem, place.target, place.processors())
     watched = out.on_accumulator is not None
 
-    if place.runs_cpu_kernels and not place.check:
+    if _on_cpu(place):
         blocks, grid = config.cpu_config(*facts, shapes.depthwise, out.step.value if watched else None)
         kernel = Kernel(cpu.cpu_depthwise if shapes.depthwise else cpu.cpu_conv, Options(trusted=True))
-        return prepare(kernel, grid, x, w, out, windows, blocks, run), windows
-
-    by_tap = split(w.geometry, 2, shapes.taps[0] * shapes.taps[1], shapes.channels).transposed((0, 2, 1, 3))
-    taps = w._replace(geometry=by_tap)
-    if (
-        not watched
-        and config.suits_hopper(shapes, problem, place.target)
-        and Storage.of(x).tma
-        and Storage.of(taps).tma
-    ):
-        hopper, count = config.hopper_config(*facts, out.planes is None, out.d.geometry.dtype)
-        sizes = windows, Divisor.of(cdiv(shapes.channels * types.a.itemsize, PANEL_BYTES))
-        return prepare(
-            Kernel(hopper_conv, hopper.pipeline.options), count, x, taps, out, *sizes, hopper
-        ), sizes
-
+        return Choice(kernel, grid, w, out, sizes, (blocks, run))
     if shapes.depthwise:
-        function, (tiles, count) = portable.portable_depthwise, config.depthwise_config(problem)
-    else:
-        function, (tiles, count) = portable.portable_conv, config.portable_config(*facts, run)
-    return prepare(Kernel(function, tiles.options), count, x, w, out, windows, tiles, run), windows
+        tiles, count = config.depthwise_config(problem)
+        return Choice(Kernel(portable.portable_depthwise, tiles.options), count, w, out, sizes, (tiles, run))
+
+    if not watched and config.suits_hopper(shapes, problem, place.target):
+        taps = split(w.geometry, 2, prod(shapes.taps), shapes.channels).transposed((0, 2, 1, 3))
+        if Storage.of(x).tma and Storage.of(by_tap := w._replace(geometry=taps)).tma:
+            hopper, count = config.hopper_config(*facts, out.planes is None, out.d.geometry.dtype)
+            stages = Divisor.of(cdiv(shapes.channels * types.a.itemsize, PANEL_BYTES))
+            kernel = Kernel(hopper_conv, hopper.pipeline.options)
+            return Choice(kernel, count, by_tap, out, (*sizes, stages), (hopper,))
+    if run == 1 and (fitting := config.thin_config(shapes, problem, place.target)):
+        thin, grid = fitting
+        planes = (
+            out.planes.geometry if out.planes else split(out.d.geometry, 1, shapes.images, prod(shapes.out))
+        )
+        out = out._replace(planes=out.d._replace(geometry=split(planes, 2, *shapes.out)))
+        return Choice(Kernel(thin_conv, thin.options), grid, w, out, sizes, (thin,))
+    tiles, count = config.portable_config(*facts, run)
+    return Choice(Kernel(portable.portable_conv, tiles.options), count, w, out, sizes, (tiles, run))

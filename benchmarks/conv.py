@@ -1,0 +1,101 @@
+"""`jm.conv2d` beside PyTorch's: python benchmarks/conv.py cuda, or cpu"""
+
+import statistics
+import sys
+import time
+from functools import partial
+
+import torch
+from timing import compare, device_seconds, report, wall_seconds
+
+import jointmatrix as jm
+
+# A layer is (batch, C, H = W, K, R = S, stride, groups), and is padded by R // 2.
+TUNED = [
+    (128, 3, 224, 64, 7, 2, 1), (128, 64, 56, 64, 3, 1, 1), (128, 128, 28, 128, 3, 1, 1),
+    (128, 256, 14, 256, 3, 1, 1), (128, 512, 7, 512, 3, 1, 1), (128, 1024, 14, 256, 1, 1, 1),
+    (128, 256, 28, 256, 3, 2, 1),
+]  # fmt: skip
+OTHERS = [
+    (32, 3, 224, 64, 3, 1, 1), (16, 128, 112, 128, 3, 1, 1), (64, 64, 56, 256, 1, 1, 1),
+    (256, 512, 28, 1024, 1, 2, 1), (8, 320, 64, 320, 3, 1, 1), (48, 192, 35, 96, 5, 1, 1),
+    (32, 256, 14, 256, 3, 1, 1), (1, 256, 56, 256, 3, 1, 1),
+]  # fmt: skip
+GROUPED = [
+    (128, 144, 56, 144, 3, 1, 144), (128, 96, 112, 96, 3, 2, 96), (64, 384, 14, 384, 7, 1, 384),
+    (64, 256, 28, 256, 3, 1, 32),
+]  # fmt: skip
+RESNET_18 = [
+    (8, 3, 224, 64, 7, 2, 1),
+    *((8, 64 << i, 56 >> i, 64 << i, 3, 1, 1) for i in range(4)),
+    *((8, 64 << i, 56 >> i, 128 << i, side, 2, 1) for side in (3, 1) for i in range(3)),
+]
+
+
+def operands(layer, device, dtype, layout=torch.channels_last):
+    """The arguments that both libraries take."""
+    n, c, h, k, r, stride, groups = layer
+    x, w = torch.randn(n, c, h, h, device=device), torch.randn(k, c // groups, r, r, device=device)
+    return *(t.to(dtype, memory_format=layout) for t in (x, w / r)), None, stride, r // 2, 1, groups
+
+
+def check(result, x, w, *rest):
+    """The first and last images, against float64."""
+    exact = torch.conv2d(x[[0, -1]].cpu().double(), w.cpu().double(), *rest)
+    error = ((result[[0, -1]].cpu() - exact).norm() / exact.norm()).item()
+    if not error <= (1e-3 if x.dtype is torch.float16 else 1e-5):
+        raise SystemExit(f"a result is wrong: its relative error is {error}")
+
+
+def table(title, layers, measure, peer, unit=("TOP/s", 1e12)):
+    """`measure` gives a layer's times."""
+    print(title)
+    ratios = []
+    for layer in layers:
+        n, c, h, k, r, stride, groups = layer
+        times = measure(layer)
+        operations = 2 * n * jm.cdiv(h, stride) ** 2 * k * c // groups * r * r
+        report(f"  {layer} {times[0] * 1e6:.0f} us", peer, operations, times, unit)
+        ratios.append(times[2])
+    print(f"  geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}")
+
+
+def beside_torch(timer, kind, layer):
+    arguments = operands(layer, *kind)
+    check(jm.conv2d(*arguments), *arguments)
+    return compare(partial(jm.conv2d, *arguments), partial(torch.conv2d, *arguments), timer)
+
+
+def beside_unmasked(layer, by_element):
+    x, w, *rest = operands(layer, "cuda", torch.float16)
+    bits = torch.empty_like(w, dtype=torch.int16).random_(0, 256) if by_element else 0x40
+    masked = partial(jm.conv2d, x, w, *rest, on_weight=jm.BitMask(flip=bits))
+    check(masked(), x, (w.view(torch.int16) ^ bits).view(torch.float16), *rest)
+    return compare(masked, partial(jm.conv2d, x, w, *rest), device_seconds)
+
+
+def on_gpu():
+    print(torch.cuda.get_device_name(), "cuDNN", torch.backends.cudnn.version())
+    torch.backends.cudnn.benchmark = True
+    half = partial(beside_torch, device_seconds, ("cuda", torch.float16))
+    table("float16, channels-last", TUNED, half, "cuDNN")
+    table("An integer mask on the weights", TUNED, partial(beside_unmasked, by_element=False), "no mask")
+    table("An array of masks on the weights", TUNED, partial(beside_unmasked, by_element=True), "no mask")
+    table("Layers that the tiles were not chosen on", OTHERS, half, "cuDNN")
+    table("Depthwise and grouped layers", GROUPED, half, "cuDNN")
+
+
+def on_cpu():
+    def after_pause(function):
+        time.sleep(0.02)  # the other library's threads stop spinning
+        function()
+        return wall_seconds(function, 3)
+
+    print(torch.get_num_threads(), "threads")
+    for layout in torch.channels_last, torch.contiguous_format:
+        single = partial(beside_torch, after_pause, ("cpu", torch.float32, layout))
+        table(f"float32, {layout}", RESNET_18, single, "PyTorch", ("GOP/s", 1e9))
+
+
+if __name__ == "__main__":
+    {"cuda": on_gpu, "cpu": on_cpu}[sys.argv[1]]()
