@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 
 import jointmatrix as jm
+from jointmatrix.backends import devices
 
 # The oldest and the newest chip, whose instructions differ most from sm_90's.
 OTHER_CHIPS = ("sm_75", "sm_120")
@@ -145,6 +146,10 @@ class Gpu(Cpu):
 
 
 BACKENDS = {backend.name: backend for backend in (Cpu(), Checker(), Assembler(), Gpu())}
+
+
+def card_target():
+    return devices.gpu("cuda:0").target.name
 
 
 def run_cell(source, namespace=None):

@@ -3,11 +3,9 @@
 import numpy as np
 import pytest
 from floats import hard_operands, spread
-from support import assert_same, random_bits
+from support import assert_same, card_target, random_bits
 
 import jointmatrix as jm
-from jointmatrix.arrays.libraries import find_view
-from jointmatrix.runtime.places import place_of
 
 
 def operand(rng, shape, dtype):
@@ -60,6 +58,15 @@ def test_a_sum_that_underflows_is_positive_zero_however_k_is_padded(k):
     assert_same(assert_follows_the_chips_kernel("sm_80", a, b), 0.0)
 
 
+def assert_the_card_agrees(*operands, **options):
+    with jm.emulate(card_target()):
+        expected = jm.matmul(*operands, **options)
+    on_card = [x if x is None else jm.to_device(x, "cuda") for x in operands]
+    result = jm.to_device(jm.matmul(*on_card, **options), "cpu")
+    assert_same(result, expected, f"the product with K = {operands[0].shape[-1]}")
+    assert result.tobytes() == expected.tobytes(), "a NaN differs"
+
+
 def gelu(x):
     return 0.5 * x * (1 + jm.erf(x * 0.7071))
 
@@ -96,9 +103,11 @@ def test_the_card_gives_the_emulators_bits(types, tail):
             )
         elif tail != "none":
             options["epilogue"] = gelu if tail == "gelu" else striped
-        on_card = [x if x is None else jm.to_device(x, "cuda") for x in (a, b, c)]
-        with jm.emulate(place_of([find_view(on_card[0])]).target.name):
-            expected = jm.matmul(a, b, c, **options)
-        result = jm.to_device(jm.matmul(*on_card, **options), "cpu")
-        assert_same(result, expected, f"{m} × {n} × {k}")
-        assert result.tobytes() == expected.tobytes()
+        assert_the_card_agrees(a, b, c, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [jm.float16, jm.bfloat16, jm.tf32], ids=str)
+def test_the_card_agrees_on_subnormals_infinities_and_nan(rng, dtype):
+    a, b, _ = hard_operands(rng, [(256, 48), (48, 256), (1, 1)], (dtype, dtype, jm.float32))
+    assert_the_card_agrees(a, b, None, out_dtype=jm.float32, **options_for(dtype))

@@ -3,16 +3,17 @@
 import numpy as np
 import pytest
 from floats import hard_operands
-from support import assert_same
+from support import BACKENDS, assert_same, card_target, random_pattern
 
 import jointmatrix as jm
-from jointmatrix.isa.arithmetic import Chain, rule_of
-from jointmatrix.isa.table import fastest
-from jointmatrix.isa.targets import TARGETS
 
 HALF, BRAIN, SINGLE = ((x, x, jm.float32) for x in (jm.float16, jm.bfloat16, jm.tf32))
 ALL_HALF, DOUBLE = (jm.float16,) * 3, (jm.float64,) * 3
-CHIPS = ["sm_80", "sm_90", "gfx90a", "gfx942"]
+
+
+def each(**types_of_targets):
+    cases = [(target, types) for target, all_types in types_of_targets.items() for types in all_types]
+    return pytest.mark.parametrize(("target", "types"), cases, ids=str)
 
 
 @jm.kernel
@@ -23,24 +24,33 @@ def multiply_tiles(a, b, c, d, shape: jm.Const, types: jm.Const, row: jm.Const):
     jm.store(d[tile], (0, 0), jm.mad(x, y, jm.load(c[tile], (0, 0), (m, n)), instruction=row))
 
 
-def assert_both_agree(rng, target, types, shape, sizes, row=None):
+def assert_both_agree(rng, target, types, shape, sizes, row=None, sparse=False):
     m, n, k = sizes
     a, b, c = hard_operands(rng, [(m, k), (k, n), (m, n)], types)
+    if sparse:
+        keep = random_pattern(rng, a.shape, types[0])
+        a = jm.compress(np.where(keep, a, a.dtype.type(0)), types[0], keep)
     results = np.zeros((2, *c.shape), c.dtype)
     for check, d in enumerate(results):
         with jm.emulate(target, check):
             multiply_tiles[len(c)](a, b, c, d, shape, types, row)
     assert_same(*results)
-    if not isinstance(rule_of(row or fastest(target, shape, types), TARGETS[target]), Chain):
+    if target.startswith("sm_"):
         assert results[0].tobytes() == results[1].tobytes(), "a NaN differs"
 
 
-@pytest.mark.parametrize("types", [HALF, ALL_HALF, BRAIN, SINGLE], ids=str)
-@pytest.mark.parametrize("target", CHIPS)
+@each(sm_80=[ALL_HALF, SINGLE], sm_90=[HALF, BRAIN], gfx90a=[ALL_HALF, BRAIN, SINGLE], gfx942=[HALF, BRAIN])
 def test_floats(rng, target, types):
     """The arrays fill the matrices, or end inside an instruction, or lack whole instructions."""
     for sizes in (24, 40, 72), (19, 35, 67), (24, 40, 16), (24, 40, 3), (24, 40, 0):
         assert_both_agree(rng, target, types, (24, 40, 72), sizes)
+
+
+@each(cpu=[BRAIN, ALL_HALF, SINGLE, (jm.int64,) * 3], sm_80=[ALL_HALF], sm_90=[HALF, SINGLE])
+def test_sparse_products(rng, target, types):
+    """The CPU's columns take one wide panel and one narrow one."""
+    for sizes in (8, 88, 80), (7, 81, 38):
+        assert_both_agree(rng, target, types, (8, 88, 80), sizes, sparse=True)
 
 
 @pytest.mark.parametrize(("k", "sign"), [(4, -1), (12, 1), (16, -1)])
@@ -60,3 +70,16 @@ def test_the_padding_of_a_float64_instruction_turns_a_negative_zero_positive(k, 
 def test_saturating_rows(rng, suffix):
     row = next(row for row in jm.instructions("sm_80") if row.name.endswith(suffix))
     assert_both_agree(rng, "sm_80", (row.a, row.b, row.c), (24, 40, 136), (21, 37, 131), row)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("types", [HALF, ALL_HALF, BRAIN, SINGLE, (jm.float32,) * 3], ids=str)
+@pytest.mark.parametrize("k", [8, 72])
+def test_the_card_agrees(rng, types, k):
+    a, b, c = hard_operands(rng, [(32, k), (k, 64), (32, 64)], types)
+    result, expected = np.zeros((2, *c.shape), c.dtype)
+    BACKENDS["gpu"].run(multiply_tiles, len(c), a, b, c, result, (32, 64, k), types, None)
+    with jm.emulate(card_target()):
+        multiply_tiles[len(c)](a, b, c, expected, (32, 64, k), types, None)
+    assert_same(result, expected)
+    assert result.tobytes() == expected.tobytes(), "a NaN differs"

@@ -86,6 +86,15 @@ _UNITS = {
 }
 
 
+# The IR's operations that make a float32 NaN of their own, where the others only move bits.
+NAN_MAKERS = frozenset({"add", "sub", "mul", "div", "sqrt", "rint", "fma", "min", "max"})
+
+
+def has_one_nan(target: Target) -> bool:
+    """Whether those, and conversions to and from float16, always give the NaN that `Rule` describes."""
+    return target.vendor == "nvidia"
+
+
 def products_in(row: Instruction) -> int:
     """How many products one issue adds to each element. A sparse row multiplies only what is stored."""
     return row.k // 2 if row.sparse else row.k

@@ -256,7 +256,25 @@ def test_arguments_that_alias():
 
 def test_rows_with_a_zero_stride_are_one_row():
     out = np.lib.stride_tricks.as_strided(floats(8), (16, 8), (0, 4))
-    assert_says(fault(move_tiles, 2, floats(16, 8), out, 8), "race on out[8, 0]")
+
+    @jm.kernel
+    def mark_row(out):
+        out[8 * jm.group_id(0), 0] = 1
+
+    assert_says(fault(mark_row, 2, out), "race on out[8, 0]")
+
+
+def test_the_elements_of_one_store_race_if_they_share_memory():
+    @jm.kernel
+    def ones(out):
+        jm.store(out, (0, 0), jm.fill(1, (8, 8), jm.float32))
+
+    def strided(*strides):
+        return np.lib.stride_tricks.as_strided(floats(200), (4, 3), strides)
+
+    assert_says(fault(ones, 1, strided(0, 4)), "race on out[0, 0]", "of out[1, 0]", "strides (0, 4)")
+    assert_says(fault(ones, 1, strided(8, 4)), "race on out[0, 2]", "of out[1, 0]")
+    check(ones, 1, strided(12, 16))  # interleaved, but distinct
 
 
 def test_a_read_by_any_earlier_work_group_is_remembered():

@@ -17,7 +17,7 @@ from jointmatrix.backends.checker.groups import SubGroup
 from jointmatrix.backends.checker.interpreter import anywhere, merge, only, operation
 from jointmatrix.backends.checker.memory import EitherView, Key, Storage, View
 from jointmatrix.backends.checker.ordering import Actor
-from jointmatrix.backends.checker.races import ATOMIC, READ, WRITE, Access, LaneAccess
+from jointmatrix.backends.checker.races import ATOMIC, READ, WRITE, Access, LaneAccess, race
 from jointmatrix.compiler import ir
 from jointmatrix.errors import KernelFault
 
@@ -247,10 +247,25 @@ def write_tile(
 ) -> None:
     _check_trusted(sub, op, array, corner, elements.shape)
     if tile := array.tile(corner, elements.shape):
+        _check_distinct(op, actor, array.storage, tile.key)
         record(sub, op, WRITE, actor, array.storage, tile.key)
         inside = elements[tile.part]
         array.storage.data[tile.key] = inside.T if tile.transposed else inside
         sub.cluster.changes += 1
+
+
+def _check_distinct(op: ir.Op, actor: Actor, storage: Storage, key: Key) -> None:
+    """The elements of one store go to memory in no fixed order, so no two may overlap."""
+    part, size = storage.data[key], storage.data.itemsize
+    (near, count), (far, others) = sorted(zip(map(abs, part.strides), part.shape))
+    if (near >= size or count == 1) and (far >= near * (count - 1) + size or others == 1):
+        return
+    offsets = np.add.outer(*(np.arange(n) * stride for n, stride in zip(part.shape, part.strides))).ravel()
+    order = np.argsort(offsets, kind="stable")
+    for clash in np.flatnonzero(np.diff(offsets[order]) < size)[:1]:
+        names = [storage.element(key, divmod(i, part.shape[1])) for i in order[clash : clash + 2]]
+        both = [(WRITE, f"{actor.name}, of {name}", op.location) for name in names]
+        raise race(names[0], both, f"its strides {storage.geometry.strides} make elements share memory")
 
 
 def _check_trusted(

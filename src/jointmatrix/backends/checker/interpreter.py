@@ -18,6 +18,8 @@ from jointmatrix.backends.checker.groups import Lanes, SubGroup, Suspending, Wai
 from jointmatrix.backends.checker.memory import EitherView, View
 from jointmatrix.backends.checker.races import check_lanes
 from jointmatrix.compiler import ir
+from jointmatrix.dtypes import float16
+from jointmatrix.isa.arithmetic import NAN_MAKERS, has_one_nan
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
@@ -43,7 +45,8 @@ def run(sub: SubGroup, region: ir.Region, *arguments: Any) -> Suspending[list[An
     for op in region.ops:
         operands = [values[operand] for operand in op.operands]
         if function := scalars.FUNCTIONS.get(op.name):
-            values[op.results[0]] = function(*operands)
+            result = function(*operands)
+            values[op.results[0]] = computed(sub, result) if op.name in NAN_MAKERS else result
             continue
         handler, suspends = _OPERATIONS[op.name]
         results = handler(sub, op, *operands)
@@ -68,6 +71,11 @@ def run_lanes(sub: SubGroup, lanes: Lanes, region: ir.Region, *arguments: Any) -
 # Scalars
 
 
+def computed(sub: SubGroup, x: Any) -> Any:
+    """A result of arithmetic, with the chip's NaN."""
+    return scalars.canonical(x) if x.dtype.kind == "f" and has_one_nan(sub.cluster.program.target) else x
+
+
 @operation("const")
 def _const(sub: SubGroup, op: ir.Op) -> Any:
     return op.results[0].type.dtype.numpy.type(op.attrs["value"])
@@ -75,7 +83,8 @@ def _const(sub: SubGroup, op: ir.Op) -> Any:
 
 @operation("cast")
 def _cast(sub: SubGroup, op: ir.Op, x: Any) -> Any:
-    return scalars.cast(x, op.results[0].type.dtype)
+    result = scalars.cast(x, op.results[0].type.dtype)
+    return computed(sub, result) if float16.numpy in (x.dtype, result.dtype) else result
 
 
 @operation("bitcast")

@@ -9,7 +9,7 @@ import numpy as np
 from jointmatrix.backends.checker import scalars
 from jointmatrix.backends.checker.arrays import read_tile, write_tile
 from jointmatrix.backends.checker.groups import Lanes, SubGroup, Suspending
-from jointmatrix.backends.checker.interpreter import operation, run_lanes
+from jointmatrix.backends.checker.interpreter import computed, operation, run_lanes
 from jointmatrix.backends.checker.memory import View
 from jointmatrix.backends.checker.narrow import Elements, packed, unpacked
 from jointmatrix.backends.checker.ordering import Actor
@@ -98,16 +98,16 @@ def _apply(sub: SubGroup, op: ir.Op, *matrices: Matrix) -> Suspending[list[Eleme
 
 
 @operation("reduce")
-def _reduce(sub: SubGroup, op: ir.Op, matrix: Matrix) -> Elements:
+def _reduce(sub: SubGroup, op: ir.Op, matrix: Matrix) -> Any:
     axis, dtype = op.attrs["axis"], op.results[0].type.dtype
     x = _finished(op, matrix).swapaxes(0, axis).copy()
     while (n := len(x)) > 1:
         half = 1 << (n - 1).bit_length() - 1
         x[: n - half] = scalars.combine(op.attrs["kind"], dtype, x[: n - half], x[half:])
         x = x[:half]
-    return x.swapaxes(0, axis)
+    return computed(sub, x.swapaxes(0, axis))
 
 
 @operation("mad")
-def _mad(sub: SubGroup, op: ir.Op, *matrices: Matrix) -> Elements:
-    return product(sub.cluster.program.target, op, *(_finished(op, matrix) for matrix in matrices))
+def _mad(sub: SubGroup, op: ir.Op, *matrices: Matrix) -> Any:
+    return computed(sub, product(sub.cluster.program.target, op, *(_finished(op, x) for x in matrices)))

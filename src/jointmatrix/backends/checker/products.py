@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jointmatrix.backends.checker.fused import fma
 from jointmatrix.backends.checker.narrow import Elements, counts, unpacked
-from jointmatrix.backends.checker.scalars import bits_of, cast
+from jointmatrix.backends.checker.scalars import bits_of, canonical, cast
 from jointmatrix.compiler import ir
 from jointmatrix.dtypes import DType, float16, float32, limits, sparse_group, tf32
 from jointmatrix.isa import arithmetic
@@ -124,7 +124,7 @@ def _cut(rounding: np.ufunc, x: Elements, exponent: Elements) -> Elements:
     return np.asarray(rounding(x / unit) * unit)
 
 
-def _truncated(rule: arithmetic.Truncated, a: _Numbers, b: _Numbers, c: _Numbers) -> Elements:
+def _truncated(rule: arithmetic.Truncated, a: _Numbers, b: _Numbers, c: _Numbers) -> Any:
     largest = np.maximum((a.exponents + b.exponents).max(axis=0, initial=rule.exponent_floor), c.exponents)
     scale = np.ldexp(1.0, rule.fraction_bits - largest)
     terms = a.values * b.values
@@ -135,10 +135,10 @@ def _truncated(rule: arithmetic.Truncated, a: _Numbers, b: _Numbers, c: _Numbers
     if c.dtype is not float16:
         bits -= (abs(rounded) > abs(exact)) & (abs(exact) < 2.0**128)
     bits[rounded == 0] = 0
-    return _one_nan(rounded)
+    return canonical(rounded)
 
 
-def _flushed_tree(rule: arithmetic.FlushedTree, *operands: _Numbers) -> Elements:
+def _flushed_tree(rule: arithmetic.FlushedTree, *operands: _Numbers) -> Any:
     def flushed(x: Elements) -> Elements:
         return np.where(abs(x) < np.finfo(np.float32).tiny, np.copysign(0, x), x)
 
@@ -149,10 +149,10 @@ def _flushed_tree(rule: arithmetic.FlushedTree, *operands: _Numbers) -> Elements
     terms = flushed(a * b)
     while len(terms) > 1:
         terms = flushed(terms[::2] + terms[1::2])
-    return _one_nan(flushed(c + terms[0]))
+    return canonical(flushed(c + terms[0]))
 
 
-def _floored(rule: arithmetic.Floored, a: _Numbers, b: _Numbers, c: _Numbers) -> Elements:
+def _floored(rule: arithmetic.Floored, a: _Numbers, b: _Numbers, c: _Numbers) -> Any:
     least, terms = MIN_EXPONENT[float32], a.values * b.values
     terms[abs(terms) >= 2.0**128] *= np.inf
     largest = (a.exponents + b.exponents).max(axis=0, initial=2 * least)
@@ -161,12 +161,7 @@ def _floored(rule: arithmetic.Floored, a: _Numbers, b: _Numbers, c: _Numbers) ->
     total = _cut(np.floor, total, largest - rule.sum_bits)
     total += _cut(np.floor, c.values, largest - rule.fraction_bits)
     own = np.maximum(np.frexp(total)[1] - 1, least)
-    return _one_nan(_cut(np.floor, total, own - rule.total_bits).astype(np.float32))
-
-
-def _one_nan(x: Elements) -> Elements:
-    bits_of(x)[np.isnan(x)] = (1 << 8 * x.itemsize - 1) - 1
-    return x
+    return canonical(_cut(np.floor, total, own - rule.total_bits).astype(np.float32))
 
 
 _RULES: dict[type, Callable[..., Elements]] = {

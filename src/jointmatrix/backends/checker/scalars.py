@@ -27,6 +27,14 @@ def select(condition: Any, x: Any, y: Any) -> Any:
     return x if condition else y
 
 
+def canonical(x: Any) -> Any:
+    """A float16 or float32 with every bit set but the sign where it is NaN. Other types stay as they are."""
+    if x.dtype not in (float16.numpy, float32.numpy) or not (wrong := x != x).any():
+        return x
+    bits = bits_of(x)
+    return select(wrong, bits.dtype.type(np.iinfo(bits.dtype).max >> 1), bits).view(x.dtype)
+
+
 def _minimum(x: Any, y: Any) -> Any:
     if x.dtype.kind != "f":
         return np.minimum(x, y)

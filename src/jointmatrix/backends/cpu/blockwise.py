@@ -65,7 +65,7 @@ class Plan:
 
     @property
     def word(self) -> DType:
-        return rules.word_type(self.steps.rule)
+        return rules.word_type(self.steps.rule, self.operand)
 
     @property
     def panel(self) -> int:
@@ -109,7 +109,7 @@ class Plan:
 def plan(isa: InstructionSet, steps: Steps, a: ir.Matrix, c: Tile) -> Plan:
     rows, depth = round_up(a.shape[0], HEIGHT_STEP), round_up(a.shape[1], steps.length if steps.padded else 1)
     chunk = max(PANEL_DEPTH // (2 if steps.group else 1), steps.length)
-    lanes = isa.vector_bytes // rules.word_type(steps.rule).itemsize
+    lanes = isa.vector_bytes // rules.word_type(steps.rule, a.dtype).itemsize
     vectors, height = (2, CHAINS // 2) if isinstance(steps.rule, Chain) else (2, 1)
     return Plan(steps, a.dtype, rows, depth, chunk, c.dtype, c.pitch, lanes, vectors, height)
 

@@ -21,7 +21,7 @@ from jointmatrix.backends.llvm.lowering import Lowering, Variable
 from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.compiler import ir
 from jointmatrix.dtypes import DType, int8, uint8
-from jointmatrix.isa.arithmetic import Chain
+from jointmatrix.isa.arithmetic import Chain, has_one_nan
 
 SUBGROUP = "subgroup"
 MAX_FUSED = 16  # `apply`s in a chain; it bounds the recursion, and the tiles that are held for them
@@ -37,6 +37,7 @@ class CpuLowering(Lowering):
         super().__init__(program)
         self.code = code = VectorBuilder(isa)
         self.scalars = code.scalars
+        code.scalars.one_nan = has_one_nan(program.target)
         names = {op.name for op in program.body.walk()}
         self.trimmed = "fill_part" in names
         # An atomic in a `while` may be waiting for another sub-group, which must then get its turn.

@@ -176,7 +176,8 @@ def _multiply_registers(
         for j, total in enumerate(row):
             x = total.read()
             if sum_type.is_float:
-                x = code.binary("fadd", x, code.select(short, code.const(x.type, 0.0), -0.0))
+                zero = code.select(short, code.const(x.type, 0.0), -0.0)
+                x = code.scalars.compute("add", sum_type, x, zero)
             if excess:
                 x -= excess[j]
             code.store(convert(x, (sum_type, c_type)), code.offset(address, j * lanes * c_type.itemsize))

@@ -1,14 +1,14 @@
 """The rules of `isa.arithmetic` as vector code. Each lane is one element of C.
 
 The cutting rules work in float64, which is exact in all that they do, and which passes infinities and NaN on
-as the chips do. An exponent e is held as 2 ** e, which this file calls a scale.
+as the chips do. Only the products of float16 fit in float32, which is twice as fast. An exponent e is held as
+2 ** e, which this file calls a scale.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from jointmatrix.backends.cpu.vectors import Step, VectorBuilder
@@ -44,9 +44,11 @@ class Flush:
         return code.select(_holds("uge", code.intrinsic("fabs", x), 2.0**self.least_exponent), x, 0.0)
 
 
-def word_type(rule: Rule) -> DType:
+def word_type(rule: Rule, operand: DType) -> DType:
     """What the rule's operands are packed as."""
-    return float64 if isinstance(rule, arithmetic.Truncated | arithmetic.Floored) else rule.sum_type
+    if isinstance(rule, arithmetic.Truncated | arithmetic.Floored):
+        return float32 if operand is float16 else float64
+    return rule.sum_type
 
 
 def used_bits(dtype: DType) -> tuple[Step, ...]:
@@ -56,9 +58,10 @@ def used_bits(dtype: DType) -> tuple[Step, ...]:
 
 def planes(rule: Rule, dtype: DType) -> tuple[tuple[Step, ...], ...]:
     """The steps to each packed copy of an operand: its values, and their scales if the rule needs them."""
-    values = (*used_bits(dtype), word_type(rule))
+    word = word_type(rule, dtype)
+    values = (*used_bits(dtype), word)
     if isinstance(rule, arithmetic.Truncated | arithmetic.Floored):
-        return values, (*values, Scale(MIN_EXPONENT[dtype]))
+        return values, (*used_bits(dtype), float64, Scale(MIN_EXPONENT[dtype]), word)
     if isinstance(rule, arithmetic.FlushedTree):
         return ((*values, Flush(MIN_EXPONENT[dtype])),)
     return (values,)
@@ -72,7 +75,7 @@ def add_block(code: VectorBuilder, rule: Rule, operand: DType, factors: Factors,
 def _chain(code: VectorBuilder, rule: Rule, operand: DType, factors: Factors, c: Val) -> Val:
     for x, y in factors(0):
         c = code.intrinsic("fma", x, y, c)
-    return c
+    return code.scalars.computed(c)
 
 
 def _clamped(code: VectorBuilder, rule: Rule, operand: DType, factors: Factors, c: Val) -> Val:
@@ -84,7 +87,8 @@ def _truncated(
 ) -> Val:
     least, c = MIN_EXPONENT[rule.sum_type], code.scalars.convert(c, (rule.sum_type, float64))
     scale = _larger(_larger(_largest_scale(factors), 2.0**rule.exponent_floor), Scale(least)(code, c))
-    exact = _cut("trunc", scale, rule.fraction_bits, *(_multiply(x, y) for x, y in factors(0)), c)
+    total = _truncated_sum(scale, rule.fraction_bits, [_multiply(x, y) for x, y in factors(0)])
+    exact = _add(total, _cut("trunc", scale, rule.fraction_bits, c))
     rounding = "roundeven" if rule.sum_type is float16 else "trunc"
     rounded = _cut(rounding, _scale(exact, least), FRACTION_BITS[rule.sum_type], exact)
     return _result(code, _add(rounded, 0.0), float64, rule.sum_type)
@@ -115,7 +119,7 @@ def _floored(code: VectorBuilder, rule: arithmetic.Floored, operand: DType, fact
     if operand is bfloat16:
         products = [overflowed(x) for x in products]
     scale = _larger(_largest_scale(factors), 2.0 ** (2 * least))
-    total = _add(_cut("trunc", scale, rule.fraction_bits, *products), 0.0)
+    total = _add(_truncated_sum(scale, rule.fraction_bits, products), 0.0)
     scale = _larger(scale, _scale(c, least))
     total = _add(_cut("floor", scale, rule.sum_bits, total), _cut("floor", scale, rule.fraction_bits, c))
     return _result(code, _cut("floor", _scale(total, least), rule.total_bits, total), float64, float32)
@@ -146,6 +150,11 @@ def _larger(x: Val, y: Val | float) -> Val:
     return x.code.select(_holds("ogt", x, y), x, y)
 
 
+def _at_most(x: Val, limit: float) -> Val:
+    """NaN counts as above the limit."""
+    return x.code.select(_holds("olt", x, limit), x, limit)
+
+
 def _tree(combine: Callable[[Val, Val], Val], terms: Sequence[Val]) -> Val:
     """Combines neighbours, then neighbouring pairs, and so on."""
     half = len(terms) // 2
@@ -153,28 +162,43 @@ def _tree(combine: Callable[[Val, Val], Val], terms: Sequence[Val]) -> Val:
 
 
 def _largest_scale(factors: Factors) -> Val:
-    return _tree(_larger, [_multiply(x, y) for x, y in factors(1)])
+    scale = _tree(_larger, [_multiply(x, y) for x, y in factors(1)])
+    return _at_most(scale.code.cast("fpext", scale, with_element(scale.type, "double")), _SPECIAL_SCALE)
 
 
 def _scale(x: Val, least_exponent: int) -> Val:
     code = x.code
     field = code.cast("bitcast", x, with_element(x.type, "i64")) & 0x7FF << _DOUBLE_FRACTION_BITS
-    scale = _larger(code.cast("bitcast", field, x.type), 2.0**least_exponent)
-    return code.select(_holds("olt", scale, _SPECIAL_SCALE), scale, _SPECIAL_SCALE)
+    return _at_most(_larger(code.cast("bitcast", field, x.type), 2.0**least_exponent), _SPECIAL_SCALE)
+
+
+def _inverse(scale: Val, bits: int) -> Val:
+    """`2 ** bits / scale`."""
+    field = scale.code.cast("bitcast", scale, with_element(scale.type, "i64"))
+    return scale.code.cast("bitcast", (2 * _DOUBLE_BIAS + bits << _DOUBLE_FRACTION_BITS) - field, scale.type)
 
 
 def _cut(rounding: str, scale: Val, bits: int, *terms: Val) -> Val:
     """The sum of the terms, each rounded to a multiple of `scale / 2 ** bits`."""
-    code, rounded = scale.code, partial(scale.code.intrinsic, rounding)
-    field = code.cast("bitcast", scale, with_element(scale.type, "i64"))
-    inverse = code.cast("bitcast", (2 * _DOUBLE_BIAS + bits << _DOUBLE_FRACTION_BITS) - field, scale.type)
-    total = _tree(_add, [rounded(_multiply(x, inverse)) for x in terms])
+    inverse = _inverse(scale, bits)
+    total = _tree(_add, [scale.code.intrinsic(rounding, _multiply(x, inverse)) for x in terms])
     return _multiply(total, _multiply(scale, 2.0**-bits))
 
 
-def _result(code: VectorBuilder, x: Val, source: DType, dtype: DType) -> Val:
-    result = code.scalars.convert(x, (source, dtype))
-    bits = code.cast("bitcast", result, with_element(x.type, f"i{dtype.bits}"))
-    return code.cast(
-        "bitcast", code.select(_holds("ord", x, x), bits, 2 ** (dtype.bits - 1) - 1), result.type
+def _truncated_sum(scale: Val, bits: int, products: Sequence[Val]) -> Val:
+    """As `_cut`, toward zero. float32 products are summed in int32: each is under 2 ** 27, and 16 at most."""
+    code, type = scale.code, products[0].type
+    if type == scale.type:
+        return _cut("trunc", scale, bits, *products)
+    # Only a block of zeros has so small a scale that its inverse would overflow.
+    inverse = code.cast("fptrunc", _at_most(_inverse(scale, bits), 2.0**127), type)
+    counts = [code.cast("fptosi", _multiply(x, inverse), with_element(type, "i32")) for x in products]
+    total = _multiply(
+        code.cast("sitofp", _tree(Val.__add__, counts), scale.type), _multiply(scale, 2.0**-bits)
     )
+    plain = code.cast("fpext", _tree(_add, products), scale.type)
+    return code.select(_holds("olt", code.intrinsic("fabs", plain), float("inf")), total, plain)
+
+
+def _result(code: VectorBuilder, x: Val, source: DType, dtype: DType) -> Val:
+    return code.scalars.canonical(code.scalars.convert(x, (source, dtype)), like=x)

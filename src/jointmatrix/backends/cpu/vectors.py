@@ -10,7 +10,8 @@ from typing import Any
 from jointmatrix.backends.cpu.isa import InstructionSet
 from jointmatrix.backends.llvm.builder import Builder, Index, Val, element_type, vector, with_element
 from jointmatrix.backends.llvm.scalars import Scalars, llvm_type
-from jointmatrix.dtypes import DType, float32, limits
+from jointmatrix.dtypes import DType, float16, float32, limits
+from jointmatrix.isa.arithmetic import NAN_MAKERS
 
 NO_UNROLL = '!"llvm.loop.unroll.disable"'
 
@@ -28,6 +29,29 @@ def round_up(x: Any, step: int) -> Any:
 
 
 class HostScalars(Scalars):
+    one_nan = False  # as `has_one_nan`, of the chip that is emulated
+
+    def canonical(self, x: Val, like: Val | None = None) -> Val:
+        """A 16- or 32-bit float with every bit but the sign set where it, or else `like`, is NaN."""
+        code, size, like = self.code, 16 if element_type(x.type) == "i16" else 32, x if like is None else like
+        is_number = code.emit(with_element(x.type, "i1"), f"fcmp ord {like}, {like.text}")
+        bits = code.cast("bitcast", x, with_element(x.type, f"i{size}"))
+        return code.cast("bitcast", code.select(is_number, bits, 2 ** (size - 1) - 1), x.type)
+
+    def compute(self, name: str, dtype: DType, *args: Val) -> Val:
+        result = super().compute(name, dtype, *args)
+        return self.computed(result) if name in NAN_MAKERS else result
+
+    def computed(self, x: Val) -> Val:
+        return self.canonical(x) if self.one_nan and element_type(x.type) == "float" else x
+
+    def widen(self, x: Val, source: DType) -> Val:
+        result = super().widen(x, source)
+        return self.computed(result) if source is float16 else result
+
+    def narrow(self, x: Val, dtype: DType) -> Val:
+        return super().narrow(self.computed(x), dtype)
+
     def cast(self, x: Val, source: DType, dtype: DType) -> Val:
         if not (source.is_float and source.bits > 16 and dtype.is_integer):
             return super().cast(x, source, dtype)
@@ -71,6 +95,7 @@ class VectorBuilder(Builder):
         self._names = count(1)
         if sibling:
             self.globals, self.routines, self._names = sibling.globals, sibling.routines, sibling._names
+            self.scalars.one_nan = sibling.scalars.one_nan
 
     def name(self, prefix: str) -> str:
         return f"{prefix}{next(self._names)}"
