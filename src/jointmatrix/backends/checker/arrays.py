@@ -6,6 +6,7 @@ import linecache
 import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from math import gcd
 from typing import Any
 
 import numpy as np
@@ -274,11 +275,12 @@ def _check_trusted(
     storage, cluster = array.storage, sub.cluster
     if not (storage.shared and cluster.program.options.trusted):
         return
-    first = array.key(corner)
-    if not (array.contains(corner) and array.contains([at + size - 1 for at, size in zip(corner, shape)])):
+    first, size = array.key(corner), storage.data.itemsize
+    unit = gcd(ALIGNMENT, shape[array.axes.index(max(array.axes))] * size)
+    if not (array.contains(corner) and array.contains([at + n - 1 for at, n in zip(corner, shape)])):
         problem = f"is out of range for shape {storage.geometry.shape}"
-    elif first[-1] * storage.data.itemsize % ALIGNMENT:
-        problem = f"does not start on a multiple of {ALIGNMENT} bytes"
+    elif first[-1] * size % unit:
+        problem = f"does not start on a multiple of {unit} bytes"
     else:
         return
     tile = f"the {tuple(shape)} tile at {storage.name}[{', '.join(map(str, first))}]"
