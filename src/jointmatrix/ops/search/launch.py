@@ -19,7 +19,7 @@ _launches: dict[Hashable, Launch | None] = {}
 def launch(function: Callable[..., None], grid: Any, *args: View | int | None, config: Any) -> None:
     """Runs `function(*args, config)` as a kernel with `config.options`."""
     views = [x for x in args if isinstance(x, View)]
-    key = (
+    key: Any = (
         function,
         grid,
         config,
