@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 from search_reference import assert_nearest, random_rows
-from support import ptxas
+from support import BACKENDS, ptxas
 
 import jointmatrix as jm
 from jointmatrix.compiler.ir import Options
@@ -20,7 +20,6 @@ from jointmatrix.runtime.places import Place
     [
         ("sm_90", "tanimoto", 5, 144),
         ("sm_90", "hamming", 1, 21),
-        ("gfx942", "hamming", 5, 16),
         ("cpu", "hamming", 3, 16),
     ],
 )
@@ -28,6 +27,13 @@ def test_the_checker_finds_no_fault(rng, target, metric, queries, width):
     wanted, database = random_rows(rng, queries, width), random_rows(rng, 270, width)
     with jm.emulate(target, check=True):
         assert_nearest(jm.nearest(wanted, database, 2, metric), wanted, database, 2, metric)
+
+
+def test_amd_code_searches_a_database_that_streams_from_the_host(rng):
+    wanted, database = random_rows(rng, 5, 21), random_rows(rng, 270, 21)
+    with BACKENDS["gfx90a"].holding(wanted) as (placed,):
+        found = [jm.to_device(x, "cpu") for x in jm.nearest(placed, database, 2, "tanimoto")]
+    assert_nearest(found, wanted, database, 2, "tanimoto")
 
 
 def test_selection_survives_a_list_that_overflows_its_slots(backend, rng):
