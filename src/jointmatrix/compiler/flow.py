@@ -177,6 +177,11 @@ def _build(pattern: Any, leaves: Iterator[ir.Value]) -> Any:
 
 def _write_all(patterns: dict[_Slot, Any], leaves: Iterator[ir.Value]) -> None:
     for slot, pattern in patterns.items():
+        if isinstance(slot.container, List) and slot.container.sealed:  # the join copied its former items
+            raise NeedsUnrolling(
+                "a list has its items assigned, and is also rebound, in one run-time branch or loop; "
+                "build a new list instead of assigning items"
+            )
         write(slot.container, slot.key, _build(pattern, leaves))
 
 

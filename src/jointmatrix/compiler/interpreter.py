@@ -135,7 +135,7 @@ class Interpreter:
         except CompileError as error:
             error.location = error.location or tracer.location
             raise
-        except (TypeError, ValueError, OverflowError) as error:  # a constant of the wrong kind, or a bad call
+        except (TypeError, ValueError, ArithmeticError, IndexError) as error:  # a bad constant, or a bad call
             raise CompileError(str(error), tracer.location) from error
         finally:
             tracer.location = outer

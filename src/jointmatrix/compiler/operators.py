@@ -44,6 +44,9 @@ class Range:
         bounds = self.start, self.stop, self.step
         return None if any(isinstance(bound, ir.Value) for bound in bounds) else range(*bounds)
 
+    def __repr__(self) -> str:
+        return "a range"
+
     def __bool__(self) -> bool:
         raise CompileError("a range is neither true nor false in a kernel; compare its bounds")
 
@@ -51,6 +54,9 @@ class Range:
 @dataclass(frozen=True)
 class Parallel:
     count: Any
+
+    def __repr__(self) -> str:
+        return "jm.parallel(...)"
 
 
 class Record:
