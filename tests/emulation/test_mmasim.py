@@ -39,6 +39,9 @@ def test_random_dot_products_of_wide_range(rng, target, dtype):
     batches = [hard_operands(rng, [(16, 16)] * 3, (dtype, dtype, jm.float32)) for _ in range(33)]
     a, b, c = map(np.concatenate, zip(*batches))
     assert c.size >= DOT_PRODUCTS
+    if dtype is jm.bfloat16:  # the first four products underflow to -0, which the rest must not undo
+        a[0], b[0], c[0] = -(2.0**-70), 2.0**-70, 2.0**-126
+        a[0, :, 0] = -1.5 * 2.0**-56
     d = np.zeros_like(c)
     with jm.emulate(target):
         multiply_tiles[len(d)](a, b, c, d, row)

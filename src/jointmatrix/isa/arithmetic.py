@@ -52,8 +52,10 @@ class Truncated(Rule):
 
 @dataclass(frozen=True)
 class FlushedTree(Rule):
-    """CDNA2's: c + ((p0 + p1) + (p2 + p3)) in float32, rounded to nearest. A zero or subnormal input
-    becomes +0, and a subnormal product or sum a zero of its sign."""
+    """CDNA2's: c + ((p0 + p1) + (p2 + p3)) for each four products, in float32, rounded to nearest. A zero or
+    subnormal input of the instruction becomes +0, and a subnormal product or sum a zero of its sign."""
+
+    leaves: int = 4
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,7 @@ def rule_of(row: Instruction, target: Target) -> Rule:
     if row.c.is_integer or row.a is float64 or (target.vendor == "amd" and row.a.bits == 32):
         return Chain(count, row.c)
     if target.name == "gfx90a":
-        return FlushedTree(4, float32)
+        return FlushedTree(count, float32)
     if target.name == "gfx942":
         return Floored(8, float32)
     unit = _UNITS[target.name]

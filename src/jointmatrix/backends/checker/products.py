@@ -147,9 +147,11 @@ def _flushed_tree(rule: arithmetic.FlushedTree, *operands: _Numbers) -> Any:
         for x in operands
     )
     terms = flushed(a * b)
-    while len(terms) > 1:
+    while len(terms) > rule.length // rule.leaves:
         terms = flushed(terms[::2] + terms[1::2])
-    return canonical(flushed(c + terms[0]))
+    for term in terms:
+        c = flushed(c + term)
+    return canonical(c)
 
 
 def _floored(rule: arithmetic.Floored, a: _Numbers, b: _Numbers, c: _Numbers) -> Any:

@@ -94,7 +94,9 @@ def _truncated(
     return _result(code, _add(rounded, 0.0), float64, rule.sum_type)
 
 
-def _flushed_tree(code: VectorBuilder, rule: Rule, operand: DType, factors: Factors, c: Val) -> Val:
+def _flushed_tree(
+    code: VectorBuilder, rule: arithmetic.FlushedTree, operand: DType, factors: Factors, c: Val
+) -> Val:
     least = MIN_EXPONENT[float32]
 
     def flushed(x: Val) -> Val:
@@ -104,8 +106,10 @@ def _flushed_tree(code: VectorBuilder, rule: Rule, operand: DType, factors: Fact
     def add(x: Val, y: Val) -> Val:
         return flushed(_add(x, y))
 
-    total = _tree(add, [flushed(_multiply(x, y)) for x, y in factors(0)])
-    return _result(code, add(Flush(least)(code, c), total), float32, float32)
+    products, c = [flushed(_multiply(x, y)) for x, y in factors(0)], Flush(least)(code, c)
+    for start in range(0, rule.length, rule.leaves):
+        c = add(c, _tree(add, products[start : start + rule.leaves]))
+    return code.scalars.canonical(c)
 
 
 def _floored(code: VectorBuilder, rule: arithmetic.Floored, operand: DType, factors: Factors, c: Val) -> Val:
