@@ -9,16 +9,17 @@ from jointmatrix.backends.llvm.codegen import Machine
 from jointmatrix.compiler import ir
 
 
-def _machine(program: ir.Program) -> Machine:
-    return Machine("amdgcn-amd-amdhsa", program.target.name, reloc="pic")
+def machine(chip: str) -> Machine:
+    """With the mixed FMAs, LLVM would round a product to float16 as `x * y + 0`, which has no -0."""
+    return Machine("amdgcn-amd-amdhsa", chip, "-fma-mix-insts", reloc="pic")
 
 
 def translate(program: ir.Program) -> tuple[str, bytes]:
     """The LLVM IR, and the code object that is made of it."""
     text = AmdLowering(program).module()
-    return text, link(_machine(program).object(text))
+    return text, link(machine(program.target.name).object(text))
 
 
 def inspect(program: ir.Program) -> Compiled:
     text, binary = translate(program)
-    return Compiled(text, _machine(program).assembly(text), binary)
+    return Compiled(text, machine(program.target.name).assembly(text), binary)

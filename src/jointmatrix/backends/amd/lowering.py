@@ -134,6 +134,10 @@ class AmdLowering(CopyLowering):
             for result, value in zip(reversed(op.results), reversed(region.yields)):
                 if value in self._sum_layouts:
                     self._sum_layouts[result] = self._sum_layouts[value]
+        if op.name in ("for", "while"):
+            for result, start in zip(reversed(op.results), reversed(op.operands)):
+                if result in self._sum_layouts:
+                    self._wanted[start] = self._sum_layouts[result]
 
     def matrix_variable(self, value: ir.Value) -> Variable:
         if value in self._sum_layouts:
