@@ -1,5 +1,8 @@
 """The harness fails where a card would."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 from harness.backend import stand_in
@@ -58,3 +61,11 @@ def test_it_runs_again_after_a_fault():
     MEMORY[0] = 0
     run(add, threads=1024)
     assert MEMORY[0] == sum(range(1024))
+
+
+def test_the_subset_names_tests_that_exist():
+    tests = Path(__file__).parents[2]
+    chosen = set(re.findall(r"^test_\w+", (tests / "harness/subset.txt").read_text(), re.MULTILINE))
+    assert chosen <= {
+        x for path in tests.rglob("test_*.py") for x in re.findall(r"def (\w+)", path.read_text())
+    }
