@@ -313,6 +313,17 @@ def mad_bits(a: Any, b: Any, c: Any, op: str) -> Any:
 
 
 @intrinsic
+def as_operand(m: Any, dtype: DType, metadata: Any = None) -> Any:
+    """The operand of `mad` that `m` is the stored form of: its bytes along K, or half of a sparse A."""
+    if dtype.per_byte > 1:
+        axis, (rows, cols) = "ba".index(m.type.use), m.type.shape
+        shape = (rows, cols * dtype.per_byte) if axis else (rows * dtype.per_byte, cols)
+        m = emit("unpack", ir.Matrix(dtype, shape, m.type.use), m, axis=axis)
+    m = matrices.convert(m, dtype)
+    return m if metadata is None else product.SparseMatrix(m, metadata)
+
+
+@intrinsic
 def columns(m: Any, start: int, count: int) -> Any:
     """`m[:, start : start + count]`."""
     return emit("columns", replace(m.type, shape=(m.type.shape[0], count)), m, start=start)

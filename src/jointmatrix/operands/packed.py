@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from jointmatrix.arrays.libraries import as_view
@@ -82,6 +82,10 @@ class Packed:
             raise ValueError(f"{self!r} needs data of shape {wanted}, not {shape}; a shape counts elements")
         return view
 
+    def _stored(self) -> tuple[Any, Hashable]:
+        """The array within, and a key for all else."""
+        return self._data, (self._shape, self.dtype, self.axis)
+
     def _in_kernel(self) -> PackedArray:
         return PackedArray(self._view(), self._shape[self.axis], self._packing)  # type: ignore[arg-type]
 
@@ -138,17 +142,21 @@ def pack(x: Any, dtype: Any, axis: int = -1) -> Packed:
     element, shape = _packed_type(dtype), as_shape(view.geometry.shape)
     axis = _as_axis(axis, shape)
     check_range(x, element, "x")
+    return Packed(packed_bytes(view, view, shape, Packing(element, axis)), element, shape, axis)
+
+
+def packed_bytes(like: View, values: Any, shape: tuple[int, ...], packing: Packing) -> Any:
+    """A new array of `like`'s library. `values` is a view or a packed array, and they all fit."""
+    dtype, axis = packing.dtype, packing.axis
 
     def byte(index: Index) -> Any:
         result = 0
-        for place in range(element.per_byte):
-            at = index[axis] * element.per_byte + place
-            if at < view.shape[axis]:
+        for place in range(dtype.per_byte):
+            at = index[axis] * dtype.per_byte + place
+            if at < values.shape[axis]:
                 result |= (
-                    int(view[with_item(index, axis, at)]) & (1 << element.bits) - 1
-                ) << place * element.bits
+                    int(values[with_item(index, axis, at)]) & (1 << dtype.bits) - 1
+                ) << place * dtype.bits
         return result
 
-    return Packed(
-        computed(view, _data_shape(shape, Packing(element, axis)), uint8, byte), element, shape, axis
-    )
+    return computed(like, _data_shape(shape, packing), uint8, byte)

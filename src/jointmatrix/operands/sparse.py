@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from jointmatrix.arrays.libraries import as_view
-from jointmatrix.arrays.view import Geometry, View
+from jointmatrix.arrays.view import View
 from jointmatrix.compiler.compound import Packing
 from jointmatrix.compiler.ir import FIRST_SLOTS
 from jointmatrix.compiler.language import cdiv
@@ -109,12 +109,19 @@ class Sparse:
             )
         return view
 
+    def _stored(self) -> tuple[Any, Hashable]:
+        """The array of the values, and a key for all else but the metadata's address."""
+        values, packing = self._values._stored() if self._dtype.bits == 4 else (self._values, None)
+        return values, (self._shape, self._dtype, self._transposed, packing, self._metadata.device)
+
+    def _views(self) -> list[Any]:
+        """Of the values and the metadata, with the axes in the order of `shape`."""
+        axes = tuple(reversed(range(len(self._shape)))) if self._transposed else None
+        return [x._replace(geometry=x.geometry.transposed(axes)) for x in (self._view(), self._metadata)]
+
     def _in_kernel(self) -> SparseArray:
-        values: Any = self._view()
-        metadata: Any = self._metadata
+        values, metadata = self._views()
         axis = 0 if self._transposed else len(self._shape) - 1
-        if self._transposed:
-            values, metadata = (x._replace(geometry=reversed_axes(x.geometry)) for x in (values, metadata))
         if self._dtype.bits == 4:
             values = PackedArray(values, self._values.shape[-1], Packing(self._dtype, axis))
         nibbles = PackedArray(metadata, 2 * self._metadata.geometry.shape[-1], Packing(uint4, axis))
@@ -126,10 +133,6 @@ class Sparse:
         return Sparse(
             to_device(self._values, device), to_device(self.metadata, device), self._shape, self._dtype
         )
-
-
-def reversed_axes(array: Geometry) -> Geometry:
-    return Geometry(array.dtype, array.shape[::-1], array.strides[::-1])
 
 
 def sparse_type(dtype: Any) -> DType:

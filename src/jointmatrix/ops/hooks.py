@@ -82,7 +82,8 @@ def apply_hook(
 
     def element(x: Any, i: Any, j: Any) -> Any:
         at = (*corner[:-2], corner[-2] + i, corner[-1] + j)
-        result = call_pure(hook, x, *[at[axis] for axis in axes]) if inside or (i < rows and j < cols) else 0
+        exists = inside or (i < rows and j < cols)
+        result = call_pure(hook, x, *[at[axis] for axis in axes]) if exists else False
         return convert(result, dtype or array.dtype)
 
     return apply(element, m, coords=True)

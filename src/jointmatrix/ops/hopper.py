@@ -32,6 +32,7 @@ from jointmatrix.compiler.language import (
     subgroup_id,
     unrolled,
 )
+from jointmatrix.compiler.packed import in_whole_bytes
 from jointmatrix.dtypes import DType, int32, uint32, uint64
 
 BAND = 16  # the rows of a slab that one sub-group holds
@@ -133,27 +134,28 @@ def main_loop(
                 finish((first + i) * SLAB + warp % WARPGROUP * BAND, x)
 
 
-def tile_writer(shape: Pipeline, d: Any, width: int, by_tma: bool) -> tuple[Any, Any]:
+def tile_writer(shape: Pipeline, d: Any, width: int, by_tma: bool, turned: bool = False) -> tuple[Any, Any]:
     """Two functions, to write bands of `width` columns into `d`, through shared memory if `by_tma`.
 
     The first takes a band's batch, row and column, and a function from (start, count) to those columns of
-    it. The second is called at the kernel's end.
+    it. The second is called at the kernel's end. With `turned`, `d` is a 2-D transpose that TMA writes.
     """
-    chunk = PANEL_BYTES // d.dtype.itemsize if by_tma else min(width, 32)
+    chunk = min(width, PANEL_BYTES // d.dtype.itemsize if by_tma else 32)
     boxes = min(OUTBOXES, width // chunk)
-    outboxes = shared((consumers(shape) * WARPGROUP, OUTBOXES, BAND, chunk), d.dtype) if by_tma else None
+    box = (chunk, BAND) if turned else (BAND, chunk)
+    outboxes = shared((consumers(shape) * WARPGROUP, OUTBOXES, *box), d.dtype) if by_tma else None
 
     def write(batch: Any, row: Any, col: Any, part: Any) -> None:
         for i in unrolled(width // chunk):
             result, left = part(i * chunk, chunk), col + i * chunk
             if outboxes is None:
-                store(d[batch], (row, left), result)
+                store(in_whole_bytes(d[batch]), (row, left), result)
             else:
                 outbox = outboxes[subgroup_id() - WARPGROUP, i % boxes]
                 tma_store_wait(pending=boxes - 1)
-                store(outbox, (0, 0), result)
+                store(outbox.T if turned else outbox, (0, 0), result)
                 fence_shared()
-                tma_store(d, (*batch, row, left), outbox)
+                tma_store(d, (left, row) if turned else (*batch, row, left), outbox)
 
     def drain() -> None:
         if by_tma:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from jointmatrix.compiler.language import (
+    as_operand,
     cdiv,
     convert,
     fill,
@@ -14,8 +15,8 @@ from jointmatrix.compiler.language import (
     subgroup_id,
     unrolled,
 )
-from jointmatrix.dtypes import int32
-from jointmatrix.ops.matmul.tiles import stage_tiles
+from jointmatrix.dtypes import int32, uint8
+from jointmatrix.ops.matmul.tiles import rows_per_metadata_byte, stage_tiles
 
 
 def ring(stages: int, steps: Any, fetch: Any, multiply: Any, sums: Any) -> Any:
@@ -47,12 +48,16 @@ def my_part(config: Any) -> tuple[Any, Any]:
 def ring_product(config: Any, depth: Any, fetch: Any, watch: Any = None) -> Any:
     """This sub-group's part of a product. `fetch(a, b, k)` fills a shared tile of each operand, from `k` on.
 
+    If A is sparse, `k` counts the rows of B, and `fetch` takes a tile of metadata as its last argument.
     `watch(sums, done)` may change the sums after each `mad`, when they hold `done` products.
     """
     (tile_m, tile_n, tile_k), (part_m, part_n, part_k) = config.tile, config.part
-    a_tiles = stage_tiles((config.stages,), tile_m, tile_k, config.a_type, config.a_k_major)
+    op, sparse = config.form
+    a_tiles = stage_tiles((config.stages,), tile_m, tile_k >> sparse, config.a_type, config.a_k_major)
     b_tiles = stage_tiles((config.stages,), tile_n, tile_k, config.b_type, config.b_k_major)
     top, left = my_part(config)
+    span = rows_per_metadata_byte(config.a_type)
+    metadata: Any = stage_tiles((config.stages,), tile_m, tile_k // span, uint8, True) if sparse else None
 
     def tiles(stage: Any) -> tuple[Any, Any]:
         x, y = a_tiles[stage], b_tiles[stage]
@@ -62,9 +67,9 @@ def ring_product(config: Any, depth: Any, fetch: Any, watch: Any = None) -> Any:
         x, y = tiles(stage)
         for i in unrolled(tile_k // part_k):
             k = i * part_k
-            sums = mad(
-                load(x, (top, k), (part_m, part_k), "a"), load(y, (k, left), (part_k, part_n), "b"), sums
-            )
+            slots = load(metadata[stage], (top, k // span), (part_m, part_k // span), "a") if sparse else None
+            a = as_operand(load(x, (top, k >> sparse), (part_m, part_k >> sparse), "a"), config.a_type, slots)
+            sums = mad(a, as_operand(load(y, (k, left), (part_k, part_n), "b"), config.b_type), sums, op=op)
             if i == 0:  # the copies are issued while the first products run
                 refill()
             if watch is not None:
@@ -72,7 +77,7 @@ def ring_product(config: Any, depth: Any, fetch: Any, watch: Any = None) -> Any:
         return sums
 
     def fetch_stage(step: Any, stage: Any) -> None:
-        fetch(*tiles(stage), step * tile_k)
+        fetch(*tiles(stage), step * tile_k, *([metadata[stage]] if sparse else []))
 
     zeros = fill(0, (part_m, part_n), config.sum_type)
     return ring(config.stages, cdiv(depth, tile_k), fetch_stage, multiply, zeros)

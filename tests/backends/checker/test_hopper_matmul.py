@@ -70,7 +70,7 @@ def multiply(function, cluster, tile=(128, 128), stages=3, k=200, overlap=True, 
     tail = Tail(None, None, None, None, jm.float32, Known(False), Known(False), Known(()))
     with jm.emulate("sm_90", check=True):
         Kernel(function, config.pipeline.options)[cluster](
-            *(arranged(x, "row-major") for x in stored), d, tail, Known(config)
+            *(arranged(x, "row-major") for x in stored), d, None, tail, Known(config)
         )
     np.testing.assert_array_equal(d, a.astype(np.float32) @ b.astype(np.float32))
     assert_margin_intact(d)

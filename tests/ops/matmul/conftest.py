@@ -14,7 +14,7 @@ class Multiplier:
     def __call__(self, a, b, c=None, *, out=None, **options):
         with self.holding(a, b, c, out) as (x, y, z, target):
             result = jm.to_device(jm.matmul(x, y, z, out=target, **options), "cpu")
-        assert isinstance(result, np.ndarray)
+        assert isinstance(result, np.ndarray | jm.Packed)
         return result if out is None else out
 
 

@@ -11,7 +11,7 @@ from support import assert_same, ptxas, whole_numbers
 
 import jointmatrix as jm
 from jointmatrix.isa.targets import TARGETS
-from jointmatrix.ops.matmul import api, config, plan
+from jointmatrix.ops.matmul import api, config, launches
 from jointmatrix.ops.matmul.problem import Problem, Storage
 from jointmatrix.runtime.places import Place
 
@@ -28,7 +28,7 @@ def ptx_of(monkeypatch, target, dtype, side, b_order="F", **options):
     def compile_instead(kernel, groups, *args):
         raise Compiled(kernel.compile(*args, target=target).asm)
 
-    monkeypatch.setattr(plan, "prepare", compile_instead)
+    monkeypatch.setattr(launches, "prepare", compile_instead)
     monkeypatch.setattr(api, "_plans", {})
     monkeypatch.setattr(api, "_repeats", {})
     monkeypatch.setattr(Place, "processors", lambda place: 132)

@@ -19,8 +19,9 @@ _MAX_GRID = (2**31 - 2, 65535, 65535)  # even on axis 0, so that a larger grid s
 
 class Function:
     def __init__(self, program: ir.Program, index: int) -> None:
-        module = ptx.translate(program)
-        self.program, self.tensor_maps, self.gpu = program, module.tensor_maps, driver.gpu(index)
+        self.program, self.gpu = program, driver.gpu(index)
+        module = ptx.translate(program, self.gpu.version)
+        self.tensor_maps = module.tensor_maps
         self.handle = self.gpu.load(module.ptx, ENTRY, program.shared_bytes)
 
     def bind(self, grid: Grid, geometries: Sequence[Geometry]) -> BoundLaunch:
@@ -70,8 +71,8 @@ class BoundLaunch:
 
     def _encode_maps(self, values: Sequence[Any]) -> None:
         self.maps = [
-            (param, encode(self.gpu, array, rows, [values[i] for i in box]))
-            for (param, rows, box), array in self.wanted
+            (param, encode(self.gpu, array, rows, width, [values[i] for i in box]))
+            for (param, rows, width, box), array in self.wanted
         ]
         self.params[-len(self.maps) :] = [tensor_map.getPtr() for _, tensor_map in self.maps]
 

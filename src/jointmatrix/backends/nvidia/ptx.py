@@ -13,7 +13,8 @@ from jointmatrix.compiler import ir
 
 # The oldest PTX that has the chip and what we use of it. CUDA 12.0's driver (525) reads PTX 8.0.
 _PTX_VERSIONS = {100: 86, 120: 87}
-_MIXED_SIGN_WGMMA = 84
+_SPARSE_WGMMA, _MIXED_SIGN_WGMMA, _ORDERED_METADATA = 82, 84, 85
+_ORDERING_DRIVER = 12050  # the first that reads that PTX
 # ptxas 13 does not wrap the result of these two, so that -32768 becomes +32768 once it is widened or
 # compared. LLVM chooses them wherever it can, so they are replaced in its output.
 _SHORT_SIGN_CHANGE = re.compile(r"\b(neg|abs)\.s16\s+(%\w+), (%\w+);")
@@ -26,16 +27,21 @@ class Module(NamedTuple):
     tensor_maps: list[TensorMap]
 
 
-def translate(program: ir.Program) -> Module:
+def translate(program: ir.Program, driver_version: int = _ORDERING_DRIVER) -> Module:
     ops, chip = [*program.body.walk()], program.target.name
     version = _PTX_VERSIONS.get(program.target.generation, 80)
     if any(op.name in OPERATIONS for op in ops):
         hopper = HopperLowering(program)
         text, tensor_maps, chip = hopper.module(), hopper.tensor_maps, chip + "a"
-        if any(op.name == "wgmma" and op.attrs["row"].a is not op.attrs["row"].b for op in ops):
-            version = _MIXED_SIGN_WGMMA
+        for row in (op.attrs["row"] for op in ops if op.name == "wgmma"):
+            version = max(version, _SPARSE_WGMMA * row.sparse, _MIXED_SIGN_WGMMA * (row.a is not row.b))
     else:
         text, tensor_maps = NvidiaLowering(program).module(), []
+    if '"mma.sp.' in text and driver_version >= _ORDERING_DRIVER:
+        text, version = (
+            text.replace('"mma.sp.', '"mma.sp::ordered_metadata.'),
+            max(version, _ORDERED_METADATA),
+        )
     ptx = Machine("nvptx64-nvidia-cuda", chip, f"+ptx{version}").assembly(text)
     return Module(text, _SHORT_SIGN_CHANGE.sub(_THROUGH_32_BITS, ptx), tensor_maps)
 

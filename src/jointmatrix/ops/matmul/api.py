@@ -8,20 +8,25 @@ from typing import Any
 import numpy as np
 
 from jointmatrix.arrays.libraries import LIBRARIES, Allocator, Library, as_view
-from jointmatrix.arrays.view import HOST, View
+from jointmatrix.arrays.view import HOST, Geometry, View
 from jointmatrix.backends.interface import Launch
 from jointmatrix.compiler.capture import Capture, Hook
-from jointmatrix.ops import bitmask, hooks
+from jointmatrix.operands.packed import Packed
+from jointmatrix.operands.sparse import Sparse
+from jointmatrix.ops import bitmask
 from jointmatrix.ops.bitmask import BitMask
+from jointmatrix.ops.matmul.copies import hooked, k_major
+from jointmatrix.ops.matmul.operand import Operand
 from jointmatrix.ops.matmul.plan import Call, Plan, make_plan
-from jointmatrix.ops.matmul.repack import copy_into, repacked, swapped
-from jointmatrix.ops.matmul.shapes import as_matrix, without_repeats
+from jointmatrix.ops.matmul.repack import copy_into
+from jointmatrix.ops.matmul.shapes import as_matrix
 from jointmatrix.ops.matmul.types import largest_sum
 from jointmatrix.runtime.places import host_place, place_of
 from jointmatrix.runtime.streams import submit
 
 _KEPT_PLANS = 1024
 _ONE = 1  # to be told from 1.0, which makes an integer product a float
+_STORED = {Packed, Sparse}
 _plans: dict[Hashable, Plan] = {}
 # For calls with only a, b and c, keyed by what is cheapest to read from them.
 _repeats: dict[Hashable, tuple[Launch, Allocator, Library, str]] = {}
@@ -47,26 +52,28 @@ def matmul(
 
     Floats are summed in float32 (float64 in float64) and return their own type; integers are summed in
     int32 and return it. `precision="tf32"` lets float32 use tensor cores. `on_a` and `on_b` change each
-    element of an operand before it is multiplied. docs/matmul.md has the details.
+    element of an operand before it is multiplied. Operands may be `Packed`, and on bits `op` may be "and"
+    or "xor". `a` may be `Sparse`, or `b` a transposed one. docs/matmul.md has the details.
     """
-    if op != "mul":
-        raise ValueError(f"op must be 'mul' for operands that are not bits, not {op!r}")
     key = None
     if alpha is beta is _ONE and out is on_a is on_b is epilogue is None and not saturate:
-        key, addresses = _identify(a, b, c, precision, out_dtype)
+        key, addresses = _identify(a, b, c, precision, out_dtype, op)
         if repeat := _repeats.get(key):
             launch, allocate, library, device = repeat
             result, addresses[2] = allocate()
             launch(addresses, 0 if device == HOST else library.stream(device))
             return result
-    x, y = as_view(a, "a"), as_view(b, "b")
-    left = x if on_a is None else _hooked(x, 1, on_a, "on_a")
-    right = y if on_b is None else _hooked(y, 0, on_b, "on_b")
+    left, right = Operand.of(a, "a"), Operand.of(b, "b")
+    x = left.view
+    left = left if on_a is None else hooked(left, False, on_a, "on_a")
+    right = right if on_b is None else hooked(right, True, on_b, "on_b")
     addend = None if c is None else as_view(c, "c")
-    target = None if out is None else as_view(out, "out")
+    target = None if out is None else Operand.of(out, "out")
     factors = _factor(alpha, "alpha", x), _factor(beta, "beta", x)
-    call = Call(left, right, addend, *factors, epilogue, target, out_dtype, precision, bool(saturate))
+    call = Call(left, right, addend, *factors, epilogue, target, out_dtype, precision, bool(saturate), op)
     result, plan = _run(call, x, may_repack=True)
+    if out is None and plan.dtype.per_byte > 1:
+        return Packed(result, plan.dtype, plan.shape)
     if key and plan.launch:
         _keep(_repeats, key, (plan.launch, plan.allocate, x.library, x.device))
     return result if out is None else out
@@ -76,13 +83,21 @@ def _identify(a: Any, b: Any, c: Any, *options: Any) -> tuple[Hashable, list[int
     """A key if the arrays are of one library; and the launch's values, less the result's address."""
     library = LIBRARIES.get(type(a))
     if library is None or LIBRARIES.get(type(b)) is not library:
-        return None, []
+        return _identify_stored(a, b, c, options) if _STORED & {type(a), type(b)} else (None, [])
     (a_address, a_key), (b_address, b_key) = library.identify(a), library.identify(b)
     key = a_key and b_key and (a_key, b_key, library, options, host_place())
     if c is None:
         return key, [a_address, b_address, 0]
     c_address, c_key = library.identify(c) if LIBRARIES.get(type(c)) is library else (0, None)
     return key and c_key and (key, c_key), [a_address, b_address, 0, c_address]
+
+
+def _identify_stored(a: Any, b: Any, c: Any, options: Any) -> tuple[Hashable, list[int]]:
+    """`_identify` of the arrays within a `Packed` or `Sparse`."""
+    (x, a_form), (y, b_form) = (z._stored() if type(z) in _STORED else (z, None) for z in (a, b))
+    key, addresses = _identify(x, y, c, options, a_form, b_form)
+    addresses[3:3] = [z._metadata.address for z in (a, b) if type(z) is Sparse]
+    return key, addresses
 
 
 def _keep(table: dict[Any, Any], key: Hashable, value: Any) -> None:
@@ -104,16 +119,8 @@ def _factor(number: Any, name: str, a: View) -> float | None:
 def _run(call: Call, like: View, may_repack: bool) -> tuple[Any, Plan]:
     """Gives the result, in `like`'s library, unless it went to `call.out`."""
     a, b, c, alpha, beta, epilogue, out = call[:7]
-    views, values = [a, b], []
-    key: tuple[Any, ...] = (
-        a.geometry,
-        b.geometry,
-        a.address & 15,
-        b.address & 15,
-        like.library,
-        may_repack,
-        call[7:],
-    )
+    views, values = [a.view, b.view], []
+    key: tuple[Any, ...] = (a.key, b.key, like.library, may_repack, call[7:])
     if c is not None or alpha is not None or beta is not None or epilogue is not None:
         capture = Capture()
         tail = [
@@ -124,13 +131,15 @@ def _run(call: Call, like: View, may_repack: bool) -> tuple[Any, Plan]:
         ]
         key += (*tail, *[view.geometry for view in capture.views])
         views, values = views + capture.views, capture.values
+    if metadata := a.metadata or b.metadata:
+        views, values = [*views, metadata], [metadata.address, *values]
     for view in views:
         view.library.refuse_gradients(view.owner)
     if out is not None:
-        if not out.writable:
+        if not out.view.writable:
             raise ValueError("out is read-only; pass a writable array, or leave out out")
-        key += (out.geometry, out.address & 15)
-    place = place_of(views if out is None else [*views, out])
+        key += (out.key,)
+    place = place_of(views if out is None else [*views, out.view])
     plan = _plans.get((place, key))
     if plan is None:
         plan = make_plan(call, like, place, may_repack)
@@ -139,30 +148,39 @@ def _run(call: Call, like: View, may_repack: bool) -> tuple[Any, Plan]:
     if call.saturate:
         _refuse_overflow(call, plan)
 
-    if plan.launch is None and any(plan.repack):
-        a, b = _k_major(a, 1) if plan.repack[0] else a, _k_major(b, 0) if plan.repack[1] else b
-        return _run(call._replace(a=a, b=b), like, may_repack=False)[0], plan
+    if any(plan.copies):
+        a, b = (
+            k_major(x, is_b, dtype) if dtype else x
+            for x, is_b, dtype in zip((a, b), (False, True), plan.copies)
+        )
+        return _run(call._replace(a=a, b=b), like, may_repack and not plan.for_speed)[0], plan
+    operands = a.view.address, b.view.address
     if out is None:
         result, address = plan.allocate()
         if plan.launch:
-            submit(plan.launch, [a.address, b.address, address, *values], [like, *views])
+            submit(plan.launch, [*operands, address, *values], [like, *views])
         return like.library.adopt(result, like), plan
-    out.library.note_write(out.owner)
+    d = out.view
+    d.library.note_write(d.owner)
     # Each element of c is read by those who write it, so the very same array may be both.
-    others = views if c is None or c[:2] != out[:2] else views[:2] + views[3:]
-    if any(out.overlaps(view) for view in others):
+    others = views if c is None or c[:2] != d[:2] else views[:2] + views[3:]
+    if any(d.overlaps(view) for view in others):
         draft = as_view(plan.allocate()[0], "out")
-        _run(call._replace(out=draft), like, may_repack)
-        out, draft = (x._replace(geometry=plan.shapes.with_both_axes(x.geometry)) for x in (out, draft))
-        copy_into(out, draft)
+        _run(call._replace(out=out._replace(view=draft)), like, may_repack)
+        copy_into(_as_matrices(d), _as_matrices(draft))
     elif plan.launch:
-        submit(plan.launch, [a.address, b.address, out.address, *values], [*views, out])
+        submit(plan.launch, [*operands, d.address, *values], [*views, d])
     return None, plan
+
+
+def _as_matrices(view: View) -> View:
+    array = view.geometry
+    return view._replace(geometry=as_matrix(array if array.shape else Geometry.dense(array.dtype, (1,)), 1))
 
 
 def _refuse_overflow(call: Call, plan: Plan) -> None:
     """The total is clamped once, so it must be exact in int64."""
-    largest = abs(call.alpha or 1) * largest_sum(call.a.geometry.dtype, call.b.geometry.dtype, plan.shapes.k)
+    largest = abs(call.alpha or 1) * largest_sum(call.a.dtype, call.b.dtype, plan.shapes.k)
     if call.c is not None:
         largest += abs(call.beta or 1) * 2**call.c.geometry.dtype.bits
     if largest >= 2**63:
@@ -170,29 +188,3 @@ def _refuse_overflow(call: Call, plan: Plan) -> None:
             "with saturate=True, alpha * (a @ b) + beta * c must fit in int64; "
             "use a c of 32 bits, and a smaller alpha and beta"
         )
-
-
-def _hooked(operand: View, k_axis: int, hook: Callable[..., Any] | BitMask, name: str) -> View:
-    dtype, shape, _ = operand.geometry
-    bitmask.check(hook, name, dtype, shape)
-    function = bitmask.as_function(hook)
-    count = hooks.operand_coordinates(function, name, dtype, len(shape))
-    operand.library.refuse_gradients(operand.owner)
-    return _k_major(operand, k_axis, function, count) if shape else operand
-
-
-def _k_major(
-    operand: View, k_axis: int, hook: Callable[..., Any] | None = None, coordinates: int = 0
-) -> View:
-    """A copy that is contiguous along K, which is axis `k_axis` of the last two."""
-    shape = operand.geometry.shape
-    geometry = as_matrix(operand.geometry, k_axis)
-    source = operand._replace(geometry=geometry if coordinates else without_repeats(geometry))
-    axes = (-1,) if len(shape) == 1 else (*range(len(shape) - 2), *((-2, -1) if k_axis else (-1, -2)))
-    copy = repacked(source if k_axis else swapped(source), hook, axes[:coordinates])
-    _, sizes, strides = (copy if k_axis or len(shape) == 1 else swapped(copy)).geometry
-    strides = tuple(
-        stride if size == full else 0
-        for size, full, stride in zip(sizes[-len(shape) :], shape, strides[-len(shape) :])
-    )
-    return copy._replace(geometry=operand.geometry._replace(strides=strides))

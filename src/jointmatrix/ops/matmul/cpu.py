@@ -11,18 +11,36 @@ from typing import Any, NamedTuple
 from jointmatrix.backends.cpu.executable import WORKSPACE_BYTES
 from jointmatrix.backends.cpu.language import fill_part
 from jointmatrix.backends.interface import Grid
-from jointmatrix.compiler.language import Const, cdiv, fill, group_count, group_id, load, mad, store
+from jointmatrix.compiler.language import (
+    Const,
+    as_operand,
+    cdiv,
+    fill,
+    group_count,
+    group_id,
+    load,
+    mad,
+    store,
+)
+from jointmatrix.compiler.packed import in_whole_bytes
 from jointmatrix.dtypes import DType, int32, int64
 from jointmatrix.isa.targets import CPU
-from jointmatrix.ops.matmul.problem import Problem
-from jointmatrix.ops.matmul.tiles import Tail, batch_index, finish, place, without_negative_zeros
+from jointmatrix.ops.matmul.problem import PLAIN, Form, Problem
+from jointmatrix.ops.matmul.tiles import (
+    Tail,
+    batch_index,
+    finish,
+    place,
+    rows_per_metadata_byte,
+    without_negative_zeros,
+)
 from jointmatrix.runtime.places import Place
 
 SIDES = (1024, 512, 256, 128)  # the room for a tile: the largest that fits all threads in the workspace
 CHECKED_SIDE = 64
 NARROW = 8  # so few columns would leave most of each vector empty
 PACKED_ROW_BYTES, PACKED_B_BYTES = 2112, 544 << 10  # the most that `mad` needs for a row of A, and for B
-ROW_UNIT, COLUMN_UNIT = 4, 32  # a tile is a whole number of register blocks
+ROW_UNIT, COLUMN_UNIT = 8, 32  # a tile is a whole number of register blocks, and of a packed result's bytes
 
 # The costs that tiles are sized by, each as the number of multiply-adds that take as long.
 PACK_COST = 24  # of one element of an operand
@@ -38,13 +56,14 @@ class CpuConfig(NamedTuple):
     b_type: DType
     sum_type: DType
     emulated: bool = False
+    form: Form = PLAIN
 
 
 def tile_side(size: Any, parts: Any, unit: int) -> Any:
     return cdiv(cdiv(size, parts), unit) * unit
 
 
-def cpu_matmul(a: Any, b: Any, d: Any, tail: Any, config: Const) -> None:
+def cpu_matmul(a: Any, b: Any, d: Any, metadata: Any, tail: Any, config: Const) -> None:
     """The grid counts the tiles down, the tiles across and the batches."""
     tile_m, tile_n, tile_k = config.tile
     (m, n), down, across = d.shape[-2:], group_count(0), group_count(1)
@@ -62,21 +81,29 @@ def cpu_matmul(a: Any, b: Any, d: Any, tail: Any, config: Const) -> None:
         return fill_part(0, shape, dtype, extent) if config.fitted else fill(0, shape, dtype)
 
     sums = zeros(config.sum_type)
-    for k in range(0, a.shape[1], tile_k):
-        x = load(a, (row, k), (tile_m, tile_k), "a", config.a_type)
-        y = load(b, (k, col), (tile_k, tile_n), "b", config.b_type)
+    (op, sparse), span, slots = config.form, rows_per_metadata_byte(config.a_type), None
+    for k in range(0, b.shape[0], tile_k):
+        if sparse:
+            slots = load(
+                metadata[batch_index(metadata, batch)], (row, k // span), (tile_m, tile_k // span), "a"
+            )
+        x = as_operand(load(a, (row, k >> sparse), (tile_m, tile_k >> sparse), "a"), config.a_type, slots)
+        y = as_operand(load(b, (k, col), (tile_k, tile_n), "b"), config.b_type)
         if config.transposed:
             x, y = y.T, x.T
-        if config.sum_type is int64 and config.a_type.bits == config.b_type.bits == 8:
-            sums += mad(x, y, zeros(int32))  # one step's sum is exact in int32
+        if config.sum_type is int64 and max(config.a_type.bits, config.b_type.bits) <= 8:
+            sums += mad(x, y, zeros(int32), op=op)  # one step's sum is exact in int32
         else:
-            sums = mad(x, y, sums)
+            sums = mad(x, y, sums, op=op)
     if config.emulated:
         sums = without_negative_zeros(sums)
-    store(d[batch], (row, col), finish(sums.T if config.transposed else sums, d, batch, row, col, tail))
+    result = finish(sums.T if config.transposed else sums, d, batch, row, col, tail)
+    store(in_whole_bytes(d[batch]), (row, col), result)
 
 
-def configure(problem: Problem, where: Place, tail: Tail, result_type: DType) -> tuple[CpuConfig, Grid]:
+def configure(
+    problem: Problem, where: Place, tail: Tail, result_type: DType, form: Form = PLAIN
+) -> tuple[CpuConfig, Grid]:
     """Nothing here changes the result: each sum runs through K in ascending order.
 
     The checker has no `fill_part`, so it gets small tiles of a fixed size.
@@ -84,13 +111,13 @@ def configure(problem: Problem, where: Place, tail: Tail, result_type: DType) ->
     types = problem.a_type, problem.b_type, problem.sum_type
     if where.check:
         grid = cdiv(problem.m, CHECKED_SIDE), cdiv(problem.n, CHECKED_SIDE), problem.batches
-        return CpuConfig((CHECKED_SIDE,) * 3, False, False, *types), grid
+        return CpuConfig((CHECKED_SIDE,) * 3, False, False, *types, form=form), grid
     threads = where.processors()
     side = _side(problem, threads, tail, result_type)
-    depth = 1024 if problem.a_type.bits == problem.b_type.bits == 8 else 256
-    narrow = problem.n <= NARROW and problem.m >= COLUMN_UNIT
+    depth = 1024 if problem.a_type.itemsize == problem.b_type.itemsize == 1 else 256
+    narrow = problem.n <= NARROW and problem.m >= COLUMN_UNIT and not form.sparse
     tile = (min(side, 512), COLUMN_UNIT, depth) if narrow else (side, side, depth)
-    config = CpuConfig(tile, True, narrow, *types, emulated=where.target is not CPU)
+    config = CpuConfig(tile, True, narrow, *types, where.target is not CPU, form)
     return config, (*split(problem, tile[0], threads), problem.batches)
 
 
@@ -99,7 +126,7 @@ def _side(problem: Problem, threads: int, tail: Tail, result_type: DType) -> int
     sizes = [problem.sum_type.itemsize]
     if problem.sum_type is int64:
         sizes.append(int32.itemsize)
-    if tail.c is not None and tail.c.geometry.shape[-2] > 1:
+    if tail.c is not None and min(tail.c.geometry.shape[-2:]) > 1:
         sizes.append(tail.work_type.itemsize)
     if result_type.itemsize not in sizes:
         sizes.append(result_type.itemsize)

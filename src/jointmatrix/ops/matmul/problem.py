@@ -20,6 +20,16 @@ class Problem(NamedTuple):
     sum_type: DType
 
 
+class Form(NamedTuple):
+    """What sets a product apart from a plain dense one. K counts the rows of B as it is stored."""
+
+    op: str = "mul"
+    sparse: bool = False  # A is
+
+
+PLAIN = Form()
+
+
 class Storage(NamedTuple):
     """How the last two axes of an array lie in memory. It never changes the order of summation."""
 

@@ -94,7 +94,6 @@ def merge_batches(b: Geometry, *by_row: Geometry) -> list[Geometry]:
 
 def without_repeats(array: Geometry, own_axes: int = 2) -> Geometry:
     """Leading axes that only repeat the array get length 1, which the kernels broadcast."""
-    leading = zip(array.shape[:-own_axes], array.strides)
-    return array._replace(
-        shape=(*(size if stride else min(size, 1) for size, stride in leading), *array.shape[-own_axes:])
-    )
+    count = len(array.shape) - own_axes
+    leading = (size if stride else min(size, 1) for size, stride in zip(array.shape[:count], array.strides))
+    return array._replace(shape=(*leading, *array.shape[count:]))

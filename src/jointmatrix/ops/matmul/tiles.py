@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from jointmatrix.compiler.language import cdiv, convert, load, shared
-from jointmatrix.dtypes import DType, int32
+from jointmatrix.dtypes import DType, int32, tf32, uint8
 from jointmatrix.ops.hooks import apply_hook
 
 
@@ -21,6 +21,9 @@ class Tail(NamedTuple):
     c_is_row: Any
     saturate: Any
     hook_axes: Any
+    c_is_column: Any = False
+    # The set bits of A's rows and B's columns, which turn an AND product into an XOR product.
+    counts: Any = None
 
 
 def tile_count(d: Any, tile: tuple[int, int]) -> Any:
@@ -56,7 +59,13 @@ def batch_index(operand: Any, batch: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def stage_tiles(stages: tuple[int, ...], side: int, depth: int, dtype: DType, k_major: bool) -> Any:
     """Shared tiles of `side` rows of A or columns of B, stored in the operand's own order."""
-    return shared((*stages, side, depth) if k_major else (*stages, depth, side), dtype)
+    shape = (*stages, side, depth) if k_major else (*stages, depth, side)
+    return shared(shape, uint8 if dtype.per_byte > 1 else dtype)
+
+
+def rows_per_metadata_byte(dtype: DType) -> int:
+    """Of B, as it is stored."""
+    return 4 if dtype is tf32 else 8
 
 
 def without_negative_zeros(sums: Any) -> Any:
@@ -66,11 +75,16 @@ def without_negative_zeros(sums: Any) -> Any:
 
 def finish(sums: Any, d: Any, batch: tuple[Any, ...], row: Any, col: Any, tail: Tail) -> Any:
     """The tile of `d` at (row, col), from its part of `a @ b`."""
+    rows, cols = sums.shape
+    if tail.counts is not None:
+        down, across = (counts[batch_index(counts, batch)] for counts in tail.counts)
+        sums = load(down, (row, 0), (rows, 1)) - 2 * sums + load(across, (0, col), (1, cols))
     x = convert(sums, tail.work_type)
     if tail.alpha is not None:
         x = x * tail.alpha
     if tail.c is not None:
-        corner, shape = ((0, col), (1, x.shape[1])) if tail.c_is_row else ((row, col), x.shape)
+        corner = 0 if tail.c_is_row else row, 0 if tail.c_is_column else col
+        shape = 1 if tail.c_is_row else rows, 1 if tail.c_is_column else cols
         c = load(tail.c[batch_index(tail.c, batch)], corner, shape, dtype=tail.work_type)
         x = x + (c if tail.beta is None else c * tail.beta)
     if tail.saturate:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from jointmatrix.compiler.scalars import container
 from jointmatrix.dtypes import DType, boolean, float32, float64, int32, int64, limits, promote, tf32
 
 PRECISIONS = (None, "tf32")
@@ -22,6 +23,21 @@ def largest_sum(a: DType, b: DType, k: int) -> int:
     return k * max(map(abs, limits(a))) * max(map(abs, limits(b)))
 
 
+def operand_types(a: DType, b: DType, sparse: DType | None, precision: object) -> tuple[DType, DType]:
+    """What is multiplied. `sparse` is the type of the operand that is so, which cannot change."""
+    if sparse is tf32 or (sparse and sparse.bits == 4):
+        other = b if sparse is a else a
+        if other.bits != sparse.bits or other.is_float != sparse.is_float:
+            wanted = "float32" if sparse is tf32 else "a Packed of int4 or uint4"
+            raise TypeError(f"a Sparse of {sparse} multiplies only {wanted}, not {other}; convert that first")
+        return (tf32, tf32) if sparse is tf32 else (a, b)
+    if sparse and precision == "tf32" and a is b is float32:
+        raise ValueError("precision='tf32' needs the 1:2 pattern, not 2:4; use jm.compress(w, jm.tf32)")
+    if a.bits == b.bits or a.is_float or b.is_float:
+        return a, b
+    return container(a), container(b)
+
+
 def choose_types(a: DType, b: DType, k: int, precision: object, saturate: bool, float_tail: bool) -> Types:
     """`float_tail` says whether alpha, beta or c is a float."""
     if precision not in PRECISIONS:
@@ -30,8 +46,8 @@ def choose_types(a: DType, b: DType, k: int, precision: object, saturate: bool, 
         raise TypeError(
             f"cannot multiply {a} by {b}: both must be floats, or both integers; convert one first"
         )
-    if saturate and (a.bits != 8 or b.bits != 8 or float_tail):
-        what = "a float alpha, beta or c" if float_tail and a.bits == 8 else f"{a} by {b}"
+    if saturate and (max(a.bits, b.bits) > 8 or float_tail):
+        what = "a float alpha, beta or c" if float_tail and a.bits <= 8 else f"{a} by {b}"
         raise ValueError(f"saturate=True is for 8-bit integers with an integer alpha, beta and c, not {what}")
     if a.is_float:
         total = float64 if float64 in (a, b) else float32

@@ -33,8 +33,9 @@ def _check_tile(tile: ir.Value) -> None:
     kind = tile.type
     rows, cols = kind.storage[-2:]
     last_two = {len(kind.storage) - 2, len(kind.storage) - 1}
-    if set(kind.axes) != last_two or rows % 8 or cols * kind.dtype.itemsize % PANEL_BYTES:
-        raise CompileError(f"TMA and wgmma need tiles of 8n rows of {PANEL_BYTES}n bytes, not {kind}")
+    width = cols * kind.dtype.itemsize
+    if set(kind.axes) != last_two or rows % 8 or (width % PANEL_BYTES and width not in (16, 32, 64)):
+        raise CompileError(f"TMA and wgmma need 8n rows of 16, 32, 64 or {PANEL_BYTES}n bytes, not {kind}")
 
 
 @intrinsic
@@ -125,23 +126,30 @@ def tma_store_wait(pending: int) -> None:
 
 
 @intrinsic
-def wgmma(a: Any, b: Any, c: Any, accumulate: Any = True, bits: bool = False) -> Any:
+def wgmma(a: Any, b: Any, c: Any, accumulate: Any = True, bits: bool = False, metadata: Any = None) -> Any:
     """Starts `a @ b + c`, or `a @ b`, on shared 64 × K and K × N tiles. The whole warpgroup calls it.
 
     `c` and the result are the sub-group's 16 × N band: rows from `16 * (subgroup_id() % 4)`. Until
     `wgmma_wait` has finished it, the result may only go into another `wgmma`. With `bits`, the tiles are
-    bytes, and each product is the population count of `x & y`.
+    bytes, and each product is the population count of `x & y`. With the band's `metadata`, as a sparse
+    `mad` has it, `a` has half of K.
     """
     _check_tile(a)
     _check_tile(b)
     types = (bit, bit) if bits else (a.type.dtype, b.type.dtype)
-    wanted = (WARPGROUP, a.type.shape[0], c.type.shape[1], *types, c.type.dtype, False)
+    wanted = (WARPGROUP, a.type.shape[0], c.type.shape[1], *types, c.type.dtype, metadata is not None)
     rows = instructions(current().target.name)
     row = next((r for r in rows if (r._subgroups, r.m, r.n, r.a, r.b, r.c, r.sparse) == wanted), None)
     k_major = a.type.axes[0] < a.type.axes[1] and b.type.axes[0] > b.type.axes[1]
-    if row is None or b.type.shape != (a.type.shape[1], row.n) or not (k_major or row.a.bits == 16):
+    if (
+        row is None
+        or b.type.shape != (a.type.shape[1] << row.sparse, row.n)
+        or not (k_major or row.a.bits == 16)
+    ):
         raise CompileError(f"no wgmma multiplies {a.type} by {b.type} into {c.type}")
-    return emit("wgmma", c.type, a, b, c, scalars.convert(accumulate, boolean), row=row)
+    return emit(
+        "wgmma", c.type, a, b, c, scalars.convert(accumulate, boolean), *[metadata] * row.sparse, row=row
+    )
 
 
 @intrinsic

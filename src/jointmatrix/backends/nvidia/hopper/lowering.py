@@ -11,12 +11,12 @@ from jointmatrix.backends.nvidia.lowering import NvidiaLowering, registers
 from jointmatrix.backends.simt.fragments import Fragment
 from jointmatrix.backends.simt.shared import PANEL_BYTES, SharedArray
 from jointmatrix.compiler import ir
-from jointmatrix.isa.layouts import COL, ROW
+from jointmatrix.isa.instruction import Instruction
+from jointmatrix.isa.layouts import COL, ROW, Layout
 
 _COPIES = ("tma_load", "tma_load_pixels", "tma_store")
 OPERATIONS = {"wgmma", *_COPIES, "set_registers"}  # a program with one of these is for sm_90a
-_SWIZZLE_128 = 1 << 62
-_EIGHT_ROWS = 8 * PANEL_BYTES
+_SWIZZLES = {128: 1, 64: 2, 32: 3}  # as a matrix descriptor has them, by the bytes in a panel's row
 
 
 class TensorMap(NamedTuple):
@@ -24,6 +24,7 @@ class TensorMap(NamedTuple):
 
     param: int
     rows: int
+    width: int  # of a panel, in bytes
     box: tuple[int, ...] = ()  # for im2col: the parameters that hold `tma_load_pixels`'s box
 
 
@@ -31,6 +32,11 @@ def _elected(text: str) -> str:
     """One lane runs `text`. It is the same lane each time, which bulk groups rely on."""
     guarded = " ".join(f"@p {statement.strip()};" for statement in text.split(";")[:-1])
     return f"{{ .reg .pred p; elect.sync _|p, 0xffffffff; {guarded} }}"
+
+
+def _metadata_layout(row: Instruction) -> Layout:
+    """Within one warp's band."""
+    return Layout(row._operands["e"].layout.lane_bits[:5])
 
 
 class HopperLowering(NvidiaLowering):
@@ -47,7 +53,8 @@ class HopperLowering(NvidiaLowering):
         tile, array = op.operands[1::-1] if op.name == "tma_store" else op.operands[:2]
         bands = self.program.options.cluster if op.attrs.get("multicast") else 1
         param, *box = map(self.program.body.params.index, (array, *op.attrs.get("box", ())))
-        return TensorMap(param, tile.type.shape[ROW] // bands, tuple(box))
+        rows, cols = tile.type.shape
+        return TensorMap(param, rows // bands, min(cols * tile.type.dtype.itemsize, PANEL_BYTES), tuple(box))
 
     def _map_address(self, tensor_map: TensorMap) -> Val:
         return Val(self.code, "ptr", f"%map{self.tensor_maps.index(tensor_map)}")
@@ -108,8 +115,13 @@ class HopperLowering(NvidiaLowering):
         """For each panel: its shared address, then its coordinates, innermost first."""
         *batch, row, col = (self.code.cast("trunc", x, "i32") for x in corner)
         return [
-            [tile.base + band * PANEL_BYTES + tile.offset(COL, left), col + left, row + band, *batch[::-1]]
-            for left in range(0, tile.fixed_shape[COL], tile.panel_width)
+            [
+                tile.base + band * tile.strides[ROW] + tile.offset(COL, left),
+                col + left,
+                row + band,
+                *batch[::-1],
+            ]
+            for left in range(0, tile.fixed_shape[COL], tile.panel_width or tile.fixed_shape[COL])
         ]
 
     def op_tma_load(
@@ -151,30 +163,45 @@ class HopperLowering(NvidiaLowering):
 
     def _descriptors(self, tile: SharedArray, k_axis: int, k_step: int) -> list[Val]:
         """One matrix descriptor for each K step. Its fields count 16 bytes: the address in bits 0 to 13,
-        the distance between panels from bit 16, and that between groups of eight rows from bit 32."""
+        the distance between panels from bit 16, and that between groups of eight rows from bit 32.
+        The swizzle is in the top two bits."""
         code = self.code
         panels = 16 if tile.contiguous_axis == k_axis else tile.panel_stride
         start = (tile.base >> 4 & 0x3FFF) | panels >> 4 << 16
-        high = code.const("i32", (_SWIZZLE_128 >> 32) | _EIGHT_ROWS >> 4)
+        width = tile.panel_width * tile.dtype.itemsize
+        high = code.const("i32", _SWIZZLES[width] << 30 | 8 * width >> 4)
         steps = range(0, tile.fixed_shape[k_axis], k_step)
         return [self.join([start + (tile.offset(k_axis, k) >> 4), high], "i64") for k in steps]
 
-    def op_wgmma(self, op: ir.Op, a: SharedArray, b: SharedArray, c: Fragment, accumulate: Val) -> Fragment:
+    def op_wgmma(
+        self, op: ir.Op, a: SharedArray, b: SharedArray, c: Fragment, accumulate: Val, *metadata: Fragment
+    ) -> Fragment:
         row, sums = op.attrs["row"], self._sums(c)
         flags = ", 1, 1" * row.a.is_float
         if row.a.bits == 16:
             flags += f", {int(a.contiguous_axis == ROW)}, {int(b.contiguous_axis == COL)}"
         a_step, b_step = row._shape("a")[COL], row._shape("b")[ROW]
         pairs = [*zip(self._descriptors(a, COL, a_step), self._descriptors(b, ROW, b_step))]
-        n = len(sums)  # operand n says whether to accumulate, and the descriptors follow it
-        start = f"{row.name} {registers(0, n)}"
-        products = (
-            f"{start}, ${n + 1 + 2 * i}, ${n + 2 + 2 * i}, {1 if i else f'${n}'}{flags};"
-            for i in range(len(pairs))
-        )
+        n = len(sums)  # operand n says whether to accumulate, and each instruction's own follow it
+        inputs, products = [self.scalars.truth(accumulate)], []
+        for i, pair in enumerate(pairs):
+            own = [*pair, *(self._metadata(row, matrix, i) for matrix in metadata)]
+            names = [f"${n + len(inputs) + j}" for j in range(len(own))] + ["0"] * row.sparse
+            products.append(
+                f"{row.name} {registers(0, n)}, {', '.join(names)}, {1 if i else f'${n}'}{flags};"
+            )
+            inputs += own
         text = f"wgmma.fence.sync.aligned; {' '.join(products)} wgmma.commit_group.sync.aligned;"
-        inputs = self.scalars.truth(accumulate), *(descriptor for pair in pairs for descriptor in pair)
         return self._from_sums(op, self.asm(text, *inputs, tied=sums))
+
+    def _metadata(self, row: Instruction, matrix: Fragment, turn: int) -> Val:
+        matrix, left = self.relayout(matrix, _metadata_layout(row)), turn * row._shape("e")[COL]
+        return self.metadata_word([matrix.get(i, left + j) for i, j in row._operands["e"].elements])
+
+    def _look_back(self, op: ir.Op) -> None:
+        if op.name == "wgmma" and op.attrs["row"].sparse:
+            self._wanted[op.operands[-1]] = _metadata_layout(op.attrs["row"])
+        super()._look_back(op)
 
     def op_wgmma_wait(self, op: ir.Op, c: Fragment) -> Fragment:
         # The sums pass through the wait, so that no use of them can move above it.

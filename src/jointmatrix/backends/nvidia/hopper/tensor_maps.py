@@ -8,23 +8,22 @@ from typing import Any
 
 from jointmatrix.arrays.view import Geometry
 from jointmatrix.backends.nvidia import driver
-from jointmatrix.backends.simt.shared import PANEL_BYTES
 
 _PLACEHOLDER = 1 << 20  # each launch puts in the real address
 _DATA_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32"}
 
 
-def encode(gpu: driver.CudaGpu, array: Geometry, rows: int, box: Sequence[int] = ()) -> Any:
-    """A tensor map that copies `rows` of one panel. The last axis is contiguous. A `box` makes it im2col."""
+def encode(gpu: driver.CudaGpu, array: Geometry, rows: int, width: int, box: Sequence[int] = ()) -> Any:
+    """A tensor map that copies `rows` of `width` bytes. The last axis is contiguous. A `box` means im2col."""
     size, ndim = array.dtype.itemsize, len(array.shape)
     # The stride of an axis of length 1 is never used, but must still be a multiple of 16.
     strides = [stride if length > 1 else 16 for length, stride in zip(array.shape, array.strides)]
     with gpu.current() as cuda:
         if box:
             first, last, steps = ([box[i + 1], box[i]] for i in (0, 2, 4))  # innermost first
-            function, extent = cuda.cuTensorMapEncodeIm2col, [first, last, PANEL_BYTES // size, rows]
+            function, extent = cuda.cuTensorMapEncodeIm2col, [first, last, width // size, rows]
         else:
-            sides, steps = [PANEL_BYTES // size, rows, *[1] * (ndim - 2)], [1] * (ndim - 2)
+            sides, steps = [width // size, rows, *[1] * (ndim - 2)], [1] * (ndim - 2)
             function, extent = cuda.cuTensorMapEncodeTiled, [[*map(cuda.cuuint32_t, sides)]]
         tensor_map = driver.call(
             function,
@@ -36,7 +35,7 @@ def encode(gpu: driver.CudaGpu, array: Geometry, rows: int, box: Sequence[int] =
             *extent,
             [cuda.cuuint32_t(step) for step in (1, *steps, 1)],
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{width}B".replace("16B", "NONE")),
             cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

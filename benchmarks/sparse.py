@@ -1,0 +1,96 @@
+"""2:4 products beside cuSPARSELt and cuBLAS. It needs PyTorch with CUDA: python benchmarks/sparse.py"""
+
+from functools import partial
+
+import torch
+from gpu import check, operands
+from timing import compare, device_seconds, report, wall_seconds
+
+import jointmatrix as jm
+
+
+def replayed(function):
+    """As a CUDA graph, so that the time on the host does not count."""
+    function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = function()
+    graph.replay()
+    return graph.replay, result
+
+
+def best_cusparselt(w, b):
+    """The fastest of its algorithms, with the result in either layout."""
+    compressed, out_dtype = torch._cslt_compress(w), torch.int32 if w.dtype is torch.int8 else None
+    candidates = []
+    for transposed in False, True:
+        found = torch._C._cusparselt.mm_search(compressed, b, None, None, out_dtype, transposed)
+        for settings in found[:3], (0, 1, -1):
+            call = partial(torch._cslt_sparse_mm, compressed, b, None, None, out_dtype, transposed, *settings)
+            run, result = replayed(call)
+            candidates.append((device_seconds(run), run, result.T if transposed else result, compressed))
+    _, run, result, _ = best = min(candidates, key=lambda candidate: candidate[0])
+    check(result, w.double() @ b.double(), w.dtype)
+    return lambda: best[1]()
+
+
+def pruned(size, dtype):
+    a, b = operands(size, dtype)
+    w = jm.prune(a)
+    sparse = jm.compress(w)
+    check(jm.matmul(sparse, b), w.double() @ b.double(), dtype)
+    return w, sparse, b
+
+
+def square(side, dtype):
+    w, sparse, b = pruned((side,) * 3, dtype)
+    work, ours = f"2:4 {str(dtype)[6:]} {side}x{side}x{side}", lambda: jm.matmul(sparse, b)
+    peers = {"cuSPARSELt's best": best_cusparselt(w, b)}
+    if dtype is torch.float16:
+        dense = torch.randn_like(w)
+        peers |= {"cuBLAS, same weights": lambda: w @ b, "cuBLAS, dense weights": lambda: dense @ b}
+    for name, peer in peers.items():
+        report(work, name, 2 * side**3, compare(ours, peer, device_seconds))
+
+
+def whole_call(side):
+    w, sparse, b = pruned((side,) * 3, torch.float16)
+    theirs = torch.sparse.to_sparse_semi_structured(w)
+    check(theirs @ b, w.double() @ b.double(), torch.float16)
+
+    def finished(function):
+        for _ in range(20):
+            function()
+        torch.cuda.synchronize()
+
+    calls = (partial(finished, f) for f in (lambda: jm.matmul(sparse, b), lambda: theirs @ b))
+    report(
+        f"2:4 float16 {side}x{side}x{side}, wall time",
+        "PyTorch's 2:4",
+        40 * side**3,
+        compare(*calls, wall_seconds),
+    )
+
+
+def few_tokens(counts, outputs=14336, inputs=4096):
+    w, sparse, b = pruned((outputs, max(counts), inputs), torch.float16)
+    weights = sparse.T
+    for tokens in counts:
+        x = b.T[:tokens]
+        check(jm.matmul(x, weights), x.double() @ w.double().T, torch.float16)
+        times = compare(lambda: jm.matmul(x, weights), lambda: x @ w.T, device_seconds)
+        report(f"2:4 float16 {outputs}x{inputs}, {tokens} tokens", "cuBLAS", 2 * tokens * w.numel(), times)
+
+
+def main():
+    torch.manual_seed(0)
+    print(torch.cuda.get_device_name(), "with PyTorch", torch.__version__)
+    few_tokens((1, 2, 4, 8, 16))
+    whole_call(4096)
+    for dtype in torch.float16, torch.int8:
+        for side in 4096, 8192:
+            square(side, dtype)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,68 @@
+"""Picks the kernel for a checked product, and prepares its launch."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from jointmatrix.arrays.view import View
+from jointmatrix.backends.interface import Launch
+from jointmatrix.compiler.ir import Options
+from jointmatrix.ops.matmul import config, cpu
+from jointmatrix.ops.matmul.counts import counting
+from jointmatrix.ops.matmul.hopper import hopper_matmul
+from jointmatrix.ops.matmul.operand import Operand
+from jointmatrix.ops.matmul.portable import portable_matmul
+from jointmatrix.ops.matmul.problem import Form, Problem, Storage
+from jointmatrix.ops.matmul.repack import swapped
+from jointmatrix.ops.matmul.tiles import Tail
+from jointmatrix.runtime.kernel import Kernel, prepare
+from jointmatrix.runtime.places import Place
+
+
+class Arrays(NamedTuple):
+    """Each is (*batch, rows, columns). The operands are as they are stored: values, or their bytes."""
+
+    a: View
+    b: View
+    d: Operand
+    metadata: View | None
+    c: View | None
+
+    def transposed(self) -> Arrays:
+        view, dtype, (*batch, m, n), axis = self.d[:4]
+        d = Operand(swapped(view), dtype, (*batch, n, m), axis and -3 - axis)
+        metadata, c = (x and swapped(x) for x in (self.metadata, self.c))
+        return Arrays(swapped(self.b), swapped(self.a), d, metadata, c)
+
+
+def prepare_product(
+    problem: Problem, form: Form, place: Place, arrays: Arrays, tail: Tail, like: View, on_hopper: bool
+) -> Launch:
+    """It takes the addresses of A, B, the result and any metadata, then the tail's values."""
+    a, b, result, metadata, _ = arrays
+    d, wrap = result.in_kernel(), None
+    facts = problem, place.target, place.processors(), Storage.of(a), Storage.of(b)
+    if place.runs_cpu_kernels:
+        blocks, grid = cpu.configure(problem, place, tail, result.dtype, form)
+        launch = prepare(Kernel(cpu.cpu_matmul, Options(trusted=True)), grid, a, b, d, metadata, tail, blocks)
+    elif on_hopper:
+        stored = Storage.of(result.view)
+        stored = stored._replace(tma=stored.tma and (stored.row_major or len(result.shape) == 2))
+        hopper, groups = config.hopper_config(*facts, stored, result.dtype, form)
+        if form.op == "xor":
+            counts, wrap = counting(a, b, like)
+            tail = tail._replace(counts=counts)
+        a, b = a if hopper.a_k_major else swapped(a), swapped(b) if hopper.b_k_major else b
+        d = swapped(d) if hopper.stores_columns else d
+        launch = prepare(
+            Kernel(hopper_matmul, hopper.pipeline.options), groups, a, b, d, metadata, tail, hopper
+        )
+    else:
+        portable, groups = config.portable_config(*facts, form)
+        launch = prepare(Kernel(portable_matmul, portable.options), groups, a, b, d, metadata, tail, portable)
+    assert launch is not None
+    whole = wrap(launch) if wrap else launch
+    if result.axis is None:
+        return whole
+    length = result.shape[result.axis]
+    return lambda values, stream: whole([*values[:3], length, *values[3:]], stream)
