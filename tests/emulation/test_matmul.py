@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 from floats import hard_operands, spread
-from support import assert_same, card_target, random_bits
+from support import assert_same, card_target, narrow_values, random_bits
 
 import jointmatrix as jm
 
 
 def operand(rng, shape, dtype):
+    if dtype.bits < 8:
+        return jm.pack(narrow_values(rng, shape, dtype), dtype)
     return spread(rng, shape, dtype, -6, 2) if dtype.is_float else random_bits(rng, shape, dtype)
 
 
@@ -77,7 +79,8 @@ def striped(x, row, col):
 
 PAIRS = [(x, x) for x in (jm.float16, jm.bfloat16, jm.tf32, jm.float32, jm.float64, jm.int8, jm.int32)]
 PAIRS += [(jm.uint8, jm.int8), (jm.uint8, jm.uint8), (jm.float16, jm.bfloat16)]
-# Five for each pair of types and each tail: 200 problems in all. These are the largest M, N and K.
+PAIRS += [(jm.bit, jm.bit), (jm.int4, jm.uint4)]
+# Five problems for each pair of types and each tail. These are the largest M, N and K.
 SIZES = [(60, 60, 200), (300, 300, 1500), (700, 500, 600), (40, 48, 40_000), (600, 8, 3000)]
 
 
