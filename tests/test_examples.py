@@ -44,6 +44,12 @@ def test_minilm(devices, capsys):
     assert min(map(int, tokens)) >= 1024
 
 
+def test_sparse_gpt2(capsys):
+    pytest.importorskip("transformers")
+    load("sparse_gpt2")["main"](length=8, count=2)
+    assert len(re.findall(r"within .* of [\d,]+ bytes saved; \d+ µs", capsys.readouterr().out)) == 2
+
+
 def test_molecules(devices, capsys):
     pytest.importorskip("rdkit")
     load("molecules")["main"]()

@@ -8,6 +8,7 @@ import torch
 from support import BACKENDS, arranged, assert_margin_intact, assert_same, poisoned, ptxas, whole_numbers
 
 import jointmatrix as jm
+from jointmatrix.backends.nvidia import ptx
 from jointmatrix.isa.nvidia import PTX_NAMES
 from jointmatrix.isa.targets import TARGETS
 
@@ -109,6 +110,35 @@ def test_too_many_arguments_are_refused():
 
     with pytest.raises(jm.CompileError, match="limit on sm_90 is 3,584"):
         first.compile([np.empty((1, 1))] * 100, target="sm_90")
+
+
+def test_too_much_local_memory_is_refused():
+    @jm.kernel
+    def large(x):
+        tiles = [jm.load(x, (i, 0), (256, 1024), "a") for i in range(9)]
+        for tile in tiles:
+            jm.store(x, (0, 0), tile)
+
+    with pytest.raises(jm.CompileError, match="local memory, but sm_90 has 524,288"):
+        large.compile(np.empty((1, 1)), target="sm_90")
+
+
+def test_an_old_driver_gets_the_plain_sparse_instruction(monkeypatch):
+    arrays = (
+        jm.compress(np.zeros((1, 1), np.float16)),
+        np.zeros((1, 1), np.float16),
+        np.zeros((1, 1), np.float32),
+    )
+    row = next(row for row in jm.instructions("sm_80") if row.sparse and row.c is jm.float32)
+    kernel, translate = jm.kernel(multiply), ptx.translate
+    for driver, name, version in (
+        (12040, "mma.sp.sync", "8.0"),
+        (12050, "mma.sp::ordered_metadata.sync", "8.5"),
+    ):
+        monkeypatch.setattr(ptx, "translate", lambda program: translate(program, driver))
+        asm = kernel.compile(*arrays, arrays[2], row, target="sm_80").asm
+        assert name in asm and f".version {version}" in asm
+        ptxas(asm)
 
 
 def test_float_operations_are_never_fused():

@@ -10,6 +10,7 @@ from jointmatrix.backends.llvm.codegen import Machine
 from jointmatrix.backends.nvidia.hopper.lowering import OPERATIONS, HopperLowering, TensorMap
 from jointmatrix.backends.nvidia.lowering import NvidiaLowering
 from jointmatrix.compiler import ir
+from jointmatrix.errors import CompileError
 
 # The oldest PTX that has the chip and what we use of it. CUDA 12.0's driver (525) reads PTX 8.0.
 _PTX_VERSIONS = {100: 86, 120: 87}
@@ -19,6 +20,7 @@ _ORDERING_DRIVER = 12050  # the first that reads that PTX
 # compared. LLVM chooses them wherever it can, so they are replaced in its output.
 _SHORT_SIGN_CHANGE = re.compile(r"\b(neg|abs)\.s16\s+(%\w+), (%\w+);")
 _THROUGH_32_BITS = r"{ .reg .b32 wide; cvt.s32.s16 wide, \3; \1.s32 wide, wide; cvt.u16.u32 \2, wide; }"
+_LOCAL_MEMORY, _MAX_LOCAL_BYTES = re.compile(r"__local_depot\d+\[(\d+)\]"), 512 << 10
 
 
 class Module(NamedTuple):
@@ -43,6 +45,12 @@ def translate(program: ir.Program, driver_version: int = _ORDERING_DRIVER) -> Mo
             max(version, _ORDERED_METADATA),
         )
     ptx = Machine("nvptx64-nvidia-cuda", chip, f"+ptx{version}").assembly(text)
+    if (local := max(map(int, _LOCAL_MEMORY.findall(ptx)), default=0)) > _MAX_LOCAL_BYTES:
+        raise CompileError(
+            f"the kernel's matrices take {local:,} bytes of each lane's local memory, but "
+            f"{program.target.name} has {_MAX_LOCAL_BYTES:,}; use smaller or fewer matrices",
+            program.location,
+        )
     return Module(text, _SHORT_SIGN_CHANGE.sub(_THROUGH_32_BITS, ptx), tensor_maps)
 
 
