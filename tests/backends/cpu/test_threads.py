@@ -13,6 +13,7 @@ from support import assert_same
 
 import jointmatrix as jm
 from jointmatrix.backends import cpu
+from jointmatrix.backends.cpu import board, isa, threads
 
 
 @jm.kernel
@@ -127,3 +128,14 @@ def test_launches_keep_no_memory():
         assert tracemalloc.get_traced_memory()[0] < 100_000
     finally:
         tracemalloc.stop()
+
+
+def test_workers_stop_spinning_and_wake_again():
+    assert groups_run_together(3)
+    time.sleep(0.2)
+    assert all(worker.asleep for worker in threads._pool.workers)
+    assert groups_run_together(3)
+
+
+def test_the_workers_loop_compiles_for_arm():
+    assert "yield" in isa.NEON.machine().assembly(board.module(isa.NEON))

@@ -1,20 +1,18 @@
-"""Links a compiled kernel into this process."""
+"""A compiled kernel in this process."""
 
 from __future__ import annotations
 
 import ctypes
 import sys
 from collections.abc import Sequence
-from functools import cache
-from itertools import count
 from math import prod
 from typing import Any
 
 from jointmatrix.arrays.view import Geometry
 from jointmatrix.backends.cpu import entry
+from jointmatrix.backends.cpu.linker import link
 from jointmatrix.backends.cpu.threads import Job
 from jointmatrix.backends.interface import Grid, Launch, pack_sizes, pack_values
-from jointmatrix.backends.llvm.codegen import LOCK, binding
 from jointmatrix.compiler import ir
 
 WORKSPACE_BYTES = 64 << 20  # what the library's own kernels may use, over all threads
@@ -23,24 +21,11 @@ MAX_GROUPS = 1 << 62  # the count of claimed work-groups runs a little past the 
 _SIGNATURE = ctypes.CFUNCTYPE(
     None, ctypes.c_char_p, ctypes.c_void_p, ctypes.POINTER(ctypes.c_uint64), ctypes.c_int64
 )
-_library_numbers = count()
-
-
-@cache
-def _linker() -> Any:
-    """ORC reports a missing symbol as an exception, where MCJIT would end the process. JITLink keeps code
-    and constants in one mapping, so that 32-bit offsets always reach from one to the other."""
-    return binding().create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
 class CpuExecutable:
     def __init__(self, program: ir.Program, binary: bytes, scratch_bytes: int) -> None:
-        with LOCK:
-            library = binding().JITLibraryBuilder().add_object_img(binary).add_current_process()
-            linked = library.export_symbol(entry.ENTRY).link(_linker(), f"kernel{next(_library_numbers)}")
-        # The code stays mapped until the process ends, as a daemon thread may be running it even then.
-        linked.detach()
-        self.entry = _SIGNATURE(linked[entry.ENTRY])
+        self.entry = _SIGNATURE(*link(binary, entry.ENTRY))
         self.pack = pack_values(program).pack
         self.scratch_bytes = scratch_bytes
         within_workspace = max(1, WORKSPACE_BYTES // max(1, scratch_bytes))

@@ -5,21 +5,20 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
-from collections.abc import Callable
 from contextlib import suppress
+from itertools import count
 from queue import SimpleQueue
-from time import perf_counter
+from time import perf_counter, sleep
+from typing import Any
 
 import numpy as np
 
+from jointmatrix.backends.cpu.board import FOREVER_US, Board, routines
 from jointmatrix.backends.cpu.isa import CACHE_LINE
 
-WAKE_US = 50  # what ends sooner than this had no help from other threads
 BRIEF_US = 150  # less work than this does not pay for waking a thread
 SIGNAL_US = 20_000  # how often the calling thread returns to Python, which then sees Ctrl-C
-FOREVER_US = 1 << 48
-
-Entry = Callable[[bytes, int, ctypes.c_uint64, int], None]
+NAP_US = 100  # between looks at workers that are still busy after the caller has spun for them
 
 
 def thread_count() -> int:
@@ -49,8 +48,9 @@ _scratch = _Scratch()
 class Job:
     """A kernel with its grid, to be run any number of times."""
 
-    def __init__(self, entry: Entry, scratch_bytes: int, groups: int, max_threads: int) -> None:
+    def __init__(self, entry: Any, scratch_bytes: int, groups: int, max_threads: int) -> None:
         self.entry, self.scratch_bytes, self.groups = entry, scratch_bytes, groups
+        self.address = ctypes.cast(entry, ctypes.c_void_p).value
         self.max_threads = min(groups, max_threads)
         self.brief = False  # whether the last run was
 
@@ -70,68 +70,82 @@ class Job:
         self.entry(block, _scratch.reserve(self.scratch_bytes), claimed, microseconds)
 
     def share(self, block: bytes, claimed: ctypes.c_uint64) -> None:
-        """A worker runs only while it holds its pass, and at the end the caller takes each pass for good.
+        """The workers serve one launch at a time. Another goes on alone until they are free.
 
-        So the caller waits for those that are at work, but not for one that is late or busy elsewhere.
+        At the end the caller waits for those that are at work, but not for one that is late.
         """
-        workers = _pool.grow(min(thread_count(), self.max_threads) - 1)
-        passes = [threading.RLock() for _ in range(workers)]
+        pool, started = _pool, perf_counter()
         try:
-            for queue, lock in zip(_pool.queues, passes):
-                queue.put((lock, self, block, claimed))
-            started = perf_counter()
             while claimed.value < self.groups:
+                if not pool.holder and pool.holder.setdefault(0, claimed) is claimed:
+                    pool.post(self, block, claimed)
+                    started = perf_counter()
                 self.work(block, claimed, SIGNAL_US)
-            self.brief = perf_counter() - started < WAKE_US * 1e-6
+            self.brief = (perf_counter() - started) * (1 + pool.board.helped) < BRIEF_US * 1e-6
         finally:
             interruption = None
-            while True:
+            while pool.holder.get(0) is claimed:
                 try:
                     claimed.value = self.groups
-                    for lock in passes:
-                        lock.acquire()
-                    break
+                    pool.close()
                 except BaseException as error:  # the arrays must outlive the workers' last writes
                     interruption = error
             if interruption:
                 raise interruption
 
 
-_Task = tuple["threading.RLock", Job, bytes, ctypes.c_uint64]
+class _Worker:
+    def __init__(self, board: Board, index: int) -> None:
+        self.board, self.index, self.serve = board, index, routines().serve
+        self.asleep = False
+        self.alarm: SimpleQueue[None] = SimpleQueue()
+        threading.Thread(target=self.run, name="jointmatrix", daemon=True).start()
+
+    def run(self) -> None:
+        board, seen = self.board, ctypes.c_int64()
+        while True:
+            self.asleep = True
+            if board.posted in (0, seen.value):
+                self.alarm.get()
+            self.asleep = False
+            try:
+                address = _scratch.reserve(board.scratch_bytes if self.index < board.helpers else 0)
+            except MemoryError:  # it claims nothing, and the others do its share
+                seen.value = board.posted
+            else:
+                self.serve(board, self.index, seen, address, _scratch.size)
 
 
 class _Pool:
-    """Each worker has its own queue, so launches on few threads use the same few, and their memory."""
+    """Launches on few threads use the same few workers, and their memory."""
 
     def __init__(self) -> None:
-        self.queues: list[SimpleQueue[_Task]] = []
-        self.lock = threading.Lock()
+        self.board, self.numbers = Board(), count(1)
+        self.workers: list[_Worker] = []
+        # A lock that shows who has it. Taking it is one step, so an interrupt cannot leave it in doubt.
+        self.holder: dict[int, object] = {}
 
-    def grow(self, count: int) -> int:
-        """Starts workers up to `count`, or as many as the system allows. Returns how many to use."""
-        if len(self.queues) < count:
-            with self.lock, suppress(RuntimeError):
-                while len(self.queues) < count:
-                    queue: SimpleQueue[_Task] = SimpleQueue()
-                    threading.Thread(target=_serve, args=(queue,), name="jointmatrix", daemon=True).start()
-                    self.queues.append(queue)
-        return min(count, len(self.queues))
+    def post(self, job: Job, block: bytes, claimed: ctypes.c_uint64) -> None:
+        board, helpers = self.board, min(thread_count(), job.max_threads) - 1
+        if not helpers:
+            board.helped = 0
+            return
+        with suppress(RuntimeError):  # the system allows no more threads
+            while len(self.workers) < helpers:
+                self.workers.append(_Worker(board, len(self.workers)))
+        board.helped, board.helpers, board.scratch_bytes = 0, helpers, job.scratch_bytes
+        board.entry, board.block, board.claimed = job.address, block, ctypes.addressof(claimed)
+        routines().post(board, next(self.numbers))
+        for worker in self.workers[:helpers]:
+            if worker.asleep and worker.alarm.empty():
+                worker.alarm.put(None)
 
-
-def _serve(queue: SimpleQueue[_Task]) -> None:
-    while True:
-        _help(*queue.get())
-
-
-def _help(lock: threading.RLock, job: Job, block: bytes, claimed: ctypes.c_uint64) -> None:
-    if lock.acquire(blocking=False):
-        try:
-            with suppress(
-                MemoryError
-            ):  # without scratch memory it claims nothing, and the others do its share
-                job.work(block, claimed, FOREVER_US)
-        finally:
-            lock.release()
+    def close(self) -> None:
+        if self.board.posted:
+            routines().post(self.board, 0)
+        while self.board.inside:
+            sleep(NAP_US * 1e-6)
+        self.holder.clear()
 
 
 def _forget_workers() -> None:
