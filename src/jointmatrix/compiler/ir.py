@@ -189,6 +189,10 @@ class Options:
     # Matrices may have any shape, and the kernel promises that it stays inside its shared arrays and
     # that its shared tiles start on multiples of 16 bytes. The checker holds it to that.
     trusted: bool = False
+    # Hints, which change no result.
+    registers: int = 0  # the most that a lane should use; 0 leaves it to the assembler
+    follows: bool = False  # it may be set up while the kernel before it still runs
+    leads: bool = False  # a kernel that follows this one should be set up at once
 
 
 @dataclass(eq=False)
