@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from jointmatrix.arrays import dlpack
+from jointmatrix.arrays.interception import NeedsGradient, without_gradient
 from jointmatrix.arrays.view import HOST, Geometry, View
 from jointmatrix.dtypes import BY_NUMPY, DType, as_dtype, uint8
 from jointmatrix.errors import DeviceError
@@ -53,7 +54,7 @@ class Library(ABC):
         """Tells the library that an op changes `array` in place."""
 
     def adopt(self, array: Any, like: View) -> Any:
-        """A result that `allocator` could not make, as one of the library's arrays if it can be."""
+        """A result that was computed from `like`, as the library wants to get it back."""
         return array
 
 
@@ -150,7 +151,7 @@ class Torch(Library):
 
     def refuse_gradients(self, array: Any) -> None:
         if array.requires_grad and self.torch.is_grad_enabled():
-            raise TypeError(
+            raise NeedsGradient(
                 "a tensor requires a gradient, which this op does not compute; "
                 "call it under torch.no_grad(), or pass the tensor's .detach()"
             )
@@ -159,6 +160,10 @@ class Torch(Library):
         """Autograd then refuses a backward pass that needs the former values."""
         self.refuse_gradients(array)
         self.torch.autograd.graph.increment_version(array)
+
+    def adopt(self, array: Any, like: View) -> Any:
+        is_recorded = like.owner.requires_grad and self.torch.is_grad_enabled()
+        return without_gradient(array, like.owner) if is_recorded else array
 
     def stream(self, device: str) -> int:
         # torch.cuda.current_stream costs as much as the rest of a launch; Triton and Inductor call this too.

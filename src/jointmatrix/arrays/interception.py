@@ -1,0 +1,57 @@
+"""The one way from an op up to `jointmatrix.torch`, which is imported only when a call needs it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec
+
+P = ParamSpec("P")
+
+
+class NeedsGradient(TypeError):
+    """An op met a tensor that autograd is recording. It has written nothing yet."""
+
+
+def _is_watched() -> bool:
+    """By the compiler, autocast, a mode such as export's, the JIT's tracer, or forward differentiation.
+
+    Every call asks, and the public forms of these questions cost several times as much.
+    """
+    torch: Any = sys.modules.get("torch")
+    if torch is None:
+        return False
+    state = torch._C
+    return (  # type: ignore[no-any-return]
+        torch.compiler.is_dynamo_compiling()
+        or state._is_any_autocast_enabled()
+        or state._len_torch_dispatch_stack()
+        or state._is_tracing()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def interceptable(op: Callable[P, Any]) -> Callable[P, Any]:
+    """Sends a call that PyTorch has to see to the function of the same name in `torch/dispatch.py`."""
+    name = op.__name__
+
+    @wraps(op)
+    def call(*args: P.args, **kwargs: P.kwargs) -> Any:
+        if not _is_watched():
+            try:
+                return op(*args, **kwargs)
+            except NeedsGradient:
+                pass
+        from jointmatrix.torch import dispatch
+
+        return getattr(dispatch, name)(*args, **kwargs)
+
+    return call
+
+
+def without_gradient(result: Any, source: Any) -> Any:
+    """Makes a backward pass through `result` raise, where it would else leave `source` out."""
+    from jointmatrix.torch.refusal import refusing
+
+    return refusing(lambda: result, [source])

@@ -1,0 +1,15 @@
+"""PyTorch models on jointmatrix's ops. See docs/pytorch.md."""
+
+try:
+    import torch  # noqa: F401
+except ModuleNotFoundError as error:
+    if error.name != "torch":
+        raise
+    raise ModuleNotFoundError(
+        "jointmatrix.torch needs PyTorch; install it with: pip install 'jointmatrix[torch]'", name="torch"
+    ) from None
+
+from jointmatrix.torch import dispatch  # noqa: F401  (an exported program needs the ops that it registers)
+from jointmatrix.torch.conversion import convert
+
+__all__ = ["convert"]

@@ -1,0 +1,205 @@
+"""Where `jm.matmul` and `jm.conv2d` send a call that is traced, needs a gradient or is under autocast.
+
+`torch.compile` traces this file, so it reads no addresses.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn.functional import pad
+
+from jointmatrix.arrays.interception import NeedsGradient
+from jointmatrix.compiler.capture import Capture
+from jointmatrix.dtypes import DType, as_dtype
+from jointmatrix.operands.packed import Packed
+from jointmatrix.operands.sparse import Sparse
+from jointmatrix.ops.conv.shapes import Sliding
+from jointmatrix.torch import gradients, opaque, ops, plain  # noqa: F401  (`gradients` registers them)
+from jointmatrix.torch.operands import packed_of, sparse_of, sparse_parts
+from jointmatrix.torch.recipes import Ingredients, at_trace_time
+from jointmatrix.torch.refusal import refusing
+
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
+_MATMUL_OPTIONS = ("alpha", "beta", "precision", "out_dtype")
+
+
+def is_traced() -> bool:
+    return bool(
+        torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
+    )
+
+
+def matmul(a: Any, b: Any, c: Any = None, **options: Any) -> Any:
+    options = {name: x for name, x in options.items() if not _is_default(name, x)}
+    out = options.get("out")
+    if out is None:  # as in PyTorch
+        a, b = _autocast(a, b)
+    arguments = {"a": a, "b": b, "c": c, **options}
+    alpha, beta = _number(options.get("alpha", 1)), _number(options.get("beta", 1))
+    is_dense = isinstance(alpha, _NUMBERS) and isinstance(beta, _NUMBERS) and _is_dense(a, b, c, options)
+    if is_dense and all(name in _MATMUL_OPTIONS for name in options) and _needs_op(a, b, c):
+        return ops.matmul(a, b, c, alpha, beta, options.get("precision"), _dense_type(options))
+    if not is_traced():
+        return _eagerly("matmul", arguments)
+    if not isinstance(a, (Tensor, Packed, Sparse)) or not isinstance(b, (Tensor, Packed, Sparse)):
+        return _untraced("matmul", arguments)
+    shape = plain.matmul_shape(a.shape, b.shape)
+    if out is None:
+        return _traced("matmul", arguments, (a, b, ops.has_float(c, alpha, beta)), shape)
+    if (
+        not isinstance(out, Tensor)
+        or tuple(out.shape) != shape
+        or _dense_type(options) not in (None, out.dtype)
+    ):
+        return _untraced("matmul", arguments)
+    return out.copy_(matmul(**{**arguments, "out": None, "out_dtype": out.dtype}))
+
+
+def conv2d(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: Any = 1,
+    **options: Any,
+) -> Any:
+    options = {name: value for name, value in options.items() if value is not None}
+    x, w = _autocast(x, w)
+    arguments = {"x": x, "w": w, "bias": bias, **options}
+    arguments.update(stride=stride, padding=padding, dilation=dilation, groups=groups)
+    is_dense = _is_dense(x, w, bias, options) and all(name in ("precision", "out_dtype") for name in options)
+    if not (_needs_op(x, w, bias) if is_dense else is_traced()):
+        return _eagerly("conv2d", arguments)
+    if not isinstance(x, Tensor) or not isinstance(w, Tensor) or x.ndim not in (3, 4) or w.ndim != 4:
+        return _untraced("conv2d", arguments)
+    if x.ndim == 3:
+        return conv2d(**{**arguments, "x": x[None]})[0]
+    sliding = Sliding.of(stride, (0, 0) if padding == "valid" else padding, dilation, groups)
+    if isinstance(sliding.padding, str) and (sliding.padding != "same" or sliding.stride != (1, 1)):
+        return _untraced("conv2d", arguments)
+    channels_last = ops.is_channels_last(x, w)
+    if not is_dense:
+        shape = plain.conv2d_shape(x.shape, w.shape, sliding)
+        return _traced("conv2d", arguments, (x, w, ops.has_float(bias)), shape, channels_last)
+    if isinstance(sliding.padding, str):
+        down, across = [(taps - 1) * gap for taps, gap in zip(w.shape[2:], sliding.dilation)]
+        x = pad(x, (0, across % 2, 0, down % 2)) if down % 2 or across % 2 else x
+        sliding = sliding._replace(padding=(down // 2, across // 2))
+    return ops.conv2d(x, w, bias, *sliding, options.get("precision"), _dense_type(options), channels_last)
+
+
+def _is_default(name: str, value: Any) -> bool:
+    if name == "op":
+        return isinstance(value, str) and value == "mul"
+    return not value if name == "saturate" else value is None and name not in ("alpha", "beta")
+
+
+def _number(x: Any) -> Any:
+    """A NumPy scalar as Python's."""
+    return x.item() if type(x).__module__ == "numpy" and x.ndim == 0 else x
+
+
+@at_trace_time
+def _torch_type(dtype: Any) -> torch.dtype | None:
+    """None if it is packed."""
+    return plain.torch_type(as_dtype(dtype)) if as_dtype(dtype).per_byte == 1 else None
+
+
+def _dense_type(options: dict[str, Any]) -> torch.dtype | None:
+    dtype = options.get("out_dtype")
+    return None if dtype is None else _torch_type(dtype.name if isinstance(dtype, DType) else dtype)
+
+
+def _is_dense(first: Any, second: Any, addend: Any, options: dict[str, Any]) -> bool:
+    return (
+        all(isinstance(x, Tensor) for x in (first, second, first if addend is None else addend))
+        and isinstance(options.get("precision", ""), str)
+        and ("out_dtype" not in options or _dense_type(options) is not None)
+    )
+
+
+def _needs_op(*tensors: Tensor | None) -> bool:
+    given = [x for x in tensors if x is not None]
+    _refuse_tangents(given)
+    return is_traced() or (torch.is_grad_enabled() and any(x.requires_grad for x in given))
+
+
+def _refuse_tangents(tensors: list[Tensor]) -> None:
+    unpack: Any = forward_ad.unpack_dual
+    if forward_ad._current_level >= 0 and any(unpack(x).tangent is not None for x in tensors):
+        raise NotImplementedError("jointmatrix's ops have no forward-mode gradient; use backward mode")
+
+
+def _autocast(first: Any, second: Any) -> tuple[Any, Any]:
+    """The sum is in float32 anyway, so what is added to it keeps its type."""
+    if any(isinstance(x, Sparse) and x.dtype.name == "tf32" for x in (first, second)):
+        return first, second  # its pattern suits no other type
+    return _cast(first), _cast(second)
+
+
+def _cast(x: Any) -> Any:
+    if isinstance(x, Sparse):
+        values, kept, shape, _, transposed = sparse_parts(x)
+        cast = _cast(values)
+        return x if cast is values else sparse_of(cast, kept, shape, type_name(cast.dtype), transposed, True)
+    if not isinstance(x, Tensor) or not x.is_floating_point() or x.dtype == torch.float64:
+        return x
+    device = x.device.type
+    is_enabled = device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
+    return x.to(torch.get_autocast_dtype(device)) if is_enabled else x
+
+
+def type_name(dtype: Any) -> str:
+    return dtype.name if isinstance(dtype, DType) else str(dtype).removeprefix("torch.")
+
+
+def _eagerly(name: str, arguments: dict[str, Any]) -> Any:
+    if forward_ad._current_level >= 0:
+        _refuse_tangents(_tensors(arguments))
+    try:
+        return plain.run(name, **arguments)
+    except NeedsGradient as error:
+        if "out" in arguments:
+            raise
+        result = refusing(lambda: plain.run(name, **arguments), _tensors(arguments))
+        if not isinstance(result, (Tensor, Packed)):
+            raise error from None
+    return result
+
+
+def _tensors(arguments: dict[str, Any]) -> list[Tensor]:
+    """With those that hooks capture."""
+    capture = Capture()
+    capture.freeze(arguments, "the arguments", True)
+    return [view.owner for view in capture.views if isinstance(view.owner, Tensor)]
+
+
+def _untraced(name: str, arguments: dict[str, Any]) -> Any:
+    """For a call that is wrong, and so gets the op's own error, or that has arrays of another library."""
+    if not torch.compiler.is_dynamo_compiling():
+        return _eagerly(name, arguments)
+    from jointmatrix.torch.dynamo import untraced
+
+    return untraced(_eagerly, name, arguments)
+
+
+def _traced(
+    name: str, arguments: dict[str, Any], types: Any, shape: tuple[int, ...], channels_last: bool = False
+) -> Any:
+    first, second, float_tail = types
+    parts = Ingredients()
+    recipe = parts.recipe(arguments)
+    if not parts.is_complete:
+        return _untraced(name, arguments)
+    _refuse_tangents(parts.tensors)
+    operands = type_name(first.dtype), type_name(second.dtype), float_tail
+    key, dtype, element, per_byte = opaque.register(name, recipe, *operands, len(shape))
+    stored = shape if per_byte == 1 else (*shape[:-1], (shape[-1] + per_byte - 1) // per_byte)
+    result = opaque.call(key, parts.tensors, parts.numbers, stored, dtype, channels_last)
+    return result if per_byte == 1 else packed_of(result, element, shape, len(shape) - 1)

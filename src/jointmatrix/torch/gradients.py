@@ -1,0 +1,107 @@
+"""The gradients of the dense ops. They are calls of the same ops, and so have gradients too."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from jointmatrix.torch import ops
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    """Each operand serves only the other's gradient, so one may be freed or changed if that is not wanted."""
+    first, second, addend, *ctx.options = inputs
+    ctx.save_for_backward(first if second.requires_grad else None, second if first.requires_grad else None)
+    ctx.shapes = first.shape, second.shape, None if addend is None else addend.shape
+    ctx.dtypes = first.dtype, second.dtype, None if addend is None else addend.dtype
+
+
+def _summed(grad: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return grad.to(torch.promote_types(grad.dtype, dtype)).sum_to_size(shape).to(dtype)
+
+
+def _folded(x: Tensor, y: Tensor, batch: Sequence[int], *options: Any) -> Tensor:
+    """`x @ y`, summed over the batch axes along which `batch` broadcasts: those become part of K."""
+    ndim = max(x.ndim, y.ndim)
+    x, y = (z[(None,) * (ndim - z.ndim)] for z in (x, y))
+    batch = (1,) * (ndim - 2 - len(batch)) + tuple(batch)
+    summed = [axis for axis, size in enumerate(batch) if size == 1]
+    kept = [axis for axis in range(ndim - 2) if axis not in summed]
+    depth = prod([x.shape[axis] for axis in summed]) * x.shape[-1]
+    x, y = (
+        z.permute(*kept, *summed, -2, -1).reshape(*[z.shape[axis] for axis in kept], depth, z.shape[-1])
+        for z in (x.mT, y)
+    )
+    return ops.matmul(x.mT, y, None, *options)  # type: ignore[no-any-return]
+
+
+def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (a, b), (alpha, beta, precision, _) = ctx.saved_tensors, ctx.options
+    (a_shape, b_shape, c_shape), (a_type, b_type, c_type) = ctx.shapes, ctx.dtypes
+    grad_a = grad_b = grad_c = None
+    matrix = grad if len(b_shape) > 1 else grad.unsqueeze(-1)
+    matrix = matrix if len(a_shape) > 1 else matrix.unsqueeze(-2)
+    if ctx.needs_input_grad[0]:
+        turned = b.mT if b.ndim > 1 else b[None]
+        grad_a = _folded(matrix, turned, a_shape[:-2], alpha, 1, precision, a_type).reshape(a_shape)
+    if ctx.needs_input_grad[1]:  # as a transpose, which is how a layer keeps its weight
+        rows = a if a.ndim > 1 else a[None]
+        grad_b = _folded(matrix.mT, rows, b_shape[:-2], alpha, 1, precision, b_type).mT.reshape(b_shape)
+    if ctx.needs_input_grad[2]:
+        grad_c = _summed(grad, c_shape, c_type)
+        grad_c = grad_c if beta == 1 else grad_c * beta
+    return grad_a, grad_b, grad_c, None, None, None, None
+
+
+def _convolved(x: Tensor, w: Tensor, *options: Any) -> Tensor:
+    return ops.conv2d(x, w, None, *options, ops.is_channels_last(x, w))  # type: ignore[no-any-return]
+
+
+def _input_gradient(
+    grad: Tensor, w: Tensor, shape: Sequence[int], dtype: torch.dtype, options: Any
+) -> Tensor:
+    """The gradient, spread out by the stride, convolved with the mirrored filters."""
+    stride, padding, dilation, groups, precision, _, channels_last = options
+    reach = [(taps - 1) * gap for taps, gap in zip(w.shape[2:], dilation)]
+    margins = [max(extent - margin, 0) for extent, margin in zip(reach, padding)]
+    if tuple(stride) != (1, 1):
+        sizes = [size + 2 * margin - extent for size, margin, extent in zip(shape[2:], padding, reach)]
+        spread = grad.new_zeros(grad.shape[0], *sizes, grad.shape[1]).permute(0, 3, 1, 2)
+        spread[..., :: stride[0], :: stride[1]] = grad
+        grad = spread
+    mirrored = torch.unflatten(w, 0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(2, 3)
+    result = ops.conv2d(
+        grad, mirrored, None, (1, 1), margins, dilation, groups, precision, dtype, channels_last
+    )
+    top, left = (min(extent - margin, 0) for extent, margin in zip(reach, padding))
+    return pad(result, (left, left, top, top)) if top or left else result
+
+
+def _weight_gradient(
+    grad: Tensor, x: Tensor, shape: Sequence[int], dtype: torch.dtype, options: Any
+) -> Tensor:
+    """The input convolved with the gradient, with the images as channels, and stride and dilation swapped."""
+    stride, padding, dilation, groups, precision = options[:5]
+    images = torch.unflatten(x, 1, (groups, shape[1])).permute(2, 1, 0, 3, 4).flatten(1, 2)
+    result = _convolved(images, grad.transpose(0, 1), dilation, padding, stride, groups, precision, dtype)
+    return result.transpose(0, 1)[..., : shape[2], : shape[3]]
+
+
+def _conv2d_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (x, w), shapes, dtypes = ctx.saved_tensors, ctx.shapes, ctx.dtypes
+    needed = ctx.needs_input_grad
+    return (
+        _input_gradient(grad, w, shapes[0], dtypes[0], ctx.options) if needed[0] else None,
+        _weight_gradient(grad, x, shapes[1], dtypes[1], ctx.options) if needed[1] else None,
+        _summed(grad, (grad.shape[1], 1, 1), dtypes[2]).flatten() if needed[2] else None,
+        *[None] * len(ctx.options),
+    )
+
+
+ops.matmul.register_autograd(_matmul_backward, setup_context=_save)
+ops.conv2d.register_autograd(_conv2d_backward, setup_context=_save)

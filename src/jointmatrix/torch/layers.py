@@ -1,0 +1,206 @@
+"""What `convert` turns a layer into. Pickled models name these classes, so they must not move."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from jointmatrix.compiler.ir import FIRST_SLOTS
+from jointmatrix.dtypes import as_dtype, uint64
+from jointmatrix.operands.pruning import compress
+from jointmatrix.operands.sparse import Sparse, metadata_shape, stored_shape
+from jointmatrix.ops import bitmask, hooks
+from jointmatrix.ops.bitmask import BitMask
+from jointmatrix.ops.conv.api import conv2d
+from jointmatrix.ops.matmul.api import matmul
+from jointmatrix.torch.dispatch import is_traced, type_name
+from jointmatrix.torch.operands import sparse_of, sparse_parts
+
+Hook = Callable[..., Any] | BitMask | None
+# A sparse layer's keys in a state dict. They hold `Sparse.values` and `Sparse.metadata`, in every release.
+VALUES, METADATA = "weight_values", "weight_metadata"
+# What a dense weight was replaced by during a load, so that layers which shared it share that too.
+_loaded: Any = WeakIdKeyDictionary()
+
+
+class Conv2d(nn.Conv2d):
+    on_input: Hook = None
+    on_weight: Hook = None
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+        padding = self.padding
+        if self.padding_mode != "zeros":
+            input = nn.functional.pad(input, self._reversed_padding_repeated_twice, self.padding_mode)
+            padding = (0, 0)
+        sliding: Any = self.stride, padding, self.dilation, self.groups
+        return conv2d(input, weight, bias, *sliding, on_input=self.on_input, on_weight=self.on_weight)
+
+    def _get_name(self) -> str:
+        return "jointmatrix.Conv2d"
+
+
+class _Product(nn.Module):
+    """The product reads the weight's transpose, but `on_weight` gets the weight's own coordinates."""
+
+    in_features: int
+    out_features: int
+    on_input: Hook = None
+    _on_weight: Hook = None
+    _on_transpose: Hook = None
+
+    @property
+    def on_weight(self) -> Hook:
+        return self._on_weight
+
+    @on_weight.setter
+    def on_weight(self, hook: Hook) -> None:
+        turned = hook
+        if isinstance(hook, BitMask):
+            bitmask.check(hook, "on_weight", uint64, (self.out_features, self.in_features))
+            turned = BitMask(*map(_turned, (hook.clear, hook.set, hook.flip)))
+        elif hook is not None and hooks.coordinate_count(hook, "on_weight", 2, "out, in"):
+            turned = partial(_swapped, hook)
+        self._on_weight, self._on_transpose = hook, turned
+
+    def extra_repr(self) -> str:
+        return nn.Linear.extra_repr(self)  # type: ignore[arg-type]
+
+    def _get_name(self) -> str:
+        return f"jointmatrix.{type(self).__name__}"
+
+
+def _turned(mask: Any) -> Any:
+    axes = len(getattr(mask, "shape", ()))
+    return mask.T if axes == 2 else mask[:, None] if axes == 1 else mask
+
+
+def _swapped(hook: Callable[..., Any], x: Any, k: Any, col: Any) -> Any:
+    return hook(x, col, k)
+
+
+class Linear(_Product, nn.Linear):
+    def forward(self, input: Tensor) -> Any:
+        return matmul(input, self.weight.T, self.bias, on_a=self.on_input, on_b=self._on_transpose)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        """A sparse layer's keys make this one sparse, so that a new model can load a pruned one's."""
+        weight = self._parameters.get("weight")
+        if prefix + METADATA not in state_dict or prefix + "weight" in state_dict or weight is None:
+            return super()._load_from_state_dict(state_dict, prefix, *rest)
+        if (kept := _validated(self, weight, state_dict, prefix, errors=rest[-1])) is not None:
+            if weight not in _loaded:
+                values = weight.new_zeros(_values_shape(self, weight))
+                _loaded[weight] = nn.Parameter(values, weight.requires_grad)
+            make_sparse(self, _loaded[weight], kept.to(weight.device))
+            self._load_from_state_dict(state_dict, prefix, *rest)
+
+
+class SparseLinear(_Product):
+    """The metadata is held only in the kernels' form, and is validated wherever it comes from outside."""
+
+    weight_values: nn.Parameter
+    bias: nn.Parameter | None
+    _kept: Tensor
+
+    @property
+    def weight(self) -> Sparse:
+        return self._sparse(self.weight_values, transposed=False)
+
+    def _sparse(self, values: Tensor, transposed: bool) -> Sparse:
+        shape = self.out_features, self.in_features
+        return sparse_of(values, self._kept, shape, type_name(values.dtype), transposed, is_traced())
+
+    def forward(self, input: Tensor) -> Any:
+        weight = self._sparse(self.weight_values, transposed=True)
+        return matmul(input, weight, self.bias, on_a=self.on_input, on_b=self._on_transpose)
+
+    def _metadata(self) -> Any:
+        """In the public form. The kernels' form is its bytes, XORed and with longer rows."""
+        sizes = metadata_shape((self.out_features, self.in_features), as_dtype(self.weight_values.dtype))
+        return self._kept[:, : sizes[1]] ^ FIRST_SLOTS
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """The metadata only follows the values. `to_empty` and `type` would make it invalid."""
+        kept = self._buffers.pop("_kept")
+        try:
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        finally:
+            self._buffers["_kept"] = _beside(self.weight_values, kept)
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[prefix + METADATA] = self._metadata()
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        *_, missing, _, errors = rest
+        state, kept = dict(state_dict), None
+        if prefix + "weight" in state and prefix + METADATA not in state:
+            try:
+                sparse = compress(state.pop(prefix + "weight").detach())
+            except (TypeError, ValueError) as error:
+                errors.append(f"{prefix}weight is loaded into a sparse layer: {error}")
+                return
+            state |= {prefix + VALUES: sparse.values, prefix + METADATA: sparse.metadata}
+        if prefix + METADATA not in state:
+            missing.append(prefix + METADATA)
+        elif (kept := _validated(self, self.weight_values, state, prefix, errors)) is None:
+            return
+        state.pop(prefix + METADATA, None)
+        super()._load_from_state_dict(state, prefix, *rest)
+        self._kept = _beside(self.weight_values, self._kept)
+        if kept is not None:
+            self._kept.copy_(kept)  # in place, since a CUDA graph may hold its address
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        buffers = {name: x for name, x in self._buffers.items() if name != "_kept"}
+        return state | {"_buffers": buffers, METADATA: self._metadata()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        metadata = state.pop(METADATA)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._buffers["_kept"] = _kept_form(self, self.weight_values, metadata).to(self.weight_values.device)
+
+
+def make_sparse(layer: nn.Module, values: nn.Parameter, kept: Tensor) -> None:
+    others = {name: x for name, x in layer._parameters.items() if name != "weight"}
+    layer.__class__ = SparseLinear
+    layer._parameters = {VALUES: values, **others}
+    layer.register_buffer("_kept", kept, persistent=False)
+
+
+def _beside(values: Tensor, kept: Any) -> Any:
+    """In the kernels' form, zeros are valid."""
+    return torch.zeros_like(kept, device=values.device) if kept.is_meta else kept.to(values.device)
+
+
+def _values_shape(layer: _Product, like: Tensor) -> tuple[int, ...]:
+    return stored_shape((layer.out_features, layer.in_features), as_dtype(like.dtype))
+
+
+def _kept_form(layer: _Product, like: Tensor, metadata: Any) -> Any:
+    """It is validated on the CPU."""
+    if not isinstance(metadata, Tensor):
+        raise TypeError(f"metadata must be a tensor, not {type(metadata).__name__}")
+    values = torch.zeros((), dtype=like.dtype, device="cpu").expand(_values_shape(layer, like))
+    return sparse_parts(Sparse(values, metadata.cpu(), (layer.out_features, layer.in_features), like.dtype))[
+        1
+    ]
+
+
+def _validated(layer: _Product, like: Tensor, state: Any, prefix: str, errors: list[str]) -> Tensor | None:
+    """A state dict's metadata in the kernels' form. None, and an error, if it or the values do not fit."""
+    wanted = _values_shape(layer, like)
+    try:
+        kept = _kept_form(layer, like, state[prefix + METADATA])
+    except (TypeError, ValueError) as error:
+        return errors.append(f"{prefix}{METADATA}: {error}")  # type: ignore[func-returns-value]
+    if prefix + VALUES in state and (found := tuple(getattr(state[prefix + VALUES], "shape", ()))) != wanted:
+        return errors.append(f"{prefix}{VALUES} must have shape {wanted}, not {found}")  # type: ignore[func-returns-value]
+    return kept  # type: ignore[no-any-return]

@@ -1,0 +1,77 @@
+"""The custom ops for dense tensors. Exported programs hold their names and schemas."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.types import Number
+
+from jointmatrix.ops.conv.shapes import Sliding
+from jointmatrix.torch import plain
+
+
+@torch.library.custom_op("jointmatrix::matmul", mutates_args=())
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None,
+    alpha: Number,
+    beta: Number,
+    precision: str | None,
+    out_dtype: torch.dtype | None,
+) -> Tensor:
+    options = {"alpha": alpha, "beta": beta, "precision": precision, "out_dtype": out_dtype}
+    return plain.OPS["matmul"](a, b, c, **options)  # type: ignore[no-any-return]
+
+
+@matmul.register_fake
+def _matmul_like(
+    a: Tensor, b: Tensor, c: Any, alpha: Any, beta: Any, precision: Any, out_dtype: Any
+) -> Tensor:
+    dtype = plain.result_type(a.dtype, b.dtype, has_float(c, alpha, beta), out_dtype)
+    return a.new_empty(plain.matmul_shape(a.shape, b.shape), dtype=plain.torch_type(dtype))
+
+
+@torch.library.custom_op("jointmatrix::conv2d", mutates_args=())
+def conv2d(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    precision: str | None,
+    out_dtype: torch.dtype | None,
+    channels_last: bool,
+) -> Tensor:
+    result = plain.OPS["conv2d"](
+        x, w, bias, stride, padding, dilation, groups, precision=precision, out_dtype=out_dtype
+    )
+    return plain.laid_out(result, channels_last)
+
+
+@conv2d.register_fake
+def _conv2d_like(x: Tensor, w: Tensor, bias: Any, *options: Any) -> Tensor:
+    *sliding, _, out_dtype, channels_last = options
+    return torch.empty(
+        plain.conv2d_shape(x.shape, w.shape, Sliding(*sliding)),
+        dtype=plain.torch_type(plain.result_type(x.dtype, w.dtype, has_float(bias), out_dtype)),
+        device=x.device,
+        memory_format=plain.memory_format(channels_last),
+    )
+
+
+def has_float(*terms: Any) -> bool:
+    return any(
+        x.is_floating_point() if isinstance(x, Tensor) else isinstance(x, (float, torch.SymFloat))
+        for x in terms
+    )
+
+
+def is_channels_last(x: Tensor, w: Tensor) -> bool:
+    """Whether `jm.conv2d` gives such a result."""
+    return any(bool(0 < z.stride(1) < z.stride(2)) for z in (x, w))

@@ -1,0 +1,74 @@
+"""The ops as they run when PyTorch is not involved, and the shapes and types of their results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from inspect import unwrap
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jointmatrix.dtypes import DType, as_dtype, float32
+from jointmatrix.ops import bitmask, hooks
+from jointmatrix.ops.conv.api import conv2d
+from jointmatrix.ops.conv.shapes import Sliding, conv_shapes
+from jointmatrix.ops.matmul.api import matmul
+from jointmatrix.ops.matmul.shapes import Shapes
+from jointmatrix.ops.matmul.types import choose_types
+
+OPS: dict[str, Callable[..., Any]] = {"matmul": unwrap(matmul), "conv2d": unwrap(conv2d)}
+
+
+def run(name: str, /, **arguments: Any) -> Any:
+    return OPS[name](**arguments)
+
+
+def laid_out(result: Tensor, channels_last: bool) -> Tensor:
+    """As it was traced. The compiler may change the stride of an axis of length 1, which `conv2d` heeds."""
+    return result.contiguous(memory_format=memory_format(channels_last))
+
+
+def memory_format(channels_last: bool) -> torch.memory_format:
+    return torch.channels_last if channels_last else torch.contiguous_format
+
+
+def torch_type(dtype: DType) -> torch.dtype:
+    """Of an array, or of a `Packed`'s bytes."""
+    return getattr(torch, "uint8" if dtype.per_byte > 1 else dtype.numpy.name)  # type: ignore[no-any-return]
+
+
+def result_type(
+    a: Any, b: Any, float_tail: bool, out_dtype: Any, epilogue: Any = None, ndim: int = 0
+) -> DType:
+    if out_dtype is not None:
+        return as_dtype(out_dtype)
+    types, hook = (
+        choose_types(as_dtype(a), as_dtype(b), 0, None, False, float_tail),
+        bitmask.as_function(epilogue),
+    )
+    if hook is None or types.result.is_float:
+        return types.result
+    returned = hooks.result_type(hook, types.work, hooks.coordinate_count(hook, "epilogue", ndim))
+    return float32 if returned.dtype.is_float else types.result
+
+
+def matmul_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
+    """Sizes may be symbols, which the ops' own checks would pin to their present values."""
+    if not a or not b or a[-1] != b[-2 if len(b) > 1 else 0]:
+        Shapes.of(tuple(a), tuple(b))
+    batch = torch.broadcast_shapes(tuple(a[:-2]), tuple(b[:-2]))  # type: ignore[no-untyped-call]
+    return (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+
+
+def conv2d_shape(x: Sequence[int], w: Sequence[int], sliding: Sliding) -> tuple[int, ...]:
+    if len(x) == len(w) == 4 and x[1] == w[1] * sliding.groups:
+        if isinstance(sliding.padding, str):
+            return x[0], w[0], x[2], x[3]
+        axes = zip(x[2:], w[2:], sliding.stride, sliding.padding, sliding.dilation)
+        out = [
+            (size + 2 * margin - (taps - 1) * gap - 1) // step + 1 for size, taps, step, margin, gap in axes
+        ]
+        if out[0] > 0 and out[1] > 0:
+            return x[0], w[0], out[0], out[1]
+    return conv_shapes(tuple(x), tuple(w), None, sliding).result
