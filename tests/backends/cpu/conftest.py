@@ -48,10 +48,29 @@ def lookup_in_plain_ir(lanes):
     )
 
 
+def logic_in_plain_ir(type):
+    """vpternlog: bit 4x + 2y + z of the table is the result for the bits x, y and z."""
+    lines = [f"%not{name} = xor {type} %{name}, splat (i32 -1)" for name in "xyz"]
+    for i in range(8):
+        x, y, z = (f"%{'' if i >> bit & 1 else 'not'}{name}" for bit, name in zip((2, 1, 0), "xyz"))
+        lines += [
+            f"%shifted{i} = lshr i32 %table, {i}",
+            f"%wanted{i} = trunc i32 %shifted{i} to i1",
+            f"%xy{i} = and {type} {x}, {y}",
+            f"%xyz{i} = and {type} %xy{i}, {z}",
+            f"%term{i} = select i1 %wanted{i}, {type} %xyz{i}, {type} zeroinitializer",
+            f"%any{i} = or {type} %term{i}, {f'%any{i - 1}' if i else 'zeroinitializer'}",
+        ]
+    params = ", ".join(f"{type} %{name}" for name in "xyz")
+    return f"({params}, i32 %table) noinline {{\n" + "\n".join(lines) + f"\nret {type} %any7\n}}"
+
+
 class StandIn(Machine):
     def object(self, text):
         def define(match):
             type, lanes, name, operands = match.groups()
+            if "pternlog" in name:
+                return f"define internal {type} @{name}" + logic_in_plain_ir(type)
             if "pshuf" in name:
                 return f"define internal {type} @{name}" + lookup_in_plain_ir(int(lanes))
             return f"define internal {type} @{name}" + dot_in_plain_ir(int(lanes), operands.split(", "))

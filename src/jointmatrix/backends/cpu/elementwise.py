@@ -8,11 +8,11 @@ from jointmatrix.backends.cpu.lanes import Lanes, can_vectorise
 from jointmatrix.backends.cpu.matrices import Formula, Matrix, Tile
 from jointmatrix.backends.cpu.transfer import vector_width
 from jointmatrix.backends.cpu.vectors import Step, VectorBuilder
-from jointmatrix.backends.llvm.builder import Index, Val, vector
+from jointmatrix.backends.llvm.builder import Index, Val, mangle, vector
 from jointmatrix.backends.llvm.lowering import Lowering, ScalarVariable
 from jointmatrix.backends.llvm.scalars import llvm_type
 from jointmatrix.compiler import ir
-from jointmatrix.dtypes import DType, float32, tf32
+from jointmatrix.dtypes import DType, float32, limits, tf32
 
 
 def fill(code: VectorBuilder, tile: Tile, value: Val) -> None:
@@ -68,7 +68,32 @@ def apply(lowering: Lowering, code: VectorBuilder, formula: Formula, outs: Seque
 def reduce(code: VectorBuilder, tile: Tile, kind: str, axis: int) -> None:
     """Folds a tile in place, onto its first row or column."""
     width = vector_width(code, tile.shape[1])
-    code.routine(_reduce, kind, axis, tile.dtype, width, tile.base, tile.pitch, *tile.extent)
+    if axis and tile.dtype.is_integer and width > 1:
+        code.routine(_reduce_integer_rows, kind, tile.dtype, width, tile.base, tile.pitch, *tile.extent)
+    else:
+        code.routine(_reduce, kind, axis, tile.dtype, width, tile.base, tile.pitch, *tile.extent)
+
+
+def _reduce_integer_rows(
+    code: VectorBuilder, kind: str, dtype: DType, width: int, base: Val, pitch: int, rows: Index, cols: Index
+) -> None:
+    """Integers give the same in any order, so a row is folded in registers."""
+    element, (low, high) = llvm_type(dtype), limits(dtype)
+    type, whole = vector(width, element), cols // width * width
+    neutral, total = code.const(type, {"add": 0, "min": high, "max": low}[kind]), ScalarVariable(code, type)
+    in_tail = code.compare("slt", code.ramp(code.value(whole), width), code.splat(code.value(cols), width))
+    name = "llvm.vector.reduce." + (kind if kind == "add" else ("s" if low else "u") + kind)
+    with code.range(0, rows) as row:
+        address = code.offset(base, row * pitch)
+        total.write(neutral)
+        with code.when(code.compare("ne", whole, cols)):
+            total.write(
+                code.select(in_tail, code.load(type, code.offset(address, whole * dtype.itemsize)), neutral)
+            )
+        with code.range(0, whole, width) as col:
+            x = code.load(type, code.offset(address, col * dtype.itemsize))
+            total.write(code.scalars.compute(kind, dtype, total.read(), x))
+        code.store(code.call(f"{name}.{mangle(type)}", element, total.read()), address)
 
 
 def _reduce(

@@ -26,9 +26,10 @@ class InstructionSet:
     ticks_per_us: int  # of the cycle counter, roughly; it only paces the threads
     pair_dot: str = ""  # the intrinsic that sums two products of int16 into each int32
     quad_dot: str = ""  # the one that adds four products of uint8 and int8 to each int32
-    byte_lookup: str = (
-        ""  # the one that reads a table of 16 bytes; only where vectors have no population count
-    )
+    # For 1-bit products: the one that reads a table of 16 bytes, where vectors have no population count;
+    # and where they have, the one that computes any function of three bits.
+    byte_lookup: str = ""
+    three_way_logic: str = ""
 
     @property
     def lanes(self) -> int:
@@ -63,8 +64,9 @@ AVX512_VNNI = replace(
     AVX512, name="avx512vnni", needs=(*AVX512.needs, "avx512vnni"), quad_dot="llvm.x86.avx512.vpdpbusd.512"
 )
 AVX512_POPCNT = replace(
-    AVX512_VNNI, name="avx512popcnt", needs=(*AVX512_VNNI.needs, "avx512vpopcntdq"), byte_lookup=""
-)
+    AVX512_VNNI, name="avx512popcnt", needs=(*AVX512_VNNI.needs, "avx512vpopcntdq"), byte_lookup="",
+    three_way_logic="llvm.x86.avx512.pternlog.d.512",
+)  # fmt: skip
 # Arm's counter runs at anything from 24 MHz to 1 GHz.
 NEON = InstructionSet(
     "neon", "aarch64", "generic", ("neon",),

@@ -7,8 +7,8 @@ from typing import ClassVar
 
 from jointmatrix.backends.cpu.isa import InstructionSet
 from jointmatrix.backends.cpu.vectors import Step, VectorBuilder, length
-from jointmatrix.backends.llvm.builder import Builder, Val, vector
-from jointmatrix.dtypes import DType, float32, int8, int16, uint8, uint16
+from jointmatrix.backends.llvm.builder import Val, vector
+from jointmatrix.dtypes import DType, float32, int8, int16, uint8
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Microkernel:
 
     unroll: ClassVar[int] = 4  # steps in one turn of the loop
     last_steps: ClassVar[tuple[Step, ...]] = ()  # what packs both operands after their casts
-    span: ClassVar[int] = 0  # if not 0, sums start from zero, and go through `widen` after so many steps
+    stride: ClassVar[int] = 1  # the words of K that are taken together
 
     @property
     def group(self) -> int:
@@ -32,9 +32,6 @@ class Microkernel:
     def step(self, code: VectorBuilder, a: Val, b: Val, total: Val) -> Val:
         """Adds the products of two vectors of words."""
         return code.intrinsic("fma", a, b, total) if self.sum_type.is_float else total + a * b
-
-    def widen(self, code: VectorBuilder, partial: Val) -> Val:
-        return partial
 
 
 @dataclass(frozen=True)
@@ -58,56 +55,7 @@ class QuadDot(Microkernel):
         return code.call(code.isa.quad_dot, total.type, total, *quads)
 
 
-@dataclass(frozen=True)
-class WordCount(Microkernel):
-    """The population count of `a op b`, in one instruction."""
-
-    op: str = "and"
-    unroll = 1
-
-    def step(self, code: VectorBuilder, a: Val, b: Val, total: Val) -> Val:
-        return total + code.intrinsic("ctpop", code.binary(self.op, a, b))
-
-
-@dataclass(frozen=True)
-class ByteCount(WordCount):
-    """Each byte of a word has its own count, which is all that Arm's instruction gives."""
-
-    span = 31  # a byte gains at most 8 in a step
-
-    def count(self, code: VectorBuilder, x: Val) -> Val:
-        return code.intrinsic("ctpop", x)
-
-    def step(self, code: VectorBuilder, a: Val, b: Val, total: Val) -> Val:
-        x = code.cast("bitcast", code.binary(self.op, a, b), vector(4 * length(a), "i8"))
-        return total + code.cast("bitcast", self.count(code, x), total.type)  # no byte carries into the next
-
-    def widen(self, code: VectorBuilder, partial: Val) -> Val:
-        pairs = (partial & 0x00FF00FF) + (partial >> 8 & 0x00FF00FF)
-        return (pairs & 0xFFFF) + (pairs >> 16)
-
-
-def _spread_nibbles(code: Builder, x: Val) -> Val:
-    return (x | x << 4) & 0x0F0F
-
-
-@dataclass(frozen=True)
-class NibbleCount(ByteCount):
-    """Counts by a table, after Mula. Packing gives each nibble a byte, so a step needs no shift or mask."""
-
-    last_steps = (_spread_nibbles,)
-    span = 32
-
-    def count(self, code: VectorBuilder, x: Val) -> Val:
-        table = ", ".join(f"i8 {(i % 16).bit_count()}" for i in range(length(x)))
-        return code.call(code.isa.byte_lookup, x.type, Val(code, x.type, f"<{table}>"), x)
-
-
-def choose(isa: InstructionSet, a: DType, b: DType, c: DType, op: str = "mul") -> Microkernel:
-    if op != "mul" and isa.byte_lookup:
-        return NibbleCount(c, (uint16,), (uint16,), op=op)
-    if op != "mul":
-        return (ByteCount if isa.architecture == "aarch64" else WordCount)(c, (a,), (b,), op=op)
+def choose(isa: InstructionSet, a: DType, b: DType, c: DType) -> Microkernel:
     if {a, b} <= {int8, uint8} and c.is_integer and c.bits == 32:
         if isa.quad_dot:
             return QuadDot(c, (a,), (b,), a_toggle=0x80 if a is b else 0)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from jointmatrix.backends.cpu import microkernels, transfer
+from jointmatrix.backends.cpu import counting, microkernels, transfer
 from jointmatrix.backends.cpu.isa import CACHE_LINE, InstructionSet
 from jointmatrix.backends.cpu.matrices import HEIGHT_STEP, Tile, Window, row_pitch
 from jointmatrix.backends.cpu.transfer import Layout
@@ -47,10 +47,10 @@ class Plan:
 
 def plan(isa: InstructionSet, a: ir.Matrix, b: ir.Matrix, c: Tile, step: int, op: str = "mul") -> Plan:
     """K is padded to a multiple of `step`."""
-    kernel = microkernels.choose(isa, a.dtype, b.dtype, c.dtype, op)
+    kernel = microkernels.choose(isa, a.dtype, b.dtype, c.dtype) if op == "mul" else counting.choose(isa, op)
     (rows, depth), cols = a.shape, b.shape[1]
     word, group = kernel.sum_type.itemsize, kernel.group
-    steps, panel = round_up(depth, group) // group, isa.panel_bytes // word
+    steps, panel = round_up(depth, group * kernel.stride) // group, isa.panel_bytes // word
     a_pitch, panel_pitch = row_pitch(steps * word, isa), (steps + 1) * isa.panel_bytes
     a_layout = Layout(a_pitch, word // group, isa.lanes, toggle=kernel.a_toggle)
     b_layout = Layout(isa.panel_bytes, word, min(isa.lanes, panel), group, panel, panel_pitch)
@@ -70,7 +70,7 @@ def multiply(code: VectorBuilder, plan: Plan, a: Window, b: Window, c: Tile, pac
     if plan.c_type is not kernel.sum_type:
         depth = code.least(round_up(depth, ir.HALF_STEP), plan.depth)
     short = code.value(plan.padded or code.compare("slt", depth, plan.depth), "i1")
-    padded = round_up(depth, kernel.group)
+    padded = round_up(depth, kernel.group * kernel.stride)
 
     packed_b = code.offset(packed, plan.a_bytes)
     a = a.part(0, 0, (a.extent[0], code.least(depth, a.extent[1])))
@@ -107,7 +107,10 @@ def _multiply_block(
                 c_block = code.offset(c, row * plan.c_pitch + col * plan.c_type.itemsize)
                 if candidate == tallest:
                     _prefetch_next(code, plan, a_rows, c_block, col, cols)
-                _multiply_registers(code, plan, candidate, a_rows, b_panel, c_block, steps, short)
+                if isinstance(plan.kernel, counting.ByteCount):
+                    _count_registers(code, plan, plan.kernel, candidate, a_rows, b_panel, c_block, steps)
+                else:
+                    _multiply_registers(code, plan, candidate, a_rows, b_panel, c_block, steps, short)
 
 
 def _prefetch_next(code: VectorBuilder, plan: Plan, a: Val, c: Val, col: Val, cols: Index) -> None:
@@ -148,18 +151,6 @@ def _multiply_registers(
                 for total, y in zip(row, ys):
                     total.write(kernel.step(code, x, y, total.read()))
 
-    if kernel.span:
-        with code.range(0, steps, kernel.span) as start:
-            for total in (total for row in sums for total in row):
-                total.write(0)
-            add_products(start, code.least(start + kernel.span, steps))
-            for row, address in zip(sums, c_rows):
-                for j, (total, x) in enumerate(zip(row, _load_row(code, c_type, lanes, address))):
-                    code.store(
-                        x + kernel.widen(code, total.read()), code.offset(address, j * code.isa.vector_bytes)
-                    )
-        return
-
     for row, address in zip(sums, c_rows):
         for total, x in zip(row, _load_row(code, c_type, lanes, address)):
             total.write(convert(x, (c_type, sum_type)))
@@ -181,6 +172,54 @@ def _multiply_registers(
             if excess:
                 x -= excess[j]
             code.store(convert(x, (sum_type, c_type)), code.offset(address, j * lanes * c_type.itemsize))
+
+
+def _count_registers(
+    code: VectorBuilder,
+    plan: Plan,
+    kernel: counting.ByteCount,
+    height: int,
+    a: Val,
+    b: Val,
+    c: Val,
+    steps: Val,
+) -> None:
+    """A kernel that holds a sum in several registers takes fewer rows at once."""
+    lanes, rows, sum_type = code.isa.lanes, height if kernel.planes == 1 else HEIGHT_STEP, kernel.sum_type
+    sums = [
+        [
+            [ScalarVariable(code, vector(lanes, "i32")) for _ in range(kernel.planes)]
+            for _ in range(code.isa.block[1])
+        ]
+        for _ in range(rows)
+    ]
+    with code.range(0, height, rows) as top, code.range(0, steps, kernel.span) as start:
+        for plane in (plane for row in sums for planes in row for plane in planes):
+            plane.write(0)
+        with code.range(start, code.least(start + kernel.span, steps), kernel.stride) as k:
+            words = [k + i for i in range(kernel.stride)]
+            columns = [
+                *zip(
+                    *(
+                        _load_row(code, sum_type, lanes, code.offset(b, x * plan.b_layout.pitch))
+                        for x in words
+                    )
+                )
+            ]
+            for i, row in enumerate(sums):
+                a_row = code.offset(a, (top + i) * plan.a_layout.pitch)
+                xs = [
+                    code.splat(code.load("i32", code.offset(a_row, x * sum_type.itemsize)), lanes)
+                    for x in words
+                ]
+                for planes, ys in zip(row, columns):
+                    for plane, x in zip(planes, kernel.add(code, xs, ys, [x.read() for x in planes])):
+                        plane.write(x)
+        for i, row in enumerate(sums):
+            c_row = code.offset(c, (top + i) * plan.c_pitch)
+            for j, (planes, x) in enumerate(zip(row, _load_row(code, sum_type, lanes, c_row))):
+                total = x + kernel.total(code, [plane.read() for plane in planes])
+                code.store(total, code.offset(c_row, j * code.isa.vector_bytes))
 
 
 def _sum_excess(code: VectorBuilder, plan: Plan, b: Val, steps: Val) -> None:
