@@ -2,7 +2,13 @@ import pytest
 import support
 
 import jointmatrix as jm
-from jointmatrix.ops.search import config
+from jointmatrix.ops.search import config, repeats
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_calls():
+    """Some tests change the configuration."""
+    repeats._replays.clear()
 
 
 @pytest.fixture(params=["hamming", "tanimoto"])

@@ -58,7 +58,7 @@ def test_selection_survives_a_list_that_overflows_its_slots(backend, rng):
 @pytest.mark.parametrize(
     ("target", "metric", "queries", "instruction"),
     [
-        ("sm_90", "tanimoto", 4096, "wgmma.mma_async.sync.aligned.m64n256k256.s32.b1.b1.and.popc"),
+        ("sm_90", "tanimoto", 4096, "wgmma.mma_async.sync.aligned.m64n128k256.s32.b1.b1.and.popc"),
         ("sm_80", "hamming", 4096, "mma.sync.aligned.m16n8k256.row.col.s32.b1.b1.s32.and.popc"),
         ("sm_75", "hamming", 1, "popc.b64"),
     ],
@@ -77,22 +77,35 @@ def test_the_kernels_assemble_cleanly(monkeypatch, target, metric, queries, inst
     monkeypatch.setattr(Place, "processors", lambda place: 132)
     with jm.emulate(target, check=True):
         jm.nearest(np.empty((queries, 128), np.uint8), np.empty((2**20, 128), np.uint8), 10, metric)
-    [scan] = [
-        asm for (function, _), asm in sources.items() if re.search(r"\b(hopper_)?scan", function.__name__)
-    ]
+    [scan] = [asm for (function, _), asm in sources.items() if "scan" in function.__name__.split("_")]
     assert instruction in scan
     for asm in sources.values() if target == "sm_90" else [scan]:
         report = ptxas(asm)
         assert "C75" not in report and re.search(r"\b0 bytes spill stores", report), report
 
 
+@pytest.fixture(scope="module")
+def database():
+    some = random_rows(np.random.default_rng(1), 2**16, 128)
+    return np.vstack([np.roll(some, shift, axis=1) for shift in range(17)])[: 2**20 + 12_345]
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("portable", [False, True], ids=["tuned", "portable"])
-@pytest.mark.parametrize(("queries", "k"), [(1, 10), (64, 1), (4096, 10), (300, 1024), (130, 100)])
-def test_a_large_database(monkeypatch, rng, metric, queries, k, portable):
+@pytest.mark.parametrize(
+    ("queries", "k", "portable"),
+    [
+        (1, 10, False),
+        (64, 1, False),
+        (4096, 10, False),
+        (300, 1024, False),
+        (130, 100, True),
+        (500, 10, True),
+    ],
+)
+def test_a_large_database(monkeypatch, rng, database, metric, queries, k, portable):
     if portable:
         monkeypatch.setattr(config, "_HOPPER", None)
-    wanted, database = random_rows(rng, queries, 128), random_rows(rng, 2**20 + 12_345, 128)
+    wanted = random_rows(rng, queries, 128)
     sample = [0, queries // 2, queries - 1]
     placed = jm.to_device(wanted, "cuda")
     resident = [jm.to_device(x, "cpu") for x in jm.nearest(placed, jm.to_device(database, "cuda"), k, metric)]

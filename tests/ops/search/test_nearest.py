@@ -83,6 +83,15 @@ def test_tanimoto_is_ranked_by_the_exact_fraction(nearest):
         assert scores.dtype == np.float32 and (scores == np.float32(7999 / 8000)).all()
 
 
+def test_a_repeated_call_reads_its_own_arrays(device, metric, rng):
+    calls = [(random_rows(rng, 400, 21), random_rows(rng, 400, 21)) for _ in range(4)]
+    with device.holding(*calls) as placed:
+        # The first call passes one array twice, which the later ones must not take for a rule.
+        found = [jm.nearest(x, y if i else x, 20, metric) for i, (x, y) in enumerate(placed)]
+    for i, ((x, y), arrays) in enumerate(zip(calls, found)):
+        assert_nearest([jm.to_device(z, "cpu") for z in arrays], x, y if i else x, 20, metric)
+
+
 def test_no_queries(nearest, metric):
     queries, rows = np.zeros((0, 4), np.uint8), np.zeros((5, 4), np.uint8)
     check(nearest, queries, rows, 3, metric)

@@ -8,8 +8,10 @@ import pytest
 from search_reference import assert_nearest, random_rows
 
 import jointmatrix as jm
+from jointmatrix.isa.targets import as_target
 from jointmatrix.ops.search import config
 from jointmatrix.ops.search.ranks import Metric
+from jointmatrix.runtime.places import Place
 
 LIMIT = 64 << 20
 
@@ -39,12 +41,11 @@ def test_nothing_of_the_database_is_kept(device, rng):
 
 def test_the_workspace_is_bounded():
     kinds = [Metric.of("hamming", 8), Metric.of("tanimoto", 2**24)]
+    places = [Place("cpu", as_target(name), check=True) for name in ("cpu", "sm_80", "sm_90")]
     counts, lengths, widths = (1, 4, 5, 129, 10**6), (1024, 10**6, 10**12), (16, 128, 2**21)
-    for *facts, on_cpu in itertools.product(
-        counts, lengths, widths, (1, 10, 1024), kinds, (0, 1, 2), (False, True)
-    ):
+    for *facts, place in itertools.product(counts, lengths, widths, (1, 10, 1024), kinds, (0, 1, 2), places):
         problem = config.Problem(*facts)
-        assert sum(config.workspace(problem, config.choose_sizes(problem, on_cpu))) <= LIMIT
+        assert sum(config.workspace(problem, config.choose_sizes(problem, place))) <= LIMIT
 
 
 def test_memory_does_not_grow_with_the_database(rng):
@@ -59,7 +60,7 @@ def test_memory_does_not_grow_with_the_database(rng):
         finally:
             tracemalloc.stop()
 
-    jm.nearest(wanted, np.broadcast_to(row, (600_000, 21)), 10)
+    peak(600_000)  # compiles
     small, large = peak(600_000), peak(6_000_000)
     assert 1 << 20 < large < min(small + (1 << 20), LIMIT)
 

@@ -16,6 +16,7 @@ from jointmatrix.ops.matmul.repack import copy_into
 from jointmatrix.ops.search import cluster
 from jointmatrix.ops.search.config import MAX_K
 from jointmatrix.ops.search.ranks import Metric, similarity
+from jointmatrix.ops.search.repeats import search_again
 from jointmatrix.ops.search.rows import Rows, check_bytes, check_widths, count_bits, read_rows
 from jointmatrix.ops.search.search import Progress
 from jointmatrix.ops.search.streaming import search_all
@@ -76,9 +77,10 @@ def nearest_with_progress(
         found = cluster.search_chunks(to_device(queries, HOST), database, k, exact, like.device)
         _checked_k(k, found.rows)  # Dask may not have known the length
         scores, indices = _beside(found.scores, like), _beside(found.indices, like)
+    elif progress:
+        scores, indices = search_all(wanted, rows, k, exact, progress)
     else:
-        search = search_all(wanted, rows, k, exact, progress)
-        scores, indices = search.scores, search.indices
+        scores, indices = search_again(wanted, rows, k, exact)
     if exact.score_type is float64:
         scores = _converted(as_view(scores, "scores"), float32, like)
     return like.library.adopt(scores, like), like.library.adopt(indices, like)

@@ -32,8 +32,8 @@ def _search_chunk(queries: Any, chunk: Any, k: int, metric: Metric, device: str)
     if not rows.length:
         nothing = np.empty((len(queries), 0), np.int64)
         return Found(nothing.astype(metric.score_type.numpy), nothing, 0)
-    search = search_all(read_rows(to_device(queries, device), "queries"), rows, min(k, rows.length), metric)
-    return Found(to_device(search.scores, HOST), to_device(search.indices, HOST), rows.length)
+    best = search_all(read_rows(to_device(queries, device), "queries"), rows, min(k, rows.length), metric)
+    return Found(to_device(best[0], HOST), to_device(best[1], HOST), rows.length)
 
 
 def _merge(parts: list[Found], k: int, metric: Metric) -> Found:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from math import log2
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jointmatrix.backends.cpu.executable import WORKSPACE_BYTES
 from jointmatrix.backends.simt.shared import PANEL_BYTES
 from jointmatrix.compiler.ir import Options
 from jointmatrix.compiler.language import cdiv
-from jointmatrix.dtypes import DType, int32, int64, uint32, uint64
+from jointmatrix.dtypes import DType, bit, int32, int64, uint32, uint64
 from jointmatrix.ops.hopper import SLAB, Pipeline, stage_count
+from jointmatrix.ops.matmul.config import PortableConfig
+from jointmatrix.ops.matmul.problem import Form
+from jointmatrix.ops.search import scan
 from jointmatrix.ops.search.ranks import Metric
 from jointmatrix.runtime.places import Place
 
@@ -20,9 +24,11 @@ MIN_BLOCK, MAX_BLOCK = 16, 256
 
 _HOPPER = "sm_90"
 _COPIED_BYTES = 16 << 20  # the most in a piece that has to be copied
-_SCANNED_ROWS = 1 << 20  # the most in a piece whose rows' bits are counted
+_SCANNED_ROWS = 1 << 20  # the most in a piece for many queries, so that a batch has room for many
 _MAX_PIECE_ROWS = 1 << 26
 _CPU_WORKSPACE_BYTES = WORKSPACE_BYTES // 2  # the rest is for the threads' own tiles
+_CPU_HEIGHT = 264  # of a tile: a whole number of register blocks
+_PORTABLE_BLOCK = 64  # the most that a sub-group's registers hold
 _BATCH_UNIT = 128  # queries: fewer would leave the product's tiles partly empty
 _FEW_ON_CPU, _FEW_ON_GPU = 2, 4  # queries, for which counting with plain instructions is faster
 _MINIMUM_COST = 32  # of storing and selecting a block's rank, as bytes of rows that take as long to rescan
@@ -67,13 +73,15 @@ def workspace(problem: Problem, sizes: Sizes) -> list[int]:
     ]
 
 
-def choose_sizes(problem: Problem, on_cpu: bool) -> Sizes:
+def choose_sizes(problem: Problem, place: Place) -> Sizes:
+    on_cpu = place.runs_cpu_kernels
     few = problem.queries <= (_FEW_ON_CPU if on_cpu else _FEW_ON_GPU)
-    most = _MAX_PIECE_ROWS if few else _SCANNED_ROWS
+    most = _MAX_PIECE_ROWS if problem.queries <= _BATCH_UNIT else _SCANNED_ROWS
+    widest = MAX_BLOCK if few or on_cpu or place.target.name == _HOPPER else _PORTABLE_BLOCK
     piece = min(problem.rows, most, _COPIED_BYTES // problem.row_bytes if problem.copies else most)
     while True:
         balance = (piece * _MINIMUM_COST / (problem.k * problem.row_bytes)) ** 0.5
-        block = min(max(2 ** round(log2(balance)), MIN_BLOCK), MAX_BLOCK)
+        block = min(max(2 ** round(log2(balance)), MIN_BLOCK), widest)
         room = (_CPU_WORKSPACE_BYTES if on_cpu else WORKSPACE_BYTES) - 8 * ALIGNMENT
         room -= sum(workspace(problem, Sizes(piece, 0, block, few)))
         fit = room // (sum(list_bytes(problem, piece, block)))
@@ -131,49 +139,61 @@ def selection(k: int, queries: int, length: int, block: int, sign: int, place: P
         return Selection(MAX_K, block, sign, 1)
     # Few work-groups with long lists need all their lanes to keep enough loads in flight.
     wide = length > 4096 and queries <= 2 * place.processors()
-    slots = 2 * MAX_K if 2 * k > MAX_K else MAX_K if wide or k > 128 else 256
+    slots = 2 * MAX_K if 2 * k > MAX_K else MAX_K if wide or k > 128 else 256 if k > 32 else 128
     return Selection(slots, block, sign, min(slots, 1024) // place.target.lanes)
 
 
-class Scan(NamedTuple):
+class CpuScan(NamedTuple):
     metric: Metric
-    block: int
-    fold: int  # Tanimoto's fractions are compared until so many columns are left; 0 if all are divided
-    tile: tuple[int, int, int]
+    tile: tuple[int, int, int]  # as wide as a block
     run: int  # the blocks of a work-group
-    subgroups: int
-    fitted: bool  # a tile has only as many rows as there are queries
+    fitted: bool  # a tile ends where the arrays do, which the checker cannot follow
+    fold: int = 0
+    options: Options = Options(trusted=True)
+
+
+class PortableScan(NamedTuple):
+    metric: Metric
+    fold: int  # Tanimoto's fractions are compared until so many columns are left; 0 if all are divided
+    product: PortableConfig
 
     @property
     def options(self) -> Options:
-        return Options(self.subgroups, trusted=True)
+        return self.product.options
 
 
 class HopperScan(NamedTuple):
     metric: Metric
-    block: int
     fold: int
+    block: int
     pipeline: Pipeline
+    one_step: bool  # a row fits one stage, so the sums need no zeros to start from
 
     @property
     def options(self) -> Options:
         return self.pipeline.options
 
 
-def scanning(
-    metric: Metric, block: int, queries: int, rows: int, place: Place
-) -> tuple[Scan | HopperScan, tuple[int, ...]]:
-    """The configuration and the grid. The fold's products of two counts must fit in int32."""
-    on_cpu, target = place.runs_cpu_kernels, place.target
-    fold = 8 if not on_cpu and target.vendor == "nvidia" and metric.rank_type is int32 else 0
-    if target.name == _HOPPER and not on_cpu:
-        height, processors = SLAB if queries <= SLAB else 2 * SLAB, place.processors()
-        cluster = 2 if cdiv(queries, height) % 2 == 0 else 1
-        stages = stage_count(target.shared_bytes, (height + MAX_BLOCK) * PANEL_BYTES, 0)
-        groups = min(cdiv(queries, height) * cdiv(rows, MAX_BLOCK), processors - processors % cluster)
-        return HopperScan(metric, block, fold, Pipeline(height, MAX_BLOCK, int32, stages, cluster)), (groups,)
-    if on_cpu:
-        config = Scan(metric, block, fold, (256, block, 256), 1024 // block, 1, not place.check)
-    else:
-        config = Scan(metric, block, fold, (32, min(block, 64), 32), 1024 // block, 4, False)
-    return config, (cdiv(queries, config.tile[0] * config.subgroups), cdiv(rows, block * config.run))
+def scanning(problem: Problem, block: int, place: Place) -> tuple[Callable[..., None], tuple[int, ...], Any]:
+    """The kernel, grid and configuration for one batch and one piece."""
+    queries, rows, row_bytes, _, metric, _ = problem
+    if place.runs_cpu_kernels:
+        height, run = _CPU_HEIGHT, 1024 // block
+        grid = cdiv(queries, height), cdiv(rows, block * run)
+        return scan.cpu_scan, grid, CpuScan(metric, (height, block, 256), run, not place.check)
+    target = place.target
+    fold = 8 if target.vendor == "nvidia" and metric.rank_type is int32 else 0  # its products fit in int32
+    if target.name != _HOPPER:
+        tile, stages = (_BATCH_UNIT, 2 * block, 64), 2 if target.lanes == 64 else 3
+        types, layouts = (bit, bit, int32), (True, True, True)
+        product = PortableConfig(tile, (32, block, 32), stages, 1, *types, *layouts, Form("and"))
+        grid = cdiv(queries, tile[0]), cdiv(rows, tile[1])
+        return scan.portable_scan, grid, PortableScan(metric, fold, product)
+    # The epilogue takes longer than the product, and more sub-groups hide its latencies better.
+    tall = cdiv(queries, 2 * SLAB) % 2 == 0 and block < MAX_BLOCK
+    height, width = (4 * SLAB, MAX_BLOCK // 2) if tall else (SLAB if queries <= SLAB else 2 * SLAB, MAX_BLOCK)
+    pipeline = Pipeline(
+        height, width, int32, stage_count(target.shared_bytes, (height + width) * PANEL_BYTES, 0)
+    )
+    groups = min(cdiv(queries, height) * cdiv(rows, width), place.processors())
+    return scan.hopper_scan, (groups,), HopperScan(metric, fold, block, pipeline, row_bytes <= PANEL_BYTES)

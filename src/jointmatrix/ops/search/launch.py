@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from jointmatrix.arrays.view import Geometry, View
@@ -12,8 +15,22 @@ from jointmatrix.runtime.kernel import Kernel, prepare
 from jointmatrix.runtime.places import place_of
 from jointmatrix.runtime.streams import submit
 
+Made = tuple[Launch, list[View | int]]  # a launch and its arguments
+
 _KEPT_LAUNCHES = 1024
 _launches: dict[Hashable, Launch | None] = {}
+_record: ContextVar[deque[Made] | None] = ContextVar("record", default=None)
+
+
+@contextmanager
+def recording(count: int) -> Iterator[deque[Made]]:
+    """The last `count` launches of the block."""
+    made: deque[Made] = deque(maxlen=count)
+    token = _record.set(made)
+    try:
+        yield made
+    finally:
+        _record.reset(token)
 
 
 def launch(function: Callable[..., None], grid: Any, *args: View | int | None, config: Any) -> None:
@@ -32,7 +49,10 @@ def launch(function: Callable[..., None], grid: Any, *args: View | int | None, c
             _launches.clear()
         prepared = _launches[key] = prepare(Kernel(function, config.options), grid, *args, config)
     if prepared:
-        submit(prepared, [x.address if isinstance(x, View) else x for x in args if x is not None], views)
+        given = [x for x in args if x is not None]
+        submit(prepared, [x.address if isinstance(x, View) else x for x in given], views)
+        if (made := _record.get()) is not None:
+            made.append((prepared, given))
 
 
 def table(memory: View, dtype: DType, rows: int, cols: int, pitch: int, offset: int = 0) -> View:

@@ -54,7 +54,7 @@ class Rows(NamedTuple):
 
     def copy_to(self, target: View) -> View:
         """Fills `target` with clean rows, whose padding and spare bits are 0."""
-        tile = (256, 64) if target.device == HOST else (32, 64)
+        tile = (256, 64) if target.device == HOST else (32, 64) if self.clean_bytes > 32 else (32, 32)
         grid = tuple(cdiv(size, side) for size, side in zip(target.geometry.shape, tile))
         launch(_copy_rows, grid, target, self.view, self.bits, config=_Copying(tile))
         return target

@@ -17,7 +17,7 @@ from jointmatrix.compiler.language import (
     apply,
     cdiv,
     columns,
-    convert,
+    copy,
     fill,
     group_id,
     load,
@@ -28,8 +28,9 @@ from jointmatrix.compiler.language import (
     subgroup_id,
     unrolled,
 )
-from jointmatrix.dtypes import int32, uint8, uint32
+from jointmatrix.dtypes import int32, uint8
 from jointmatrix.ops.hopper import BAND, SLAB, main_loop
+from jointmatrix.ops.ring import my_part, ring_product
 from jointmatrix.ops.search.ranks import WORST, rank_of
 
 PAST_THE_END = 2**29  # the bits of a row that does not exist: more than any other is away from a query
@@ -56,26 +57,46 @@ def _best_rank(both: Any, query_bits: Any, row_bits: Any, config: Any) -> Any:
     return reduce(rank_of((top, total - top), config.metric), "min", 1)
 
 
-def scan(queries: Any, rows: Any, query_bits: Any, row_bits: Any, minima: Any, config: Const) -> None:
-    """For any target. The grid counts the tiles of queries, and runs of blocks."""
-    height, width, depth = config.tile
-    top, first = (group_id(0) * config.subgroups + subgroup_id()) * height, group_id(1) * config.run
-    own_bits = None if query_bits is None else load(query_bits, (top, 0), (height, 1))
-
-    def filled(value: int, cols: int, dtype: Any) -> Any:
-        if config.fitted:
-            return fill_part(value, (height, cols), dtype, (queries.shape[0] - top, cols))
-        return fill(value, (height, cols), dtype)
-
-    for block in range(first, min(first + config.run, minima.shape[1]) if top < queries.shape[0] else 0):
-        best = filled(WORST, 1, minima.dtype)
-        for part in range(config.block // width):
-            left, both = block * config.block + part * width, filled(0, width, int32)
-            for k in range(0, rows.shape[1], depth):
-                x = load(aligned(queries, 1), (top, k), (height, depth), "a")
-                both = mad_bits(x, load(aligned(rows, 1).T, (k, left), (depth, width), "b"), both, "and")
-            best = min(best, _best_rank(both, own_bits, load(row_bits.T, (0, left), (1, width)), config))
+def cpu_scan(queries: Any, rows: Any, query_bits: Any, row_bits: Any, minima: Any, config: Const) -> None:
+    """The grid counts the tiles of queries, and runs of blocks. Hamming needs no counts here."""
+    (height, width, depth), tanimoto = config.tile, config.metric.tanimoto
+    top, first = group_id(0) * height, group_id(1) * config.run
+    own_bits = load(query_bits, (top, 0), (height, 1)) if tanimoto else None
+    for block in range(first, min(first + config.run, minima.shape[1])):
+        left = block * width
+        extent = queries.shape[0] - top, rows.shape[0] - left
+        sums = (
+            fill_part(0, (height, width), int32, extent) if config.fitted else fill(0, (height, width), int32)
+        )
+        for k in range(0, rows.shape[1], depth):
+            x = load(aligned(queries, 1), (top, k), (height, depth), "a")
+            y = load(aligned(rows, 1).T, (k, left), (depth, width), "b")
+            sums = mad_bits(x, y, sums, "and" if tanimoto else "xor")
+        if tanimoto:
+            best = _best_rank(sums, own_bits, load(row_bits.T, (0, left), (1, width)), config)
+        else:
+            if not config.fitted:
+                sums = apply(lambda x, _, col: x if col < extent[1] else WORST, sums, coords=True)
+            best = reduce(sums, "min", 1)
         store(minima, (top, block), best)
+
+
+def portable_scan(
+    queries: Any, rows: Any, query_bits: Any, row_bits: Any, minima: Any, config: Const
+) -> None:
+    """For any GPU. A sub-group's part of the tile is one block wide."""
+    tile, (height, width, _) = config.product.tile, config.product.part
+    top, left = group_id(0) * tile[0], group_id(1) * tile[1]
+
+    def fetch(x: Any, y: Any, k: Any) -> None:
+        copy(x, aligned(queries, 1), (top, k))
+        copy(y, aligned(rows, 1).T, (k, left))
+
+    down, across = my_part(config.product)
+    own_bits = None if query_bits is None else load(query_bits, (top + down, 0), (height, 1))
+    their_bits = load(aligned(row_bits, 0).T, (0, left + across), (1, width))
+    best = _best_rank(ring_product(config.product, rows.shape[1], fetch), own_bits, their_bits, config)
+    store(minima, (top + down, (left + across) // width), best)
 
 
 def hopper_scan(queries: Any, rows: Any, query_bits: Any, row_bits: Any, minima: Any, config: Const) -> None:
@@ -83,13 +104,12 @@ def hopper_scan(queries: Any, rows: Any, query_bits: Any, row_bits: Any, minima:
     shape, block = config.pipeline, config.block
     x_tiles = shared((shape.stages, shape.rows // SLAB, SLAB, PANEL_BYTES), uint8)
     y_tiles = shared((shape.stages, shape.cols, PANEL_BYTES), uint8)
-    down = cdiv(queries.shape[0], shape.rows * shape.cluster)
+    down = cdiv(queries.shape[0], shape.rows)
+    inverse = cdiv(1 << 40, down)  # a division would hold up each tile; the workspace bounds their number
 
     def corner(tile: Any) -> tuple[Any, Any]:
-        across, number = divmod(tile, convert(down, uint32))
-        return (int(number) * shape.cluster + group_id(0) % shape.cluster) * shape.rows, int(
-            across
-        ) * shape.cols
+        across = int(tile) * inverse >> 40
+        return (int(tile) - across * down) * shape.rows, across * shape.cols
 
     def source(tile: Any) -> Any:
         top, left = corner(tile)
@@ -98,12 +118,12 @@ def hopper_scan(queries: Any, rows: Any, query_bits: Any, row_bits: Any, minima:
             k = step * PANEL_BYTES
             for slab in unrolled(shape.rows // SLAB):
                 tma_load(x_tiles[stage, slab], queries, (top + slab * SLAB, k), full, stage)
-            tma_load(y_tiles[stage], rows, (left, k), full, stage, multicast=shape.cluster > 1)
+            tma_load(y_tiles[stage], rows, (left, k), full, stage)
 
         return fetch
 
     def product(stage: Any, slab: Any, both: Any) -> Any:
-        return wgmma(x_tiles[stage, slab], y_tiles[stage].T, both, bits=True)
+        return wgmma(x_tiles[stage, slab], y_tiles[stage].T, both, not config.one_step, bits=True)
 
     def epilogue(tile: Any) -> Any:
         """The counts are on their way while the product runs."""
@@ -122,5 +142,8 @@ def hopper_scan(queries: Any, rows: Any, query_bits: Any, row_bits: Any, minima:
 
         return band
 
-    tiles, steps = down * cdiv(rows.shape[0], shape.cols), cdiv(rows.shape[1], PANEL_BYTES)
+    tiles, steps = (
+        down * cdiv(rows.shape[0], shape.cols),
+        1 if config.one_step else cdiv(rows.shape[1], PANEL_BYTES),
+    )
     main_loop(shape, tiles, steps, (shape.rows + shape.cols) * PANEL_BYTES, source, product, epilogue)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from typing import Any
 
 from jointmatrix.arrays.view import HOST, View
 from jointmatrix.backends import devices
@@ -16,7 +17,8 @@ from jointmatrix.runtime.places import place_of
 
 def search_all(
     queries: Rows, database: Rows, k: int, metric: Metric, progress: Progress | None = None
-) -> Search:
+) -> tuple[Any, Any]:
+    """The scores, in the metric's exact type, and the indices."""
     uploads = database.view.device == HOST != queries.view.device
     if not uploads:
         place_of([queries.view, database.view])
@@ -26,7 +28,7 @@ def search_all(
     with closing(_uploaded(pieces, search.buffers) if uploads else _cleaned(pieces, search.buffers)) as ready:
         for piece in ready:
             search.add(piece, progress)
-    return search
+    return search.scores, search.indices
 
 
 def _cleaned(pieces: Iterator[Rows], buffers: list[View]) -> Generator[View, None, None]:
