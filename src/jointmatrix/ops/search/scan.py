@@ -92,10 +92,10 @@ def portable_scan(
         copy(x, aligned(queries, 1), (top, k))
         copy(y, aligned(rows, 1).T, (k, left))
 
-    down, across = my_part(config.product)
+    both, (down, across) = ring_product(config.product, rows.shape[1], fetch), my_part(config.product)
     own_bits = None if query_bits is None else load(query_bits, (top + down, 0), (height, 1))
     their_bits = load(aligned(row_bits, 0).T, (0, left + across), (1, width))
-    best = _best_rank(ring_product(config.product, rows.shape[1], fetch), own_bits, their_bits, config)
+    best = _best_rank(both, own_bits, their_bits, config)
     store(minima, (top + down, (left + across) // width), best)
 
 
