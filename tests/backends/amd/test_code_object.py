@@ -12,7 +12,7 @@ from harness.backend import CHIPS
 import jointmatrix as jm
 from jointmatrix.backends.amd.code_object import machine
 from jointmatrix.isa.targets import TARGETS
-from jointmatrix.ops.matmul import api, plan
+from jointmatrix.ops.matmul import api, launches
 from jointmatrix.runtime.places import Place
 
 hip = pytest.importorskip("harness.hip")
@@ -104,7 +104,9 @@ def test_a_product_is_rounded_before_it_is_narrowed_and_a_barrier_waits_for_memo
 )
 def test_two_work_groups_of_a_large_product_fit_a_compute_unit(monkeypatch, chip, dtype, instruction):
     found = []
-    monkeypatch.setattr(plan, "prepare", lambda kernel, _, *x: found.append(kernel.compile(*x, target=chip)))
+    monkeypatch.setattr(
+        launches, "prepare", lambda kernel, _, *x: found.append(kernel.compile(*x, target=chip))
+    )
     monkeypatch.setattr(api, "_plans", {})
     monkeypatch.setattr(api, "_repeats", {})
     monkeypatch.setattr(Place, "processors", lambda place: 304)
