@@ -4,6 +4,8 @@ import support
 import torch
 
 import jointmatrix as jm
+from jointmatrix.arrays.libraries import as_view
+from jointmatrix.runtime.places import place_of
 
 
 def convolve(name, x, w, bias=None, *, arrays=(), hooks=lambda: {}, **options):
@@ -37,3 +39,11 @@ def exact():
 @pytest.fixture
 def channels_last():
     return lambda x: np.moveaxis(np.ascontiguousarray(np.moveaxis(x, -3, -1)), -1, -3)
+
+
+@pytest.fixture
+def target_of():
+    """The target whose bits a back end gives."""
+    return lambda where: (
+        place_of([as_view(jm.to_device(np.zeros(1), "cuda"), "x")]).target.name if where == "gpu" else "sm_90"
+    )

@@ -34,8 +34,8 @@ def test_tensors_come_back_in_pytorchs_layout(device):
 @pytest.mark.parametrize(
     ("size", "options"),
     [
-        ((20, 20), {"stride": 8, "padding": 128}),
-        ((20, 20), {"stride": 9, "padding": 20}),
+        ((20, 30), {"stride": 8, "padding": (128, 1)}),
+        ((100, 100), {"stride": 9}),
         ((9, 9), {"stride": (8, 4), "padding": (129, 0)}),
         ((300, 7), {"dilation": (128, 1), "padding": (100, 0), "stride": (4, 1)}),
         ((3, 120), {"stride": (2**40, 1)}),
@@ -146,6 +146,7 @@ def writes(x):
         ({"x": X[0, 0]}, ValueError, r"\(N, C, H, W\)"),
         ({"x": X.astype(np.int8)}, TypeError, "cannot multiply int8 by float16"),
         ({"w": torch.ones(6, 4, 3, 3, requires_grad=True)}, TypeError, "gradient"),
+        ({"out_dtype": jm.bit}, TypeError, "cannot be bit; use jm.pack"),
         ({"precision": "fast"}, ValueError, "precision must be"),
     ],
 )

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_same, random_bits, whole_numbers
+from support import BACKENDS, assert_same, random_bits, whole_numbers
 
 import jointmatrix as jm
 from jointmatrix.compiler import frontend
@@ -67,7 +67,8 @@ def test_a_tf32_hook_sees_the_low_bits_that_the_product_drops(convolve, where):
     assert result(lambda w: jm.bitcast(w, jm.uint32) & 0xFF | 2) == 3
 
 
-def test_hooks_get_their_tensors_coordinates(conv, exact, rng):
+@pytest.mark.parametrize("last", [False, True])
+def test_hooks_get_their_tensors_coordinates(conv, exact, channels_last, rng, last):
     x, w = whole_numbers(rng, (2, 32, 5, 6), np.float32), whole_numbers(rng, (6, 16, 2, 3), np.float32)
     bias = whole_numbers(rng, 6, np.float32)
 
@@ -77,7 +78,8 @@ def test_hooks_get_their_tensors_coordinates(conv, exact, rng):
     def applied(array):
         return hook(array, *np.indices(array.shape))
 
-    result = conv(x, w, bias, groups=2, padding=1, on_input=hook, on_weight=hook, epilogue=hook)
+    arrays = map(channels_last, (x, w)) if last else (x, w)
+    result = conv(*arrays, bias, groups=2, padding=1, on_input=hook, on_weight=hook, epilogue=hook)
     assert_same(result, applied(exact(applied(x), applied(w), bias, groups=2, padding=1)))
 
 
@@ -111,7 +113,9 @@ def test_on_accumulator_sees_each_step_in_the_order_r_s_c(conv, exact, rng, chan
 
 
 @NO_CPU
-def test_one_flipped_bit_in_one_partial_sum_changes_one_output(convolve, channels_last, rng, where):
+def test_one_flipped_bit_in_one_partial_sum_changes_one_output(
+    convolve, target_of, channels_last, rng, where
+):
     shapes = (2, 64, 9, 9), (48, 64, 3, 3)
     x, w = (channels_last(rng.standard_normal(shape).astype(np.float16)) for shape in shapes)
     options = {"padding": 1, "out_dtype": jm.float32}
@@ -124,14 +128,8 @@ def test_one_flipped_bit_in_one_partial_sum_changes_one_output(convolve, channel
     assert np.argwhere(faulty != convolve(where, x, w, **options)).tolist() == [[1, 37, 4, 8]]
     flips = np.zeros((*faulty.shape, 36), np.uint32)
     flips[1, 37, 4, 8, 2] = 1 << 22
-    with jm.emulate(emulated_target(where)):
+    with jm.emulate(target_of(where)):
         assert_same(jm.conv2d(x, w, on_accumulator=jm.BitMask(flip=flips), **options), faulty)
-
-
-def emulated_target(where):
-    import torch
-
-    return "sm_{}{}".format(*torch.cuda.get_device_capability()) if where == "gpu" else "sm_90"
 
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -146,8 +144,6 @@ def test_a_thousand_masks_compile_once(convolve, exact, monkeypatch, rng, where)
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_matmul_takes_masks(rng, where):
-    from support import BACKENDS
-
     a, b = random_bits(rng, (2, 40, 70), np.int8), random_bits(rng, (70, 33), np.int8)
     by_column, by_row = random_bits(rng, 33, np.uint8), rng.integers(-(2**31), 2**32, (40, 1))
     with BACKENDS[where].holding(a, b, by_column, by_row) as (x, y, columns, rows):

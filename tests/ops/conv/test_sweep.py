@@ -25,7 +25,7 @@ KINDS = {
 
 def cases(backends, types=TYPES):
     """A GPU takes every type with every kind. Compiling is slower elsewhere, so the others share them out."""
-    shares = {"cpu": (0, 3), "checker": (1, 4, 5), "gfx90a": (), "gfx942": ()}
+    shares = {"cpu": (0, 3), "checker": (1, 5), "gfx90a": (), "gfx942": ()}
     few = {
         ("gfx90a", jm.float16, "few channels"),
         ("gfx942", jm.int8, "vectors"),
@@ -91,12 +91,9 @@ def assert_emulated(convolve, where, target, dtype, arrays, options):
 
 
 @pytest.mark.parametrize(("where", "dtype", "kind"), [*cases(["gpu"], TYPES[:5])])
-def test_a_gpu_equals_its_emulation(convolve, channels_last, where, dtype, kind):
-    import torch
-
-    target = "sm_{}{}".format(*torch.cuda.get_device_capability())
+def test_a_gpu_equals_its_emulation(convolve, target_of, channels_last, where, dtype, kind):
     for arrays, options in layers(dtype, kind, 3, normal, channels_last):
-        assert_emulated(convolve, where, target, dtype, arrays, options)
+        assert_emulated(convolve, where, target_of(where), dtype, arrays, options)
 
 
 @pytest.mark.parametrize("kind", ["few channels", "odd channels", "wide"])

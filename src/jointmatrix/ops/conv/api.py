@@ -70,10 +70,9 @@ def conv2d(
     result, address = plan.allocate()
     if plan.launch:
         addresses, copies = [image.address, filters.address], []
-        for index, (allocate, copy) in enumerate(plan.copies):
-            if allocate and copy:
-                copies.append(allocate())  # it must live until the last launch is queued
-                submit(copy, [copies[-1][1], addresses[index], *captures[index].values], views)
-                addresses[index] = copies[-1][1]
+        for index, allocate, copy, sizes in plan.copies:
+            copies.append(allocate())  # it must live until the last launch is queued
+            submit(copy, [copies[-1][1], addresses[index], *captures[index].values, *sizes], views)
+            addresses[index] = copies[-1][1]
         submit(plan.launch, [*addresses, *[address] * plan.writes, *captures[2].values, *plan.sizes], views)
     return image.library.adopt(result, image)

@@ -8,15 +8,18 @@ from __future__ import annotations
 
 from math import prod
 
+import numpy as np
+
 from jointmatrix.backends.interface import Grid
 from jointmatrix.backends.nvidia.hopper.language import BOX_CORNERS, BOX_STRIDES, PIXEL_OFFSETS
 from jointmatrix.backends.simt.shared import CHUNK_BYTES, PANEL_BYTES
 from jointmatrix.compiler.language import cdiv
 from jointmatrix.dtypes import DType
 from jointmatrix.isa.targets import CPU, Target
+from jointmatrix.ops.conv.blocks import LINE, block_grid
+from jointmatrix.ops.conv.depthwise import Staging
 from jointmatrix.ops.conv.shapes import Shapes
-from jointmatrix.ops.conv.thin import LINE, ThinConfig
-from jointmatrix.ops.conv.windows import overhang
+from jointmatrix.ops.conv.windows import Divisor, overhang
 from jointmatrix.ops.hopper import SLAB, Pipeline, stage_count
 from jointmatrix.ops.matmul import config, cpu
 from jointmatrix.ops.matmul.config import HopperConfig, PortableConfig, tiles
@@ -27,14 +30,16 @@ _DENSE = Storage(row_major=True, aligned=True, tma=True)
 _K_MAJOR_B = _DENSE._replace(row_major=False)
 _INSTRUCTION_BYTES = 32  # along K
 _CACHE_LINE = 64
-THIN = 4, 2
+# Each Hopper tile, with its rate beside the best one's. Clusters were slower on every layer.
+_HOPPER_RATES = {
+    (128, 256): 1.0, (128, 128): 0.93, (192, 128): 0.93, (256, 64): 0.85, (128, 64): 0.82, (64, 128): 0.8,
+    (64, 64): 0.6,
+}  # fmt: skip
 # With an odd number of rows, a shared array is not permuted, which makes its addresses cheap.
 _THIN_ROOMS = ((15, 64), (23, 128), (47, 256))
-# (rows, columns, slabs of a consumer), with the tile's rate beside the best one's.
-_HOPPER_RATES = {
-    (128, 256, 1): 1.0, (192, 128, 1): 0.9, (256, 128, 2): 0.95, (128, 128, 1): 0.8, (256, 64, 2): 0.6,
-    (64, 128, 1): 0.55, (64, 64, 1): 0.35,
-}  # fmt: skip
+_DEPTHWISE_ROOMS = (192, 320, 640)
+_BLOCK_LINES = 8
+BLOCK_REGISTERS = 128  # left alone, the assembler spends more on the stores' addresses than it gains
 
 
 def step_length(a: DType, b: DType) -> int:
@@ -49,13 +54,15 @@ def run_length(shapes: Shapes, dtype: DType, on_cpu: bool) -> int:
     return next((length for length in lengths if channels % length == 0), 1)
 
 
-def suits_hopper(shapes: Shapes, problem: Problem, target: Target) -> bool:
+def suits_hopper(shapes: Shapes, problem: Problem, target: Target, x: Storage, w: Storage) -> bool:
     """Each tap is padded to whole stages. That keeps the bits only if it is whole instructions."""
     tap_bytes = shapes.channels * problem.a_type.itemsize
     unit = _INSTRUCTION_BYTES if shapes.groups == 1 else PANEL_BYTES  # no group may read the next one's
     corners = (*(-x for x in shapes.before), *overhang(shapes))
     return (
         config.hopper_repacks(problem, target, _DENSE, _K_MAJOR_B) is not None
+        and x.tma
+        and w.tma
         and tap_bytes % unit == 0
         and 2 * tap_bytes >= PANEL_BYTES
         and all(x in BOX_CORNERS for x in corners)
@@ -69,31 +76,18 @@ def hopper_config(
 ) -> tuple[HopperConfig, int]:
     """The configuration, and the number of work-groups."""
 
-    def time(tile: tuple[int, int, int]) -> float:
-        return float(cdiv(tiles(problem, *tile[:2]), processors) * tile[0] * tile[1] / _HOPPER_RATES[tile])
+    def time(tile: tuple[int, int]) -> float:
+        return float(cdiv(tiles(problem, *tile), processors) * prod(tile) / _HOPPER_RATES[tile])
 
-    rows, cols, slabs = min(_HOPPER_RATES, key=time)
-    return hopper_variant(problem, target, processors, channels_last, d_type, rows, cols, slabs, 1)
-
-
-def hopper_variant(
-    problem: Problem,
-    target: Target,
-    processors: int,
-    channels_last: bool,
-    d_type: DType,
-    rows: int,
-    cols: int,
-    slabs: int,
-    cluster: int,
-) -> tuple[HopperConfig, int]:
+    rows, cols = min(_HOPPER_RATES, key=time)
+    slabs = 2 if rows == 4 * SLAB else 1
     whole_chunks = problem.n * d_type.itemsize % CHUNK_BYTES == 0 and cols * d_type.itemsize >= PANEL_BYTES
     tma_store = channels_last and d_type.bits <= 32 and whole_chunks
     stages = stage_count(target.shared_bytes, (rows + cols) * PANEL_BYTES, tma_store * rows // SLAB // slabs)
-    pipeline = Pipeline(rows, cols, problem.sum_type, stages, cluster, slabs=slabs)
+    pipeline = Pipeline(rows, cols, problem.sum_type, stages, slabs=slabs)
     depth = PANEL_BYTES // problem.a_type.itemsize
     chosen = HopperConfig(pipeline, depth, 1, problem.a_type, problem.b_type, True, True, tma_store)
-    return chosen, min(cluster * tiles(problem, cluster * rows, cols), processors - processors % cluster)
+    return chosen, min(tiles(problem, rows, cols), processors)
 
 
 def portable_config(
@@ -112,35 +106,53 @@ def portable_config(
     return chosen, tiles(problem, rows, cols)
 
 
-def thin_config(shapes: Shapes, problem: Problem, target: Target) -> tuple[ThinConfig, Grid] | None:
-    """None if the input under a block does not fit."""
-    subgroups, lines = THIN
-    height = (subgroups * lines - 1) * shapes.stride[0] + shapes.reach[0] + 1
-    width = ((LINE - 1) * shapes.stride[1] + shapes.reach[1] + 1) * shapes.channels
-    room = next((room for room in _THIN_ROOMS if height < room[0] and width <= room[1]), None)
-    if (
-        room is None
-        or problem.sum_type.bits > 32
-        or 2 * prod(room) * problem.a_type.itemsize > target.shared_bytes
-    ):
-        return None
-    filters, part_k = (
-        _narrow(problem.n),
-        config.portable_config(problem, target, 1, _DENSE, _K_MAJOR_B)[0].part[2],
-    )
-    across = cdiv(shapes.out[1], LINE) * cdiv(problem.n, filters)
-    grid = across, cdiv(shapes.out[0], subgroups * lines), shapes.images * shapes.groups
-    return ThinConfig(subgroups, lines, filters, room, part_k, *problem[4:]), grid
-
-
 def _narrow(filters: int) -> int:
     return 64 if filters > 32 else 32 if filters > 16 else 16
 
 
-def depthwise_config(problem: Problem) -> tuple[PortableConfig, int]:
+def _under_block(shapes: Shapes) -> tuple[int, ...]:
+    """The lines and columns of the input that a block's windows cover."""
+    sides = zip((_BLOCK_LINES, LINE), shapes.stride, shapes.reach)
+    return tuple((count - 1) * stride + reach + 1 for count, stride, reach in sides)
+
+
+def thin_config(
+    shapes: Shapes, problem: Problem, target: Target
+) -> tuple[PortableConfig, tuple[int, int], Grid] | None:
+    """The configuration, the room for the input, and the grid. None if that input does not fit."""
+    (lines, width), size = _under_block(shapes), problem.a_type.itemsize
+    room = next((x for x in _THIN_ROOMS if lines < x[0] and width * shapes.channels <= x[1]), None)
+    if room is None or problem.sum_type.bits > 32 or 2 * prod(room) * size > target.shared_bytes:
+        return None
+    chosen, filters = config.portable_config(problem, target, 1, _DENSE, _K_MAJOR_B)[0], _narrow(problem.n)
+    chosen = chosen._replace(
+        tile=(_BLOCK_LINES * LINE, filters, 32), part=(2 * LINE, filters, chosen.part[2]), stages=3
+    )
+    return chosen, room, block_grid(shapes, problem, _BLOCK_LINES, filters)
+
+
+def depthwise_config(problem: Problem, roomy: bool = True) -> PortableConfig:
     """A part is tall, since all its rows share one row of weights."""
-    tile, part = ((128, 32, 1), (64, 16, 1)) if problem.sum_type.bits == 32 else ((64, 32, 1), (32, 16, 1))
-    return PortableConfig(tile, part, 3, 1, *problem[4:], True, True, True), tiles(problem, *tile[:2])
+    rows = 128 if roomy and problem.sum_type.bits == 32 else 64 if problem.sum_type.bits == 32 else 32
+    channels = 32 if problem.a_type.itemsize <= 2 else 16
+    return PortableConfig(
+        (_BLOCK_LINES * LINE, channels, 1), (rows, 16, 1), 3, 1, *problem[4:], True, True, True
+    )
+
+
+def staged_config(
+    shapes: Shapes, problem: Problem, target: Target
+) -> tuple[PortableConfig, int, Staging, Grid] | None:
+    """For a depthwise layer: as `thin_config`, with how the input lies in its room."""
+    (lines, width), phases = _under_block(shapes), shapes.stride[1]
+    pitch = cdiv(width, phases)
+    room = next((x for x in _DEPTHWISE_ROOMS if lines * phases * pitch <= x), 0)
+    # A large room leaves a processor few work-groups, so each needs more sub-groups.
+    chosen = depthwise_config(problem, roomy=room < _DEPTHWISE_ROOMS[-1])
+    if not 0 < room * chosen.tile[1] * problem.a_type.itemsize <= target.shared_bytes:
+        return None
+    staging = Staging(np.int32(lines), Divisor.of(phases), Divisor.of(pitch))
+    return chosen, room, staging, block_grid(shapes, problem, _BLOCK_LINES, chosen.tile[1])
 
 
 def cpu_config(

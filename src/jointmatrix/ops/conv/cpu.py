@@ -6,7 +6,7 @@ from typing import Any
 
 from jointmatrix.backends.cpu.language import fill_part, gather_part
 from jointmatrix.compiler.language import Const, convert, group_count, group_id, load, mad
-from jointmatrix.ops.conv.sums import add_tap, after_products, write
+from jointmatrix.ops.conv.sums import add_tap, after_products, tap_weights, write
 from jointmatrix.ops.conv.windows import tap_offset, window_corner, within_window
 from jointmatrix.ops.matmul.cpu import COLUMN_UNIT, ROW_UNIT, tile_side
 from jointmatrix.ops.matmul.tiles import without_negative_zeros
@@ -54,5 +54,14 @@ def cpu_depthwise(x: Any, w: Any, out: Any, windows: Any, config: Const, run: Co
             sums.shape,
             extent,
         )
-        sums = add_tap(sums, pixels, w[0], out, windows, corner, tap, config)
+        sums = add_tap(
+            sums,
+            pixels,
+            tap_weights(w[0], tap, col, sums.shape[1], config),
+            out,
+            windows,
+            corner,
+            tap,
+            config,
+        )
     write(sums, out, windows, corner)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from jointmatrix.backends.nvidia.hopper.language import tma_load, tma_load_pixels, wgmma
-from jointmatrix.compiler.language import Const, columns, group_id, shared, unrolled
+from jointmatrix.compiler.language import Const, columns, shared, unrolled
 from jointmatrix.ops.conv.sums import finish, write
 from jointmatrix.ops.conv.windows import divide, tap_offset, window_corner
 from jointmatrix.ops.hopper import SLAB, main_loop, tile_writer
@@ -18,15 +18,10 @@ def hopper_conv(x: Any, w: Any, out: Any, windows: Any, blocks: Any, config: Con
     a_tiles = shared((shape.stages, slabs, SLAB, depth), config.a_type)
     b_tiles = shared((shape.stages, shape.cols, depth), config.b_type)
     send, drain = tile_writer(shape, out.d, shape.cols, config.tma_store)
-    tall = (shape.rows * shape.cluster, shape.cols)
     box = (*windows.start, *windows.overhang, *windows.stride)
 
-    def corner(tile: Any) -> tuple[Any, Any, Any]:
-        (group,), row, col = place(tile, out.d, tall, config.swath)
-        return group, row + group_id(0) % shape.cluster * shape.rows, col
-
     def source(tile: Any) -> Any:
-        group, row, col = corner(tile)
+        (group,), row, col = place(tile, out.d, shape[:2], config.swath)
         firsts = [window_corner(windows, row + slab * SLAB)[:3] for slab in unrolled(slabs)]
 
         def fetch(step: Any, stage: Any, full: Any) -> None:
@@ -34,8 +29,7 @@ def hopper_conv(x: Any, w: Any, out: Any, windows: Any, blocks: Any, config: Con
             channel, offset = group * windows.channels.value + block * depth, tap_offset(windows, tap)
             for slab, first in enumerate(firsts):
                 tma_load_pixels(a_tiles[stage, slab], x, box, (*first, channel), offset, full, stage)
-            at = (group, tap, col, block * depth)
-            tma_load(b_tiles[stage], w, at, full, stage, multicast=shape.cluster > 1)
+            tma_load(b_tiles[stage], w, (group, tap, col, block * depth), full, stage)
 
         return fetch
 
@@ -43,7 +37,7 @@ def hopper_conv(x: Any, w: Any, out: Any, windows: Any, blocks: Any, config: Con
         return wgmma(a_tiles[stage, slab], b_tiles[stage].T, sums)
 
     def epilogue(tile: Any) -> Any:
-        group, top, col = corner(tile)
+        (group,), top, col = place(tile, out.d, shape[:2], config.swath)
 
         def band(row: Any, sums: Any) -> None:
             def part(start: int, count: int) -> Any:
@@ -59,6 +53,6 @@ def hopper_conv(x: Any, w: Any, out: Any, windows: Any, blocks: Any, config: Con
 
     stage_bytes = (shape.rows + shape.cols) * depth * x.dtype.itemsize
     main_loop(
-        shape, tile_count(out.d, tall), w.shape[1] * blocks.value, stage_bytes, source, product, epilogue
+        shape, tile_count(out.d, shape[:2]), w.shape[1] * blocks.value, stage_bytes, source, product, epilogue
     )
     drain()

@@ -7,24 +7,30 @@ from itertools import pairwise
 from math import prod
 from typing import Any, NamedTuple
 
-from jointmatrix.arrays.libraries import Allocator
 from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.interface import Launch
 from jointmatrix.backends.simt.shared import CHUNK_BYTES
-from jointmatrix.operands.array import allocator
 from jointmatrix.ops import hooks
+from jointmatrix.ops.conv.rewrite import prepare_rewrite
+from jointmatrix.ops.conv.shapes import MAX_COUNT
 from jointmatrix.ops.matmul.problem import Storage
 from jointmatrix.ops.matmul.repack import prepare_copy
+from jointmatrix.runtime.places import Place
 
-CHANNELS_LAST = (0, 2, 3, 1)
+Order = tuple[int, ...]
+_CHANNELS_LAST, _UNMOVED, _TAPS_FIRST = (0, 2, 3, 1), (0, 1, 2, 3), (2, 3, 0, 1)
 _AXES = {"on_input": "n, c, h, w", "on_weight": "k, c, r, s"}
-_UNMOVED, _TAPS_FIRST = (0, 1, 2, 3), (2, 3, 0, 1)
 
 
 class Operand(NamedTuple):
     view: View  # what the kernel reads; a copy has no address yet
-    allocate: Allocator | None = None
-    copy: Launch | None = None  # takes the copy's address, the caller's, and the hook's values
+    copy: Launch | None = None  # takes the copy's address, the caller's, the hook's values and `sizes`
+    sizes: tuple[Any, ...] = ()
+
+
+def on_cpu(place: Place) -> bool:
+    """The checker has no `gather_part`, so it runs the portable kernels even for the CPU."""
+    return place.runs_cpu_kernels and not place.check
 
 
 def merged(array: Geometry, start: int, stop: int) -> Geometry | None:
@@ -33,62 +39,67 @@ def merged(array: Geometry, start: int, stop: int) -> Geometry | None:
     moving = [axis for axis in range(start, stop) if shape[axis] > 1]
     if any(strides[outer] != strides[inner] * shape[inner] for outer, inner in pairwise(moving)):
         return None
-    stride = strides[moving[-1]] if moving else dtype.itemsize
-    return Geometry(
-        dtype,
-        (*shape[:start], prod(shape[start:stop]), *shape[stop:]),
-        (*strides[:start], stride, *strides[stop:]),
-    )
+    size, stride = prod(shape[start:stop]), strides[moving[-1]] if moving else dtype.itemsize
+    return Geometry(dtype, (*shape[:start], size, *shape[stop:]), (*strides[:start], stride, *strides[stop:]))
 
 
 def split(array: Geometry, axis: int, outer: int, inner: int) -> Geometry:
     dtype, shape, strides = array
-    steps = strides[axis] * inner, strides[axis]
-    return Geometry(
-        dtype,
-        (*shape[:axis], outer, inner, *shape[axis + 1 :]),
-        (*strides[:axis], *steps, *strides[axis + 1 :]),
-    )
+    sizes = (*shape[:axis], outer, inner, *shape[axis + 1 :])
+    return Geometry(dtype, sizes, (*strides[:axis], strides[axis] * inner, *strides[axis:]))
 
 
-def _suits_vectors(view: View, on_cpu: bool) -> bool:
-    dtype, shape, strides = view.geometry
-    if on_cpu:
-        return shape[-1] == 1 or strides[-1] == dtype.itemsize
-    return Storage.of(view)[:2] == (True, True)
+def _transposed(view: View, order: Order) -> View:
+    return view._replace(geometry=view.geometry.transposed(order))
 
 
-def image(x: View, hook: Callable[..., Any] | None, in_runs: bool, on_cpu: bool, like: View) -> Operand:
+def _inverse(order: Order) -> Order:
+    return tuple(map(order.index, range(len(order))))
+
+
+def _is_aligned(view: View) -> bool:
+    storage = Storage.of(view)
+    return storage.row_major and storage.aligned
+
+
+def image(x: View, hook: Callable[..., Any] | None, in_runs: bool, place: Place) -> Operand:
     """`x` as (n, h, w, c). `in_runs` says that its channels are to be read by vectors."""
-    dtype, shape, _ = x.geometry
-    in_place = x._replace(geometry=x.geometry.transposed(CHANNELS_LAST))
-    if hook is None and (not in_runs or _suits_vectors(in_place, on_cpu)):
+    dtype, _, strides = x.geometry
+    in_place = _transposed(x, _CHANNELS_LAST)
+    readable = not in_runs or (strides[1] == dtype.itemsize if on_cpu(place) else _is_aligned(in_place))
+    if hook is None and readable:
         return Operand(in_place)
-    order = CHANNELS_LAST if in_runs else _UNMOVED
+    order = _CHANNELS_LAST if in_runs else _UNMOVED
     stored = Geometry.dense(dtype, x.geometry.transposed(order).shape)
     target = x._replace(address=0, geometry=stored.transposed(_inverse(order)), writable=True)
-    copy = _copy(target, x, hook, "on_input", order, [(1, 3)] * in_runs, order)
-    view = target._replace(geometry=target.geometry.transposed(CHANNELS_LAST))
-    return Operand(view, allocator((prod(shape),), dtype, like), copy)
+    copy = _copy(target, x, hook, "on_input", place, [(1, 3)] * in_runs, order)
+    return Operand(_transposed(target, _CHANNELS_LAST), *copy)
 
 
-def filters(w: View, hook: Callable[..., Any] | None, by_vectors: bool, on_cpu: bool, like: View) -> Operand:
+def filters(w: View, hook: Callable[..., Any] | None, by_vectors: bool, place: Place) -> Operand:
     """`w` as (filter, K), where K runs through (r, s, c)."""
     dtype, (count, channels, rows, cols), _ = w.geometry
-    flat = merged(w.geometry.transposed(CHANNELS_LAST), 1, 4)
-    if hook is None and flat and (not by_vectors or _suits_vectors(w._replace(geometry=flat), on_cpu)):
+    flat = merged(w.geometry.transposed(_CHANNELS_LAST), 1, 4)
+    if hook is None and flat and (not by_vectors or _is_aligned(w._replace(geometry=flat))):
         return Operand(w._replace(geometry=flat))
     size, depth = dtype.itemsize, rows * cols * channels
-    pitch = depth + -depth % (CHUNK_BYTES // size)
-    strides = (pitch * size, size, cols * channels * size, channels * size)
+    pitch = depth * size + -depth * size % CHUNK_BYTES
+    strides = (pitch, size, cols * channels * size, channels * size)
     target = w._replace(address=0, geometry=w.geometry._replace(strides=strides), writable=True)
-    copy = _copy(target, w, hook, "on_weight", CHANNELS_LAST, [(1, 4), (1, 3)], _TAPS_FIRST)
-    view = target._replace(geometry=Geometry(dtype, (count, depth), (pitch * size, size)))
-    return Operand(view, allocator((count * pitch,), dtype, like), copy)
+    copy = _copy(target, w, hook, "on_weight", place, [(1, 4), (1, 3)], _TAPS_FIRST)
+    return Operand(target._replace(geometry=Geometry(dtype, (count, depth), (pitch, size))), *copy)
 
 
-def _inverse(order: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(map(order.index, range(len(order))))
+def _is_words(view: View) -> bool:
+    """Whether `rewrite` can take this (outer, down, across, channel) array."""
+    (dtype, shape, _), flat = view.geometry, merged(view.geometry, 0, 4)
+    in_chunks = view.address % CHUNK_BYTES == shape[3] * dtype.itemsize % CHUNK_BYTES == 0
+    is_dense = flat is not None and flat.strides[0] == dtype.itemsize
+    return (
+        in_chunks
+        and is_dense
+        and prod(shape) * dtype.itemsize % (2 * CHUNK_BYTES) == 0 < prod(shape) < MAX_COUNT
+    )
 
 
 def _copy(
@@ -96,18 +107,21 @@ def _copy(
     source: View,
     hook: Callable[..., Any] | None,
     name: str,
-    stored: tuple[int, ...],
+    place: Place,
     merges: list[tuple[int, int]],
-    otherwise: tuple[int, ...],
-) -> Launch | None:
-    """The copy's tiles span its last two axes, which should be long. So it takes the axes as they are
-    `stored`, with the first of `merges` that the strides and the hook allow; or else in another order."""
+    otherwise: Order,
+) -> tuple[Launch | None, tuple[Any, ...]]:
+    """`repack`'s tiles span the last two axes, which should be long. So it takes the axes channels-last,
+    with the first of `merges` that the strides and the hook allow, or else in the order `otherwise`."""
     count = (
         0 if hook is None else hooks.operand_coordinates(hook, name, source.geometry.dtype, 4, _AXES[name])
     )
+    views = [_transposed(x, _CHANNELS_LAST) for x in (target, source)]
+    if hook is not None and not on_cpu(place) and all(map(_is_words, views)):
+        return prepare_rewrite(views[1], hook, count, place.target.lanes)
     for merge in [] if count else merges:
-        to, of = (merged(x.geometry.transposed(stored), *merge) for x in (target, source))
+        to, of = (merged(x.geometry, *merge) for x in views)
         if to and of:
-            return prepare_copy(target._replace(geometry=to), source._replace(geometry=of), hook)
-    target, source = (x._replace(geometry=x.geometry.transposed(otherwise)) for x in (target, source))
-    return prepare_copy(target, source, hook, _inverse(otherwise)[:count])
+            return prepare_copy(target._replace(geometry=to), source._replace(geometry=of), hook), ()
+    target, source = (_transposed(x, otherwise) for x in (target, source))
+    return prepare_copy(target, source, hook, _inverse(otherwise)[:count]), ()

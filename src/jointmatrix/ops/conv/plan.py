@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
 
@@ -13,16 +14,18 @@ from jointmatrix.backends.simt.shared import PANEL_BYTES
 from jointmatrix.compiler.capture import Capture, Hook, Known
 from jointmatrix.compiler.ir import Options
 from jointmatrix.compiler.language import cdiv
-from jointmatrix.dtypes import BY_NUMPY, DType, as_dtype, float32
+from jointmatrix.dtypes import BY_NUMPY, DType, as_dtype, float32, uint8
 from jointmatrix.operands.array import allocator
 from jointmatrix.ops import hooks
-from jointmatrix.ops.conv import config, cpu, operands, portable
+from jointmatrix.ops.conv import config, cpu, depthwise, operands
 from jointmatrix.ops.conv.hopper import hopper_conv
-from jointmatrix.ops.conv.operands import split
+from jointmatrix.ops.conv.operands import on_cpu, split
+from jointmatrix.ops.conv.portable import portable_conv
 from jointmatrix.ops.conv.shapes import Shape, Shapes, Sliding, conv_shapes
 from jointmatrix.ops.conv.sums import Output
 from jointmatrix.ops.conv.thin import thin_conv
 from jointmatrix.ops.conv.windows import Divisor, Windows
+from jointmatrix.ops.matmul.config import tiles as tile_count
 from jointmatrix.ops.matmul.problem import Problem, Storage
 from jointmatrix.ops.matmul.types import Types, choose_types
 from jointmatrix.runtime.kernel import Kernel, prepare
@@ -44,13 +47,20 @@ class Call(NamedTuple):
     out_dtype: object
 
 
+class Copy(NamedTuple):
+    operand: int  # 0 for x, 1 for w
+    allocate: Allocator
+    launch: Launch  # takes the copy's address, the operand's, the hook's values, and then `sizes`
+    sizes: tuple[int, ...]
+
+
 class Plan(NamedTuple):
     allocate: Allocator
     tensors: tuple[tuple[DType, Shape], ...]  # what each of `HOOKS` sees
     # It takes the addresses of x and w or of their copies, the result's `writes` times, the values of
     # (bias, epilogue, on_accumulator), and then `sizes`.
     launch: Launch | None = None  # None if the result is empty
-    copies: tuple[tuple[Allocator | None, Launch | None], ...] = ()
+    copies: tuple[Copy, ...] = ()
     writes: int = 1
     sizes: tuple[int, ...] = ()
 
@@ -58,7 +68,8 @@ class Plan(NamedTuple):
 class Choice(NamedTuple):
     """A kernel, and its arguments after x."""
 
-    kernel: Kernel
+    function: Callable[..., None]
+    options: Options
     grid: int | Grid
     w: View
     out: Output
@@ -90,24 +101,27 @@ def make_plan(call: Call, place: Place) -> Plan:
     if 0 in shapes.result:
         return plan
 
-    on_cpu = _on_cpu(place)
-    run = config.run_length(shapes, x.geometry.dtype, on_cpu)
-    if on_cpu and call.on_accumulator is not None:
+    run = config.run_length(shapes, x.geometry.dtype, on_cpu(place))
+    if on_cpu(place) and call.on_accumulator is not None:
         run = min(run, out.step.value)
-    a = operands.image(x, call.on_input, run > 1, on_cpu, x)
-    b = operands.filters(w, call.on_weight, not shapes.depthwise and not on_cpu, on_cpu, x)
-    kernel, grid, w, out, sizes, constants = _choose(shapes, types, place, a.view, b.view, out, run)
-    launch = prepare(kernel, grid, a.view, w, out, *sizes, *constants)
+    a = operands.image(x, call.on_input, run > 1, place)
+    b = operands.filters(w, call.on_weight, not shapes.depthwise and not on_cpu(place), place)
+    choice = _choose(shapes, types, place, a.view, b.view, out, run)
+    kernel = Kernel(choice.function, replace(choice.options, follows=True))
+    launch = prepare(kernel, choice.grid, a.view, choice.w, choice.out, *choice.sizes, *choice.constants)
+    copies = [
+        Copy(index, allocator((view.geometry.span()[1],), uint8, x), copy, _values(sizes))
+        for index, (view, copy, sizes) in enumerate((a, b))
+        if copy
+    ]
+    writes = 1 + (choice.out.planes is not None)
+    return plan._replace(launch=launch, copies=tuple(copies), writes=writes, sizes=_values(choice.sizes))
+
+
+def _values(sizes: tuple[Any, ...]) -> tuple[int, ...]:
     capture = Capture()
     capture.freeze(sizes, "sizes", vary=True)
-    return plan._replace(
-        launch=launch, copies=(a[1:], b[1:]), writes=1 + (out.planes is not None), sizes=tuple(capture.values)
-    )
-
-
-def _on_cpu(place: Place) -> bool:
-    """The checker has no `gather_part`, so it runs the portable kernels even for the CPU."""
-    return place.runs_cpu_kernels and not place.check
+    return tuple(capture.values)
 
 
 def _is_channels_last(array: Geometry) -> bool:
@@ -125,7 +139,11 @@ def _output(call: Call, shapes: Shapes, types: Types, channels_last: bool) -> Ou
         axes = "n, k, p, q, step"
         counts[1] = hooks.operand_coordinates(call.on_accumulator, "on_accumulator", types.sum, 5, axes)
     if call.out_dtype is not None:
-        dtype = BY_NUMPY[as_dtype(call.out_dtype).numpy]
+        if (asked := as_dtype(call.out_dtype)).per_byte > 1:
+            raise TypeError(
+                f"conv2d returns an array, so out_dtype cannot be {asked}; use jm.pack on its result"
+            )
+        dtype = BY_NUMPY[asked.numpy]
 
     # A depthwise layer is one product, whose columns are all the channels.
     groups = (1, shapes.groups) if shapes.depthwise else (shapes.groups, shapes.filters)
@@ -151,27 +169,37 @@ def _choose(shapes: Shapes, types: Types, place: Place, x: View, w: View, out: O
     sizes, facts = (Windows.of(shapes),), (problem, place.target, place.processors())
     watched = out.on_accumulator is not None
 
-    if _on_cpu(place):
+    if on_cpu(place):
         blocks, grid = config.cpu_config(*facts, shapes.depthwise, out.step.value if watched else None)
-        kernel = Kernel(cpu.cpu_depthwise if shapes.depthwise else cpu.cpu_conv, Options(trusted=True))
-        return Choice(kernel, grid, w, out, sizes, (blocks, run))
-    if shapes.depthwise:
-        tiles, count = config.depthwise_config(problem)
-        return Choice(Kernel(portable.portable_depthwise, tiles.options), count, w, out, sizes, (tiles, run))
+        function = cpu.cpu_depthwise if shapes.depthwise else cpu.cpu_conv
+        return Choice(function, Options(trusted=True), grid, w, out, sizes, (blocks, run))
 
-    if not watched and config.suits_hopper(shapes, problem, place.target):
-        taps = split(w.geometry, 2, prod(shapes.taps), shapes.channels).transposed((0, 2, 1, 3))
-        if Storage.of(x).tma and Storage.of(by_tap := w._replace(geometry=taps)).tma:
-            hopper, count = config.hopper_config(*facts, out.planes is None, out.d.geometry.dtype)
-            stages = Divisor.of(cdiv(shapes.channels * types.a.itemsize, PANEL_BYTES))
-            kernel = Kernel(hopper_conv, hopper.pipeline.options)
-            return Choice(kernel, count, by_tap, out, (*sizes, stages), (hopper,))
-    if run == 1 and (fitting := config.thin_config(shapes, problem, place.target)):
-        thin, grid = fitting
+    def by_blocks(
+        function: Any, tiles: Any, grid: Grid, more_sizes: tuple[Any, ...], *constants: Any
+    ) -> Choice:
         planes = (
             out.planes.geometry if out.planes else split(out.d.geometry, 1, shapes.images, prod(shapes.out))
         )
-        out = out._replace(planes=out.d._replace(geometry=split(planes, 2, *shapes.out)))
-        return Choice(Kernel(thin_conv, thin.options), grid, w, out, sizes, (thin,))
+        lines = out._replace(planes=out.d._replace(geometry=split(planes, 2, *shapes.out)))
+        options = replace(tiles.options, registers=config.BLOCK_REGISTERS)
+        return Choice(function, options, grid, w, lines, sizes + more_sizes, (tiles, *constants))
+
+    if shapes.depthwise and (staged := config.staged_config(shapes, problem, place.target)):
+        tiles, pixels, staging, grid = staged
+        return by_blocks(depthwise.staged_depthwise, tiles, grid, (staging,), run, pixels)
+    if shapes.depthwise:
+        tiles = config.depthwise_config(problem, roomy=False)
+        count = tile_count(problem, *tiles.tile[:2])
+        return Choice(depthwise.gathered_depthwise, tiles.options, count, w, out, sizes, (tiles, run))
+
+    taps = split(w.geometry, 2, prod(shapes.taps), shapes.channels).transposed((0, 2, 1, 3))
+    by_tap = w._replace(geometry=taps)
+    if not watched and config.suits_hopper(shapes, problem, place.target, Storage.of(x), Storage.of(by_tap)):
+        hopper, count = config.hopper_config(*facts, out.planes is None, out.d.geometry.dtype)
+        stages = Divisor.of(cdiv(shapes.channels * types.a.itemsize, PANEL_BYTES))
+        return Choice(hopper_conv, hopper.pipeline.options, count, by_tap, out, (*sizes, stages), (hopper,))
+    if run == 1 and (thin := config.thin_config(shapes, problem, place.target)):
+        tiles, room, grid = thin
+        return by_blocks(thin_conv, tiles, grid, (), room)
     tiles, count = config.portable_config(*facts, run)
-    return Choice(Kernel(portable.portable_conv, tiles.options), count, w, out, sizes, (tiles, run))
+    return Choice(portable_conv, tiles.options, count, w, out, sizes, (tiles, run))

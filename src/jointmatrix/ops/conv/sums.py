@@ -49,18 +49,22 @@ def after_products(sums: Any, out: Output, windows: Windows, corner: Any, done: 
     return sums
 
 
+def _factor(m: Any, config: Any) -> Any:
+    if config.a_type is tf32:
+        return bitcast(bitcast(m, uint32) & TF32_BITS, float32)
+    return convert(m, config.sum_type)
+
+
+def tap_weights(w: Any, tap: Any, first: Any, count: int, config: Any) -> Any:
+    """A row of a depthwise layer's weights, from `w` = (channel, tap)."""
+    return _factor(load(w.T, (tap, first), (1, count)), config)
+
+
 def add_tap(
-    sums: Any, x: Any, w: Any, out: Output, windows: Windows, corner: Any, tap: Any, config: Any
+    sums: Any, x: Any, weights: Any, out: Output, windows: Windows, corner: Any, tap: Any, config: Any
 ) -> Any:
-    """One step of a depthwise layer. `x` is a tile of pixels by channels, and `w` is (channel, tap)."""
-
-    def factor(m: Any) -> Any:
-        if config.a_type is tf32:
-            return bitcast(bitcast(m, uint32) & TF32_BITS, float32)
-        return convert(m, sums.dtype)
-
-    weights = load(w.T, (tap, corner[2]), (1, sums.shape[1]))
-    sums = fma(factor(convert(x, use="accumulator")), factor(weights), sums)
+    """One step of a depthwise layer. `x` is a tile of pixels by channels."""
+    sums = fma(_factor(convert(x, use="accumulator"), config), weights, sums)
     done = tap + 1 if tap + 1 < windows.depth else whole_steps(out, tap + 1)
     return after_products(sums, out, windows, corner, done)
 

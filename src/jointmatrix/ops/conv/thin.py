@@ -5,10 +5,9 @@ Instead a work-group fetches the pixels under a block of the output once, and bu
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from jointmatrix.compiler.gather import gather
-from jointmatrix.compiler.ir import Options
 from jointmatrix.compiler.language import (
     Const,
     aligned,
@@ -17,64 +16,42 @@ from jointmatrix.compiler.language import (
     convert,
     copy,
     fill,
-    group_id,
     load,
     mad,
     parallel,
     shared,
-    store,
-    subgroup_id,
     unrolled,
 )
-from jointmatrix.dtypes import DType, int32
-from jointmatrix.ops.conv.sums import after_products, finish, whole_steps
+from jointmatrix.dtypes import int32
+from jointmatrix.ops.conv.blocks import LINE, line_corner, my_block, write_lines
+from jointmatrix.ops.conv.sums import after_products, whole_steps
 from jointmatrix.ops.conv.windows import divide, tap_offset
 from jointmatrix.ops.matmul.tiles import without_negative_zeros
-from jointmatrix.ops.ring import ring
-
-LINE = 16  # the output pixels across a block
-DEPTH, STAGES = 32, 3
+from jointmatrix.ops.ring import my_part, ring
 
 
-class ThinConfig(NamedTuple):
-    subgroups: int
-    lines: int  # of the block, for each sub-group
-    filters: int
-    room: tuple[int, int]  # for the input: its rows and a row of zeros, and its columns times channels
-    part_k: int
-    a_type: DType
-    b_type: DType
-    sum_type: DType
+def thin_conv(x: Any, w: Any, out: Any, windows: Any, config: Const, room: Const) -> None:
+    """`room` holds the input's lines and then a line of zeros, each as columns times channels.
 
-    @property
-    def options(self) -> Options:
-        return Options(self.subgroups, trusted=True)
-
-
-def thin_conv(x: Any, w: Any, out: Any, windows: Any, config: Const) -> None:
-    """`out.planes` is (group, n, p, q, filter). The grid counts blocks across, blocks down, and images."""
-    pixels, zeros = shared(config.room, config.a_type), config.room[0] - 1
-    filters = shared((STAGES, config.filters, DEPTH), config.b_type)
-    downs, acrosses = shared((STAGES, DEPTH), int32), shared((STAGES, DEPTH), int32)
-    groups, _, height, width, count = out.planes.shape
-    n, group = divmod(group_id(2), groups)
-    q, col = divmod(group_id(0), cdiv(count, config.filters))
-    p, q, col = group_id(1) * config.subgroups * config.lines, q * LINE, col * config.filters
-    top, left = p * windows.stride[0] + windows.start[0], q * windows.stride[1] + windows.start[1]
+    The rows of `config`'s tile and part are whole lines of a block.
+    """
+    (rows, cols, depth), part_k, stages = config.tile, config.part[2], config.stages
+    pixels, zeros = shared(room, config.a_type), room[0] - 1
+    filters = shared((stages, cols, depth), config.b_type)
+    downs, acrosses = shared((stages, depth), int32), shared((stages, depth), int32)  # of each k in a window
+    block, (top, left) = my_block(out, windows, rows // LINE, cols)
+    group, n, _, _, col = block
+    lines = [my_part(config)[0] // LINE + i for i in unrolled(config.part[0] // LINE)]
 
     def of_column(j: Any) -> tuple[Any, ...]:
         across, channel = divide(j, windows.channels)
         return 0, 0, left + across, group * windows.channels.value + channel
 
-    gather(pixels, x, lambda i: (n if i < zeros else -1, top + i, 0, 0), of_column, 1)
-    lines = [subgroup_id() * config.lines + i for i in unrolled(config.lines)]
-    corners = [(group, (n * height + p + line) * width + q, col) for line in lines]
-
     def fetch(step: Any, stage: Any) -> None:
-        copy(filters[stage], aligned(w[group], 1), (col, step * DEPTH))
-        for j in parallel(DEPTH):
-            tap, channel = divide(step * DEPTH + j, windows.channels)
-            (down, across), real = tap_offset(windows, tap), step * DEPTH + j < windows.depth
+        copy(filters[stage], aligned(w[group], 1), (col, step * depth))
+        for j in parallel(depth):
+            tap, channel = divide(step * depth + j, windows.channels)
+            (down, across), real = tap_offset(windows, tap), step * depth + j < windows.depth
             downs[stage, j] = down if real else zeros
             acrosses[stage, j] = across * windows.channels.value + channel if real else 0
 
@@ -84,20 +61,22 @@ def thin_conv(x: Any, w: Any, out: Any, windows: Any, config: Const) -> None:
             column = convert(i, int32) * windows.stride[1] * windows.channels.value + acrosses[stage, k + j]
             return pixels[min(row, convert(zeros, int32)), column]
 
-        return apply(element, fill(0, (LINE, config.part_k), config.a_type, "a"), coords=True)
+        return apply(element, fill(0, (LINE, part_k), config.a_type, "a"), coords=True)
 
     def multiply(step: Any, stage: Any, sums: Any, refill: Any) -> Any:
+        def add(line: Any, total: Any, b: Any, k: int) -> Any:
+            total = mad(patches(line, stage, k), b, total)
+            return after_products(
+                total, out, windows, line_corner(out, block, line), step * depth + k + part_k
+            )
+
         refill()
-        for i in unrolled(DEPTH // config.part_k):
-            k, done = i * config.part_k, step * DEPTH + (i + 1) * config.part_k
-            b = load(filters[stage].T, (k, 0), (config.part_k, config.filters), "b")
-            sums = tuple(mad(patches(line, stage, k), b, c) for line, c in zip(lines, sums))
-            sums = tuple(after_products(c, out, windows, corner, done) for corner, c in zip(corners, sums))
+        for i in unrolled(depth // part_k):
+            b = load(filters[stage].T, (i * part_k, 0), (part_k, cols), "b")
+            sums = tuple(add(line, total, b, i * part_k) for line, total in zip(lines, sums))
         return sums
 
-    sums = tuple(fill(0, (LINE, config.filters), config.sum_type) for _ in lines)
-    sums = ring(STAGES, cdiv(whole_steps(out, windows.depth), DEPTH), fetch, multiply, sums)
-    for line, corner, c in zip(lines, corners, sums):
-        if p + line < height:
-            result = finish(without_negative_zeros(c), out, windows, corner)
-            store(out.planes[group, n, p + line], (q, col), result)
+    gather(pixels, x, lambda i: (n if i < zeros else -1, top + i, 0, 0), of_column, 1)
+    sums = tuple(fill(0, (LINE, cols), config.sum_type) for _ in lines)
+    sums = ring(stages, cdiv(whole_steps(out, windows.depth), depth), fetch, multiply, sums)
+    write_lines([without_negative_zeros(total) for total in sums], out, windows, block, lines)

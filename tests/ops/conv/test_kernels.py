@@ -1,0 +1,90 @@
+"""Which GPU kernel a layer gets, its code, and each Hopper tile."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+from support import assert_same, ptxas, whole_numbers
+
+import jointmatrix as jm
+from jointmatrix.ops.conv import api, config, plan
+from jointmatrix.runtime.places import Place
+
+
+@pytest.fixture(autouse=True)
+def fresh_plans(monkeypatch):
+    monkeypatch.setattr(api, "_plans", {})
+
+
+@pytest.mark.parametrize(
+    ("target", "channels", "filters", "groups", "kernel", "instructions"),
+    [
+        ("sm_90", 64, 64, 1, "hopper_conv", ["global.im2col", "wgmma.mma_async", "bulk_group"]),
+        ("sm_90", 256, 256, 1, "hopper_conv", ["global.im2col", "wgmma.mma_async"]),
+        ("sm_90", 3, 64, 1, "thin_conv", ["m16n8k16"]),
+        ("sm_90", 96, 96, 96, "staged_depthwise", ["cp.async", "ldmatrix", "fma.rn.f32"]),
+        ("sm_75", 24, 64, 1, "portable_conv", ["m16n8k8", "ldmatrix"]),
+        ("sm_120", 256, 256, 1, "portable_conv", ["m16n8k16", "ldmatrix", "cp.async"]),
+    ],
+)
+def test_the_kernels_assemble_cleanly(monkeypatch, target, channels, filters, groups, kernel, instructions):
+    compiled = {}
+    monkeypatch.setattr(
+        plan,
+        "prepare",
+        lambda f, _, *args: compiled.update({f.__name__: f.compile(*args, target=target).asm}),
+    )
+    monkeypatch.setattr(Place, "processors", lambda place: 132)
+    shapes = (32, 28, 28, channels), (filters, 3, 3, channels // groups)
+    with jm.emulate(target, check=True):
+        jm.conv2d(*(np.empty(shape, np.float16).transpose(0, 3, 1, 2) for shape in shapes), groups=groups)
+    assert [*compiled] == [kernel] and all(text in compiled[kernel] for text in instructions)
+    report = ptxas(compiled[kernel])
+    assert "C75" not in report and re.search(r"\b0 bytes spill stores", report), report
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tile", config._HOPPER_RATES, ids=str)
+def test_each_hopper_tile(monkeypatch, convolve, exact, channels_last, rng, tile):
+    monkeypatch.setattr(config, "_HOPPER_RATES", {tile: 1})
+    x, w = whole_numbers(rng, (50, 96, 27, 29), np.float16), whole_numbers(rng, (264, 96, 2, 3), np.float16)
+    assert_same(convolve("gpu", channels_last(x), channels_last(w), padding=1), exact(x, w, padding=1))
+
+
+@pytest.mark.gpu
+def test_layers_that_differ_only_in_their_windows_keep_their_own_tensor_maps(
+    convolve, exact, channels_last, rng
+):
+    x, w = whole_numbers(rng, (4, 64, 15, 15), np.float16), whole_numbers(rng, (64, 64, 3, 3), np.float16)
+    for options in 2 * [{"padding": 1}, {"padding": 2, "dilation": 2}]:
+        assert_same(convolve("gpu", channels_last(x), channels_last(w), **options), exact(x, w, **options))
+
+
+@pytest.mark.parametrize(("dilation", "stride"), [(1, 1), (2, 1), (1, 2), (9, 1)])
+def test_depthwise_windows_that_are_staged_and_that_are_not(
+    conv, exact, channels_last, rng, dilation, stride
+):
+    x, w = whole_numbers(rng, (2, 40, 11, 19), np.float16), whole_numbers(rng, (40, 1, 3, 3), np.float16)
+    options = {"stride": stride, "padding": dilation, "dilation": dilation, "groups": 40}
+    assert_same(conv(channels_last(x), w, **options), exact(x, w, **options) + 0.0)
+
+
+@pytest.mark.gpu
+def test_layers_that_start_early_still_run_in_order():
+    """Each layer moves the image down a line, and reuses the memory of the masked weights before it."""
+    last = {"device": "cuda", "dtype": torch.float16, "memory_format": torch.channels_last}
+    x, w = torch.randn(16, 128, 64, 64).to(**last), torch.zeros(128, 128, 3, 3).to(**last)
+    w[:, :, 0, 1] = torch.eye(128)
+
+    def network():
+        y = x
+        for sign in 20 * [0x8000, 0]:
+            y = jm.conv2d(y, w, padding=1, on_weight=jm.BitMask(flip=sign))
+        return y
+
+    eager, graph = network(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = network()
+    graph.replay()
+    assert torch.equal(eager[:, :, 40:], x[:, :, :24]) and torch.equal(replayed, eager)
