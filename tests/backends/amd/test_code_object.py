@@ -103,10 +103,12 @@ def test_a_product_is_rounded_before_it_is_narrowed_and_a_barrier_waits_for_memo
     ],
 )
 def test_two_work_groups_of_a_large_product_fit_a_compute_unit(monkeypatch, chip, dtype, instruction):
+    def compile_instead(kernel, groups, *args):
+        found.append(kernel.compile(*args, target=chip))
+        return lambda values, stream: None
+
     found = []
-    monkeypatch.setattr(
-        launches, "prepare", lambda kernel, _, *x: found.append(kernel.compile(*x, target=chip))
-    )
+    monkeypatch.setattr(launches, "prepare", compile_instead)
     monkeypatch.setattr(api, "_plans", {})
     monkeypatch.setattr(api, "_repeats", {})
     monkeypatch.setattr(Place, "processors", lambda place: 304)
