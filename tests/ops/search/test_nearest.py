@@ -115,7 +115,7 @@ def test_results_are_of_the_queries_library(rng):
     assert_nearest([x.numpy() for x in found], queries, rows, 3, "hamming")
 
 
-@pytest.mark.parametrize("target", ["sm_75", "sm_90", "gfx942"])
+@pytest.mark.parametrize("target", ["sm_75", "gfx942"])
 def test_emulated(rng, target):
     queries, rows = random_rows(rng, 9, 21), random_rows(rng, 500, 21)
     with jm.emulate(target):

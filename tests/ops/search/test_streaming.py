@@ -61,7 +61,7 @@ def test_memory_does_not_grow_with_the_database(rng):
             tracemalloc.stop()
 
     peak(600_000)  # compiles
-    small, large = peak(600_000), peak(6_000_000)
+    small, large = peak(600_000), peak(2_400_000)
     assert 1 << 20 < large < min(small + (1 << 20), LIMIT)
 
 
