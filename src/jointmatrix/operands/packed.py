@@ -54,7 +54,10 @@ class Packed:
     @property
     def T(self) -> Packed:
         """A view with the axes reversed."""
-        return Packed(transposed(self._data), self.dtype, self._shape[::-1], -1 - self.axis)
+        result = object.__new__(Packed)  # unchecked, so that PyTorch can trace it
+        result._data, result._shape = transposed(self._data), self._shape[::-1]
+        result._packing = Packing(self.dtype, len(self._shape) - 1 - self.axis)
+        return result
 
     def unpack(self) -> Any:
         """The values as int8 (for `int4`) or uint8."""

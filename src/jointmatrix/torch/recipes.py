@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import marshal
 from collections.abc import Callable, Sequence
-from functools import partial
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
+from dataclasses import make_dataclass
+from functools import cache, partial
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -127,6 +128,11 @@ class Ingredients:
         return "function", code, tuple(found), tuple(found.values()), options
 
 
+@cache
+def _record_type(names: tuple[str, ...]) -> type:
+    return make_dataclass("Record", names)
+
+
 def cook(recipe: Recipe, tensor: Callable[..., Any], number: Callable[..., Any]) -> Any:
     """`tensor` and `number` get the parts of a recipe with their tag, which begin with its index."""
 
@@ -145,7 +151,7 @@ def cook(recipe: Recipe, tensor: Callable[..., Any], number: Callable[..., Any])
         case "dict", keys, items:
             return dict(zip(keys, each(items)))
         case "record", names, items:
-            return SimpleNamespace(**dict(zip(names, each(items))))
+            return _record_type(names)(*each(items))
         case "dtype", name:
             return BY_NAME[name]
         case "partial", parts:

@@ -145,7 +145,6 @@ def writes(x):
         ({"bias": np.ones(5)}, ValueError, r"shape \(6,\), not \(5,\)"),
         ({"x": X[0, 0]}, ValueError, r"\(N, C, H, W\)"),
         ({"x": X.astype(np.int8)}, TypeError, "cannot multiply int8 by float16"),
-        ({"w": torch.ones(6, 4, 3, 3, requires_grad=True)}, TypeError, "gradient"),
         ({"out_dtype": jm.bit}, TypeError, "cannot be bit; use jm.pack"),
         ({"precision": "fast"}, ValueError, "precision must be"),
     ],

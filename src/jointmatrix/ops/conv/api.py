@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from jointmatrix.arrays.interception import interceptable
 from jointmatrix.arrays.libraries import as_view
 from jointmatrix.compiler.capture import Capture, Hook
 from jointmatrix.ops import bitmask
@@ -18,6 +19,7 @@ _KEPT_PLANS = 1024
 _plans: dict[Hashable, Plan] = {}
 
 
+@interceptable
 def conv2d(
     x: Any,
     w: Any,

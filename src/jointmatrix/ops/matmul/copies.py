@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jointmatrix.arrays.libraries import as_view
-from jointmatrix.compiler.capture import Hook
+from jointmatrix.compiler.capture import Capture, Hook
 from jointmatrix.compiler.compound import Packing
 from jointmatrix.compiler.ir import FIRST_SLOTS
 from jointmatrix.compiler.language import cdiv, convert
@@ -27,7 +27,10 @@ def hooked(operand: Operand, is_b: bool, hook: Callable[..., Any] | BitMask, nam
     bitmask.check(hook, name, dtype, shape)
     function = bitmask.as_function(hook)
     count = hooks.operand_coordinates(function, name, dtype, len(shape))
-    view.library.refuse_gradients(view.owner)
+    capture = Capture()
+    capture.freeze(Hook(function), name, True)
+    for read in view, *capture.views:
+        read.library.refuse_gradients(read.owner)
     if operand.metadata:
         return operand._replace(view=as_view(_stored_through(operand, Hook(function), count), name))
     return k_major(operand, is_b, dtype, function, count) if shape else operand
