@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from jointmatrix.compiler.language import bitcast, cdiv, convert, fma, load, store
+from jointmatrix.compiler.language import apply, bitcast, cdiv, convert, fill, fma, load, store
 from jointmatrix.compiler.product import TF32_BITS
 from jointmatrix.dtypes import DType, float32, tf32, uint32
 from jointmatrix.ops.conv.windows import Windows, output_pixel
@@ -56,8 +56,12 @@ def _factor(m: Any, config: Any) -> Any:
 
 
 def tap_weights(w: Any, tap: Any, first: Any, count: int, config: Any) -> Any:
-    """A row of a depthwise layer's weights, from `w` = (channel, tap)."""
-    return _factor(load(w.T, (tap, first), (1, count)), config)
+    """A row of a depthwise layer's weights, from `w` = (channel, tap).
+
+    Unlike those of a `load`, these addresses are worked out once, ahead of the loop over the taps.
+    """
+    zeros, last = fill(0, (1, count), w.dtype), w.shape[0] - 1
+    return _factor(apply(lambda _, i, j: w[min(first + j, last), tap], zeros, coords=True), config)
 
 
 def add_tap(
