@@ -10,11 +10,14 @@ from typing import Any, NamedTuple
 from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.interface import Launch
 from jointmatrix.backends.simt.shared import CHUNK_BYTES
+from jointmatrix.compiler.ir import Options
 from jointmatrix.ops import hooks
+from jointmatrix.ops.conv.cpu import reorder_filters
 from jointmatrix.ops.conv.rewrite import prepare_rewrite
 from jointmatrix.ops.conv.shapes import MAX_COUNT
 from jointmatrix.ops.matmul.problem import Storage
 from jointmatrix.ops.matmul.repack import prepare_copy
+from jointmatrix.runtime.kernel import Kernel, prepare
 from jointmatrix.runtime.places import Place
 
 Order = tuple[int, ...]
@@ -86,8 +89,11 @@ def filters(w: View, hook: Callable[..., Any] | None, by_vectors: bool, place: P
     pitch = depth * size + -depth * size % CHUNK_BYTES
     strides = (pitch, size, cols * channels * size, channels * size)
     target = w._replace(address=0, geometry=w.geometry._replace(strides=strides), writable=True)
-    copy = _copy(target, w, hook, "on_weight", place, [(1, 4), (1, 3)], _TAPS_FIRST)
-    return Operand(target._replace(geometry=Geometry(dtype, (count, depth), (pitch, size))), *copy)
+    view = target._replace(geometry=Geometry(dtype, (count, depth), (pitch, size)))
+    if hook is None and on_cpu(place):
+        views = (_transposed(x, _CHANNELS_LAST) for x in (target, w))
+        return Operand(view, prepare(Kernel(reorder_filters, Options()), count, *views))
+    return Operand(view, *_copy(target, w, hook, "on_weight", place, [(1, 4), (1, 3)], _TAPS_FIRST))
 
 
 def _is_words(view: View) -> bool:
