@@ -1,5 +1,6 @@
 """2:4 products beside cuSPARSELt and cuBLAS. It needs PyTorch with CUDA: python benchmarks/sparse.py"""
 
+import contextlib
 from functools import partial
 
 import torch
@@ -22,16 +23,20 @@ def replayed(function):
 def best_cusparselt(w, b):
     """The fastest of its algorithms, with the result in either layout."""
     compressed, out_dtype = torch._cslt_compress(w), torch.int32 if w.dtype is torch.int8 else None
-    candidates = []
+    times = {}
     for transposed in False, True:
-        found = torch._C._cusparselt.mm_search(compressed, b, None, None, out_dtype, transposed)
-        for settings in found[:3], (0, 1, -1):
-            call = partial(torch._cslt_sparse_mm, compressed, b, None, None, out_dtype, transposed, *settings)
-            run, result = replayed(call)
-            candidates.append((device_seconds(run), run, result.T if transposed else result, compressed))
-    _, run, result, _ = best = min(candidates, key=lambda candidate: candidate[0])
-    check(result, w.double() @ b.double(), w.dtype)
-    return lambda: best[1]()
+        with contextlib.suppress(RuntimeError):  # which ends the list of algorithms
+            for algorithm in range(64):
+                call = partial(
+                    torch._cslt_sparse_mm, compressed, b, None, None, out_dtype, transposed, algorithm
+                )
+                call()
+                times[call] = device_seconds(call, 3, head_start=2_000_000)
+    best = min(times, key=times.get)
+    run, result = replayed(best)
+    check(result.T if best.args[5] else result, w.double() @ b.double(), w.dtype)
+    print(f"cuSPARSELt: algorithm {best.args[6]} of {len(times)} settings, transposed={best.args[5]}")
+    return lambda best=best: run()
 
 
 def pruned(size, dtype):

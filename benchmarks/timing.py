@@ -21,12 +21,17 @@ def _flush_buffer():
     return torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
 
 
-def device_seconds(function, repeats=10):
-    """The median time between events round a call, with the L2 cache flushed before each."""
+def device_seconds(function, repeats=10, head_start=0):
+    """The median time between events round a call, with the L2 cache flushed before each.
+
+    The card first idles for `head_start` cycles, if a call needs long on the host.
+    """
     import torch
 
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
     for start, end in events:
+        if head_start:
+            torch.cuda._sleep(head_start)
         _flush_buffer().zero_()
         start.record()
         function()

@@ -8,21 +8,35 @@ from typing import Any
 import numpy as np
 
 from jointmatrix.arrays.libraries import as_view
-from jointmatrix.arrays.view import View
+from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.compiler.compound import Packing
 from jointmatrix.compiler.ir import FIRST_SLOTS
 from jointmatrix.compiler.language import cdiv
 from jointmatrix.compiler.packed import PackedArray
 from jointmatrix.compiler.scalars import container
 from jointmatrix.compiler.sparse import SparseArray
-from jointmatrix.dtypes import DType, as_dtype, bit, boolean, sparse_group, uint4, uint8
+from jointmatrix.dtypes import (
+    DType,
+    as_dtype,
+    bfloat16,
+    bit,
+    boolean,
+    float16,
+    int8,
+    sparse_group,
+    tf32,
+    uint4,
+    uint8,
+)
 from jointmatrix.operands import pickles
 from jointmatrix.operands.array import scratch, to_device
 from jointmatrix.operands.elements import Index, computed, first_where, for_each, transposed
 from jointmatrix.operands.packed import Packed, as_shape
 
 _NIBBLES = {2: (0x4, 0xE), 4: (0x4, 0x8, 0x9, 0xC, 0xD, 0xE)}  # the valid ones, by the slots of a group
-_ROW_ALIGNMENT = 16  # which lets the copy engine read the metadata
+_ROW_ALIGNMENT = 16
+# The types that keep a second copy of their metadata, with the bytes of it that 128 bytes of K have.
+_BLOCK_BYTES = {float16: 8, bfloat16: 8, tf32: 8, int8: 16, uint8: 16}
 
 
 class Sparse:
@@ -161,8 +175,10 @@ def _kept(metadata: Any, shape: tuple[int, ...], dtype: DType, like: View) -> Vi
             f"a Sparse of {dtype} and shape {shape} has metadata of shape {wanted}, "
             f"not {given.geometry.shape}"
         )
-    kept: Any = scratch((*wanted[:-1], wanted[-1] + -wanted[-1] % _ROW_ALIGNMENT), uint8, like)
-    kept = kept._replace(geometry=kept.geometry._replace(shape=wanted))
+    # An even number of rows keeps each matrix of the second copy aligned.
+    *outer, rows, pitch = (1, *wanted[:-1], wanted[-1] + -wanted[-1] % _ROW_ALIGNMENT)[-max(len(shape), 2) :]
+    memory = scratch((1 + (dtype in _BLOCK_BYTES), *outer, rows + rows % 2, pitch), uint8, like)
+    kept: Any = memory._replace(geometry=Geometry(uint8, wanted, memory.geometry.strides[-len(shape) :]))
     groups, valid = cdiv(shape[-1], group), _NIBBLES[group // dtype.per_byte]
     is_odd = groups % 2
 
@@ -174,6 +190,9 @@ def _kept(metadata: Any, shape: tuple[int, ...], dtype: DType, like: View) -> Vi
         return (kept[(*index[:-1], index[-1] // 2)] ^ FIRST_SLOTS) >> index[-1] % 2 * 4 & 15
 
     for_each(like, wanted, keep)
+    if dtype in _BLOCK_BYTES and pitch:
+        matrices = Geometry(uint8, (*outer, rows, wanted[-1]), memory.geometry.strides[1:])
+        _copy_to_blocks(memory._replace(geometry=matrices), dtype, like)
     if index := first_where(like, (*shape[:-1], groups), lambda index: nibble(index) not in valid):
         *row, number = index
         found = to_device(metadata, "cpu")[(*row, number // 2)] >> number % 2 * 4 & 15
@@ -182,6 +201,28 @@ def _kept(metadata: Any, shape: tuple[int, ...], dtype: DType, like: View) -> Vi
             f"{place(index, group, shape)}, but it must be one of {', '.join(map(hex, valid))}"
         )
     return kept  # type: ignore[no-any-return]
+
+
+def by_block(metadata: View, dtype: DType) -> View:
+    """The second copy of the metadata that a view shows: (*batch, block of K, row, byte).
+
+    In it, one block's rows touch, so that a copy engine moves them at once.
+    """
+    width, (_, (*batch, rows, size), strides) = _BLOCK_BYTES[dtype], metadata.geometry
+    pitch, offset = size + -size % _ROW_ALIGNMENT, as_view(metadata.owner, "metadata").geometry.strides[0]
+    shape = (*batch, cdiv(size, width), rows, width)
+    steps = (*(stride // pitch * width for stride in strides[:-2]), offset // pitch * width, width, 1)
+    return metadata._replace(address=metadata.address + offset, geometry=Geometry(uint8, shape, steps))
+
+
+def _copy_to_blocks(kept: Any, dtype: DType, like: View) -> None:
+    blocks: Any = by_block(kept, dtype)
+
+    def move(index: Index) -> None:
+        col = index[-3] * blocks.shape[-1] + index[-1]
+        blocks[index] = kept[(*index[:-3], index[-2], col)] if col < kept.shape[-1] else 0
+
+    for_each(like, blocks.geometry.shape, move)
 
 
 def place(index: Index, group: int, shape: tuple[int, ...]) -> str:

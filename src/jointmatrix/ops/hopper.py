@@ -15,6 +15,7 @@ from jointmatrix.backends.nvidia.hopper.language import (
     mbarrier_arrive,
     mbarrier_init,
     mbarrier_wait,
+    not_before,
     set_registers,
     tma_store,
     tma_store_wait,
@@ -73,13 +74,25 @@ def advance(stage: Any, parity: Any, stages: int) -> tuple[Any, Any]:
 
 
 def main_loop(
-    shape: Pipeline, tiles: Any, steps: Any, stage_bytes: int, source: Any, product: Any, epilogue: Any
+    shape: Pipeline,
+    tiles: Any,
+    steps: Any,
+    stage_bytes: int,
+    source: Any,
+    product: Any,
+    epilogue: Any,
+    held: tuple[Any, ...] = (),
+    release: Any = None,
 ) -> None:
     """Shares out the tile numbers below `tiles`, as uint32. Each tile takes `steps` stages.
 
     `source(tile)` gives a function `(step, stage, full)` that starts the TMA loads of one stage, which
     bring `stage_bytes` to the mbarrier `full[stage]`. `product(stage, slab, sums)` calls `wgmma` once.
     `epilogue(tile)` gives a function `(row, sums)` that takes the sums of 16 rows, from `row` of the tile.
+
+    Writing a tile can go on behind the next one's products. The epilogue's function then returns matrices
+    like those in `held`, and `release(tile)` gives a function `(row, i, matrix)` that takes each, at steps
+    of its own. This needs one slab for each consumer, and as many steps as matrices.
     """
     stages, cluster, slabs, groups = shape.stages, shape.cluster, shape.slabs, consumers(shape)
     full, empty = shared((stages,), uint64), shared((stages,), uint64)
@@ -115,43 +128,69 @@ def main_loop(
         if groups > 1:
             set_registers(REGISTERS[groups][1], grow=True)
         first = (warp // WARPGROUP - 1) * slabs
+        top = first * SLAB + warp % WARPGROUP * BAND
+        last, spacing = convert(-1, int32), convert(steps // len(held), int32)
         for tile in my_tiles:
             sums = tuple(fill(0, (BAND, shape.cols), shape.sum_type) for _ in range(slabs))
             previous = stage
+            send: Any = None if release is None else release(convert(last, uint32))
+
+            def release_one(step: Any) -> None:
+                for i, matrix in enumerate(held):
+                    if last >= 0 and convert(step, int32) == i * spacing:
+                        send(top, i, not_before(matrix))
+
             for step in range(steps):
                 mbarrier_wait(full, stage, parity)
                 sums = tuple(product(stage, first + i, x) for i, x in enumerate(sums))
+                if not shape.overlap:
+                    release_one(step)
                 sums = tuple(wgmma_wait(x, pending=slabs * shape.overlap) for x in sums)
                 if step > 0 or not shape.overlap:
                     mbarrier_arrive(empty, previous if shape.overlap else stage, cluster=cluster > 1)
+                if shape.overlap:
+                    release_one(step)
                 previous = stage
                 stage, parity = advance(stage, parity, stages)
             finish = epilogue(convert(tile, uint32))
             if shape.overlap:
                 sums = tuple(wgmma_wait(x, pending=0) for x in sums)
                 mbarrier_arrive(empty, previous, cluster=cluster > 1)
-            for i, x in enumerate(sums):
-                finish((first + i) * SLAB + warp % WARPGROUP * BAND, x)
+            results = [finish(top + i * SLAB, x) for i, x in enumerate(sums)]
+            if release is not None:
+                held, last = results[0], convert(tile, int32)
+        if release is not None and last >= 0:
+            send = release(convert(last, uint32))
+            for i, matrix in enumerate(held):
+                send(top, i, matrix)
+
+
+def chunk_width(dtype: DType, width: int, by_tma: bool) -> int:
+    """The columns of a band that are written at once."""
+    return min(width, PANEL_BYTES // dtype.itemsize if by_tma else 32)
 
 
 def tile_writer(shape: Pipeline, d: Any, width: int, by_tma: bool, turned: bool = False) -> tuple[Any, Any]:
     """Two functions, to write bands of `width` columns into `d`, through shared memory if `by_tma`.
 
     The first takes a band's batch, row and column, and a function from (start, count) to those columns of
-    it. The second is called at the kernel's end. With `turned`, `d` is a 2-D transpose that TMA writes.
+    it; and perhaps the number of the only chunk to write. The second is called at the kernel's end.
+    With `turned`, `d` is a 2-D transpose that TMA writes.
     """
-    chunk = min(width, PANEL_BYTES // d.dtype.itemsize if by_tma else 32)
-    boxes = min(OUTBOXES, width // chunk)
+    chunk = chunk_width(d.dtype, width, by_tma)
+    boxes = 1 if width // chunk % OUTBOXES else OUTBOXES
     box = (chunk, BAND) if turned else (BAND, chunk)
     outboxes = shared((consumers(shape) * WARPGROUP, OUTBOXES, *box), d.dtype) if by_tma else None
 
-    def write(batch: Any, row: Any, col: Any, part: Any) -> None:
-        for i in unrolled(width // chunk):
+    mine = subgroup_id() - WARPGROUP
+
+    def write(batch: Any, row: Any, col: Any, part: Any, only: int | None = None) -> None:
+        for i in unrolled(width // chunk) if only is None else [only]:
             result, left = part(i * chunk, chunk), col + i * chunk
             if outboxes is None:
                 store(in_whole_bytes(d[batch]), (row, left), result)
             else:
-                outbox = outboxes[subgroup_id() - WARPGROUP, i % boxes]
+                outbox = outboxes[mine, i % boxes]
                 tma_store_wait(pending=boxes - 1)
                 store(outbox.T if turned else outbox, (0, 0), result)
                 fence_shared()

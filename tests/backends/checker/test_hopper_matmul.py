@@ -54,12 +54,14 @@ def without(line, name, folder):
     return FunctionType(product.hopper_matmul.__code__, vars(product) | changed)
 
 
-def multiply(function, cluster, tile=(128, 128), stages=3, k=200, overlap=True, slabs=1, **changes):
+def multiply(
+    function, cluster, tile=(128, 128), stages=3, k=200, overlap=True, slabs=1, dtype=np.float32, **changes
+):
     """One cluster takes four ragged tiles, and laps the ring at a different step in each."""
     m, n = 2 * cluster * tile[0] - 20, 2 * tile[1] - 24
     rng = np.random.default_rng(0)
     a, b = whole_numbers(rng, (m, k), np.float16), whole_numbers(rng, (k, n), np.float16)
-    d = poisoned((m, n), np.float32)
+    d = poisoned((m, n), dtype)
     problem, dense = Problem(1, m, n, k, jm.float16, jm.float16, jm.float32), Storage(True, True, True)
     config, _ = hopper_config(problem, as_target("sm_90"), cluster, dense, dense, dense, jm.float32)
     assert config.tma_store
@@ -117,6 +119,9 @@ def test_removing_one_call_is_reported(line, name, tmp_path):
         (1, {"tile": (64, 64), "stages": 2, "a_k_major": False, "b_k_major": True}),
         (2, {"tile": (128, 64), "stages": 8, "k": 8}),
         (1, {"tile": (192, 64)}),
+        (1, {"tile": (64, 96), "b_k_major": True}),
+        (2, {"defers": True, "dtype": np.float16}),
+        (1, {"defers": True, "dtype": np.float16, "overlap": False, "k": 72}),
         (2, {"tile": (256, 64), "overlap": False, "slabs": 2}),
         (2, {"tile": (128, 64), "stages": 2, "tma_store": False, "b_k_major": True}),
     ],

@@ -22,7 +22,7 @@ class Compiled(Exception):
     pass
 
 
-def ptx_of(monkeypatch, target, dtype, side, b_order="F", **options):
+def ptx_of(monkeypatch, target, dtype, side, b_order="F", operands=lambda *x: x, **options):
     """The code that `matmul` runs for a square product on a card of 132 processors."""
 
     def compile_instead(kernel, groups, *args):
@@ -32,10 +32,22 @@ def ptx_of(monkeypatch, target, dtype, side, b_order="F", **options):
     monkeypatch.setattr(api, "_plans", {})
     monkeypatch.setattr(api, "_repeats", {})
     monkeypatch.setattr(Place, "processors", lambda place: 132)
-    a, b = np.empty((side, side), dtype), np.empty((side, side), dtype, order=b_order)
+    a, b = operands(np.zeros((side, side), dtype), np.empty((side, side), dtype, order=b_order))
     with jm.emulate(target, check=True), pytest.raises(Compiled) as caught:
         jm.matmul(a, b, **options)
     return caught.value.args[0]
+
+
+@pytest.mark.parametrize(
+    ("op", "instruction"), [("mul", "sp.sync.aligned.m64n256k32"), ("and", "k256.s32.b1")]
+)
+def test_sparse_and_bit_products_assemble_cleanly(monkeypatch, op, instruction):
+    def operands(a, b):
+        return (jm.compress(a[:1024]), b) if op == "mul" else (x := jm.Packed(a, jm.bit, (4096, 32768)), x.T)
+
+    asm = ptx_of(monkeypatch, "sm_90", np.float16 if op == "mul" else np.uint8, 4096, "F", operands, op=op)
+    assert instruction in asm
+    assert_fast(asm)
 
 
 def assert_fast(asm):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_margin_intact, assert_same, narrow_values, packed, whole_numbers
+from support import BACKENDS, assert_margin_intact, assert_same, narrow_values, packed, whole_numbers
 
 import jointmatrix as jm
 
@@ -40,6 +40,18 @@ def test_a_large_product_with_a_tail(matmul, rng, op, k):
     c = whole_numbers(rng, (136,), np.int32)
     result = matmul(packed(a, jm.bit), packed(b, jm.bit, 1), c, op=op, alpha=-2)
     assert_same(result, c - 2 * counts(a, b, op))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("op", "k"), [("and", 8192), ("xor", 9001), ("xor", 66000)])
+def test_several_waves_of_tiles(rng, op, k):
+    """Each tile is held in 16 bits while the next is summed, unless its counts may pass that."""
+    a, b = bits(rng, (2100, k), (k, 4100))
+    a[:9], b[:, :9] = 1, 1
+    with BACKENDS["gpu"].holding(a, b) as (x, y):
+        result = jm.matmul(jm.pack(x, jm.bit), jm.pack(y.T, jm.bit).T, op=op)
+        x, y = x.float(), y.float()
+        assert result.equal((x @ y if op == "and" else x @ (1 - y) + (1 - x) @ y).int())
 
 
 @pytest.mark.parametrize(("a_axis", "b_axis"), [(1, 1), (0, 0)])

@@ -71,8 +71,7 @@ class BoundLaunch:
 
     def _encode_maps(self, values: Sequence[Any]) -> None:
         self.maps = [
-            (param, encode(self.gpu, array, rows, width, [values[i] for i in box]))
-            for (param, rows, width, box), array in self.wanted
+            (x.param, encode(self.gpu, array, x, [values[i] for i in x.box])) for x, array in self.wanted
         ]
         self.params[-len(self.maps) :] = [tensor_map.getPtr() for _, tensor_map in self.maps]
 

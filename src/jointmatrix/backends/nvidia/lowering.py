@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from jointmatrix.backends.llvm.builder import Builder, Condition, Index, Val
 from jointmatrix.backends.llvm.memory import Strided
@@ -152,11 +153,22 @@ class NvidiaLowering(CopyLowering):
         return self.asm("", tied=[x])[0]
 
     def copy_chunk(self, target: Val, source: Val, size: Index) -> None:
-        if self.async_copies:
-            text = f"cp.async.cg.shared.global [$0], [$1], {CHUNK_BYTES}, $2;"
-            self.asm(text, target, source, self.code.value(size, "i32"))
-        else:
-            super().copy_chunk(target, source, size)
+        """`cp.async` can fill part of a chunk too, but it then reads past the array's end."""
+        code = self.code
+
+        def whole_or_zeros() -> None:
+            skip = code.value(code.compare("eq", size, 0), "i1")
+            text = f"cp.async.cg.shared.global [$0], [$1], {CHUNK_BYTES}"
+            self.asm(
+                *(
+                    (text + ";", target, source)
+                    if size == CHUNK_BYTES
+                    else (text + ", $2;", target, source, skip)
+                )
+            )
+
+        is_simple = self.async_copies and code.compare("eq", size % CHUNK_BYTES, 0)
+        code.choose(is_simple, whole_or_zeros, partial(super().copy_chunk, target, source, size))
 
     def op_prefetch(self, op: ir.Op, array: Strided, *corner: Val) -> None:
         """One request for each cache line along the rows; if columns are what is contiguous, along those."""
@@ -268,6 +280,9 @@ class NvidiaLowering(CopyLowering):
         return self.elements(self.asm(text, *x, *y, *words, tied=sums, memory="none"), c[0].type)
 
     def metadata_word(self, parts: list[Val]) -> Val:
+        """Pairs of bytes that were loaded together are not taken apart."""
+        if self._sources.get(parts[0].text, parts)[0].type == "i16":
+            parts = [self.join(parts[i : i + 2], "i16") for i in (0, 2)]
         return self.join(parts, "i32") ^ ir.FIRST_SLOTS * 0x01010101
 
 

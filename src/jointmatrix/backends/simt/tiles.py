@@ -72,7 +72,7 @@ class TileLowering(ProductLowering):
         if count == 1 and size < CHUNK_BYTES:
             return True
         if isinstance(array, SharedArray) and (array.contiguous_axis != axis or not array.aligned):
-            return False
+            return array.contiguous_axis == axis and array.trusted and array.fixed_shape[axis] % count == 0
         contiguous = code.compare("eq", array.strides[axis], array.dtype.itemsize)
         if array.aligned and array.strides[axis] == array.dtype.itemsize:
             return self.program.options.trusted or code.compare("eq", corner[axis] & count - 1, 0)
@@ -90,7 +90,8 @@ class TileLowering(ProductLowering):
         axis = ROW if runs[ROW] > runs[COL] else COL
         if isinstance(array, SharedArray) or array.aligned:
             axis = ROW if array.strides[ROW] == size else COL
-            runs[axis] = runs[axis] if array.aligned and array.strides[axis] == size else 1
+            in_runs = array.aligned or (array.trusted and array.shape[axis] % runs[axis] == 0)
+            runs[axis] = runs[axis] if in_runs and array.strides[axis] == size else 1
         run, runs[1 - axis] = runs[axis], 1
         type = (
             matrix.type

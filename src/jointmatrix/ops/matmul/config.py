@@ -8,16 +8,15 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from jointmatrix.backends.simt.shared import CHUNK_BYTES, PANEL_BYTES
+from jointmatrix.backends.simt.shared import PANEL_BYTES
 from jointmatrix.compiler.ir import Options
 from jointmatrix.compiler.language import cdiv
-from jointmatrix.dtypes import DType, float64, int8, int64
+from jointmatrix.dtypes import DType, bit, float64, int8, int64
 from jointmatrix.isa.table import fastest
 from jointmatrix.isa.targets import Target
-from jointmatrix.ops.hopper import SLAB, Pipeline, stage_count
+from jointmatrix.ops.hopper import SLAB, Pipeline, chunk_width, stage_count
 from jointmatrix.ops.matmul.hopper import stage_bytes
 from jointmatrix.ops.matmul.problem import PLAIN, Form, Problem, Storage
-from jointmatrix.ops.matmul.tiles import rows_per_metadata_byte
 
 # Below this many multiplications, setting up tensor maps and a pipeline costs more than it gains.
 _HOPPER_MIN_WORK = 2**22
@@ -39,6 +38,7 @@ class HopperConfig(NamedTuple):
     tma_store: bool
     stores_columns: bool = False  # the result lies in memory as its transpose
     form: Form = PLAIN
+    defers: bool = False  # a tile is written while the next one is summed
 
 
 class PortableConfig(NamedTuple):
@@ -116,17 +116,16 @@ def hopper_config(
     waves = cdiv(count, processors)
     is_large = rows > SLAB and cols > _FEW_COLUMNS
     cluster = 2 if is_large and 1 < waves == cdiv(paired, processors - processors % 2 or 2) else 1
-    size = problem.a_type.itemsize
-    depth = PANEL_BYTES // size * (2 if form.sparse and size > 1 and cols < 256 else 1)
+    depth = PANEL_BYTES // problem.a_type.itemsize
     if d.row_major:
         fits_tma = problem.n * d_type.itemsize % 16 == 0 and cols * d_type.itemsize >= PANEL_BYTES
     else:
         fits_tma = problem.m * d_type.itemsize % 16 == 0 and form.sparse
     tma_store = d.tma and 8 <= d_type.bits <= 32 and fits_tma
-    each = stage_bytes(rows, cols, depth * size, form.sparse)
+    each = stage_bytes(rows, cols, problem.a_type, form.sparse)
     stages = stage_count(target.shared_bytes, each, tma_store * rows // SLAB)
-    if form.sparse and depth < CHUNK_BYTES * rows_per_metadata_byte(problem.a_type):
-        stages -= stages % 2
+    fits_16_bits = 8 * problem.k < 2**16 if problem.a_type is bit else d_type.bits == 16
+    has_time = cdiv(problem.k, depth) >= cols // chunk_width(d_type, cols, tma_store)
     config = HopperConfig(
         Pipeline(rows, cols, problem.sum_type, stages, cluster, overlap=not form.sparse),
         depth,
@@ -138,6 +137,7 @@ def hopper_config(
         tma_store,
         tma_store and not d.row_major,
         form,
+        defers=fits_16_bits and has_time and waves > 1 and cols == 256,
     )
     return config, min(paired if cluster > 1 else count, processors - processors % cluster)
 

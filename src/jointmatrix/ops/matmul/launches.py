@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple
 
 from jointmatrix.arrays.view import View
 from jointmatrix.backends.interface import Launch
 from jointmatrix.compiler.ir import Options
+from jointmatrix.operands.sparse import by_block
 from jointmatrix.ops.matmul import config, cpu
 from jointmatrix.ops.matmul.counts import counting
 from jointmatrix.ops.matmul.hopper import hopper_matmul
@@ -43,8 +45,8 @@ def prepare_product(
     d, wrap = result.in_kernel(), None
     facts = problem, place.target, place.processors(), Storage.of(a), Storage.of(b)
     if place.runs_cpu_kernels:
-        blocks, grid = cpu.configure(problem, place, tail, result.dtype, form)
-        launch = prepare(Kernel(cpu.cpu_matmul, Options(trusted=True)), grid, a, b, d, metadata, tail, blocks)
+        tiles, grid = cpu.configure(problem, place, tail, result.dtype, form)
+        launch = prepare(Kernel(cpu.cpu_matmul, Options(trusted=True)), grid, a, b, d, metadata, tail, tiles)
     elif on_hopper:
         stored = Storage.of(result.view)
         stored = stored._replace(tma=stored.tma and (stored.row_major or len(result.shape) == 2))
@@ -52,6 +54,9 @@ def prepare_product(
         if form.op == "xor":
             counts, wrap = counting(a, b, like)
             tail = tail._replace(counts=counts)
+        if metadata:
+            blocks = by_block(metadata, problem.a_type)
+            metadata, wrap = blocks, partial(_with_metadata_moved, blocks.address - metadata.address)
         a, b = a if hopper.a_k_major else swapped(a), swapped(b) if hopper.b_k_major else b
         d = swapped(d) if hopper.stores_columns else d
         launch = prepare(
@@ -61,8 +66,14 @@ def prepare_product(
         portable, groups = config.portable_config(*facts, form)
         launch = prepare(Kernel(portable_matmul, portable.options), groups, a, b, d, metadata, tail, portable)
     assert launch is not None
-    whole = wrap(launch) if wrap else launch
-    if result.axis is None:
-        return whole
-    length = result.shape[result.axis]
-    return lambda values, stream: whole([*values[:3], length, *values[3:]], stream)
+    if result.axis is not None:
+        launch = _with_length(result.shape[result.axis], launch)
+    return wrap(launch) if wrap else launch
+
+
+def _with_length(length: int, launch: Launch) -> Launch:
+    return lambda values, stream: launch([*values[:3], length, *values[3:]], stream)
+
+
+def _with_metadata_moved(offset: int, launch: Launch) -> Launch:
+    return lambda values, stream: launch([*values[:3], values[3] + offset, *values[4:]], stream)

@@ -84,8 +84,16 @@ def _fence_shared(sub: SubGroup, op: ir.Op) -> None:
 
 
 def _check_tensor(sub: SubGroup, op: ir.Op, array: View, corner: Sequence[Any]) -> None:
-    check_aligned(sub, op, array, len(array.axes) - 1)
     name, (dtype, shape, strides) = array.storage.name, array.storage.geometry
+    if op.attrs.get("whole_rows"):
+        width = op.operands[0].type.shape[-1]
+        if (shape[-1], corner[-1], strides[-2]) != (width, 0, width * dtype.itemsize):
+            raise KernelFault(f"the tile's rows must be whole rows of {name}, which touch", op.location)
+        array, corner = (
+            array._replace(axes=(*array.axes[:-2], array.axes[-1])),
+            (*corner[:-2], corner[-2] * width),
+        )
+    check_aligned(sub, op, array, len(array.axes) - 1)
     low, high = limits(int32)
     if 0 in shape or any(stride < 0 and size > 1 for size, stride in zip(shape, strides)):
         problem = (
@@ -109,6 +117,10 @@ def _tma_load(
 ) -> None:
     _check_tensor(sub, op, array, corner)
     *batch, row, col = corner
+    if len(tile.shape) == 3:
+        for i in range(tile.shape[0]):
+            _tma_load(sub, op, tile.at(i), array, barriers, index, *batch, row + i * tile.shape[1], col)
+        return
     groups = sub.cluster.groups if op.attrs["multicast"] else [sub.group]
     rows, cols = tile.shape[0] // len(groups), tile.shape[1]
     top, own = groups.index(sub.group) * rows, tile.storage
@@ -178,6 +190,11 @@ def _wgmma(
     addend = addend if accumulate else np.zeros_like(addend)
     result = product(sub.cluster.program.target, op, band, y, addend, *metadata)
     return Unfinished(result, actor, op.location)
+
+
+@operation("not_before")
+def _not_before(sub: SubGroup, op: ir.Op, m: Matrix) -> Matrix:
+    return m
 
 
 @operation("wgmma_wait")

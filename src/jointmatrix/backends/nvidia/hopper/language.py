@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from jointmatrix.backends.simt.shared import PANEL_BYTES
-from jointmatrix.compiler import ir, scalars
+from jointmatrix.compiler import arrays, ir, scalars
 from jointmatrix.compiler.tracing import current, emit, emit_effect, intrinsic
 from jointmatrix.dtypes import bit, boolean
 from jointmatrix.errors import CompileError
@@ -73,7 +73,13 @@ def mbarrier_wait(barriers: Any, index: Any, parity: Any) -> None:
 
 @intrinsic
 def tma_load(
-    tile: Any, array: Any, corner: tuple[Any, ...], barriers: Any, index: Any, multicast: bool = False
+    tile: Any,
+    array: Any,
+    corner: tuple[Any, ...],
+    barriers: Any,
+    index: Any,
+    multicast: bool = False,
+    whole_rows: bool = False,
 ) -> None:
     """Starts to fill a shared tile from the last two axes of `array`, with zeros outside it.
 
@@ -81,9 +87,24 @@ def tma_load(
     axis, and the tile is not transposed. The bytes count at the mbarrier. With `multicast`, the work-group
     of rank r (`group_id(0) % cluster`) fetches only the r-th of `cluster` equal bands of rows, but sends
     it to the tile and the mbarrier of each work-group.
+
+    A 3-D tile is a stack of tiles one panel wide, which take the rows in turn.
+    TMA takes as long for a short row as for a long one. With `whole_rows`, the tile's rows of 8 or 16 bytes
+    are the array's, which touch, so that it copies them as one.
     """
-    _check_tile(tile)
-    _emit("tma_load", tile, array, barriers, index, *corner, writes=tile, multicast=multicast)
+    if not whole_rows:
+        _check_tile(tile if tile.type.ndim == 2 else arrays.get(tile, 0))
+    _emit(
+        "tma_load",
+        tile,
+        array,
+        barriers,
+        index,
+        *corner,
+        writes=tile,
+        multicast=multicast,
+        whole_rows=whole_rows,
+    )
 
 
 @intrinsic
@@ -150,6 +171,12 @@ def wgmma(a: Any, b: Any, c: Any, accumulate: Any = True, bits: bool = False, me
     return emit(
         "wgmma", c.type, a, b, c, scalars.convert(accumulate, boolean), *[metadata] * row.sparse, row=row
     )
+
+
+@intrinsic
+def not_before(x: Any) -> Any:
+    """`x`. Nothing that is computed from the result moves up out of a loop, where it would hold registers."""
+    return emit("not_before", x.type, x)
 
 
 @intrinsic

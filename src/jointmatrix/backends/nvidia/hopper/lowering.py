@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 from typing import NamedTuple
 
 from jointmatrix.backends.llvm.builder import Val
@@ -11,6 +12,7 @@ from jointmatrix.backends.nvidia.lowering import NvidiaLowering, registers
 from jointmatrix.backends.simt.fragments import Fragment
 from jointmatrix.backends.simt.shared import PANEL_BYTES, SharedArray
 from jointmatrix.compiler import ir
+from jointmatrix.dtypes import uint64
 from jointmatrix.isa.instruction import Instruction
 from jointmatrix.isa.layouts import COL, ROW, Layout
 
@@ -26,6 +28,7 @@ class TensorMap(NamedTuple):
     rows: int
     width: int  # of a panel, in bytes
     box: tuple[int, ...] = ()  # for im2col: the parameters that hold `tma_load_pixels`'s box
+    whole_rows: bool = False
 
 
 def _elected(text: str) -> str:
@@ -53,8 +56,14 @@ class HopperLowering(NvidiaLowering):
         tile, array = op.operands[1::-1] if op.name == "tma_store" else op.operands[:2]
         bands = self.program.options.cluster if op.attrs.get("multicast") else 1
         param, *box = map(self.program.body.params.index, (array, *op.attrs.get("box", ())))
-        rows, cols = tile.type.shape
-        return TensorMap(param, rows // bands, min(cols * tile.type.dtype.itemsize, PANEL_BYTES), tuple(box))
+        rows, cols = prod(tile.type.shape[:-1]), tile.type.shape[-1]
+        return TensorMap(
+            param,
+            rows // bands,
+            min(cols * tile.type.dtype.itemsize, PANEL_BYTES),
+            tuple(box),
+            op.attrs.get("whole_rows", False),
+        )
 
     def _map_address(self, tensor_map: TensorMap) -> Val:
         return Val(self.code, "ptr", f"%map{self.tensor_maps.index(tensor_map)}")
@@ -128,11 +137,14 @@ class HopperLowering(NvidiaLowering):
         self, op: ir.Op, tile: SharedArray, array: Strided, barriers: SharedArray, index: Val, *corner: Val
     ) -> None:
         tensor_map, multicast = self._tensor_map(op), op.attrs["multicast"]
-        text = f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        text += f"{'.multicast::cluster' * multicast} [$2], [$0, {registers(3, len(corner))}], [$1]"
+        ndim = len(corner) - tensor_map.whole_rows
+        text = f"cp.async.bulk.tensor.{ndim}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        text += f"{'.multicast::cluster' * multicast} [$2], [$0, {registers(3, ndim)}], [$1]"
         text += f", {(1 << self.program.options.cluster) - 1};" if multicast else ";"
         band = self.special("cluster.ctarank") * tensor_map.rows if multicast else 0
-        for box in self._boxes(tile, corner, band):
+        for box in self._boxes(tile if len(tile.shape) == 2 else tile.index(0), corner, band):
+            if tensor_map.whole_rows:
+                box[1:3] = [box[2] * (tensor_map.width // uint64.itemsize)]
             self.asm(_elected(text), self._map_address(tensor_map), barriers.word([index]), *box)
 
     def op_tma_load_pixels(
@@ -202,6 +214,9 @@ class HopperLowering(NvidiaLowering):
         if op.name == "wgmma" and op.attrs["row"].sparse:
             self._wanted[op.operands[-1]] = _metadata_layout(op.attrs["row"])
         super()._look_back(op)
+
+    def op_not_before(self, op: ir.Op, x: Fragment | Val) -> Fragment | Val:
+        return self.opaque(x) if isinstance(x, Val) else self.unflatten(x, self.asm("", tied=self.flatten(x)))
 
     def op_wgmma_wait(self, op: ir.Op, c: Fragment) -> Fragment:
         # The sums pass through the wait, so that no use of them can move above it.
