@@ -1,0 +1,166 @@
+"""Dense calls have PyTorch's gradients. For any other call, backward raises."""
+
+import numpy as np
+import pytest
+import torch
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.nn import functional
+from torch.testing import assert_close
+
+import jointmatrix as jm
+from jointmatrix.torch import ops
+
+MATMULS = [
+    ((3, 4), (4, 5), (5,)),
+    ((2, 3, 4), (4, 5), (3, 1)),
+    ((3, 4), (2, 4, 5), None),
+    ((2, 1, 3, 4), (3, 4, 2), (2, 3, 3, 2)),
+    ((4,), (2, 4, 5), ()),
+    ((2, 3, 4), (4,), (3,)),
+    ((4,), (4,), ()),
+    ((0, 4), (4, 5), (5,)),
+    ((0, 3, 4), (1, 4, 5), None),
+    ((3, 0), (0, 5), (5,)),
+]
+CONVOLUTIONS = [
+    ((2, 3, 6, 5), (4, 3, 3, 2), {}),
+    ((2, 3, 8, 7), (4, 3, 3, 2), {"stride": (2, 3), "padding": (1, 2), "dilation": (2, 1)}),
+    ((2, 4, 5, 6), (6, 2, 1, 2), {"stride": 2, "padding": 2, "groups": 2}),
+    ((2, 3, 5, 6), (3, 1, 3, 3), {"padding": 1, "groups": 3}),
+    ((1, 3, 5, 6), (3, 1, 3, 3), {"padding": "valid", "groups": 3}),
+    ((3, 5, 6), (2, 3, 2, 3), {"padding": "same", "dilation": (3, 2)}),
+    ((0, 3, 5, 6), (2, 3, 2, 3), {"stride": 2}),
+]
+
+
+def leaves(*shapes, dtype=torch.float64, device="cpu"):
+    return [
+        x if x is None else torch.randn(x, dtype=dtype, device=device, requires_grad=True) for x in shapes
+    ]
+
+
+def assert_same_gradients(ours, theirs, inputs, tolerance=1e-12):
+    """`theirs` gets the inputs in float64."""
+    wide = [x if x is None else x.detach().double().requires_grad_() for x in inputs]
+    result, expected = ours(*inputs), theirs(*wide)
+    seed = torch.randn_like(result)
+    result.backward(seed)
+    expected.backward(seed.double())
+    for x, y in [(result, expected), *[(x.grad, y.grad) for x, y in zip(inputs, wide) if x is not None]]:
+        assert_close(x.double(), y, rtol=0, atol=tolerance * (y.abs().max().item() if y.numel() else 0))
+
+
+@pytest.mark.parametrize("shapes", MATMULS, ids=str)
+def test_matmul(shapes):
+    assert_same_gradients(
+        lambda a, b, c: jm.matmul(a, b, c, alpha=np.float32(0.5), beta=-3),
+        lambda a, b, c: 0.5 * (a @ b) + (0 if c is None else -3 * c),
+        leaves(*shapes),
+    )
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(("x", "w", "options"), CONVOLUTIONS, ids=str)
+def test_conv2d(x, w, options):
+    assert_same_gradients(
+        lambda *args: jm.conv2d(*args, **options),
+        lambda *args: functional.conv2d(*args, **options),
+        leaves(x, w, w[:1]),
+    )
+
+
+@pytest.mark.parametrize("check", [gradcheck, gradgradcheck])
+def test_finite_differences(check):
+    assert check(lambda *args: jm.matmul(*args, alpha=0.5, beta=-3), leaves(*MATMULS[1]))
+    x, w, options = CONVOLUTIONS[1]
+    assert check(lambda *args: jm.conv2d(*args, **options), leaves(x, w, w[:1]), fast_mode=True)
+
+
+def test_opcheck(device):
+    a, b, c = leaves(*MATMULS[1], dtype=torch.float32, device=device)
+    torch.library.opcheck(ops.matmul, (a, b, c, 0.5, 2, None, None))
+    x, w, bias = leaves((2, 3, 8, 7), (4, 3, 3, 2), (4,), dtype=torch.float32, device=device)
+    torch.library.opcheck(ops.conv2d, (x, w, bias, (2, 1), (1, 2), (1, 2), 1, None, None, False))
+
+
+def test_each_gradient_has_its_tensors_type(device):
+    inputs = [*leaves((40, 24), (24, 16), dtype=torch.float16, device=device), *leaves((16,), device=device)]
+    assert_same_gradients(
+        lambda *args: jm.matmul(*args, out_dtype=jm.float32), lambda a, b, c: a @ b + c, inputs, 1e-3
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["planes", "pixels"])
+@pytest.mark.parametrize(("channels", "taps", "stride"), [(64, 3, 1), (3, 7, 2)])
+def test_layers_of_a_real_size(layout, channels, taps, stride):
+    x, w = leaves((8, channels, 56, 56), (128, channels, taps, taps), dtype=torch.float16, device="cuda")
+    assert_same_gradients(
+        lambda x, w: jm.conv2d(x.contiguous(memory_format=layout), w, None, stride, taps // 2),
+        lambda x, w: functional.conv2d(x, w, None, stride, taps // 2),
+        [x, w],
+        1e-3,
+    )
+
+
+def test_gradients_use_none_of_pytorchs_products():
+    x, w, b = leaves((2, 3, 6, 5), (4, 3, 3, 2), (4, 5))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        jm.matmul(jm.conv2d(x, w), b).sum().backward()
+    names = [event.name for event in profile.events()]
+    assert names.count("jointmatrix::matmul") == names.count("jointmatrix::conv2d") == 3
+    assert not [x for x in names if x.startswith("aten::") and any(y in x for y in ("mm", "matmul", "conv"))]
+
+
+def test_a_changed_operand_is_noticed():
+    a, b = leaves((3, 4), (4, 5))
+    b = b.clone()
+    result = jm.matmul(a, b)
+    b += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()
+
+
+WITHOUT_GRADIENT = {
+    "epilogue": lambda w, x: jm.matmul(x, w, epilogue=lambda v: v),
+    "on_a": lambda w, x: jm.matmul(x, w, on_a=jm.BitMask()),
+    "on_b": lambda w, x: jm.matmul(w, x, on_b=lambda v: v),
+    "captured": lambda w, x: jm.matmul(x, x, epilogue=lambda v, i, j: v * w[i, j]),
+    "captured by on_a": lambda w, x: jm.matmul(x, x, on_a=lambda v, i, j: v * w[i, j]),
+    "beside a Sparse": lambda w, x: jm.matmul(jm.compress(jm.prune(x)), w),
+    "compress": lambda w, x: jm.matmul(jm.compress(w * (jm.prune(x) != 0)), x),
+    "prune": lambda w, x: jm.matmul(jm.prune(w), x),
+    "beside a Packed": lambda w, x: jm.matmul(jm.pack(x > 0, jm.bit), jm.pack(x > 0, jm.bit, 0), w),
+    "beside NumPy's": lambda w, x: jm.matmul(w, x.numpy()),
+    "on_weight": lambda w, x: jm.conv2d(w[None], x[None, None], on_weight=lambda v: v),
+    "captured by conv2d": lambda w, x: jm.conv2d(x[None], x[None, None], epilogue=lambda v: v * w[0, 0]),
+}
+
+
+@pytest.mark.parametrize("call", WITHOUT_GRADIENT.values(), ids=WITHOUT_GRADIENT)
+def test_backward_raises_where_there_is_no_gradient(call):
+    w, x = torch.randn(8, 8, requires_grad=True), torch.randn(8, 8)
+    result = call(w, x)
+    assert torch.equal(result, call(w.detach(), x))
+    with pytest.raises(RuntimeError, match="jointmatrix has no gradient"):
+        (result.relu_().sum() + w.sum()).backward()
+
+
+def test_calls_whose_result_could_not_carry_a_gradient():
+    w = torch.ones(4, 4, requires_grad=True)
+    out = torch.zeros(4, 4)
+    for call in lambda: jm.matmul(out.numpy(), w), lambda: jm.matmul(w, w, out=out):
+        with pytest.raises(TypeError, match="no_grad"):
+            call()
+    assert not out.any()
+    with pytest.raises(TypeError, match="alpha must be"):
+        jm.matmul(w, w, alpha=w[0, 0])
+
+
+@pytest.mark.parametrize("options", [{}, {"epilogue": lambda v: v}])
+def test_forward_mode_raises(options):
+    x = torch.ones(4, 4)
+    with forward_ad.dual_level():
+        assert jm.matmul(x, x, **options)[0, 0] == 4
+        with pytest.raises(NotImplementedError, match="forward-mode"):
+            jm.matmul(x, forward_ad.make_dual(x, x), **options)
