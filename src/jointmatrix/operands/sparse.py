@@ -22,6 +22,8 @@ from jointmatrix.dtypes import (
     bit,
     boolean,
     float16,
+    float32,
+    float64,
     int8,
     sparse_group,
     tf32,
@@ -36,7 +38,8 @@ from jointmatrix.operands.packed import Packed, as_shape
 _NIBBLES = {2: (0x4, 0xE), 4: (0x4, 0x8, 0x9, 0xC, 0xD, 0xE)}  # the valid ones, by the slots of a group
 _ROW_ALIGNMENT = 16
 # The types that keep a second copy of their metadata, with the bytes of it that 128 bytes of K have.
-_BLOCK_BYTES = {float16: 8, bfloat16: 8, tf32: 8, int8: 16, uint8: 16}
+# Wider floats keep float16's, so that values can change their float type beside the same metadata.
+_BLOCK_BYTES = {float16: 8, bfloat16: 8, float32: 8, float64: 8, tf32: 8, int8: 16, uint8: 16}
 
 
 class Sparse:
@@ -178,7 +181,7 @@ def _kept(metadata: Any, shape: tuple[int, ...], dtype: DType, like: View) -> Vi
     # An even number of rows keeps each matrix of the second copy aligned.
     *outer, rows, pitch = (1, *wanted[:-1], wanted[-1] + -wanted[-1] % _ROW_ALIGNMENT)[-max(len(shape), 2) :]
     memory = scratch((1 + (dtype in _BLOCK_BYTES), *outer, rows + rows % 2, pitch), uint8, like)
-    kept: Any = memory._replace(geometry=Geometry(uint8, wanted, memory.geometry.strides[-len(shape) :]))
+    kept: Any = first_copy(memory, shape, dtype)
     groups, valid = cdiv(shape[-1], group), _NIBBLES[group // dtype.per_byte]
     is_odd = groups % 2
 
@@ -201,6 +204,12 @@ def _kept(metadata: Any, shape: tuple[int, ...], dtype: DType, like: View) -> Vi
             f"{place(index, group, shape)}, but it must be one of {', '.join(map(hex, valid))}"
         )
     return kept  # type: ignore[no-any-return]
+
+
+def first_copy(memory: View, shape: tuple[int, ...], dtype: DType) -> View:
+    """A `Sparse`'s `_metadata`, given the whole of the array that owns it."""
+    strides = memory.geometry.strides[-len(shape) :]
+    return memory._replace(geometry=Geometry(uint8, metadata_shape(shape, dtype), strides))
 
 
 def by_block(metadata: View, dtype: DType) -> View:

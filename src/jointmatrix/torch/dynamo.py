@@ -39,8 +39,10 @@ def _read_scopes(context: Any) -> None:
         return
     closure: Any = function.closure
     cells = [graph.side_effects.load_cell(cell) for cell in (closure.items if closure is not None else ())]
-    source = GlobalSource(graph.install_global_by_id("__jointmatrix_globals", function.f_globals))
-    module = VariableTracker.build(frame, function.f_globals, source)  # so that what is read is guarded
+    # With a source, what is read from the globals is guarded. Its name must outlast a restart of the trace.
+    name = f"__jointmatrix_globals_{id(function.f_globals)}"
+    graph.global_scope[name] = function.f_globals
+    module = VariableTracker.build(frame, function.f_globals, GlobalSource(name))
     defaults = [
         ConstantVariable.create(None) if x is None else x for x in (function.defaults, function.kwdefaults)
     ]

@@ -120,9 +120,9 @@ class SparseLinear(_Product):
         return matmul(input, weight, self.bias, on_a=self.on_input, on_b=self._on_transpose)
 
     def _metadata(self) -> Any:
-        """In the public form. The kernels' form is its bytes, XORed and with longer rows."""
+        """In the public form. Unlike `Sparse.metadata`, this works on the meta device and in an export."""
         sizes = metadata_shape((self.out_features, self.in_features), as_dtype(self.weight_values.dtype))
-        return self._kept[:, : sizes[1]] ^ FIRST_SLOTS
+        return self._kept[0, : sizes[0], : sizes[1]] ^ FIRST_SLOTS
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """The metadata only follows the values. `to_empty` and `type` would make it invalid."""

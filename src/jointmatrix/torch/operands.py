@@ -11,7 +11,7 @@ from jointmatrix.arrays.view import View
 from jointmatrix.compiler.compound import Packing
 from jointmatrix.dtypes import BY_NAME
 from jointmatrix.operands.packed import Packed
-from jointmatrix.operands.sparse import Sparse, metadata_shape
+from jointmatrix.operands.sparse import Sparse, first_copy
 
 
 class TracedSparse(Sparse):
@@ -26,8 +26,7 @@ class TracedSparse(Sparse):
 
 
 def _metadata_view(x: Sparse, kept: Tensor) -> View:
-    view = as_view(kept, "metadata")
-    return view._replace(geometry=view.geometry._replace(shape=metadata_shape(x._shape, x._dtype)))
+    return first_copy(as_view(kept, "metadata"), x._shape, x._dtype)
 
 
 def sparse_parts(x: Sparse) -> tuple[Any, Any, tuple[int, ...], str, bool]:

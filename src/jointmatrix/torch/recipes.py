@@ -60,13 +60,6 @@ def _scopes(function: Any) -> tuple[Any, ...]:
     return cells, function.__globals__, function.__defaults__, function.__kwdefaults__
 
 
-def _settled(number: float) -> Any:
-    """A custom op takes no symbolic float. The compiler would find that out by starting again for each."""
-    from torch.fx.experimental.symbolic_shapes import guard_scalar
-
-    return guard_scalar(number)
-
-
 class Ingredients:
     def __init__(self) -> None:
         self.tensors: list[Tensor] = []
@@ -82,7 +75,7 @@ class Ingredients:
             if isinstance(x, int) and not isinstance(x, bool) and not -(2**63) <= x < 2**63:
                 return "constant", int(x)
             kind = bool if isinstance(x, bool) else int if isinstance(x, (int, torch.SymInt)) else float
-            self.numbers.append(_settled(x) if kind is float else x)
+            self.numbers.append(x)
             return "number", len(self.numbers) - 1, kind
         if x is None or isinstance(x, _CONSTANT):
             return "constant", x

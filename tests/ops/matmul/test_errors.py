@@ -30,7 +30,6 @@ def writes(x):
         ({"a": A.astype(complex)}, TypeError, "complex128"),
         ({"a": A.astype(">f4")}, TypeError, "byte order"),
         ({"a": np.ma.masked_less(A, 0)}, TypeError, "mask"),
-        ({"a": torch.ones(4, 6, requires_grad=True)}, TypeError, "no_grad"),
         ({"a": torch.ones(4, 6).to_sparse()}, TypeError, "dense"),
         ({"a": torch.ones(4, 6, device="meta")}, jm.DeviceError, "meta"),
         ({"alpha": "2"}, TypeError, "alpha"),
@@ -96,7 +95,6 @@ def test_a_repeated_call_is_still_checked():
     a, b = torch.ones(4, 6), torch.ones(6, 5, requires_grad=True)
     with torch.no_grad():
         assert [jm.matmul(a * scale, b)[0, 0] for scale in (1, 2)] == [6, 12]
-    with pytest.raises(TypeError, match="no_grad"):
-        jm.matmul(a, b)
+    assert jm.matmul(a, b).requires_grad
     with pytest.raises(TypeError, match="clone"):
         jm.matmul(a._neg_view(), b.detach())

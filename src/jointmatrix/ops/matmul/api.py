@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jointmatrix.arrays.interception import interceptable
 from jointmatrix.arrays.libraries import LIBRARIES, Allocator, Library, as_view
 from jointmatrix.arrays.view import HOST, Geometry, View
 from jointmatrix.backends.interface import Launch
@@ -32,6 +33,7 @@ _plans: dict[Hashable, Plan] = {}
 _repeats: dict[Hashable, tuple[Launch, Allocator, Library, str]] = {}
 
 
+@interceptable
 def matmul(
     a: Any,
     b: Any,
