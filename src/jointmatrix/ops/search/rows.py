@@ -50,7 +50,12 @@ class Rows(NamedTuple):
         """Each row is contiguous, starts on 16 bytes, and is a multiple of 16 bytes with no spare bits."""
         pitch, step = self.view.geometry.strides
         whole = self.bits == 8 * self.clean_bytes
-        return whole and step == 1 and self.clean_bytes <= pitch < 2**40 and (self.view.address | pitch) % 16 == 0
+        return (
+            whole
+            and step == 1
+            and self.clean_bytes <= pitch < 2**40
+            and (self.view.address | pitch) % 16 == 0
+        )
 
     def copy_to(self, target: View) -> View:
         """Fills `target` with clean rows, whose padding and spare bits are 0."""
