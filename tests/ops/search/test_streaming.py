@@ -60,8 +60,8 @@ def test_memory_does_not_grow_with_the_database(rng):
         finally:
             tracemalloc.stop()
 
-    peak(600_000)  # compiles
-    small, large = peak(600_000), peak(2_400_000)
+    peak(1_100_000)  # compiles
+    small, large = peak(1_100_000), peak(3_300_000)
     assert 1 << 20 < large < min(small + (1 << 20), LIMIT)
 
 

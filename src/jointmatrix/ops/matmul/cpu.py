@@ -38,6 +38,8 @@ from jointmatrix.runtime.places import Place
 
 SIDES = (1024, 512, 256, 128)  # the room for a tile: the largest that fits all threads in the workspace
 CHECKED_SIDE = 64
+# Short rows of bits are summed so quickly that the sums must stay in the second-level cache.
+SHORT_BYTES, CACHED_SIDE = 512, 256
 NARROW = 8  # so few columns would leave most of each vector empty
 PACKED_ROW_BYTES, PACKED_B_BYTES = 2112, 544 << 10  # the most that `mad` needs for a row of A, and for B
 ROW_UNIT, COLUMN_UNIT = 8, 32  # a tile is a whole number of register blocks, and of a packed result's bytes
@@ -114,6 +116,8 @@ def configure(
         return CpuConfig((CHECKED_SIDE,) * 3, False, False, *types, form=form), grid
     threads = where.processors()
     side = _side(problem, threads, tail, result_type)
+    if problem.a_type.bits == 1 and problem.k <= SHORT_BYTES:
+        side = min(side, CACHED_SIDE)
     depth = 1024 if problem.a_type.itemsize == problem.b_type.itemsize == 1 else 256
     narrow = problem.n <= NARROW and problem.m >= COLUMN_UNIT and not form.sparse
     tile = (min(side, 512), COLUMN_UNIT, depth) if narrow else (side, side, depth)

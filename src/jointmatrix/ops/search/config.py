@@ -23,7 +23,7 @@ ALIGNMENT = 256  # of each part of the workspace, in bytes
 MIN_BLOCK, MAX_BLOCK = 16, 256
 
 _HOPPER = "sm_90"
-_COPIED_BYTES = 16 << 20  # the most in a piece that has to be copied
+_COPIED_BYTES = 32 << 20  # the most in all copies of pieces
 _SCANNED_ROWS = 1 << 20  # the most in a piece for many queries, so that a batch has room for many
 _MAX_PIECE_ROWS = 1 << 26
 _CPU_WORKSPACE_BYTES = WORKSPACE_BYTES // 2  # the rest is for the threads' own tiles
@@ -78,7 +78,9 @@ def choose_sizes(problem: Problem, place: Place) -> Sizes:
     few = problem.queries <= (_FEW_ON_CPU if on_cpu else _FEW_ON_GPU)
     most = _MAX_PIECE_ROWS if problem.queries <= _BATCH_UNIT else _SCANNED_ROWS
     widest = MAX_BLOCK if few or on_cpu or place.target.name == _HOPPER else _PORTABLE_BLOCK
-    piece = min(problem.rows, most, _COPIED_BYTES // problem.row_bytes if problem.copies else most)
+    piece = min(
+        problem.rows, most, _COPIED_BYTES // problem.copies // problem.row_bytes if problem.copies else most
+    )
     while True:
         balance = (piece * _MINIMUM_COST / (problem.k * problem.row_bytes)) ** 0.5
         block = min(max(2 ** round(log2(balance)), MIN_BLOCK), widest)

@@ -28,7 +28,12 @@ def _copy_rows(target: Any, source: Any, bits: Any, config: Const) -> None:
     last = bits // 8 - corner[1]  # the byte with spare bits, if there are any
     mask = convert((1 << bits % 8) - 1, uint8)
     x = load(source, corner, config.tile, "a")
-    store(target, corner, apply(lambda byte, _, col: byte & mask if col == last else byte, x, coords=True))
+    if bits % 8 and 0 <= last < config.tile[1]:
+        store(
+            target, corner, apply(lambda byte, _, col: byte & mask if col == last else byte, x, coords=True)
+        )
+    else:
+        store(target, corner, x)
 
 
 class Rows(NamedTuple):
