@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from jointmatrix.arrays.libraries import find_view
+from jointmatrix.arrays.libraries import LIBRARIES, find_view
 from jointmatrix.compiler import arrays, scalars
 from jointmatrix.compiler.tracing import intrinsic
 from jointmatrix.dtypes import DType, int64, unsigned, wrap
@@ -78,8 +78,37 @@ def as_function(hook: Any) -> Any:
     return hook._function if type(hook) is BitMask else hook
 
 
-def check(hook: Any, name: str, dtype: DType, shape: tuple[int, ...]) -> None:
-    """Refuses a `BitMask` that does not fit the tensor. Any other hook passes."""
+def identify(hook: Any, array_type: type) -> tuple[Hashable, list[int]]:
+    """For a `BitMask` of integers and arrays of that type: a key for all that `check` and the compiler read
+    from it, short of the arrays' elements; and its run-time values. The key is None for any other hook."""
+    if type(hook) is not BitMask:
+        return None, []
+    key: Hashable
+    keys, values = [], []
+    for mask in hook.clear, hook.set, hook.flip:
+        if type(mask) is int:
+            value, key = wrap(mask, int64), -(_width(mask) // -8)  # its bytes
+        elif type(mask) is array_type and (library := LIBRARIES.get(array_type)):
+            value, key = library.identify(mask)
+        else:
+            key = None
+        if key is None:
+            return None, []
+        keys.append(key)
+        values.append(value)
+    return tuple(keys), values
+
+
+def _width(value: int) -> int:
+    return max(value.bit_length(), 1) if value >= 0 else (~value).bit_length() + 1
+
+
+def check(hook: Any, name: str, dtype: DType, shape: tuple[int, ...]) -> bool:
+    """Refuses a `BitMask` that does not fit the tensor; any other hook passes.
+
+    Returns whether that was settled without reading an array's elements.
+    """
+    settled = True
     for part in _PARTS if type(hook) is BitMask else ():
         mask = getattr(hook, part)
         extremes = [mask]
@@ -92,13 +121,13 @@ def check(hook: Any, name: str, dtype: DType, shape: tuple[int, ...]) -> None:
                 )
             extremes = []
             if kind.bits > dtype.bits and 0 not in sizes:
-                values = to_device(mask, "cpu")
+                values, settled = to_device(mask, "cpu"), False
                 extremes = [int(values.max()), int(values.min())]
         for value in extremes:
-            width = value.bit_length() if value >= 0 else (~value).bit_length() + 1
-            if width > dtype.bits:
+            if (width := _width(value)) > dtype.bits:
                 shown = f"{value:#x}" if width <= 128 else "a value"
                 raise ValueError(
                     f"{name}'s mask `{part}` has {shown}, which needs {width} bits, but {dtype} has "
                     f"{dtype.bits}; a mask covers one element, so keep it within {(1 << dtype.bits) - 1:#x}"
                 )
+    return settled

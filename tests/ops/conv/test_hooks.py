@@ -155,3 +155,18 @@ def test_matmul_takes_masks(rng, where):
         result = jm.to_device(jm.matmul(x, y, **hooks), "cpu")
     product = masked(a, clear=0x81).astype(np.int32) @ masked(b, set=by_column)
     assert_same(result, masked(product, flip=by_row))
+
+
+def test_a_repeated_call_reads_and_checks_its_masks_again():
+    one, narrow, wide = np.ones((1, 1, 1, 1), np.int8), np.zeros(1, np.uint8), np.zeros(1, np.int64)
+
+    def result(mask):
+        return jm.conv2d(one, one, on_weight=jm.BitMask(flip=mask)).item()
+
+    with jm.emulate("sm_90", check=True):
+        for narrow[0], wide[0] in (2, 4), (4, 2):
+            assert (result(narrow), result(wide), result(0xFF)) == (narrow[0] + 1, wide[0] + 1, -2)
+        wide[0] = 0x100
+        for mask in wide, 0x100, -0x81:
+            with pytest.raises(ValueError, match="needs 9 bits"):
+                result(mask)

@@ -15,6 +15,7 @@ from jointmatrix.runtime.places import Place
 @pytest.fixture(autouse=True)
 def fresh_plans(monkeypatch):
     monkeypatch.setattr(api, "_plans", {})
+    monkeypatch.setattr(api, "_repeats", {})
 
 
 @pytest.mark.parametrize(

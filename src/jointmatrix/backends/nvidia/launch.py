@@ -15,6 +15,7 @@ from jointmatrix.backends.nvidia.lowering import ENTRY
 from jointmatrix.compiler import ir
 
 _MAX_GRID = (2**31 - 2, 65535, 65535)  # even on axis 0, so that a larger grid splits between clusters
+_CAPTURES_EARLY_LAUNCHES = 12030  # the first driver that can record one in a graph
 
 
 class Function:
@@ -49,6 +50,8 @@ class BoundLaunch:
         self.params_address = ctypes.addressof(self.params)
         self.shape = (program.options.subgroups * program.target.lanes, 1, 1, program.shared_bytes)
         self.fits = all(size <= most for size, most in zip(grid, _MAX_GRID))
+        may_follow = program.target.generation >= 90 and self.gpu.version >= _CAPTURES_EARLY_LAUNCHES
+        self.early = self._early_launch() if program.options.follows and self.fits and may_follow else None
         self.lock = threading.Lock()  # the driver reads the buffers above with the GIL released
 
     def __call__(self, values: Sequence[Any], stream: int) -> None:
@@ -75,8 +78,24 @@ class BoundLaunch:
         ]
         self.params[-len(self.maps) :] = [tensor_map.getPtr() for _, tensor_map in self.maps]
 
+    def _early_launch(self) -> Any:
+        """Lets the kernel start before the one ahead of it ends. Its first instruction waits for that."""
+        cuda = self.cuda
+        config, early = cuda.CUlaunchConfig(), cuda.CUlaunchAttribute()
+        early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        config.gridDimX, config.gridDimY, config.gridDimZ = self.grid
+        config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = self.shape
+        config.attrs, config.numAttrs = [early], 1
+        return config
+
     def _launch(self, grid: Sequence[int], stream: int) -> None:
-        (status,) = self.cuda.cuLaunchKernel(self.handle, *grid, *self.shape, stream, self.params_address, 0)
+        cuda = self.cuda
+        if self.early is None:
+            (status,) = cuda.cuLaunchKernel(self.handle, *grid, *self.shape, stream, self.params_address, 0)
+        else:
+            self.early.hStream = stream
+            (status,) = cuda.cuLaunchKernelEx(self.early, self.handle, self.params_address, 0)
         if status:
             raise driver.failure("cuLaunchKernel", status)
 

@@ -24,6 +24,7 @@ _CONSTRAINTS = {
     "ptr": "l", "ptr addrspace(1)": "l",
 }  # fmt: skip
 _CACHE_LINE = 128
+_REGISTER_FILE = 65536
 
 
 def registers(first: int, count: int) -> str:
@@ -62,12 +63,18 @@ class NvidiaLowering(CopyLowering):
         self.lane = self.thread & 31
         arguments = self.read_arguments(Val(code, "ptr", "%block"))
         self.begin()
+        options = program.options
+        if self.generation >= 90 and options.leads:
+            self.asm("griddepcontrol.launch_dependents;")
+        if self.generation >= 90 and options.follows:
+            self.asm("griddepcontrol.wait;")  # until the kernel before has ended, and its writes show
         self.run(program.body, *arguments)
         if self.async_copies:
             self.asm("cp.async.wait_all;")
         words = self.argument_words()
         params = [f"ptr byval([{words} x i64]) align 8 %block", *(f"i64 %first{axis}" for axis in range(3))]
-        attributes = f'convergent nounwind "nvvm.reqntid"="{self.threads}" "nvvm.minctasm"="1"'
+        resident = max(1, _REGISTER_FILE // (options.registers * self.threads)) if options.registers else 1
+        attributes = f'convergent nounwind "nvvm.reqntid"="{self.threads}" "nvvm.minctasm"="{resident}"'
         if program.options.cluster > 1:
             attributes += f' "nvvm.cluster_dim"="{program.options.cluster},1,1"'
         return code.module(

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 from jointmatrix.arrays.interception import interceptable
-from jointmatrix.arrays.libraries import as_view
+from jointmatrix.arrays.libraries import Library, as_view
+from jointmatrix.arrays.view import HOST, View
 from jointmatrix.compiler.capture import Capture, Hook
 from jointmatrix.ops import bitmask
 from jointmatrix.ops.bitmask import BitMask
 from jointmatrix.ops.conv.plan import HOOKS, Call, Plan, make_plan
 from jointmatrix.ops.conv.shapes import Sliding
+from jointmatrix.ops.matmul.api import identify, keep
 from jointmatrix.runtime.places import place_of
 from jointmatrix.runtime.streams import submit
 
-_KEPT_PLANS = 1024
 _plans: dict[Hashable, Plan] = {}
+# For calls whose only hooks are masks, keyed by what is cheapest to read from their arrays.
+_repeats: dict[Hashable, tuple[Plan, Library, str]] = {}
 
 
 @interceptable
@@ -41,40 +45,60 @@ def conv2d(
     `on_input` and `on_weight` change each element before it is multiplied, `on_accumulator` the partial
     sums after each step, and `epilogue` the sums plus the bias. docs/conv2d.md has the details.
     """
+    given = on_input, on_weight, epilogue, on_accumulator
+    options = Sliding.of(stride, padding, dilation, groups), precision, out_dtype
+    key, addresses = identify(x, w, bias, options)
+    values: list[list[Any]] = [[], [], addresses[3:]]
+    for index, hook in enumerate(given):
+        if hook is not None and key:
+            mask, numbers = bitmask.identify(hook, type(x))
+            key = mask and (key, index, mask)
+            values[min(index, 2)] += numbers
+    if repeat := _repeats.get(key):
+        plan, library, device = repeat
+        stream = 0 if device == HOST else library.stream(device)
+        return _run(plan, addresses[:2], values, lambda launch, numbers: launch(numbers, stream))
+
     image, filters = as_view(x, "x"), as_view(w, "w")
     offsets = None if bias is None else as_view(bias, "bias")
-    given = on_input, on_weight, epilogue, on_accumulator
-    functions: Any = [*map(bitmask.as_function, given)]
-    options = Sliding.of(stride, padding, dilation, groups), precision, out_dtype
-    key = [image.geometry, filters.geometry, image.address & 15, filters.address & 15, image.library, options]
+    call = Call._make((image, filters, offsets, *map(bitmask.as_function, given), *options))
+    plan, values, views = _plan(call)
+    settled = [bitmask.check(hook, name, *tensor) for hook, name, tensor in zip(given, HOOKS, plan.tensors)]
+    if key and all(settled):
+        keep(_repeats, key, (plan, image.library, image.device))
+    result = _run(plan, [image.address, filters.address], values, partial(submit, views=views))
+    return image.library.adopt(result, image)
 
-    # There are up to three launches, each with its own values: two copies, and the convolution.
+
+def _plan(call: Call) -> tuple[Plan, list[list[Any]], list[View]]:
+    """The plan; the values that the call gives its three launches; and all the arrays that it reads."""
+    x, w, bias = call[:3]
     captures = Capture(), Capture(), Capture()
-    key.append(captures[2].freeze(offsets, "bias", vary=True))
-    for index, function in enumerate(functions):
-        if function is not None:
-            key += index, captures[min(index, 2)].freeze(Hook(function), HOOKS[index], vary=True)
-    views = [image, filters, *captures[0].views, *captures[1].views, *captures[2].views]
+    key = [x.geometry, w.geometry, x.address & 15, w.address & 15, x.library, call[7:]]
+    key.append(captures[2].freeze(bias, "bias", vary=True))
+    for index, name in enumerate(HOOKS):
+        if (hook := getattr(call, name)) is not None:
+            key += name, captures[min(index, 2)].freeze(Hook(hook), name, vary=True)
+    views = [x, w, *(view for capture in captures for view in capture.views)]
     for view in views:
         view.library.refuse_gradients(view.owner)
     place = place_of(views)
     whole_key = (place, *key, *[view.geometry for view in views[2:]])
     plan = _plans.get(whole_key)
     if plan is None:
-        plan = make_plan(Call._make((image, filters, offsets, *functions, *options)), place)
-        if len(_plans) >= _KEPT_PLANS:
-            _plans.clear()
-        _plans[whole_key] = plan
-    for hook, name, tensor in zip(given, HOOKS, plan.tensors):
-        if hook is not None:
-            bitmask.check(hook, name, *tensor)
+        plan = make_plan(call, place)
+        keep(_plans, whole_key, plan)
+    return plan, [capture.values for capture in captures], views
 
+
+def _run(plan: Plan, addresses: list[int], values: list[list[Any]], start: Callable[..., None]) -> Any:
+    """There are up to three launches: a copy of x, a copy of w, and the convolution."""
     result, address = plan.allocate()
+    copies = []  # they must live until the last launch is queued
+    for index, allocate, copy, sizes in plan.copies:
+        copies.append(allocate())
+        start(copy, [copies[-1][1], addresses[index], *values[index], *sizes])
+        addresses[index] = copies[-1][1]
     if plan.launch:
-        addresses, copies = [image.address, filters.address], []
-        for index, allocate, copy, sizes in plan.copies:
-            copies.append(allocate())  # it must live until the last launch is queued
-            submit(copy, [copies[-1][1], addresses[index], *captures[index].values, *sizes], views)
-            addresses[index] = copies[-1][1]
-        submit(plan.launch, [*addresses, *[address] * plan.writes, *captures[2].values, *plan.sizes], views)
-    return image.library.adopt(result, image)
+        start(plan.launch, [*addresses, *[address] * plan.writes, *values[2], *plan.sizes])
+    return result

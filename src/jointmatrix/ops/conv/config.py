@@ -32,14 +32,18 @@ _INSTRUCTION_BYTES = 32  # along K
 _CACHE_LINE = 64
 # Each Hopper tile, with its rate beside the best one's. Clusters were slower on every layer.
 _HOPPER_RATES = {
-    (128, 256): 1.0, (128, 128): 0.93, (192, 128): 0.93, (256, 64): 0.85, (128, 64): 0.82, (64, 128): 0.8,
-    (64, 64): 0.6,
+    (128, 256): 1.0, (128, 128): 0.93, (192, 128): 0.93, (256, 128): 0.92, (256, 64): 0.85, (128, 64): 0.82,
+    (64, 128): 0.8, (64, 64): 0.6,
 }  # fmt: skip
+_MISSING_FILTER_COST = (
+    190  # in sums of a stage: TMA takes far longer to fill a row with zeros than to load it
+)
 # With an odd number of rows, a shared array is not permuted, which makes its addresses cheap.
 _THIN_ROOMS = ((15, 64), (23, 128), (47, 256))
 _DEPTHWISE_ROOMS = (192, 320, 640)
 _BLOCK_LINES = 8
-BLOCK_REGISTERS = 128  # left alone, the assembler spends more on the stores' addresses than it gains
+# Left alone, the assembler takes so many that a processor holds too few of these work-groups.
+THIN_REGISTERS, DEPTHWISE_REGISTERS = 128, 144
 
 
 def step_length(a: DType, b: DType) -> int:
@@ -77,7 +81,8 @@ def hopper_config(
     """The configuration, and the number of work-groups."""
 
     def time(tile: tuple[int, int]) -> float:
-        return float(cdiv(tiles(problem, *tile), processors) * prod(tile) / _HOPPER_RATES[tile])
+        stage = prod(tile) / _HOPPER_RATES[tile] + -problem.n % tile[1] * _MISSING_FILTER_COST
+        return float(cdiv(tiles(problem, *tile), processors) * stage)
 
     rows, cols = min(_HOPPER_RATES, key=time)
     slabs = 2 if rows == 4 * SLAB else 1

@@ -68,7 +68,7 @@ def cpu_depthwise(x: Any, w: Any, out: Any, windows: Any, config: Const, run: Co
 
 
 def reorder_filters(target: Any, source: Any) -> None:
-    """Copies (filter, r, s, c) arrays. A filter has too few taps to transpose in vectors, but fits the cache."""
+    """Copies (filter, r, s, c) arrays. There are too few taps to transpose in vectors."""
     to, of = target[group_id(0)], source[group_id(0)]
     for r in range(of.shape[0]):
         for s in range(of.shape[1]):

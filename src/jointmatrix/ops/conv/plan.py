@@ -181,7 +181,8 @@ def _choose(shapes: Shapes, types: Types, place: Place, x: View, w: View, out: O
             out.planes.geometry if out.planes else split(out.d.geometry, 1, shapes.images, prod(shapes.out))
         )
         lines = out._replace(planes=out.d._replace(geometry=split(planes, 2, *shapes.out)))
-        options = replace(tiles.options, registers=config.BLOCK_REGISTERS)
+        registers = config.DEPTHWISE_REGISTERS if shapes.depthwise else config.THIN_REGISTERS
+        options = replace(tiles.options, registers=registers)
         return Choice(function, options, grid, w, lines, sizes + more_sizes, (tiles, *constants))
 
     if shapes.depthwise and (staged := config.staged_config(shapes, problem, place.target)):

@@ -59,7 +59,7 @@ def matmul(
     """
     key = None
     if alpha is beta is _ONE and out is on_a is on_b is epilogue is None and not saturate:
-        key, addresses = _identify(a, b, c, precision, out_dtype, op)
+        key, addresses = identify(a, b, c, precision, out_dtype, op)
         if repeat := _repeats.get(key):
             launch, allocate, library, device = repeat
             result, addresses[2] = allocate()
@@ -77,11 +77,11 @@ def matmul(
     if out is None and plan.dtype.per_byte > 1:
         return Packed(result, plan.dtype, plan.shape)
     if key and plan.launch:
-        _keep(_repeats, key, (plan.launch, plan.allocate, x.library, x.device))
+        keep(_repeats, key, (plan.launch, plan.allocate, x.library, x.device))
     return result if out is None else out
 
 
-def _identify(a: Any, b: Any, c: Any, *options: Any) -> tuple[Hashable, list[int]]:
+def identify(a: Any, b: Any, c: Any, *options: Any) -> tuple[Hashable, list[int]]:
     """A key if the arrays are of one library; and the launch's values, less the result's address."""
     library = LIBRARIES.get(type(a))
     if library is None or LIBRARIES.get(type(b)) is not library:
@@ -95,14 +95,14 @@ def _identify(a: Any, b: Any, c: Any, *options: Any) -> tuple[Hashable, list[int
 
 
 def _identify_stored(a: Any, b: Any, c: Any, options: Any) -> tuple[Hashable, list[int]]:
-    """`_identify` of the arrays within a `Packed` or `Sparse`."""
+    """`identify` of the arrays within a `Packed` or `Sparse`."""
     (x, a_form), (y, b_form) = (z._stored() if type(z) in _STORED else (z, None) for z in (a, b))
-    key, addresses = _identify(x, y, c, options, a_form, b_form)
+    key, addresses = identify(x, y, c, options, a_form, b_form)
     addresses[3:3] = [z._metadata.address for z in (a, b) if type(z) is Sparse]
     return key, addresses
 
 
-def _keep(table: dict[Any, Any], key: Hashable, value: Any) -> None:
+def keep(table: dict[Any, Any], key: Hashable, value: Any) -> None:
     if len(table) >= _KEPT_PLANS:
         table.clear()
     table[key] = value
@@ -145,7 +145,7 @@ def _run(call: Call, like: View, may_repack: bool) -> tuple[Any, Plan]:
     plan = _plans.get((place, key))
     if plan is None:
         plan = make_plan(call, like, place, may_repack)
-        _keep(_plans, (place, key), plan)
+        keep(_plans, (place, key), plan)
     bitmask.check(epilogue, "epilogue", plan.epilogue_type, plan.shape)
     if call.saturate:
         _refuse_overflow(call, plan)
