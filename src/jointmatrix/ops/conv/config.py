@@ -43,7 +43,7 @@ _THIN_ROOMS = ((15, 64), (23, 128), (47, 256))
 _DEPTHWISE_ROOMS = (192, 320, 640)
 _BLOCK_LINES = 8
 # Left alone, the assembler takes so many that a processor holds too few of these work-groups.
-THIN_REGISTERS, DEPTHWISE_REGISTERS = 128, 144
+THIN_REGISTERS, DEPTHWISE_REGISTERS = 128, 168
 
 
 def step_length(a: DType, b: DType) -> int:
