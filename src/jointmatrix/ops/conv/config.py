@@ -30,14 +30,13 @@ _DENSE = Storage(row_major=True, aligned=True, tma=True)
 _K_MAJOR_B = _DENSE._replace(row_major=False)
 _INSTRUCTION_BYTES = 32  # along K
 _CACHE_LINE = 64
-# Each Hopper tile, with its rate beside the best one's. Clusters were slower on every layer.
+# Each Hopper tile, with its rate beside the best one's. Clusters gain nothing here.
 _HOPPER_RATES = {
     (128, 256): 1.0, (128, 128): 0.93, (192, 128): 0.93, (256, 128): 0.92, (256, 64): 0.85, (128, 64): 0.82,
     (64, 128): 0.8, (64, 64): 0.6,
 }  # fmt: skip
-_MISSING_FILTER_COST = (
-    190  # in sums of a stage: TMA takes far longer to fill a row with zeros than to load it
-)
+# TMA takes far longer to fill a row of filters with zeros than to load it: as long as this many sums.
+_MISSING_FILTER_COST = 190
 # With an odd number of rows, a shared array is not permuted, which makes its addresses cheap.
 _THIN_ROOMS = ((15, 64), (23, 128), (47, 256))
 _DEPTHWISE_ROOMS = (192, 320, 640)
@@ -138,11 +137,9 @@ def thin_config(
 
 def depthwise_config(problem: Problem, roomy: bool = True) -> PortableConfig:
     """A part is tall, since all its rows share one row of weights."""
-    rows = 128 if roomy and problem.sum_type.bits == 32 else 64 if problem.sum_type.bits == 32 else 32
-    channels = 32 if problem.a_type.itemsize <= 2 else 16
-    return PortableConfig(
-        (_BLOCK_LINES * LINE, channels, 1), (rows, 16, 1), 3, 1, *problem[4:], True, True, True
-    )
+    tile = _BLOCK_LINES * LINE, 32 if problem.a_type.itemsize <= 2 else 16, 1
+    rows = 32 if problem.sum_type.bits > 32 else 128 if roomy else 64
+    return PortableConfig(tile, (rows, 16, 1), 3, 1, *problem[4:], True, True, True)
 
 
 def staged_config(

@@ -174,12 +174,9 @@ def _choose(shapes: Shapes, types: Types, place: Place, x: View, w: View, out: O
         function = cpu.cpu_depthwise if shapes.depthwise else cpu.cpu_conv
         return Choice(function, Options(trusted=True), grid, w, out, sizes, (blocks, run))
 
-    def by_blocks(
-        function: Any, tiles: Any, grid: Grid, more_sizes: tuple[Any, ...], *constants: Any
-    ) -> Choice:
-        planes = (
-            out.planes.geometry if out.planes else split(out.d.geometry, 1, shapes.images, prod(shapes.out))
-        )
+    def by_blocks(function: Any, tiles: Any, grid: Grid, more_sizes: Any, *constants: Any) -> Choice:
+        by_image = split(out.d.geometry, 1, shapes.images, prod(shapes.out))
+        planes = out.planes.geometry if out.planes else by_image
         lines = out._replace(planes=out.d._replace(geometry=split(planes, 2, *shapes.out)))
         registers = config.DEPTHWISE_REGISTERS if shapes.depthwise else config.THIN_REGISTERS
         options = replace(tiles.options, registers=registers)
