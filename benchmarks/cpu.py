@@ -2,24 +2,16 @@
 
 import os
 import sys
-import time
 
 import numpy as np
 import torch
 from ml_dtypes import bfloat16
 from threadpoolctl import threadpool_limits
-from timing import compare, report, wall_seconds
+from timing import compare, report, rested_seconds
 
 import jointmatrix as jm
 
 TOLERANCES = {np.float64: 1e-13, np.float32: 1e-5, np.float16: 1e-3, bfloat16: 5e-3, np.int8: 0}
-
-
-def after_a_rest(function):
-    """A library's threads spin for a while after a call, which would slow the other library's."""
-    time.sleep(0.15)
-    function()
-    return wall_seconds(function, 2)
 
 
 def product(side, dtype, threads):
@@ -36,7 +28,7 @@ def product(side, dtype, threads):
     error = np.linalg.norm(jm.matmul(a, b).astype(np.float64) - exact) / np.linalg.norm(exact)
     if not error <= TOLERANCES[dtype]:
         raise SystemExit(f"a result is wrong: its relative error is {error}")
-    times = compare(lambda: jm.matmul(a, b), peer, after_a_rest, rounds=5)
+    times = compare(lambda: jm.matmul(a, b), peer, rested_seconds, rounds=5)
     report(f"{a.dtype} {side}x{side}x{side}, threads: {threads}", name, 2 * side**3, times, ("GOP/s", 1e9))
 
 

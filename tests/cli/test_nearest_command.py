@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import json
 import os
 import subprocess
 import sys
@@ -216,3 +217,9 @@ def test_the_command_shows_progress_on_a_terminal():
     )
     assert table(done.stdout) == EXPECTED
     assert b"Searching" in done.stderr and b"100%" in done.stderr and b"Using the" in done.stderr
+
+
+def test_json_has_the_ids_unchanged():
+    found = json.loads(run("clean.fps", "clean.fps", "--json", "--device", "cpu").stdout)
+    assert found["ids"][0] == ["ethanol", "=1+1"] and found["query_ids"][3] == "007"
+    assert found["indices"][0] == [0, 2] and found["scores"][0] == [0, 1]

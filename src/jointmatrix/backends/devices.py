@@ -10,6 +10,17 @@ from jointmatrix.backends.interface import Compiled, Executable
 from jointmatrix.compiler import ir
 
 
+def count(kind: str) -> int:
+    """How many GPUs the driver of "cuda" or "hip" has, those that we do not support included."""
+    if kind == "hip":
+        from jointmatrix.backends.amd import driver as hip
+
+        return hip.count()
+    from jointmatrix.backends.nvidia import driver
+
+    return driver.count()
+
+
 @cache
 def gpu(device: str) -> Gpu:
     """The GPU "cuda:N" or "hip:N"."""

@@ -13,6 +13,7 @@ from jointmatrix.isa.targets import Target
 
 
 class Gpu(ABC):
+    name: str
     target: Target
     processors: int
 

@@ -1,14 +1,17 @@
-"""Writes results so that a failed run loses nothing, and so that users' text stays text."""
+"""Reads arrays; writes results so that a failed run loses nothing, and so that users' text stays text."""
 
 from __future__ import annotations
 
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from tokenize import TokenError
+from typing import Any, BinaryIO
+
+import numpy as np
 
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
 _CHANGED_BY_SPREADSHEETS = re.compile(
@@ -20,6 +23,28 @@ _CHANGED_BY_SPREADSHEETS = re.compile(
     )\s*""",
     re.IGNORECASE | re.VERBOSE | re.DOTALL,
 )
+
+
+def map_npy(path: Path) -> np.ndarray[Any, Any]:
+    """Nothing is ever unpickled."""
+    try:
+        return np.asarray(np.lib.format.open_memmap(path, mode="r"))
+    except (ValueError, TypeError, OverflowError, SyntaxError, TokenError) as error:
+        cause = "it is cut short" if "mmap length" in str(error) else error
+        raise ValueError(
+            f"{path} is not a whole .npy file of numbers ({cause}); write it with numpy.save"
+        ) from None
+
+
+def suffix(output: Path, *allowed: str) -> str:
+    if output.suffix.lower() not in allowed:
+        raise ValueError(f"the output's name must end in {' or '.join(allowed)}, but it is {output}")
+    return output.suffix.lower()
+
+
+def refuse_input(output: Path, inputs: Iterable[Path]) -> None:
+    if output.exists() and any(output.samefile(path) for path in inputs):
+        raise ValueError(f"{output} is an input; choose another name for the output")
 
 
 def as_text(cell: str) -> str:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from rich.progress import Progress
 
+from jointmatrix.cli.files import map_npy
 from jointmatrix.ops.search.ranks import MAX_BITS
 from jointmatrix.ops.search.rows import check_bytes
 
@@ -46,12 +47,7 @@ def read(path: Path, progress: Progress) -> Fingerprints:
 
 
 def _map_npy(path: Path) -> Fingerprints:
-    try:
-        data = np.lib.format.open_memmap(path, mode="r")
-    except ValueError as error:
-        raise ValueError(
-            f"{path} is not a whole .npy file of numbers ({error}); write it with numpy.save"
-        ) from None
+    data = map_npy(path)
     check_bytes(str(path), data.dtype, data.shape)
     return Fingerprints(data, 8 * data.shape[1])
 

@@ -18,6 +18,7 @@ import typer
 from jointmatrix.arrays.view import HOST
 from jointmatrix.cli import files, fingerprints, terminal
 from jointmatrix.cli.fingerprints import Fingerprints
+from jointmatrix.cli.options import Device, Json
 from jointmatrix.operands.array import to_device
 from jointmatrix.ops.search.api import nearest_with_progress
 from jointmatrix.ops.search.config import MAX_K
@@ -57,19 +58,22 @@ def nearest(
         Path | None,
         typer.Option("--output", "-o", dir_okay=False, help="A .csv or .npz file; else CSV is printed."),
     ] = None,
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N, hip or hip:N.")] = "auto",
+    device: Device = "auto",
     bit_order: Annotated[
         BitOrder | None,
         typer.Option(help="numpy.packbits's bitorder for an .npy file that meets an FPS file."),
     ] = None,
+    as_json: Json = False,
 ) -> None:
     """Find each query's nearest rows in a database of binary vectors, exactly."""
     with terminal.reporting_errors():
         write = _writer(output, (queries, database))
         with files.replacing(output) if output else nullcontext(sys.stdout.buffer) as file:
-            write(
-                file, _search((queries, database), k, metric.value, terminal.choose_device(device), bit_order)
-            )
+            result = _search((queries, database), k, metric.value, terminal.choose_device(device), bit_order)
+            if output or not as_json:
+                write(file, result)
+        if as_json:
+            terminal.show_json({name: array.tolist() for name, array in _arrays(result).items()})
         if output:
             terminal.say(f"Wrote {output}.")
 
@@ -77,11 +81,9 @@ def nearest(
 def _writer(output: Path | None, inputs: tuple[Path, Path]) -> Any:
     if output is None:
         return _write_csv
-    if output.suffix.lower() not in (".csv", ".npz"):
-        raise ValueError(f"the output's name must end in .csv or .npz, but it is {output}")
-    if output.exists() and any(output.samefile(path) for path in inputs):
-        raise ValueError(f"{output} is an input; choose another name for the output")
-    return _write_csv if output.suffix.lower() == ".csv" else _write_npz
+    suffix = files.suffix(output, ".csv", ".npz")
+    files.refuse_input(output, inputs)
+    return _write_csv if suffix == ".csv" else _write_npz
 
 
 def _search(paths: tuple[Path, Path], k: int, metric: str, device: str, order: BitOrder | None) -> Result:
@@ -136,6 +138,10 @@ def _write_csv(file: BinaryIO, result: Result) -> None:
 
 
 def _write_npz(file: BinaryIO, result: Result) -> None:
+    np.savez(file, **_arrays(result))
+
+
+def _arrays(result: Result) -> dict[str, Any]:
     arrays: dict[str, Any] = {"scores": result.scores, "indices": result.indices}
     if result.query_ids:
         arrays["query_ids"] = np.array(result.query_ids)
@@ -143,4 +149,4 @@ def _write_npz(file: BinaryIO, result: Result) -> None:
         arrays["ids"] = np.array(
             [[result.ids[index] for index in row] for row in result.indices.tolist()], str
         )
-    np.savez(file, **arrays)
+    return arrays

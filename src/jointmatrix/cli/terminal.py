@@ -1,26 +1,58 @@
-"""What every subcommand shows. All of it goes to standard error, which leaves standard output to results."""
+"""What every subcommand shows: results on standard output, and messages and progress on standard error."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import json
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 import typer
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
 
 from jointmatrix.arrays.view import HOST
 from jointmatrix.errors import DeviceError
 from jointmatrix.operands.array import to_device
 
 
-def _console() -> Console:
-    return Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+def _console(stderr: bool = True) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
 def say(text: str) -> None:
-    _console().print(text)
+    _console().print(text, soft_wrap=True)
+
+
+def width() -> int:
+    return _console(stderr=False).width
+
+
+def show(result: RenderableType) -> None:
+    _console(stderr=False).print(result)
+
+
+def show_json(result: object) -> None:
+    print(json.dumps(result, allow_nan=False), flush=True)
+
+
+def show_facts(facts: dict[str, str]) -> None:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold")
+    table.add_column(overflow="fold")
+    for fact in facts.items():
+        table.add_row(*fact)
+    show(table)
+
+
+def show_table(heads: Sequence[str], rows: Sequence[Sequence[str]], numbers: Collection[str]) -> None:
+    """A row stays one line, however narrow the terminal: names can be copied, and `grep` finds whole rows."""
+    widths = [max(map(len, column)) for column in zip(heads, *rows)]
+    forms = [f"{'>' if head in numbers else '<'}{width}" for head, width in zip(heads, widths)]
+    head, *lines = ("  ".join(map(format, row, forms)).rstrip() for row in (heads, *rows))
+    _console(stderr=False).print(Text.assemble((head, "bold"), "\n", "\n".join(lines)), soft_wrap=True)
 
 
 def progress_bars() -> Progress:
@@ -37,9 +69,10 @@ def reporting_errors() -> Iterator[None]:
         yield
     except BrokenPipeError:
         raise  # Typer ends quietly, as `| head` expects
-    except (OSError, TypeError, ValueError, MemoryError, DeviceError) as error:
+    except (OSError, TypeError, ValueError, ArithmeticError, MemoryError, ImportError, DeviceError) as error:
         named = isinstance(error, OSError) and error.filename
-        say(f"error: {error.filename}: {error.strerror}" if named else f"error: {error}")  # type: ignore[union-attr]
+        message = f"{error.filename}: {error.strerror}" if named else str(error)  # type: ignore[union-attr]
+        say("error: " + " ".join(message.splitlines()))
         raise typer.Exit(1) from None
 
 

@@ -12,14 +12,17 @@ from jointmatrix.errors import DeviceError
 from jointmatrix.isa.targets import amd_target
 
 
+def count() -> int:
+    return hip.number("hipGetDeviceCount")
+
+
 class HipGpu(Gpu):
     def __init__(self, index: int) -> None:
         super().__init__()
-        count = hip.number("hipGetDeviceCount")
-        if index >= count:
-            raise DeviceError(f"there is no hip:{index}; the GPUs are hip:0 to hip:{count - 1}")
+        if index >= count():
+            raise DeviceError(f"there is no hip:{index}; the GPUs are hip:0 to hip:{count() - 1}")
         chip, self.processors = hip.properties(index)
-        self.index, self.target = index, amd_target(chip)
+        self.index, self.name, self.target = index, f"AMD {chip}", amd_target(chip)
         self._images: list[bytes] = []
 
     @contextmanager

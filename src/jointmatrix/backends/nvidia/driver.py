@@ -12,7 +12,7 @@ from jointmatrix.backends.gpu import Gpu
 from jointmatrix.errors import DeviceError
 from jointmatrix.isa.targets import nvidia_target
 
-_LOG_BYTES = 4096
+_LOG_BYTES, _NAME_BYTES = 4096, 256
 
 
 @cache
@@ -45,16 +45,20 @@ def failure(name: str, status: Any, detail: str = "") -> DeviceError:
     return DeviceError(f"{name} failed with {status.name}: {meaning.decode()} {detail}".strip())
 
 
+def count() -> int:
+    return int(call(api().cuDeviceGetCount))
+
+
 class CudaGpu(Gpu):
     """A device and its primary context, which PyTorch, CuPy and JAX use too."""
 
     def __init__(self, index: int) -> None:
         super().__init__()
         self.cuda = cuda = api()
-        count = call(cuda.cuDeviceGetCount)
-        if index >= count:
-            raise DeviceError(f"there is no cuda:{index}; the GPUs are cuda:0 to cuda:{count - 1}")
+        if index >= count():
+            raise DeviceError(f"there is no cuda:{index}; the GPUs are cuda:0 to cuda:{count() - 1}")
         device = call(cuda.cuDeviceGet, index)
+        self.name = call(cuda.cuDeviceGetName, _NAME_BYTES, device).partition(b"\0")[0].decode()
 
         def attribute(name: str) -> int:
             return int(
