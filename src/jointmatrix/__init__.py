@@ -1,5 +1,7 @@
 """Program matrix hardware from Python: one kernel for tensor cores and CPUs."""
 
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from jointmatrix.compiler.functions import erf, exp, log, tanh
 from jointmatrix.compiler.language import (
     Const,
@@ -69,3 +71,13 @@ __all__ = [
     "reduce", "rint", "round_to_tf32", "shared", "sqrt", "store", "subgroup_id", "tanh", "tf32", "to_device",
     "uint4", "uint8", "uint16", "uint32", "uint64",
 ]  # fmt: skip
+
+if not _TYPE_CHECKING:  # to a type checker, it would make every name valid
+
+    def __getattr__(name: str) -> object:
+        """`jm.torch` is imported on first use."""
+        if name == "torch":
+            import jointmatrix.torch
+
+            return jointmatrix.torch
+        raise AttributeError(f"module 'jointmatrix' has no attribute {name!r}")

@@ -158,12 +158,25 @@ def test_the_first_call_of_a_process_may_be_compiled(tmp_path):
     subprocess.run([sys.executable, tmp_path / "user.py"], check=True)
 
 
+@jm.kernel
+def double(x):
+    jm.store(x, (0, 0), 2 * jm.load(x, (0, 0), (8, 8)))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")  # the compiler warns if it reaches into ours
 def test_a_call_that_cannot_be_traced_leaves_the_graph():
+    def launching(x):
+        double[1](y := x + 1)
+        return y + 1
+
+    assert torch.compile(launching, backend="eager")(torch.ones(8, 8)).unique().tolist() == [5]
     x, table = torch.ones(4, 4), np.arange(4, dtype=np.float32)
     fast = torch.compile(
         lambda x: jm.matmul(x + 1, x, epilogue=lambda v, i, j: v + table[j]), backend="eager"
     )
     assert fast(x)[0].tolist() == [8, 9, 10, 11]
+    with pytest.raises(TypeError, match="all its arrays are tensors"):
+        make_fx(lambda x: jm.matmul(x, table))(x)
     with pytest.raises(ValueError, match="a has 4 columns, but b has 3 rows"):
         torch.compile(lambda x: jm.matmul(x, x[:3], epilogue=gelu), backend="eager")(x)
 

@@ -50,6 +50,21 @@ def interceptable(op: Callable[P, Any]) -> Callable[P, Any]:
     return call
 
 
+def outside_graphs(function: Callable[P, Any]) -> Callable[P, Any]:
+    """`torch.compile` ends its graph at such a function. Otherwise it would go on to trace our compiler."""
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> Any:
+        torch = sys.modules.get("torch")
+        if torch is None or not torch.compiler.is_dynamo_compiling():
+            return function(*args, **kwargs)
+        from jointmatrix.torch.dynamo import untraced
+
+        return untraced(function, args, kwargs)
+
+    return call
+
+
 def without_gradient(result: Any, source: Any) -> Any:
     """Makes a backward pass through `result` raise, where it would else leave `source` out."""
     from jointmatrix.torch.refusal import refusing

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any, overload
 
+from jointmatrix.arrays.interception import outside_graphs
 from jointmatrix.arrays.view import View
 from jointmatrix.backends.interface import Compiled, Executable, Grid, Launch
 from jointmatrix.compiler import frontend, ir
@@ -83,6 +84,7 @@ class Kernel:
                 raise TypeError(f"the argument {name} {key[1]}")
         return capture.freeze(self._function, "", vary=False), keys, tuple(capture.names)
 
+    @outside_graphs
     def _launch(self, grid: Grid, /, *args: Any, **kwargs: Any) -> None:
         capture = Capture()
         launch = self._prepare(capture, grid, args, kwargs)

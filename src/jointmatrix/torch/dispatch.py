@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn.functional import pad
 
-from jointmatrix.arrays.interception import NeedsGradient
+from jointmatrix.arrays.interception import NeedsGradient, outside_graphs
 from jointmatrix.compiler.capture import Capture
 from jointmatrix.dtypes import DType, as_dtype
 from jointmatrix.operands.packed import Packed
@@ -180,13 +180,17 @@ def _tensors(arguments: dict[str, Any]) -> list[Tensor]:
     return [view.owner for view in capture.views if isinstance(view.owner, Tensor)]
 
 
+@outside_graphs
 def _untraced(name: str, arguments: dict[str, Any]) -> Any:
     """For a call that is wrong, and so gets the op's own error, or that has arrays of another library."""
-    if not torch.compiler.is_dynamo_compiling():
-        return _eagerly(name, arguments)
-    from jointmatrix.torch.dynamo import untraced
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-    return untraced(_eagerly, name, arguments)
+    result = _eagerly(name, arguments)
+    if torch._C._is_tracing() or get_proxy_mode() is not None:
+        raise TypeError(
+            f"{name} is traced only if all its arrays are tensors, captured ones too; convert them"
+        )
+    return result
 
 
 def _traced(

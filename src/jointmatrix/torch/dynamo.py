@@ -16,10 +16,10 @@ from torch._dynamo.variables import (
 
 
 @torch.compiler.disable(  # type: ignore[no-untyped-call, untyped-decorator]
-    reason="a jointmatrix op is traced only if its arguments are valid, and all its arrays are tensors"
+    reason="jointmatrix traces only valid calls of matmul and conv2d whose arrays are all tensors"
 )
-def untraced(function: Any, *args: Any) -> Any:
-    return function(*args)
+def untraced(function: Any, args: Any, kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
 
 def scopes_if_traced(function: Any) -> tuple[Any, ...] | None:

@@ -18,6 +18,10 @@ from jointmatrix.ops.matmul.shapes import Shapes
 from jointmatrix.ops.matmul.types import choose_types
 
 OPS: dict[str, Callable[..., Any]] = {"matmul": unwrap(matmul), "conv2d": unwrap(conv2d)}
+# Where `torch.compile` gives up on a call, it would else trace each function that the op calls.
+_frames: Any = torch._C._dynamo.eval_frame
+for _op in OPS.values():
+    _frames.set_code_exec_strategy(_op.__code__, _frames._FrameExecStrategy(*[_frames._FrameAction.SKIP] * 2))
 
 
 def run(name: str, /, **arguments: Any) -> Any:
