@@ -29,6 +29,7 @@ CONVOLUTIONS = [
     ((2, 3, 5, 6), (3, 1, 3, 3), {"padding": 1, "groups": 3}),
     ((1, 3, 5, 6), (3, 1, 3, 3), {"padding": "valid", "groups": 3}),
     ((3, 5, 6), (2, 3, 2, 3), {"padding": "same", "dilation": (3, 2)}),
+    ((24, 4, 4, 3), (6, 2, 2, 2), {"stride": 2, "groups": 2}),
     ((0, 3, 5, 6), (2, 3, 2, 3), {"stride": 2}),
 ]
 
@@ -94,7 +95,7 @@ def test_each_gradient_has_its_tensors_type(device):
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["planes", "pixels"])
 @pytest.mark.parametrize(("channels", "taps", "stride"), [(64, 3, 1), (3, 7, 2)])
 def test_layers_of_a_real_size(layout, channels, taps, stride):
-    x, w = leaves((8, channels, 56, 56), (128, channels, taps, taps), dtype=torch.float16, device="cuda")
+    x, w = leaves((16, channels, 56, 56), (128, channels, taps, taps), dtype=torch.float16, device="cuda")
     assert_same_gradients(
         lambda x, w: jm.conv2d(x.contiguous(memory_format=layout), w, None, stride, taps // 2),
         lambda x, w: functional.conv2d(x, w, None, stride, taps // 2),
@@ -108,7 +109,7 @@ def test_gradients_use_none_of_pytorchs_products():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         jm.matmul(jm.conv2d(x, w), b).sum().backward()
     names = [event.name for event in profile.events()]
-    assert names.count("jointmatrix::matmul") == names.count("jointmatrix::conv2d") == 3
+    assert names.count("ProductBackward") == 2
     assert not [x for x in names if x.startswith("aten::") and any(y in x for y in ("mm", "matmul", "conv"))]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, ParamSpec
 
 P = ParamSpec("P")
@@ -14,22 +14,16 @@ class NeedsGradient(TypeError):
     """An op met a tensor that autograd is recording. It has written nothing yet."""
 
 
-def _is_watched() -> bool:
-    """By the compiler, autocast, a mode such as export's, the JIT's tracer, or forward differentiation.
+@cache
+def _watchers() -> Callable[[], object]:
+    """Tells if autocast, a mode such as export's, the JIT's tracer or forward differentiation is on.
 
     Every call asks, and the public forms of these questions cost several times as much.
     """
-    torch: Any = sys.modules.get("torch")
-    if torch is None:
-        return False
-    state = torch._C
-    return (  # type: ignore[no-any-return]
-        torch.compiler.is_dynamo_compiling()
-        or state._is_any_autocast_enabled()
-        or state._len_torch_dispatch_stack()
-        or state._is_tracing()
-        or torch.autograd.forward_ad._current_level >= 0
-    )
+    torch: Any = sys.modules["torch"]
+    state, forward = torch._C, torch.autograd.forward_ad
+    autocast, modes, jit = state._is_any_autocast_enabled, state._len_torch_dispatch_stack, state._is_tracing
+    return lambda: autocast() or modes() or jit() or forward._current_level >= 0
 
 
 def interceptable(op: Callable[P, Any]) -> Callable[P, Any]:
@@ -38,7 +32,8 @@ def interceptable(op: Callable[P, Any]) -> Callable[P, Any]:
 
     @wraps(op)
     def call(*args: P.args, **kwargs: P.kwargs) -> Any:
-        if not _is_watched():
+        torch = sys.modules.get("torch")
+        if torch is None or not (torch.compiler.is_dynamo_compiling() or _watchers()()):
             try:
                 return op(*args, **kwargs)
             except NeedsGradient:

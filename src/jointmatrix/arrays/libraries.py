@@ -107,6 +107,8 @@ class CuPy(Library):
 class Torch(Library):
     def __init__(self) -> None:
         self.torch = sys.modules["torch"]
+        # torch.cuda.current_stream costs as much as the rest of a launch; Triton and Inductor call this too.
+        self.raw_stream: Any = getattr(self.torch._C, "_cuda_getCurrentRawStream", None)
         self.describe = lru_cache(maxsize=1024)(self._describe)
 
     def _describe(self, dtype: Any, shape: Any, strides: Any, device: Any) -> tuple[Geometry, str]:
@@ -136,7 +138,9 @@ class Torch(Library):
             address, strides = array.data_ptr(), array.stride()
         except RuntimeError:
             return 0, None
-        if not address or array.is_neg() or (array.requires_grad and self.torch.is_grad_enabled()):
+        if array.requires_grad:
+            self.refuse_gradients(array)
+        if not address or array.is_neg():
             return 0, None
         return address, (array.dtype, array.shape, strides, array.device, address & 15)
 
@@ -166,8 +170,7 @@ class Torch(Library):
         return without_gradient(array, like.owner) if is_recorded else array
 
     def stream(self, device: str) -> int:
-        # torch.cuda.current_stream costs as much as the rest of a launch; Triton and Inductor call this too.
-        return self.torch._C._cuda_getCurrentRawStream(device_index(device))  # type: ignore[no-any-return]
+        return self.raw_stream(device_index(device))  # type: ignore[no-any-return]
 
 
 class DLPack(Library):

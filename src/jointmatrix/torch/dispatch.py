@@ -18,19 +18,14 @@ from jointmatrix.dtypes import DType, as_dtype
 from jointmatrix.operands.packed import Packed
 from jointmatrix.operands.sparse import Sparse
 from jointmatrix.ops.conv.shapes import Sliding
-from jointmatrix.torch import gradients, opaque, ops, plain  # noqa: F401  (`gradients` registers them)
+from jointmatrix.torch import gradients, opaque, ops, plain
 from jointmatrix.torch.operands import packed_of, sparse_of, sparse_parts
+from jointmatrix.torch.ops import is_traced
 from jointmatrix.torch.recipes import Ingredients, at_trace_time
 from jointmatrix.torch.refusal import refusing
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 _MATMUL_OPTIONS = ("alpha", "beta", "precision", "out_dtype")
-
-
-def is_traced() -> bool:
-    return bool(
-        torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
-    )
 
 
 def matmul(a: Any, b: Any, c: Any = None, **options: Any) -> Any:
@@ -42,7 +37,7 @@ def matmul(a: Any, b: Any, c: Any = None, **options: Any) -> Any:
     alpha, beta = _number(options.get("alpha", 1)), _number(options.get("beta", 1))
     is_dense = isinstance(alpha, _NUMBERS) and isinstance(beta, _NUMBERS) and _is_dense(a, b, c, options)
     if is_dense and all(name in _MATMUL_OPTIONS for name in options) and _needs_op(a, b, c):
-        return ops.matmul(a, b, c, alpha, beta, options.get("precision"), _dense_type(options))
+        return gradients.matmul(a, b, c, alpha, beta, options.get("precision"), _dense_type(options))
     if not is_traced():
         return _eagerly("matmul", arguments)
     if not isinstance(a, (Tensor, Packed, Sparse)) or not isinstance(b, (Tensor, Packed, Sparse)):
@@ -91,7 +86,9 @@ def conv2d(
         down, across = [(taps - 1) * gap for taps, gap in zip(w.shape[2:], sliding.dilation)]
         x = pad(x, (0, across % 2, 0, down % 2)) if down % 2 or across % 2 else x
         sliding = sliding._replace(padding=(down // 2, across // 2))
-    return ops.conv2d(x, w, bias, *sliding, options.get("precision"), _dense_type(options), channels_last)
+    return gradients.conv2d(
+        x, w, bias, *sliding, options.get("precision"), _dense_type(options), channels_last
+    )
 
 
 def _is_default(name: str, value: Any) -> bool:

@@ -1,8 +1,8 @@
-"""The gradients of the dense ops. They are calls of the same ops, and so have gradients too."""
+"""The dense ops with their gradients. Those are calls of the same ops, and so have gradients too."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
@@ -11,6 +11,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from jointmatrix.torch import ops
+
+_PART_IMAGES = 8  # become the channels of a group, which are read 16 bytes at a time
+_BUSY_SUMS = 2**21  # 512 tiles of 64 × 64
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -37,7 +40,7 @@ def _folded(x: Tensor, y: Tensor, batch: Sequence[int], *options: Any) -> Tensor
         z.permute(*kept, *summed, -2, -1).reshape(*[z.shape[axis] for axis in kept], depth, z.shape[-1])
         for z in (x.mT, y)
     )
-    return ops.matmul(x.mT, y, None, *options)  # type: ignore[no-any-return]
+    return matmul(x.mT, y, None, *options)
 
 
 def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -58,10 +61,6 @@ def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_a, grad_b, grad_c, None, None, None, None
 
 
-def _convolved(x: Tensor, w: Tensor, *options: Any) -> Tensor:
-    return ops.conv2d(x, w, None, *options, ops.is_channels_last(x, w))  # type: ignore[no-any-return]
-
-
 def _input_gradient(
     grad: Tensor, w: Tensor, shape: Sequence[int], dtype: torch.dtype, options: Any
 ) -> Tensor:
@@ -75,11 +74,17 @@ def _input_gradient(
         spread[..., :: stride[0], :: stride[1]] = grad
         grad = spread
     mirrored = torch.unflatten(w, 0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(2, 3)
-    result = ops.conv2d(
-        grad, mirrored, None, (1, 1), margins, dilation, groups, precision, dtype, channels_last
-    )
+    result = conv2d(grad, mirrored, None, (1, 1), margins, dilation, groups, precision, dtype, channels_last)
     top, left = (min(extent - margin, 0) for extent, margin in zip(reach, padding))
     return pad(result, (left, left, top, top)) if top or left else result
+
+
+def _batch_parts(images: int, weights: int) -> int:
+    """A small layer's gradient has too few tiles to fill a GPU, so parts of the batch are summed apart."""
+    if not isinstance(images, int) or images % _PART_IMAGES:  # it may be a symbol
+        return 1
+    most = min(_BUSY_SUMS // max(weights, 1), images // _PART_IMAGES)
+    return max([1, *(count for count in range(1, most + 1) if images // _PART_IMAGES % count == 0)])
 
 
 def _weight_gradient(
@@ -87,9 +92,15 @@ def _weight_gradient(
 ) -> Tensor:
     """The input convolved with the gradient, with the images as channels, and stride and dilation swapped."""
     stride, padding, dilation, groups, precision = options[:5]
-    images = torch.unflatten(x, 1, (groups, shape[1])).permute(2, 1, 0, 3, 4).flatten(1, 2)
-    result = _convolved(images, grad.transpose(0, 1), dilation, padding, stride, groups, precision, dtype)
-    return result.transpose(0, 1)[..., : shape[2], : shape[3]]
+    parts = _batch_parts(x.shape[0], prod(shape))
+    split = parts, x.shape[0] // parts
+    images = x.view(*split, groups, shape[1], *x.shape[2:]).permute(3, 4, 5, 0, 2, 1).flatten(3)
+    filters = grad.view(*split, *grad.shape[1:]).permute(0, 2, 3, 4, 1).flatten(0, 1)
+    wide = dtype if parts == 1 else torch.promote_types(dtype, torch.float32)
+    operands = (z.permute(0, 3, 1, 2) for z in (images, filters))
+    result = conv2d(*operands, None, dilation, padding, stride, parts * groups, precision, wide, True)
+    result = result[..., : shape[2], : shape[3]].view(shape[1], parts, shape[0], *shape[2:])
+    return (result[:, 0] if parts == 1 else result.sum(1).to(dtype)).transpose(0, 1)
 
 
 def _conv2d_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -103,5 +114,27 @@ def _conv2d_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     )
 
 
-ops.matmul.register_autograd(_matmul_backward, setup_context=_save)
-ops.conv2d.register_autograd(_conv2d_backward, setup_context=_save)
+def _differentiable(
+    op: Any, run: Callable[..., Tensor], gradients: Callable[..., Any]
+) -> Callable[..., Tensor]:
+    """Only a traced call needs the custom op, which takes several times as long as a small product."""
+    op.register_autograd(gradients, setup_context=_save)
+
+    class Product(torch.autograd.Function):
+        backward = staticmethod(gradients)
+
+        @staticmethod
+        def forward(ctx: Any, *inputs: Any) -> Tensor:
+            _save(ctx, inputs, result := run(*inputs))
+            return result
+
+    def call(*inputs: Any) -> Any:
+        if ops.is_traced():
+            return op(*inputs)
+        return Product.apply(*inputs) if torch.is_grad_enabled() else run(*inputs)  # type: ignore[no-untyped-call]
+
+    return call
+
+
+matmul = _differentiable(ops.matmul, ops.run_matmul, _matmul_backward)
+conv2d = _differentiable(ops.conv2d, ops.run_conv2d, _conv2d_backward)

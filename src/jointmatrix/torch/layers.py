@@ -18,8 +18,9 @@ from jointmatrix.ops import bitmask, hooks
 from jointmatrix.ops.bitmask import BitMask
 from jointmatrix.ops.conv.api import conv2d
 from jointmatrix.ops.matmul.api import matmul
-from jointmatrix.torch.dispatch import is_traced, type_name
+from jointmatrix.torch.dispatch import type_name
 from jointmatrix.torch.operands import sparse_of, sparse_parts
+from jointmatrix.torch.ops import is_traced
 
 Hook = Callable[..., Any] | BitMask | None
 # A sparse layer's keys in a state dict. They hold `Sparse.values` and `Sparse.metadata`, in every release.

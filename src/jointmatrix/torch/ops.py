@@ -13,8 +13,7 @@ from jointmatrix.ops.conv.shapes import Sliding
 from jointmatrix.torch import plain
 
 
-@torch.library.custom_op("jointmatrix::matmul", mutates_args=())
-def matmul(
+def run_matmul(
     a: Tensor,
     b: Tensor,
     c: Tensor | None,
@@ -27,6 +26,9 @@ def matmul(
     return plain.OPS["matmul"](a, b, c, **options)  # type: ignore[no-any-return]
 
 
+matmul = torch.library.custom_op("jointmatrix::matmul", run_matmul, mutates_args=())
+
+
 @matmul.register_fake
 def _matmul_like(
     a: Tensor, b: Tensor, c: Any, alpha: Any, beta: Any, precision: Any, out_dtype: Any
@@ -35,8 +37,7 @@ def _matmul_like(
     return a.new_empty(plain.matmul_shape(a.shape, b.shape), dtype=plain.torch_type(dtype))
 
 
-@torch.library.custom_op("jointmatrix::conv2d", mutates_args=())
-def conv2d(
+def run_conv2d(
     x: Tensor,
     w: Tensor,
     bias: Tensor | None,
@@ -54,6 +55,9 @@ def conv2d(
     return plain.laid_out(result, channels_last)
 
 
+conv2d = torch.library.custom_op("jointmatrix::conv2d", run_conv2d, mutates_args=())
+
+
 @conv2d.register_fake
 def _conv2d_like(x: Tensor, w: Tensor, bias: Any, *options: Any) -> Tensor:
     *sliding, _, out_dtype, channels_last = options
@@ -62,6 +66,13 @@ def _conv2d_like(x: Tensor, w: Tensor, bias: Any, *options: Any) -> Tensor:
         dtype=plain.torch_type(plain.result_type(x.dtype, w.dtype, has_float(bias), out_dtype)),
         device=x.device,
         memory_format=plain.memory_format(channels_last),
+    )
+
+
+def is_traced() -> bool:
+    state = torch._C
+    return bool(
+        torch.compiler.is_dynamo_compiling() or state._len_torch_dispatch_stack() or state._is_tracing()
     )
 
 
