@@ -1,14 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test lint
+.PHONY: demo test test-all lint
 
 demo: $(READY)
 	$(BIN)/python benchmarks/demo.py
 
 test: $(READY)
-	$(BIN)/pytest -q -n auto --maxprocesses 8
+	$(PYTEST)
+
+test-all: $(READY)
+	$(PYTEST) --thorough
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,9 +1,10 @@
-"""A private cache for the run, the `gpu` marker, and the `backend` fixture."""
+"""A private cache for the run, the `gpu` and `thorough` marks, and the `backend` fixture."""
 
 import os
+import re
 import tempfile
+from collections import defaultdict
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,23 +19,41 @@ import jointmatrix as jm  # noqa: E402
 support.BACKENDS.update({chip: amd.Amd(chip) for chip in amd.CHIPS})
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run the tests that are marked thorough")
+
+
 def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        return  # xdist's workers inherit the folder, and so reuse each other's code
     folder = tempfile.TemporaryDirectory(prefix="jointmatrix-tests-")
     config.add_cleanup(folder.cleanup)
     os.environ["JOINTMATRIX_CACHE"] = folder.name
 
 
+def thorough_cases(items):
+    """Those marked `thorough`, less those that need a GPU and those whose parameters' id matches `but`."""
+    tests = defaultdict(list)
+    for item in items:
+        if (mark := item.get_closest_marker("thorough")) and not item.get_closest_marker("gpu"):
+            tests[item.path, item.originalname, mark.kwargs.get("but")].append(item)
+    for (*_, but), cases in tests.items():
+        others = [case for case in cases if not (but and re.search(but, case.callspec.id))]
+        # If a change of parameters leaves `but` with no match, the test runs whole instead of vanishing.
+        if not but or others != cases:
+            yield from others
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Compiling every test's kernels for both of AMD's chips takes too long for each run."""
-    chosen = tuple(Path(amd.__file__).with_name("subset.txt").read_text().splitlines())
-
-    def left_out(item):
-        params = item.callspec.params if hasattr(item, "callspec") else {}
-        on_amd = any(params.get(fixture) in amd.CHIPS for fixture in ("backend", "matmul"))
-        return on_amd and not (amd.SCOPE or item.name.startswith(chosen) or "backends/amd" in item.nodeid)
-
-    config.hook.pytest_deselected(items=[*filter(left_out, items)])
-    items[:] = [item for item in items if not left_out(item)]
+    if not config.getoption("thorough"):
+        on_amd = {*filter(amd.runs, items)}
+        left_out = {
+            *thorough_cases(item for item in items if item not in on_amd),
+            *filter(amd.is_thorough, on_amd),
+        }
+        config.hook.pytest_deselected(items=[*left_out])
+        items[:] = [item for item in items if item not in left_out]
 
 
 @cache

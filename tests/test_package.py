@@ -40,7 +40,9 @@ def test_the_wheel_has_every_file(tmp_path):
 def test_importing_loads_no_framework_driver_or_compiler():
     loaded = python("-c", "import sys, jointmatrix; print(*sys.modules)").stdout.split()
     assert "jointmatrix" in loaded
-    assert not {"torch", "cuda", "cupy", "llvmlite.binding", "typer", "rich", "dask", "matplotlib"} & {*loaded}
+    assert not {"torch", "cuda", "cupy", "llvmlite.binding", "typer", "rich", "dask", "matplotlib"} & {
+        *loaded
+    }
 
 
 def test_a_missing_pytorch_names_its_extra():

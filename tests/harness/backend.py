@@ -4,6 +4,7 @@ import os
 import shutil
 from contextlib import contextmanager, suppress
 from itertools import count
+from pathlib import Path
 
 import pytest
 from support import Cpu, map_arrays, underlying_bytes
@@ -14,13 +15,24 @@ from jointmatrix.backends import devices
 from jointmatrix.operands.array import _array
 
 CHIPS = ("gfx90a", "gfx942")
-# Unset, the harness runs the tests in subset.txt. With "all" it runs all, and with "card" a real GPU does.
-SCOPE = os.environ.get("JOINTMATRIX_TEST_AMD")
+ON_CARD = os.environ.get("JOINTMATRIX_TEST_AMD") == "card"  # a real GPU takes the harness's place
+SUBSET = tuple(Path(__file__).with_name("subset.txt").read_text().splitlines())
+
+
+def runs(item):
+    """Whether a fixture gives this test one of these back ends."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    return any(params.get(fixture) in CHIPS for fixture in ("backend", "matmul"))
+
+
+def is_thorough(item):
+    """Compiling every test's kernels for both chips takes too long for each run."""
+    return not (ON_CARD or item.name.startswith(SUBSET) or "backends/amd" in item.nodeid)
 
 
 def stand_in():
     """The harness's HIP runtime, which from then on is this process's."""
-    if SCOPE == "card" or not shutil.which("cc"):
+    if ON_CARD or not shutil.which("cc"):
         pytest.skip("needs the harness, which is built with a C compiler")
     from harness import hip
 
@@ -35,7 +47,7 @@ class Amd(Cpu):
 
     @property
     def device(self):
-        if SCOPE != "card":
+        if not ON_CARD:
             stand_in()
         with suppress(jm.DeviceError):
             return next(f"hip:{i}" for i in count() if devices.gpu(f"hip:{i}").target.name == self.name)

@@ -11,6 +11,7 @@ SHAPE = (8, 24)
 WIDTHS = (jm.int8, jm.float16, jm.float32, jm.float64)
 
 
+@pytest.mark.thorough(but="cpu|checker|-a-float16|-b-int8|accumulator-float64")
 @pytest.mark.parametrize("source", WIDTHS, ids=str)
 @pytest.mark.parametrize("use", USES)
 def test_convert_to_every_use_and_width(backend, rng, source, use):
@@ -29,6 +30,7 @@ def test_convert_to_every_use_and_width(backend, rng, source, use):
             assert_same(out[u], x, f"{source} {use!r} as {out.dtype} {new_use!r}")
 
 
+@pytest.mark.thorough(but="cpu|checker|float16")
 @pytest.mark.parametrize(("operand", "total"), [(jm.float16, jm.float32), (jm.int8, jm.int32)], ids=str)
 def test_a_product_feeds_the_next_as_either_operand(backend, rng, operand, total):
     @jm.kernel
@@ -67,6 +69,7 @@ def test_bitcast(backend, rng):
     assert (out[0, 0, 0], out[2, 0, 0]) == (np.inf, -127)
 
 
+@pytest.mark.thorough(but="checker|float16|cpu-int8")
 @pytest.mark.parametrize("dtype", [jm.int8, jm.float16, jm.float64], ids=str)
 def test_apply_sees_each_element_once_with_its_coordinates(backend, rng, dtype):
     shapes = ((8, 24), (24, 8), (1, 8), (8, 1))

@@ -69,6 +69,7 @@ def check_cut_and_paste(source, tile, tiles, targets, background, where):
             assert_same(targets[t, u], pasted(background, corner, tile), f"the store {what}")
 
 
+@pytest.mark.thorough(but="cpu|checker|uint8|float32")
 @pytest.mark.parametrize("dtype", WIDTHS, ids=str)
 def test_global_memory_in_every_layout_and_at_every_edge(backend, rng, dtype):
     source, tile = random_bits(rng, ARRAY, dtype), random_bits(rng, TILE, dtype)
@@ -118,6 +119,7 @@ def cut_and_paste_shared(source, tile, corners, tiles, targets, transposed: jm.C
         targets[t, which, row, col] = storage[which, col, row] if transposed else storage[which, row, col]
 
 
+@pytest.mark.thorough(but="cpu|checker|True")
 @pytest.mark.parametrize(
     ("dtype", "transposed"),
     [(jm.uint8, False), (jm.float16, False), (jm.float16, True), (jm.float32, True)],

@@ -62,6 +62,7 @@ TYPES = [
 ]
 
 
+@pytest.mark.thorough(but="cpu|checker|ptxas-(float16|tf32|float32|int8-uint8)")
 @pytest.mark.parametrize("types", TYPES, ids=lambda types: "-".join(map(str, types)))
 def test_every_type_with_every_operand_in_every_layout(backend, rng, types):
     a, b, c = operands(rng, (16, 8, 32), *types)
@@ -72,6 +73,7 @@ def test_every_type_with_every_operand_in_every_layout(backend, rng, types):
         assert_same(d, exact(a, b, c), f"the product with A, B, C, D {layouts}")
 
 
+@pytest.mark.thorough(but="cpu|checker|8, 8, 8|24, 8, 12")
 @pytest.mark.parametrize(
     ("shape", "operand", "accumulator"),
     [
@@ -126,6 +128,7 @@ def through_shared(a, b, c, d, transposed: jm.Const):
     jm.store(d, (48 - row, 0), jm.load(z, (48 - row, 0), (16, 16)))
 
 
+@pytest.mark.thorough(but="checker|float16|int8-int32-column|float64-row")
 @pytest.mark.parametrize("transposed", [False, True], ids=["row-major", "column-major"])
 @pytest.mark.parametrize(
     ("operand", "accumulator"),

@@ -36,6 +36,7 @@ def check_counts(run, rng, op, depth):
         assert_margin_intact(d)
 
 
+@pytest.mark.thorough(but="cpu|checker|xor")
 @pytest.mark.parametrize(("op", "depth"), [("and", 256), ("xor", 256), ("mul", 8), ("xor", 24)])
 def test_bit_products_give_numpys_counts(backend, rng, op, depth):
     check_counts(lambda *args: backend.run(gemm, (2, 2), *args, also=OTHER_CHIPS), rng, op, depth)
@@ -66,6 +67,7 @@ def test_only_native_instructions_are_chosen(target, dtype, op, issued):
     assert "shfl" not in asm  # the bytes go from memory to the product as they are
 
 
+@pytest.mark.thorough(but="cpu|checker|axes[25]")
 @pytest.mark.parametrize(
     ("a_type", "b_type", "axes"),
     [

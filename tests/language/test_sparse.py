@@ -51,6 +51,7 @@ def test_every_pattern_on_each_target(rng, target):
         check_patterns(relu_gemm[2, 2], rng)
 
 
+@pytest.mark.thorough(but="cpu|checker|dtype[0268]")
 @pytest.mark.parametrize(
     ("dtype", "total", "shape"),
     [

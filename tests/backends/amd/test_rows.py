@@ -102,6 +102,7 @@ def product(a, b, c, d, k: jm.Const, dtype: jm.Const, saturate: jm.Const, row: j
     jm.store(d, (0, 0), jm.mad(x, y, jm.load(c, (0, 0), (16, 16)), saturate=saturate, instruction=row))
 
 
+@pytest.mark.thorough(but="float16-float32|tf32-float32-gfx942|float32-float32-gfx90a|uint8-int32-gfx90a")
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize(
     ("factor", "total"),

@@ -29,6 +29,7 @@ def random(rng, shape, dtype):
     return rng.standard_normal(shape).astype(dtype)
 
 
+@pytest.mark.thorough(but="avx2|avx512popcnt|neon|^avx512-integers|avxvnni-integers")
 @pytest.mark.parametrize(
     "types",
     [["fff", "ddd", "eee"], ["bbi", "BBi", "bBi", "Bbi", "hiq"]],

@@ -46,6 +46,7 @@ def statements(choose, count, depth):
             yield f"{x} = {expression(choose)}"
 
 
+@pytest.mark.thorough(but="[0-4]")
 @pytest.mark.parametrize("seed", range(10))
 def test_random_programs_match_the_checker(seed, rng):
     choose = random.Random(seed)

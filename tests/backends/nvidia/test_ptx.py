@@ -51,21 +51,34 @@ def operands(rng, row):
     return [whole_numbers(rng, shape, dtype) for shape, dtype in zip(shapes, (row.a, row.b, row.c))]
 
 
-@pytest.mark.parametrize("target", CHIPS)
-def test_each_wmma_combination_compiles_in_each_layout(rng, target):
-    rows = [row for row in rows_of(target) if row.name.startswith("wmma")]
-    assert len(rows) == (18 if target == "sm_75" else 23)
-    for row in rows:
-        asm = every_layout.compile(
-            *operands(rng, row), np.empty((3, 1, 1), row.d.numpy), row, target=target
-        ).asm
-        issued = [line for line in asm.splitlines() if "mma.sync.aligned" in line]
-        assert len(issued) >= 3 and all(
-            f".{PTX_NAMES[row.a]}.{PTX_NAMES[row.b]}." in line for line in issued
-        ), row.name
-        ptxas(asm)
+def wmma_rows(target):
+    return [row for row in rows_of(target) if row.name.startswith("wmma")]
 
 
+def wmma_cases():
+    """By default the chips share out the combinations."""
+    for i, name in enumerate(row.name for row in wmma_rows("sm_90")):
+        having = [(chip, row) for chip in CHIPS for row in wmma_rows(chip) if row.name == name]
+        for j, (chip, row) in enumerate(having):
+            marks = [pytest.mark.thorough] * (j != i % len(having))
+            yield pytest.param(chip, row, marks=marks, id=f"{chip}-{name}")
+
+
+def test_each_chip_has_the_wmma_combinations():
+    for chip in CHIPS:
+        assert len(wmma_rows(chip)) == (18 if chip == "sm_75" else 23)
+        assert {row.name for row in wmma_rows(chip)} <= {row.name for row in wmma_rows("sm_90")}
+
+
+@pytest.mark.parametrize(("target", "row"), [*wmma_cases()])
+def test_each_wmma_combination_compiles_in_each_layout(rng, target, row):
+    asm = every_layout.compile(*operands(rng, row), np.empty((3, 1, 1), row.d.numpy), row, target=target).asm
+    issued = [line for line in asm.splitlines() if "mma.sync.aligned" in line]
+    assert len(issued) >= 3 and all(f".{PTX_NAMES[row.a]}.{PTX_NAMES[row.b]}." in line for line in issued)
+    ptxas(asm)
+
+
+@pytest.mark.thorough(but="sm_75|sm_90")
 @pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90", "sm_120"])
 def test_each_mma_row_is_issued_by_its_name(target):
     rows = [row for row in jm.instructions(target) if row.name.startswith("mma")]
