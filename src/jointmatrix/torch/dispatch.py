@@ -30,9 +30,13 @@ _MATMUL_OPTIONS = ("alpha", "beta", "precision", "out_dtype")
 
 def matmul(a: Any, b: Any, c: Any = None, **options: Any) -> Any:
     options = {name: x for name, x in options.items() if not _is_default(name, x)}
-    out = options.get("out")
-    if out is None:  # as in PyTorch
+    if "out" not in options:  # as in PyTorch
         a, b = _autocast(a, b)
+    return _matmul(a, b, c, options)
+
+
+def _matmul(a: Any, b: Any, c: Any, options: dict[str, Any]) -> Any:
+    out = options.get("out")
     arguments = {"a": a, "b": b, "c": c, **options}
     alpha, beta = _number(options.get("alpha", 1)), _number(options.get("beta", 1))
     is_dense = isinstance(alpha, _NUMBERS) and isinstance(beta, _NUMBERS) and _is_dense(a, b, c, options)
@@ -51,7 +55,8 @@ def matmul(a: Any, b: Any, c: Any = None, **options: Any) -> Any:
         or _dense_type(options) not in (None, out.dtype)
     ):
         return _untraced("matmul", arguments)
-    return out.copy_(matmul(**{**arguments, "out": None, "out_dtype": out.dtype}))
+    others = {name: x for name, x in options.items() if name != "out"}
+    return out.copy_(_matmul(a, b, c, {**others, "out_dtype": out.dtype}))
 
 
 def conv2d(
