@@ -144,6 +144,6 @@ def _show(title: str, measures: Sequence[Measure]) -> None:
                 speed = x.operations / seconds
                 rate = f"{speed / 1e12:,.1f} TOP/s" if speed >= 1e13 else f"{speed / 1e9:,.1f} GOP/s"
                 bar = Bar(1, 0, best / seconds, color=colour)
-                table.add_row(f"  {who}", bar, rate, f"{ratio:.2f}×" if ratio else "")
+                table.add_row(f"  {who}", bar, rate, f"{pictures.ratio_text(ratio)}×" if ratio else "")
     terminal.show(f"{title}. Each result was checked.\n")
     terminal.show(table)

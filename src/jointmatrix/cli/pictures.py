@@ -37,6 +37,10 @@ def drawing(path: Path) -> Iterator[Figure]:
         figure.savefig(file, format=kind, dpi=150, bbox_inches="tight", metadata={"Date": None})
 
 
+def ratio_text(ratio: float) -> str:
+    return f"{ratio:.{1 if ratio >= 10 else 2}f}"
+
+
 def draw_ratios(figure: Figure, title: str, bars: Sequence[tuple[str, str, float]]) -> None:
     """A bar is the work, the peer and the ratio. It starts at 1, on a scale where 2 and 1/2 are as long."""
     works, peers, ratios = zip(*bars)
@@ -45,7 +49,7 @@ def draw_ratios(figure: Figure, title: str, bars: Sequence[tuple[str, str, float
     axes = figure.add_axes((0, 0, 1, 1), xscale="log", xlim=(low, high), ylim=(len(bars) - 0.4, -0.6))
     colours = [_FASTER if ratio >= 1 else _SLOWER for ratio in ratios]
     drawn = axes.barh(range(len(bars)), np.subtract(ratios, 1), 0.62, left=1, color=colours)
-    axes.bar_label(drawn, [f"{ratio:.2f}" for ratio in ratios], padding=4, color=_INK, weight="bold")
+    axes.bar_label(drawn, [*map(ratio_text, ratios)], padding=4, color=_INK, weight="bold")
     axes.axvline(1, color=_INK, linewidth=0.8)
     ticks = [2.0**power for power in range(-20, 21) if low <= 2.0**power <= high]
     axes.set_xticks(ticks, [f"{x:.0f}×" if x >= 1 else f"1/{1 / x:.0f}" for x in ticks])
