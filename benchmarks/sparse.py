@@ -21,21 +21,19 @@ def replayed(function):
 
 
 def best_cusparselt(w, b):
-    """The fastest of its algorithms, with the result in either layout."""
+    """The fastest of its default and what its own search finds, with the result in either layout."""
     compressed, out_dtype = torch._cslt_compress(w), torch.int32 if w.dtype is torch.int8 else None
-    times = {}
+    settings = [(transposed, 0, 1, -1) for transposed in (False, True)]
     for transposed in False, True:
-        with contextlib.suppress(RuntimeError):  # which ends the list of algorithms
-            for algorithm in range(64):
-                call = partial(
-                    torch._cslt_sparse_mm, compressed, b, None, None, out_dtype, transposed, algorithm
-                )
-                call()
-                times[call] = device_seconds(call, 3, head_start=2_000_000)
+        with contextlib.suppress(RuntimeError):  # its search fails for some layouts
+            found = torch._C._cusparselt.mm_search(compressed, b, None, None, out_dtype, transposed)
+            settings.append((transposed, *found[:3]))
+    calls = [partial(torch._cslt_sparse_mm, compressed, b, None, None, out_dtype, *x) for x in settings]
+    times = {call: device_seconds(call, 5, head_start=2_000_000) for call in calls}
     best = min(times, key=times.get)
     run, result = replayed(best)
     check(result.T if best.args[5] else result, w.double() @ b.double(), w.dtype)
-    print(f"cuSPARSELt: algorithm {best.args[6]} of {len(times)} settings, transposed={best.args[5]}")
+    print(f"cuSPARSELt: {best.args[5:]} of {settings} (transposed, algorithm, split of K, its mode)")
     return lambda best=best: run()
 
 

@@ -6,6 +6,7 @@ of a tile's sums.
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 from jointmatrix.backends.nvidia.hopper.language import (
@@ -38,7 +39,6 @@ from jointmatrix.dtypes import DType, int32, uint32, uint64
 
 BAND = 16  # the rows of a slab that one sub-group holds
 SLAB = BAND * WARPGROUP  # the rows of one `wgmma`
-OUTBOXES = 2  # for each sub-group: one is filled while TMA reads the other
 MAX_STAGES = 8
 # The registers of a producer's lane and a consumer's, by the number of consumers.
 REGISTERS = {2: (40, 232), 3: (32, 160), 4: (32, 112)}
@@ -52,6 +52,7 @@ class Pipeline(NamedTuple):
     cluster: int = 1  # how many work-groups take each tile number together
     overlap: bool = True  # a stage's products run on while the next stage's are issued
     slabs: int = 1  # for each of the warpgroups that multiply, which are the consumers
+    outboxes: int = 2  # for each of their sub-groups: one is filled while TMA reads the other
 
     @property
     def options(self) -> Options:
@@ -62,10 +63,10 @@ def consumers(shape: Pipeline) -> int:
     return shape.rows // SLAB // shape.slabs
 
 
-def stage_count(shared_bytes: int, stage_bytes: int, writers: int) -> int:
+def stage_count(shared_bytes: int, stage_bytes: int, writers: int, outboxes: int = 2) -> int:
     """How many stages fit beside the mbarriers and the outboxes of `writers` consumers."""
-    outboxes = writers * SLAB * OUTBOXES * PANEL_BYTES
-    return min(MAX_STAGES, (shared_bytes - outboxes - 2 * 8 * MAX_STAGES) // stage_bytes)
+    taken = writers * SLAB * outboxes * PANEL_BYTES
+    return min(MAX_STAGES, (shared_bytes - taken - 2 * 8 * MAX_STAGES) // stage_bytes)
 
 
 def advance(stage: Any, parity: Any, stages: int) -> tuple[Any, Any]:
@@ -167,7 +168,7 @@ def main_loop(
 
 def chunk_width(dtype: DType, width: int, by_tma: bool) -> int:
     """The columns of a band that are written at once."""
-    return min(width, PANEL_BYTES // dtype.itemsize if by_tma else 32)
+    return math.gcd(width, PANEL_BYTES // dtype.itemsize if by_tma else 32)
 
 
 def tile_writer(shape: Pipeline, d: Any, width: int, by_tma: bool, turned: bool = False) -> tuple[Any, Any]:
@@ -178,9 +179,9 @@ def tile_writer(shape: Pipeline, d: Any, width: int, by_tma: bool, turned: bool 
     With `turned`, `d` is a 2-D transpose that TMA writes.
     """
     chunk = chunk_width(d.dtype, width, by_tma)
-    boxes = 1 if width // chunk % OUTBOXES else OUTBOXES
+    boxes = 1 if width // chunk % shape.outboxes else shape.outboxes
     box = (chunk, BAND) if turned else (BAND, chunk)
-    outboxes = shared((consumers(shape) * WARPGROUP, OUTBOXES, *box), d.dtype) if by_tma else None
+    outboxes = shared((consumers(shape) * WARPGROUP, boxes, *box), d.dtype) if by_tma else None
 
     mine = subgroup_id() - WARPGROUP
 

@@ -113,10 +113,12 @@ def test_the_large_portable_tile_has_no_race(rng, target, dtype):
 def test_the_variants_of_a_type_are_bounded():
     found, target = set(), TARGETS["sm_90"]
     storages = [Storage(*flags) for flags in itertools.product((False, True), repeat=3)]
-    for m, n, a, b in itertools.product(*[[1, 100, 700, 1300, 2048, 4096, 9999]] * 2, storages, storages):
-        problem = Problem(1, m, n, 4096, jm.float16, jm.float16, jm.float32)
+    sizes = [1, 24, 100, 704, 1304, 1896, 2048, 2560, 4096, 7000, 9999]
+    for m, n, k, a, b in itertools.product(sizes, sizes, (64, 4096), storages, storages):
+        problem = Problem(1, m, n, k, jm.float16, jm.float16, jm.float32)
         found.add(config.portable_config(problem, target, 132, a, b)[0])
-        found |= {config.hopper_config(problem, target, 132, a, b, d, jm.float16)[0] for d in storages[::7]}
+        if a.tma and b.tma and a.aligned and b.aligned:
+            found |= {config.hopper_config(problem, target, 132, a, b, d, jm.float16)[0] for d in storages}
     assert 32 < len(found) <= 64
 
 

@@ -16,7 +16,7 @@ from jointmatrix.operands.packed import Packed
 from jointmatrix.operands.sparse import Sparse
 from jointmatrix.ops import bitmask
 from jointmatrix.ops.bitmask import BitMask
-from jointmatrix.ops.matmul.copies import hooked, k_major
+from jointmatrix.ops.matmul.copies import hooked
 from jointmatrix.ops.matmul.operand import Operand
 from jointmatrix.ops.matmul.plan import Call, Plan, make_plan
 from jointmatrix.ops.matmul.repack import copy_into
@@ -73,7 +73,7 @@ def matmul(
     target = None if out is None else Operand.of(out, "out")
     factors = _factor(alpha, "alpha", x), _factor(beta, "beta", x)
     call = Call(left, right, addend, *factors, epilogue, target, out_dtype, precision, bool(saturate), op)
-    result, plan = _run(call, x, may_repack=True)
+    result, plan = _run(call, x)
     if out is None and plan.dtype.per_byte > 1:
         return Packed(result, plan.dtype, plan.shape)
     if key and plan.launch:
@@ -118,11 +118,11 @@ def _factor(number: Any, name: str, a: View) -> float | None:
     return None if number == 1 and a.geometry.dtype.is_float else +number
 
 
-def _run(call: Call, like: View, may_repack: bool) -> tuple[Any, Plan]:
+def _run(call: Call, like: View) -> tuple[Any, Plan]:
     """Gives the result, in `like`'s library, unless it went to `call.out`."""
     a, b, c, alpha, beta, epilogue, out = call[:7]
     views, values = [a.view, b.view], []
-    key: tuple[Any, ...] = (a.key, b.key, like.library, may_repack, call[7:])
+    key: tuple[Any, ...] = (a.key, b.key, like.library, call[7:])
     if c is not None or alpha is not None or beta is not None or epilogue is not None:
         capture = Capture()
         tail = [
@@ -144,18 +144,12 @@ def _run(call: Call, like: View, may_repack: bool) -> tuple[Any, Plan]:
     place = place_of(views if out is None else [*views, out.view])
     plan = _plans.get((place, key))
     if plan is None:
-        plan = make_plan(call, like, place, may_repack)
+        plan = make_plan(call, like, place)
         keep(_plans, (place, key), plan)
     bitmask.check(epilogue, "epilogue", plan.epilogue_type, plan.shape)
     if call.saturate:
         _refuse_overflow(call, plan)
 
-    if any(plan.copies):
-        a, b = (
-            k_major(x, is_b, dtype) if dtype else x
-            for x, is_b, dtype in zip((a, b), (False, True), plan.copies)
-        )
-        return _run(call._replace(a=a, b=b), like, may_repack and not plan.for_speed)[0], plan
     operands = a.view.address, b.view.address
     if out is None:
         result, address = plan.allocate()
@@ -168,7 +162,7 @@ def _run(call: Call, like: View, may_repack: bool) -> tuple[Any, Plan]:
     others = views if c is None or c[:2] != d[:2] else views[:2] + views[3:]
     if any(d.overlaps(view) for view in others):
         draft = as_view(plan.allocate()[0], "out")
-        _run(call._replace(out=out._replace(view=draft)), like, may_repack)
+        _run(call._replace(out=out._replace(view=draft)), like)
         copy_into(_as_matrices(d), _as_matrices(draft))
     elif plan.launch:
         submit(plan.launch, [*operands, d.address, *values], [*views, d])

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from jointmatrix.backends.simt.shared import PANEL_BYTES
+from jointmatrix.backends.simt.shared import CHUNK_BYTES, PANEL_BYTES
 from jointmatrix.compiler.ir import Options
 from jointmatrix.compiler.language import cdiv
 from jointmatrix.dtypes import DType, bit, float64, int8, int64
@@ -18,13 +18,18 @@ from jointmatrix.ops.hopper import SLAB, Pipeline, chunk_width, stage_count
 from jointmatrix.ops.matmul.hopper import stage_bytes
 from jointmatrix.ops.matmul.problem import PLAIN, Form, Problem, Storage
 
-# Below this many multiplications, setting up tensor maps and a pipeline costs more than it gains.
+# Below this many multiplications in whole tiles, tensor maps and a pipeline cost more than they gain.
 _HOPPER_MIN_WORK = 2**22
 # An operand is repacked for TMA only if each of its elements is then used this many times.
 _REPACK_MIN_USES = 256
 # Each Hopper tile, with its rate beside the largest's: small tiles wait for shared memory.
-_HOPPER_RATES = {(128, 256): 1.0, (128, 128): 0.85, (64, 128): 0.6, (64, 64): 0.4}
-_FEW_COLUMNS = 16
+_HOPPER_RATES = {
+    (128, 256): 1.0, (128, 224): 0.98, (128, 192): 0.96, (128, 160): 0.92, (128, 128): 0.85,
+    (64, 128): 0.6, (64, 64): 0.4,
+}  # fmt: skip
+_NARROW = (16, 32)  # the columns of the tiles for few tokens
+
+Tile = tuple[int, int]
 
 
 class HopperConfig(NamedTuple):
@@ -73,10 +78,11 @@ def hopper_repacks(
     problem: Problem, target: Target, a: Storage, b: Storage, form: Form = PLAIN
 ) -> tuple[bool, bool] | None:
     """Whether A and B must be repacked for the Hopper kernel. None if the portable kernel should run."""
-    batches, m, n, k = problem[:4]
+    m, n, k = problem[1:4]
     if target.name != "sm_90" or problem.sum_type is float64 or not _has_instruction(problem, target, form):
         return None
-    if batches * m * n * k < _HOPPER_MIN_WORK or max(m, n, k, tiles(problem, SLAB, SLAB)) >= 2**30:
+    count = tiles(problem, SLAB, SLAB)
+    if count * SLAB * SLAB * k < _HOPPER_MIN_WORK or max(m, n, k, count) >= 2**30:
         return None
     if problem.a_type.bits == 4:  # there is no such `wgmma`, so both are widened
         return None if form.sparse or min(m, n) < _REPACK_MIN_USES else (True, True)
@@ -88,15 +94,21 @@ def hopper_repacks(
     return repack_a, repack_b
 
 
-def _hopper_tile(problem: Problem, processors: int, b: Storage, form: Form) -> tuple[int, int]:
-    def time(tile: tuple[int, int]) -> float:
-        return float(cdiv(tiles(problem, *tile), processors) * tile[0] * tile[1] / _HOPPER_RATES[tile])
+def has_few_rows(problem: Problem, target: Target, a: Storage, b: Storage) -> bool:
+    """Whether the Hopper kernel should compute the transpose, in narrow tiles."""
+    is_wide = problem.m <= _NARROW[-1] < problem.n and a.row_major and not b.row_major
+    return is_wide and hopper_repacks(problem, target, a, b) == (False, False)
 
-    if form.sparse and problem.n <= _FEW_COLUMNS:  # the time is that of reading A
-        return SLAB if tiles(
-            problem, SLAB, SLAB
-        ) <= processors else 2 * SLAB, SLAB if b.row_major else _FEW_COLUMNS
-    return min(_HOPPER_RATES, key=time)
+
+def _hopper_tiles(problem: Problem, a: Storage, b: Storage, tma_store: bool, form: Form) -> dict[Tile, float]:
+    """The tiles to choose from, with their rates. Rare layouts have few, which bounds the variants."""
+    if a.row_major and problem.n <= _NARROW[-1] and (form.sparse or not b.row_major):
+        cols = SLAB if b.row_major else next(cols for cols in _NARROW if cols >= problem.n)
+        return {(SLAB, cols): 1.0, (2 * SLAB, cols): 1.01}  # the time is that of reading A
+    if not (a.row_major and tma_store):
+        return {tile: _HOPPER_RATES[tile] for tile in ((128, 256), (128, 128), (64, 64))}
+    unit = 128 if form.sparse else SLAB if b.row_major else 1
+    return {tile: rate for tile, rate in _HOPPER_RATES.items() if tile[0] == SLAB or tile[1] % unit == 0}
 
 
 def hopper_config(
@@ -110,24 +122,29 @@ def hopper_config(
     form: Form = PLAIN,
 ) -> tuple[HopperConfig, int]:
     """The configuration, and the number of work-groups."""
-    rows, cols = _hopper_tile(problem, processors, b, form)
-    count, paired = tiles(problem, rows, cols), 2 * tiles(problem, 2 * rows, cols)
+    run = (problem.n if d.row_major else problem.m) * d_type.itemsize
+    tma_store = d.tma and 8 <= d_type.bits <= 32 and run % CHUNK_BYTES == 0 and (d.row_major or form.sparse)
+    rates = _hopper_tiles(problem, a, b, tma_store, form)
+    rows, cols = min(rates, key=lambda x: cdiv(tiles(problem, *x), processors) * x[0] * x[1] / rates[x])
+    is_narrow, is_common = cols in _NARROW, a.row_major and tma_store
+    tma_store &= not (is_narrow and d.row_major)
+
     # A pair shares its loads of B. That is worth nothing in one wave, or if the padding adds a wave.
+    count, paired = tiles(problem, rows, cols), 2 * tiles(problem, 2 * rows, cols)
     waves = cdiv(count, processors)
-    is_large = rows > SLAB and cols > _FEW_COLUMNS
-    cluster = 2 if is_large and 1 < waves == cdiv(paired, processors - processors % 2 or 2) else 1
-    depth = PANEL_BYTES // problem.a_type.itemsize
-    if d.row_major:
-        fits_tma = problem.n * d_type.itemsize % 16 == 0 and cols * d_type.itemsize >= PANEL_BYTES
-    else:
-        fits_tma = problem.m * d_type.itemsize % 16 == 0 and form.sparse
-    tma_store = d.tma and 8 <= d_type.bits <= 32 and fits_tma
+    pays = 1 < waves == cdiv(paired, processors - processors % 2 or 2)
+    cluster = (
+        2 if rows > SLAB and not is_narrow and (pays if is_common else cols == 256 and processors > 1) else 1
+    )
+
+    outboxes = 1 if form.sparse else 2  # which leaves a sparse product room for a fifth stage
     each = stage_bytes(rows, cols, problem.a_type, form.sparse)
-    stages = stage_count(target.shared_bytes, each, tma_store * rows // SLAB)
-    fits_16_bits = 8 * problem.k < 2**16 if problem.a_type is bit else d_type.bits == 16
+    stages = stage_count(target.shared_bytes, each, tma_store * rows // SLAB, outboxes)
+    depth = PANEL_BYTES // problem.a_type.itemsize
+    fits_16_bits = 8 * problem.k < 2**16 if problem.a_type is bit else d_type.bits == 16 and is_common
     has_time = cdiv(problem.k, depth) >= cols // chunk_width(d_type, cols, tma_store)
     config = HopperConfig(
-        Pipeline(rows, cols, problem.sum_type, stages, cluster, overlap=not form.sparse),
+        Pipeline(rows, cols, problem.sum_type, stages, cluster, not form.sparse, outboxes=outboxes),
         depth,
         16 // cluster,
         problem.a_type,

@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from jointmatrix.arrays.libraries import as_view
+from jointmatrix.arrays.libraries import Allocator, as_view
+from jointmatrix.arrays.view import Geometry, View
+from jointmatrix.backends.interface import Launch
 from jointmatrix.compiler.capture import Capture, Hook
 from jointmatrix.compiler.compound import Packing
 from jointmatrix.compiler.ir import FIRST_SLOTS
 from jointmatrix.compiler.language import cdiv, convert
 from jointmatrix.compiler.packed import PackedArray, with_item
 from jointmatrix.dtypes import DType, sparse_group, uint8
+from jointmatrix.operands.array import allocator
 from jointmatrix.operands.elements import Index, computed
-from jointmatrix.operands.packed import packed_bytes
 from jointmatrix.ops import bitmask, hooks
 from jointmatrix.ops.bitmask import BitMask
 from jointmatrix.ops.hooks import call_pure
 from jointmatrix.ops.matmul.operand import Operand
-from jointmatrix.ops.matmul.repack import copy_into, padded_rows, swapped
+from jointmatrix.ops.matmul.repack import prepare_copy, swapped
 from jointmatrix.ops.matmul.shapes import as_matrix, without_repeats
+from jointmatrix.runtime.streams import submit
+
+
+class Copy(NamedTuple):
+    result: Operand  # as if at address 0
+    allocate: Allocator
+    launch: Launch  # it takes the addresses of the copy and the operand, then the hook's values
 
 
 def hooked(operand: Operand, is_b: bool, hook: Callable[..., Any] | BitMask, name: str) -> Operand:
@@ -33,46 +42,78 @@ def hooked(operand: Operand, is_b: bool, hook: Callable[..., Any] | BitMask, nam
         read.library.refuse_gradients(read.owner)
     if operand.metadata:
         return operand._replace(view=as_view(_stored_through(operand, Hook(function), count), name))
-    return k_major(operand, is_b, dtype, function, count) if shape else operand
+    if not shape:
+        return operand
+    copy = k_major(operand, is_b, dtype, view, function, count)
+    memory, address = copy.allocate()
+    result = as_view(memory, name)._replace(geometry=copy.result.view.geometry)
+    submit(copy.launch, [address, view.address, *capture.values], [result, view, *capture.views])
+    return copy.result._replace(view=result)
 
 
 def k_major(
-    operand: Operand, is_b: bool, dtype: DType, hook: Callable[..., Any] | None = None, coordinates: int = 0
-) -> Operand:
-    """A copy in `dtype` that is contiguous along K. If it is packed, its spare bits are zero."""
+    operand: Operand,
+    is_b: bool,
+    dtype: DType,
+    like: View,
+    hook: Callable[..., Any] | None = None,
+    coordinates: int = 0,
+) -> Copy:
+    """A copy in `dtype` whose runs along K start on 16 bytes. If it is packed, its spare bits are zero."""
     if operand.metadata:
-        return operand._replace(
-            view=k_major(Operand.plain(operand.view), is_b, operand.view.geometry.dtype).view
-        )
-    shape, k_axis = operand.shape, operand.k_axis(is_b)
+        copy = k_major(Operand.plain(operand.view), is_b, operand.view.geometry.dtype, like)
+        return copy._replace(result=operand._replace(view=copy.result.view))
+    shape, k_axis, is_packed = operand.shape, operand.k_axis(is_b), dtype.per_byte > 1
     ndim, turned = len(shape), k_axis == -2
-    if (operand.axis or 0) < -2:  # a tile's elements would all lie in different bytes
-        data = packed_bytes(operand.view, operand.in_kernel(), shape, Packing(operand.dtype, ndim + k_axis))
-        operand = Operand(as_view(data, "an operand"), operand.dtype, shape, k_axis)
     geometry = as_matrix(operand.view.geometry, 1)
-    source: Any = operand.view._replace(geometry=geometry if coordinates else without_repeats(geometry))
+    keeps_batches = coordinates or (operand.axis or 0) < -2
+    source: Any = operand.view._replace(geometry=geometry if keeps_batches else without_repeats(geometry))
     source = swapped(source) if turned else source
-    sizes = source.geometry.shape
+    sizes, source_length = source.geometry.shape, []
     if operand.axis is not None:
-        axis = len(sizes) + (-3 - operand.axis if turned else operand.axis)
-        sizes = with_item(sizes, axis, shape[operand.axis])
+        axis = len(sizes) + (-3 - operand.axis if turned and operand.axis >= -2 else operand.axis)
+        sizes, source_length = with_item(sizes, axis, shape[operand.axis]), [shape[operand.axis]]
         source = PackedArray(source, sizes[axis], Packing(operand.dtype, axis))
 
-    stored = (*sizes[:-1], cdiv(sizes[-1], dtype.per_byte))
-    copy = padded_rows(stored, uint8 if dtype.per_byte > 1 else dtype, operand.view)
+    stored, length = uint8 if is_packed else dtype, cdiv(sizes[-1], dtype.per_byte)
+    padded = (*sizes[:-1], length + -length % (16 // stored.itemsize))
+    rows = Geometry.dense(stored, padded)._replace(shape=(*sizes[:-1], length))
+    target = like._replace(address=0, geometry=rows, writable=True)
     axes = (-1,) if ndim == 1 else (*range(ndim - 2), *((-1, -2) if turned else (-2, -1)))
-    is_packed = dtype.per_byte > 1
-    copy_into(
-        Operand(copy, dtype, sizes, -1 if is_packed else None).in_kernel(), source, hook, axes[:coordinates]
+    argument = Operand(target, dtype, sizes, -1 if is_packed else None).in_kernel()
+    prepared, target_length = (
+        prepare_copy(argument, source, hook, axes[:coordinates]),
+        [sizes[-1]] * is_packed,
     )
 
-    _, sizes, strides = (swapped(copy) if turned else copy).geometry
-    full = with_item(shape, ndim + k_axis, stored[-1])
+    def launch(values: Sequence[Any], stream: int) -> None:
+        if prepared:
+            prepared([values[0], *target_length, values[1], *source_length, *values[2:]], stream)
+
+    _, held, strides = (swapped(target) if turned else target).geometry
+    full = with_item(shape, ndim + k_axis, length)
     strides = tuple(
-        x if size == wanted else 0 for size, wanted, x in zip(sizes[-ndim:], full, strides[-ndim:])
+        x if size == wanted else 0 for size, wanted, x in zip(held[-ndim:], full, strides[-ndim:])
     )
-    view = copy._replace(geometry=copy.geometry._replace(shape=full, strides=strides))
-    return Operand(view, dtype, shape, k_axis if is_packed else None, clean=True)
+    view = target._replace(geometry=Geometry(stored, full, strides))
+    result = Operand(view, dtype, shape, k_axis if is_packed else None, clean=True)
+    return Copy(result, allocator(padded, stored, like), launch)
+
+
+def after_copies(copies: Sequence[Copy | None], launch: Launch) -> Launch:
+    """A launch that copies some of its first arrays, and gives `launch` the copies."""
+
+    def copy_first(values: Sequence[Any], stream: int) -> None:
+        values, kept = [*values], []
+        for i, copy in enumerate(copies):
+            if copy:
+                memory, address = copy.allocate()
+                copy.launch([address, values[i]], stream)
+                values[i] = address
+                kept.append(memory)
+        launch(values, stream)
+
+    return copy_first
 
 
 def _stored_through(operand: Operand, hook: Any, coordinates: int) -> Any:

@@ -35,8 +35,13 @@ def stage_bytes(rows: int, cols: int, dtype: DType, sparse: bool) -> int:
     return rows * (PANEL_BYTES // 2 + slots if sparse else PANEL_BYTES) + cols * PANEL_BYTES
 
 
-def hopper_matmul(a: Any, b: Any, d: Any, metadata: Any, tail: Any, config: Const) -> None:
-    """The arrays are as they lie in memory: `config` says which of them have their axes exchanged."""
+def hopper_matmul(
+    a: Any, b: Any, d: Any, metadata: Any, tail: Any, config: Const, counts: Any = None
+) -> None:
+    """The arrays are as they lie in memory: `config` says which of them have their axes exchanged.
+
+    `counts` has the set bits of A's rows and B's columns, which turn an AND product into an XOR product.
+    """
     shape, depth, sparse = config.pipeline, config.depth, config.form.sparse
     slabs = (shape.stages, shape.rows // SLAB)
     a_tiles = stage_tiles(slabs, SLAB, depth >> sparse, config.a_type, config.a_k_major)
@@ -87,12 +92,19 @@ def hopper_matmul(a: Any, b: Any, d: Any, metadata: Any, tail: Any, config: Cons
 
     def epilogue(tile: Any) -> Any:
         batch, top, col = corner(tile)
+        if counts is not None:  # they arrive while the last products run
+            down, across = (x[batch_index(x, batch)] for x in counts)
+            down = load(down, (top + (subgroup_id() - WARPGROUP) * BAND, 0), (BAND, 1))
+            across = load(across, (0, col), (1, shape.cols))
 
         def band(row: Any, sums: Any) -> Any:
             def part(start: int, count: int) -> Any:
+                x = columns(sums, start, count)
+                if counts is not None:
+                    x = down + columns(across, start, count) - 2 * x
                 if config.defers and holds_counts:
-                    return convert(columns(sums, start, count), uint16)
-                return finish(columns(sums, start, count), d, batch, top + row, col + start, tail)
+                    return convert(x, uint16)
+                return finish(x, d, batch, top + row, col + start, tail)
 
             return (
                 tuple(part(x, chunk) for x in starts) if config.defers else write(batch, top + row, col, part)

@@ -30,6 +30,10 @@ class Arrays(NamedTuple):
     metadata: View | None
     c: View | None
 
+    @property
+    def storages(self) -> tuple[Storage, Storage]:
+        return Storage.of(self.a), Storage.of(self.b)
+
     def transposed(self) -> Arrays:
         view, dtype, (*batch, m, n), axis = self.d[:4]
         d = Operand(swapped(view), dtype, (*batch, n, m), axis and -3 - axis)
@@ -42,8 +46,8 @@ def prepare_product(
 ) -> Launch:
     """It takes the addresses of A, B, the result and any metadata, then the tail's values."""
     a, b, result, metadata, _ = arrays
-    d, wrap = result.in_kernel(), None
-    facts = problem, place.target, place.processors(), Storage.of(a), Storage.of(b)
+    d, wrap, counts = result.in_kernel(), None, None
+    facts = problem, place.target, place.processors(), *arrays.storages
     if place.runs_cpu_kernels:
         tiles, grid = cpu.configure(problem, place, tail, result.dtype, form)
         launch = prepare(Kernel(cpu.cpu_matmul, Options(trusted=True)), grid, a, b, d, metadata, tail, tiles)
@@ -53,14 +57,13 @@ def prepare_product(
         hopper, groups = config.hopper_config(*facts, stored, result.dtype, form)
         if form.op == "xor":
             counts, wrap = counting(a, b, like)
-            tail = tail._replace(counts=counts)
         if metadata:
             blocks = by_block(metadata, problem.a_type)
             metadata, wrap = blocks, partial(_with_metadata_moved, blocks.address - metadata.address)
         a, b = a if hopper.a_k_major else swapped(a), swapped(b) if hopper.b_k_major else b
         d = swapped(d) if hopper.stores_columns else d
         launch = prepare(
-            Kernel(hopper_matmul, hopper.pipeline.options), groups, a, b, d, metadata, tail, hopper
+            Kernel(hopper_matmul, hopper.pipeline.options), groups, a, b, d, metadata, tail, hopper, counts
         )
     else:
         portable, groups = config.portable_config(*facts, form)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -13,16 +13,19 @@ from jointmatrix.compiler.capture import Hook, Known
 from jointmatrix.compiler.language import cdiv
 from jointmatrix.compiler.scalars import container
 from jointmatrix.dtypes import DType, as_dtype, bit, float32, uint8
+from jointmatrix.isa.targets import CPU
 from jointmatrix.operands.array import allocator
 from jointmatrix.ops import hooks
 from jointmatrix.ops.bitmask import BitMask, as_function
-from jointmatrix.ops.matmul import config
+from jointmatrix.ops.matmul import config, split
+from jointmatrix.ops.matmul.copies import after_copies, k_major
 from jointmatrix.ops.matmul.launches import Arrays, prepare_product
 from jointmatrix.ops.matmul.operand import Operand
-from jointmatrix.ops.matmul.problem import Form, Problem, Storage
+from jointmatrix.ops.matmul.problem import Form, Problem
 from jointmatrix.ops.matmul.shapes import Shapes, as_matrix, broadcast, merge_batches, without_repeats
 from jointmatrix.ops.matmul.tiles import Tail
 from jointmatrix.ops.matmul.types import Types, choose_types, operand_types
+from jointmatrix.runtime.kernel import prepare
 from jointmatrix.runtime.places import Place
 
 Copies = tuple[DType | None, DType | None]  # for each operand, the type of the K-major copy that it needs
@@ -42,6 +45,9 @@ class Call(NamedTuple):
     precision: object
     saturate: bool
     op: str
+    # For the calls that a plan makes of itself.
+    may_repack: bool = True
+    may_split: bool = True
 
 
 class Plan(NamedTuple):
@@ -51,12 +57,10 @@ class Plan(NamedTuple):
     epilogue_type: DType  # what the epilogue is given
     allocate: Allocator  # the result, or its bytes
     # It takes the addresses of a, b, the result and any metadata, then the tail's values.
-    launch: Launch | None = None  # None if the result is empty, or an operand must be copied first
-    copies: Copies = (None, None)
-    for_speed: bool = False  # the copies could be done without
+    launch: Launch | None = None  # None if the result is empty
 
 
-def make_plan(call: Call, like: View, place: Place, may_repack: bool) -> Plan:
+def make_plan(call: Call, like: View, place: Place) -> Plan:
     """A new result is an array of `like`'s library."""
     shapes, form = Shapes.of(call.a.shape, call.b.shape), _form(call)
     types = _types(call, shapes.k)
@@ -72,37 +76,89 @@ def make_plan(call: Call, like: View, place: Place, may_repack: bool) -> Plan:
     if 0 in plan.shape:
         return plan
     if any(copies := _needed_copies(call, types)):
-        return plan._replace(copies=copies)
+        return _copying(call, copies, like, place)
 
     # A new result is dense and aligned, and the launch does not depend on its address otherwise.
     d = call.out.view if call.out else like._replace(address=0, geometry=stored, writable=True)
-    arrays = _kernel_arrays(call, plan, c, d, merge=not coordinates)
-    hook_axes, turned = shapes.axes[:coordinates], call.b.metadata is not None
-    if turned:  # the instructions want the sparse operand on the left, so the transpose is computed
-        arrays, types = arrays.transposed(), types._replace(a=types.b, b=types.a)
-        last = len(shapes.batch) + 1
-        hook_axes = tuple(axis if axis < last - 1 else 2 * last - 1 - axis for axis in hook_axes)
-
-    *batch, m, n = arrays.d.shape
-    problem = Problem(prod(batch), m, n, arrays.b.geometry.shape[-2], types.a, types.b, types.sum)
-    c_sizes = arrays.c.geometry.shape[-2:] if arrays.c else (0, 0)
-    flags = c_sizes[0] == 1, call.saturate, hook_axes, c_sizes[1] == 1
-    tail = Tail(arrays.c, call.alpha, call.beta, epilogue and Hook(epilogue), types.work, *map(Known, flags))
-    repacks = None
-    if not place.runs_cpu_kernels:
-        repacks = config.hopper_repacks(
-            problem, place.target, Storage.of(arrays.a), Storage.of(arrays.b), form
+    arrays, hook_axes = _kernel_arrays(call, plan, c, d, merge=not coordinates), shapes.axes[:coordinates]
+    is_plain = call.a.axis is call.b.axis is arrays.d.axis is None and not call.saturate
+    parts = split.part_count(shapes) if call.may_split and is_plain and place.target is not CPU else 1
+    if parts > 1:
+        return plan._replace(
+            launch=_in_parts(call, arrays, _tail(call, arrays, types, hook_axes), types, parts, like, place)
         )
-    if repacks and any(repacks) and may_repack:
+
+    # The instructions want a sparse operand on the left, and have few columns but never few rows.
+    problem = _problem(arrays, types)
+    turned = call.b.metadata is not None or (
+        is_plain
+        and not place.runs_cpu_kernels
+        and config.has_few_rows(problem, place.target, *arrays.storages)
+    )
+    if turned:
+        arrays, types, last = arrays.transposed(), types._replace(a=types.b, b=types.a), len(shapes.batch) + 1
+        hook_axes = tuple(axis if axis < last - 1 else 2 * last - 1 - axis for axis in hook_axes)
+        problem = _problem(arrays, types)
+
+    repacks = (
+        None
+        if place.runs_cpu_kernels
+        else config.hopper_repacks(problem, place.target, *arrays.storages, form)
+    )
+    if repacks and any(repacks) and call.may_repack:
         x, y = repacks[::-1] if turned else repacks
         widened = [container(z.dtype) if z.dtype.bits == 4 else z.dtype for z in (call.a, call.b)]
-        return plan._replace(copies=(widened[0] if x else None, widened[1] if y else None), for_speed=True)
+        copies = widened[0] if x else None, widened[1] if y else None
+        return _copying(call._replace(may_repack=False), copies, like, place)
+    tail = _tail(call, arrays, types, hook_axes)
     launch = prepare_product(problem, form, place, arrays, tail, like, on_hopper=repacks == (False, False))
     if turned:
         return plan._replace(
             launch=lambda values, stream: launch([values[1], values[0], *values[2:]], stream)
         )
     return plan._replace(launch=launch)
+
+
+def _problem(arrays: Arrays, types: Types) -> Problem:
+    *batch, m, n = arrays.d.shape
+    return Problem(prod(batch), m, n, arrays.b.geometry.shape[-2], types.a, types.b, types.sum)
+
+
+def _tail(call: Call, arrays: Arrays, types: Types, hook_axes: tuple[int, ...]) -> Tail:
+    epilogue, (rows, cols) = as_function(call.epilogue), arrays.c.geometry.shape[-2:] if arrays.c else (0, 0)
+    flags = rows == 1, call.saturate, hook_axes, cols == 1
+    return Tail(arrays.c, call.alpha, call.beta, epilogue and Hook(epilogue), types.work, *map(Known, flags))
+
+
+def _copying(call: Call, types: Copies, like: View, place: Place) -> Plan:
+    x, y = (
+        k_major(z, is_b, dtype, like) if dtype else None
+        for z, is_b, dtype in zip((call.a, call.b), (False, True), types)
+    )
+    plan = make_plan(call._replace(a=x.result if x else call.a, b=y.result if y else call.b), like, place)
+    assert plan.launch is not None
+    return plan._replace(launch=after_copies((x, y), plan.launch))
+
+
+def _in_parts(
+    call: Call, arrays: Arrays, tail: Tail, types: Types, count: int, like: View, place: Place
+) -> Launch:
+    stack, sums = split.partial_sums(arrays.d.shape, types.sum, count)
+    stacked, out = (like._replace(address=0, geometry=x, writable=True) for x in (stack, sums))
+    a, b = (Operand.plain(split.in_parts(x, axis, count)) for x, axis in ((arrays.a, -1), (arrays.b, -2)))
+    first = Call(
+        a, b, None, None, None, None, Operand.plain(out), None, call.precision, False, "mul", may_split=False
+    )
+    multiply, allocate = make_plan(first, like, place).launch, allocator(stack.shape, types.sum, like)
+    add = prepare(split.ADD_PARTS, split.tile_total(arrays.d.shape), stacked, arrays.d.view, tail)
+
+    def launch(values: Sequence[Any], stream: int) -> None:
+        assert multiply and add
+        _memory, address = allocate()
+        multiply([values[0], values[1], address], stream)
+        add([address, *values[2:]], stream)
+
+    return launch
 
 
 def _form(call: Call) -> Form:

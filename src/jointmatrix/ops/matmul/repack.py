@@ -10,10 +10,19 @@ from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.interface import Launch
 from jointmatrix.compiler.capture import Hook
 from jointmatrix.compiler.ir import Options
-from jointmatrix.compiler.language import Const, barrier, cdiv, copy, group_id, load, shared, store
+from jointmatrix.compiler.language import (
+    Const,
+    apply,
+    barrier,
+    cdiv,
+    copy,
+    fill,
+    group_id,
+    load,
+    shared,
+    store,
+)
 from jointmatrix.compiler.packed import in_whole_bytes, with_item
-from jointmatrix.dtypes import DType
-from jointmatrix.operands.array import scratch
 from jointmatrix.ops.hooks import apply_hook
 from jointmatrix.ops.matmul.problem import Storage
 from jointmatrix.ops.matmul.tiles import place
@@ -22,14 +31,24 @@ from jointmatrix.runtime.kernel import Kernel, prepare
 TILE, PACKED_TILE = (32, 64), (8, 256)
 
 
-def repack(target: Any, source: Any, hook: Any, axes: Const, row_major: Const) -> None:
-    """The shared tile is in the source's order, so both the reads and the writes go along memory."""
+def repack(target: Any, source: Any, hook: Any, axes: Const, along: Const) -> None:
+    """`along` is the axis, from the end, along which the source is packed or its neighbours are nearest.
+
+    The shared tile is in the source's order, so both the reads and the writes go along memory.
+    """
     shape = PACKED_TILE if source.dtype.per_byte > 1 else TILE
     batch, row, col = place(group_id(0), target, shape, 1)
-    if source.dtype.per_byte > 1:
+
+    def element(_: Any, i: Any, j: Any) -> Any:
+        is_inside = row + i < source.shape[-2] and col + j < source.shape[-1]
+        return source[(*batch, row + i, col + j)] if is_inside else False
+
+    if along < -2:  # each element of the tile lies in another byte
+        m = apply(element, fill(0, shape, source.dtype, "a"), coords=True)
+    elif source.dtype.per_byte > 1:
         m = load(source[batch], (row, col), shape, use="a")
     else:
-        tile = shared(shape, source.dtype) if row_major else shared(shape[::-1], source.dtype).T
+        tile = shared(shape, source.dtype) if along == -1 else shared(shape[::-1], source.dtype).T
         copy(tile, source[batch], (row, col))
         barrier()
         m = load(tile, (0, 0), shape, use="a")
@@ -57,11 +76,13 @@ def _call(
     target: Any, source: Any, hook: Callable[..., Any] | None, axes: tuple[int, ...]
 ) -> tuple[Any, ...]:
     """The grid, then the arguments."""
-    if is_packed := not isinstance(source, View):
+    if isinstance(source, View):
+        shape, tile, along = target.geometry.shape, TILE, -1 if Storage.of(source).row_major else -2
+    else:
         shape = with_item(source.data.geometry.shape, source.packing.axis, source.length)
-    (*batch, rows, cols), tile = (shape, PACKED_TILE) if is_packed else (target.geometry.shape, TILE)
-    groups = prod(batch) * cdiv(rows, tile[0]) * cdiv(cols, tile[1])
-    return groups, target, source, hook and Hook(hook), axes, is_packed or Storage.of(source).row_major
+        tile, along = PACKED_TILE, source.packing.axis - len(shape)
+    groups = prod(shape[:-2]) * cdiv(shape[-2], tile[0]) * cdiv(shape[-1], tile[1])
+    return groups, target, source, hook and Hook(hook), axes, along
 
 
 def copy_into(
@@ -73,13 +94,7 @@ def copy_into(
 
 
 def prepare_copy(
-    target: View, source: View, hook: Callable[..., Any] | None, axes: tuple[int, ...] = ()
+    target: Any, source: Any, hook: Callable[..., Any] | None, axes: tuple[int, ...] = ()
 ) -> Launch | None:
-    """`copy_into`, for an op to keep. It takes the two addresses, then the hook's values."""
+    """`copy_into`, for an op to keep. It takes the values of both arrays, then the hook's."""
     return prepare(_KERNEL, *_call(target, source, hook, axes))
-
-
-def padded_rows(shape: tuple[int, ...], dtype: DType, like: View) -> View:
-    """Scratch memory whose rows are contiguous, and start on 16 bytes."""
-    target = scratch((*shape[:-1], shape[-1] + -shape[-1] % (16 // dtype.itemsize)), dtype, like)
-    return target._replace(geometry=target.geometry._replace(shape=shape))

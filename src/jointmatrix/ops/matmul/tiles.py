@@ -22,8 +22,6 @@ class Tail(NamedTuple):
     saturate: Any
     hook_axes: Any
     c_is_column: Any = False
-    # The set bits of A's rows and B's columns, which turn an AND product into an XOR product.
-    counts: Any = None
 
 
 def tile_count(d: Any, tile: tuple[int, int]) -> Any:
@@ -76,9 +74,6 @@ def without_negative_zeros(sums: Any) -> Any:
 def finish(sums: Any, d: Any, batch: tuple[Any, ...], row: Any, col: Any, tail: Tail) -> Any:
     """The tile of `d` at (row, col), from its part of `a @ b`."""
     rows, cols = sums.shape
-    if tail.counts is not None:
-        down, across = (counts[batch_index(counts, batch)] for counts in tail.counts)
-        sums = load(down, (row, 0), (rows, 1)) - 2 * sums + load(across, (0, col), (1, cols))
     x = convert(sums, tail.work_type)
     if tail.alpha is not None:
         x = x * tail.alpha
