@@ -1,0 +1,1 @@
+"""Random kernels, and other tests that look for faults."""

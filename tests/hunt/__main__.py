@@ -1,0 +1,103 @@
+"""Runs the random kernels of a range of seeds: `PYTHONPATH=tests python -m hunt 0 10000 --on cpu gpu`.
+
+The log has a line for each seed and back end. A run with the same log skips what has passed.
+"""
+
+import argparse
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from collections import Counter
+from multiprocessing.connection import wait
+from pathlib import Path
+
+from hunt.generator import LARGE, Kernel
+from hunt.trial import Trial
+
+PATIENCE_S = 300
+
+
+def record(log, seed, backend, verdict):
+    with log.open("a") as file:
+        file.write(f"{seed} {backend} {verdict}\n")
+
+
+def verdicts(log):
+    rows = map(str.split, log.read_text().splitlines())
+    return {(int(seed), backend): verdict for seed, backend, verdict in rows}
+
+
+def work(tasks, taken, current, log, deadline):
+    trial = None
+    while time.time() < deadline:
+        with taken.get_lock():
+            current.value, taken.value = taken.value, taken.value + 1
+        if current.value >= len(tasks):
+            return
+        (seed, backend), verdict = tasks[current.value], "passed"
+        signal.alarm(PATIENCE_S)  # ends the process, even inside compiled code
+        try:
+            trial = trial if trial and trial.kernel.seed == seed else Trial(seed)
+            trial.check(backend)
+        except Exception as error:
+            verdict = "failed" if trial and trial.kernel.seed == seed else "unread"
+            print(f"seed {seed} on {backend}:", *traceback.format_exception(error, limit=-1), flush=True)
+        record(log, seed, backend, verdict if verdict != "passed" or trial.reading.exact else "matched")
+        if verdict != "passed" and backend == "gpu":
+            sys.exit()  # a fault spoils the process's context
+
+
+def main():
+    parser = argparse.ArgumentParser("hunt", description=__doc__)
+    parser.add_argument("start", type=int)
+    parser.add_argument("stop", type=int, nargs="?", help="without it, one kernel is printed and run")
+    parser.add_argument(
+        "--on", nargs="+", default=["cpu"], help="cpu, gpu, gfx90a, gfx942, check:TARGET or emulate:TARGET"
+    )
+    parser.add_argument("--large", action="store_true", help=f"only the large kernels: one seed in {LARGE}")
+    parser.add_argument("--log", type=Path, default=Path("hunt.log"))
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="start no kernel after this")
+    options = parser.parse_args()
+    if options.stop is None:
+        kernel = Kernel(options.start)
+        print(kernel.source, kernel.arguments, f"grid {kernel.grid}, {kernel.subgroups} sub-groups", sep="\n")
+        for backend in options.on:
+            Trial(options.start).check(backend)
+        return 0
+
+    log, deadline, context = options.log, time.time() + options.seconds, multiprocessing.get_context("fork")
+    log.touch()
+    seeds = [seed for seed in range(options.start, options.stop) if not (options.large and seed % LARGE)]
+    wanted = [(seed, backend) for seed in seeds for backend in options.on]
+    good = {task for task, verdict in verdicts(log).items() if verdict in ("passed", "matched")}
+    tasks, taken, workers = [task for task in wanted if task not in good], context.Value("q"), {}
+    while workers or (taken.value < len(tasks) and time.time() < deadline):
+        while len(workers) < options.jobs and taken.value < len(tasks) and time.time() < deadline:
+            current = context.Value("q", len(tasks))
+            worker = context.Process(target=work, args=(tasks, taken, current, log, deadline), daemon=True)
+            worker.start()
+            workers[worker.sentinel] = worker, current
+        for worker, current in map(workers.pop, wait([*workers]) if workers else []):
+            worker.join()
+            if worker.exitcode and current.value < len(tasks):
+                print(
+                    "seed {} on {}: aborted with".format(*tasks[current.value]), worker.exitcode, flush=True
+                )
+                record(log, *tasks[current.value], "aborted")
+
+    found = verdicts(log)
+    counts = Counter((task[1], found[task]) for task in wanted if task in found)
+    for (backend, verdict), count in sorted(counts.items()):
+        print(f"{backend}: {count} {verdict}")
+    return any(verdict not in ("passed", "matched") for _, verdict in counts)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))
+    with tempfile.TemporaryDirectory(prefix="jointmatrix-hunt-") as os.environ["JOINTMATRIX_CACHE"]:
+        sys.exit(main())

@@ -1,0 +1,54 @@
+"""A short run of the random kernels. `python -m hunt` makes a long one."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from hunt.generator import LARGE
+from hunt.trial import Trial
+from jointmatrix.compiler import scalars
+
+
+@pytest.mark.parametrize(
+    ("on", "seeds"),
+    [
+        ("cpu", range(1, 13)),
+        ("check:sm_90", range(0, 8 * LARGE, LARGE)),
+        ("check:gfx942", range(13, 25)),
+        ("emulate:sm_80", range(26, 29)),
+        ("gfx90a", range(29, 32)),
+        pytest.param("gpu", range(50), marks=pytest.mark.gpu),
+    ],
+)
+def test_random_kernels_agree_with_numpy(on, seeds):
+    for seed in seeds:
+        print("seed", seed)
+        Trial(seed).check(on)
+
+
+def test_a_fault_in_the_compiler_is_found(monkeypatch):
+    binary = scalars.binary
+    monkeypatch.setattr(scalars, "binary", lambda name, x, y: binary({"sub": "add"}.get(name, name), x, y))
+    with pytest.raises(AssertionError, match="differ"):
+        for seed in range(1001, 1025):
+            Trial(seed).check("emulate:cpu" if Trial(seed).reading.strayed else "check:cpu")
+
+
+def test_the_command_outlives_an_abort_and_resumes(tmp_path):
+    script = """
+import os, runpy, sys
+from hunt.trial import Trial
+Trial.check = lambda self, _: self.kernel.seed == int(os.environ["FATAL"]) and os._exit(6)
+runpy.run_module("hunt", run_name="__main__")
+"""
+    log, paths = tmp_path / "log", os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
+
+    def hunt(fatal):
+        command = [sys.executable, "-c", script, "2", "5", "--log", log]
+        return subprocess.run(command, env=os.environ | {"FATAL": fatal, "PYTHONPATH": paths}).returncode
+
+    assert (hunt("3"), hunt("2")) == (1, 0)
+    assert log.read_text().splitlines() == ["2 cpu passed", "3 cpu aborted", "4 cpu passed", "3 cpu passed"]
