@@ -1,4 +1,4 @@
-"""Runs the random kernels of a range of seeds: `PYTHONPATH=tests python -m hunt 0 10000 --on cpu gpu`.
+"""Runs the random kernels, or calls of an op, of a range of seeds: `PYTHONPATH=tests python -m hunt 0 10000 --on cpu gpu`.
 
 The log has a line for each seed and back end. A run with the same log skips what has passed.
 """
@@ -16,8 +16,10 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 from hunt.generator import LARGE, Kernel
+from hunt.ops import Conv2d, Matmul, Search
 from hunt.trial import Trial
 
+SUBJECTS = {"kernels": Trial, "matmul": Matmul, "conv2d": Conv2d, "search": Search}
 PATIENCE_S = 300
 
 
@@ -31,7 +33,7 @@ def verdicts(log):
     return {(int(seed), backend): verdict for seed, backend, verdict in rows}
 
 
-def work(tasks, taken, current, log, deadline):
+def work(subject, tasks, taken, current, log, deadline):
     trial = None
     while time.time() < deadline:
         with taken.get_lock():
@@ -41,12 +43,12 @@ def work(tasks, taken, current, log, deadline):
         (seed, backend), verdict = tasks[current.value], "passed"
         signal.alarm(PATIENCE_S)  # ends the process, even inside compiled code
         try:
-            trial = trial if trial and trial.kernel.seed == seed else Trial(seed)
+            trial = trial if trial and trial.seed == seed else subject(seed)
             trial.check(backend)
         except Exception as error:
-            verdict = "failed" if trial and trial.kernel.seed == seed else "unread"
+            verdict = "failed" if trial and trial.seed == seed else "unread"
             print(f"seed {seed} on {backend}:", *traceback.format_exception(error, limit=-1), flush=True)
-        record(log, seed, backend, verdict if verdict != "passed" or trial.reading.exact else "matched")
+        record(log, seed, backend, verdict if verdict != "passed" or trial.exact else "matched")
         if verdict != "passed" and backend == "gpu":
             sys.exit()  # a fault spoils the process's context
 
@@ -54,23 +56,26 @@ def work(tasks, taken, current, log, deadline):
 def main():
     parser = argparse.ArgumentParser("hunt", description=__doc__)
     parser.add_argument("start", type=int)
-    parser.add_argument("stop", type=int, nargs="?", help="without it, one kernel is printed and run")
+    parser.add_argument("stop", type=int, nargs="?", help="without it, one seed is run, and its kernel printed")
     parser.add_argument(
         "--on", nargs="+", default=["cpu"], help="cpu, gpu, gfx90a, gfx942, check:TARGET or emulate:TARGET"
     )
+    parser.add_argument("--of", choices=SUBJECTS, default="kernels")
     parser.add_argument("--large", action="store_true", help=f"only the large kernels: one seed in {LARGE}")
-    parser.add_argument("--log", type=Path, default=Path("hunt.log"))
+    parser.add_argument("--log", type=Path, help="by default, hunt-SUBJECT.log")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no kernel after this")
     options = parser.parse_args()
+    subject, log = SUBJECTS[options.of], options.log or Path(f"hunt-{options.of}.log")
     if options.stop is None:
-        kernel = Kernel(options.start)
-        print(kernel.source, kernel.arguments, f"grid {kernel.grid}, {kernel.subgroups} sub-groups", sep="\n")
+        if subject is Trial:
+            x = Kernel(options.start)
+            print(x.source, x.arguments, f"grid {x.grid}, {x.subgroups} sub-groups", sep="\n")
         for backend in options.on:
-            Trial(options.start).check(backend)
+            subject(options.start).check(backend)
         return 0
 
-    log, deadline, context = options.log, time.time() + options.seconds, multiprocessing.get_context("fork")
+    deadline, context = time.time() + options.seconds, multiprocessing.get_context("fork")
     log.touch()
     seeds = [seed for seed in range(options.start, options.stop) if not (options.large and seed % LARGE)]
     wanted = [(seed, backend) for seed in seeds for backend in options.on]
@@ -79,7 +84,7 @@ def main():
     while workers or (taken.value < len(tasks) and time.time() < deadline):
         while len(workers) < options.jobs and taken.value < len(tasks) and time.time() < deadline:
             current = context.Value("q", len(tasks))
-            worker = context.Process(target=work, args=(tasks, taken, current, log, deadline), daemon=True)
+            worker = context.Process(target=work, args=(subject, tasks, taken, current, log, deadline), daemon=True)
             worker.start()
             workers[worker.sentinel] = worker, current
         for worker, current in map(workers.pop, wait([*workers]) if workers else []):

@@ -88,25 +88,25 @@ def unpacked(x):
     if not isinstance(x, jm.Packed):
         return x
     bits = np.unpackbits(np.moveaxis(x.data, x.axis, -1), -1, bitorder="little")
-    bits = bits.reshape(*bits.shape[:-1], -1, x.dtype.bits)[..., : x.shape[x.axis], :]
+    bits = bits.reshape(*bits.shape[:-1], bits.shape[-1] // x.dtype.bits, x.dtype.bits)[..., : x.shape[x.axis], :]
     weights = [1, 2, 4, -8 if x.dtype is jm.int4 else 8][: x.dtype.bits]
     return np.moveaxis(bits @ weights, -1, x.axis)
 
 
 class Trial:
     def __init__(self, seed):
-        self.kernel = kernel = Kernel(seed)
+        self.seed, self.kernel = seed, (kernel := Kernel(seed))
         self.reading = run = reading.Run()
         self.outputs = [name for name in kernel.arguments if name[0] == "y"]
         given = dict(kernel.arguments)
         with np.errstate(all="ignore"):
             given.update({x: run.array(v, given[x].dtype) for x, (v, _) in self.arrays().items()})
         run.launch(kernel.source, kernel.grid, kernel.subgroups, given.values())
-        self.expected = {name: given[name].data for name in self.outputs}
+        self.exact, self.expected = run.exact, {name: given[name].data for name in self.outputs}
         self.compiled = jm.kernel(subgroups=kernel.subgroups)(support.run_cell(kernel.source)["kernel"])
 
     def arrays(self):
-        rng, arguments = np.random.default_rng(self.kernel.seed), self.kernel.arguments.items()
+        rng, arguments = np.random.default_rng(self.seed), self.kernel.arguments.items()
         return {
             name: make_array(rng, x, self.kernel.rough) for name, x in arguments if isinstance(x, Operand)
         }
@@ -126,7 +126,7 @@ class Trial:
         """Where a product's bits depend on the chip, a second implementation of that chip decides."""
         backend, target = find_backend(name, self.reading.strayed)
         expected = self.expected
-        if not self.reading.exact:
+        if not self.exact:
             second = "emulate" if name.startswith("check") else "check"
             expected = self.results(*find_backend(f"{second}:{target}", self.reading.strayed))
         for output, values in self.results(backend, target).items():

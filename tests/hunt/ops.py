@@ -1,0 +1,253 @@
+"""Random calls of the ops, each compared with NumPy.
+
+A seed fixes the types and options, and so what is compiled. It then makes calls of several sizes, and each
+twice with new values, since a repeated call takes another path. Floats are small whole numbers.
+"""
+
+import random
+from functools import partial
+
+import numpy as np
+import support
+from search_reference import assert_nearest, exact_scores, random_rows, rounded
+
+import jointmatrix as jm
+from hunt.generator import BYTES, FLOATS, INTEGERS, NIBBLES, stored
+from hunt.reading import T, Value, bitcast, promoted
+from hunt.trial import find_backend, random_values, unpacked
+
+SIDES = (1, 1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 64, 65, 100, 129)
+LONG_SIDES = (256, 257, 300, 384, 520)  # enough for the Hopper kernels
+
+
+def own(dtype):
+    return getattr(jm, dtype.name)
+
+
+def thinned(x, *at):
+    return x if sum([i * (axis + 1) for axis, i in enumerate(at)]) % 3 else jm.convert(0, x.dtype)
+
+
+def thinned_array(values):
+    at = np.indices(values.shape)
+    return np.where(sum(i * (axis + 1) for axis, i in enumerate(at)) % 3, values, np.zeros_like(values))
+
+
+def is_odd(x):
+    return jm.convert(x, jm.int32) % 2 == 1
+
+
+class Calls:
+    exact = True
+
+    def __init__(self, seed):
+        self.seed = seed
+
+    def check(self, name):
+        self.random, self.rng = random.Random(self.seed), np.random.default_rng(self.seed)
+        self.backend, self.roomy = find_backend(name, False)[0], name in ("cpu", "gpu")
+        self.choose_form()
+        for _ in range(4 if self.roomy else 2):
+            state = self.random.getstate()
+            for _ in range(2):
+                self.random.setstate(state)
+                with np.errstate(all="ignore"):
+                    self.call()
+
+    def pick(self, *options):
+        return self.random.choice(options)
+
+    def chance(self, share):
+        return self.random.random() < share
+
+    def side(self):
+        return 0 if self.chance(0.03) else self.pick(*SIDES[: None if self.roomy else -2])
+
+    def values(self, shape, dtype):
+        return np.asarray(random_values(self.rng, shape, dtype, small=dtype.kind == "f"))
+
+    def laid_out(self, values):
+        """In any order of the axes, with gaps, misaligned or reversed."""
+        if values.size == 0 or values.ndim == 0 or self.chance(0.3):
+            return values.copy()
+        order = self.random.sample(range(values.ndim), values.ndim)
+        flip = partial(np.flip, axis=self.random.randrange(values.ndim) if self.chance(0.15) else ())
+        layout = self.pick("row-major", "row-major", "row-major", "strided", "misaligned")
+        return flip(support.arranged(flip(values).transpose(order), layout).transpose(np.argsort(order)))
+
+    def packed(self, values, dtype, axis):
+        whole = support.packed(values, own(dtype), axis)
+        return jm.Packed(self.laid_out(whole.data), whole.dtype, whole.shape, axis)
+
+    def hook(self, kind, values, dtype, seen=True):
+        """A hook, and what it makes of the values that it sees."""
+        if kind == "mask":
+            flip, word = 1 << dtype.bits - 1, getattr(T, f"uint{dtype.bits}", T.bit)
+            changed = bitcast(bitcast(Value(values, dtype), word) ^ Value(np.uint64(flip), word), dtype)
+            return jm.BitMask(flip=flip), np.where(seen, changed.data.astype(values.dtype), values)
+        return (thinned, thinned_array(values)) if kind else (None, values)
+
+    def compare(self, result, expected, dtype, what):
+        result = jm.to_device(result, "cpu")
+        wanted = own(dtype) if dtype.bits < 8 else dtype.numpy
+        assert (result.shape, result.dtype) == (expected.shape, wanted), (result.shape, result.dtype, what)
+        zero = np.zeros((), dtype.numpy)  # the sign of a zero is the chip's
+        support.assert_same(unpacked(result).astype(dtype.numpy) + zero, expected + 0, what)
+
+
+class Matmul(Calls):
+    def choose_form(self):
+        pick, chance = self.pick, self.chance
+        family = pick(FLOATS, FLOATS, BYTES, NIBBLES, NIBBLES, [T.bit], [T.bit], [*INTEGERS, T.bit])
+        a, b = pick(*family), pick(*family)
+        self.types = a, b = (a, a) if family is FLOATS and (T.tf32 in (a, b) or chance(0.8)) else (a, b)
+        may_be_sparse = [i for i in (0, 1) if self.types[i] is not T.bit and self.types[i].bits != 4]
+        self.sparse = pick(None, *((0, 1) if a.bits == b.bits == 4 else may_be_sparse))
+        self.options, self.floats = {}, family is FLOATS
+        if a is T.tf32:
+            self.options["precision"] = "tf32"
+        if a is b is T.bit:
+            self.options["op"] = pick("xor", "xor", "and", "mul")
+        if max(a.bits, b.bits) <= 8 and chance(0.2):
+            self.options["saturate"] = True
+        if chance(0.3):
+            self.options.update(alpha=pick(2, -3, 1), beta=pick(1, -1, 0, 2))
+        self.c = pick(None, None, pick(T.float32, stored(a)) if self.floats else pick(T.int32, T.int8))
+        self.hooks = [pick(*[None] * 5, "mask", "thin") for _ in "ab"]
+        self.epilogue = pick(None, None, None, thinned, is_odd)
+        results = [T.float32, T.float16, T.int32, T.int8, T.int4, T.uint4]
+        self.result = T.bit if self.epilogue is is_odd else pick(None, None, pick(*results))
+        self.ranks = pick((2, 2), (2, 2), (2, 2), (3, 2), (3, 3), (2, 3), (4, 3), (1, 2), (2, 1), (3, 1), (1, 3))
+        if self.sparse == 1:
+            self.ranks = self.ranks[0], min(2, self.ranks[1])
+        if self.ranks == (3, 1) and self.result and self.result.bits < 8:
+            self.ranks = 3, 2
+        self.has_out = chance(0.3)
+
+    def compressed(self, shape, dtype):
+        """The dense values, which of them are stored, and a `Sparse` whose padding holds numbers too."""
+        width = 2 if dtype.bits == 4 else 1
+        slots, (*outer, k) = 2 if dtype is T.tf32 else 4, shape
+        groups = jm.cdiv(k, slots * width)
+        keep = support.random_pattern(self.rng, (*outer, groups * slots * width), own(dtype))
+        dense = np.where(keep, self.values(keep.shape, dtype), np.zeros((), dtype.numpy))
+        chosen = np.nonzero(keep[..., ::width].reshape(-1, slots))[1].reshape(*outer, groups, slots // 2)
+        nibbles = chosen @ [1, 4] if slots == 4 else 4 + 10 * chosen[..., 0]
+        values = dense[keep].reshape(*outer, keep.shape[-1] // 2)
+        values = self.packed(values, dtype, -1) if width == 2 else self.laid_out(values)
+        metadata = support.packed(nibbles, jm.uint4).data
+        return dense[..., :k], keep[..., :k], jm.Sparse(values, metadata, shape, own(dtype))
+
+    def operand(self, which, shape):
+        dtype, seen = self.types[which], True
+        if self.sparse == which:
+            parts = self.compressed(shape[::-1] if which else shape, dtype)
+            values, seen, array = (x.T if which else x for x in parts)
+        else:
+            values = self.values(shape, dtype)
+            k_axis = -2 if which and len(shape) > 1 else -1
+            axis = self.pick(k_axis, k_axis, k_axis, self.random.randrange(len(shape)))
+            array = self.packed(values, dtype, axis) if dtype.bits < 8 else self.laid_out(values)
+        return array, *self.hook(self.hooks[which], values, dtype, seen)
+
+    def call(self):
+        pick, options = self.pick, dict(self.options)
+        m, n, k = self.side(), self.side(), self.side()
+        if self.roomy and self.chance(0.3):
+            m, n, k = (pick(*LONG_SIDES, *[side] * 2) for side in (m, n, 1024))
+        batch = [pick(2, 3), pick(1, 2, 3)]
+        shapes = [
+            (*(pick(x, x, 1) for x in batch[4 - rank :]), *core) if rank > 1 else (k,)
+            for rank, core in zip(self.ranks, [(m, k), (k, n)])
+        ]
+        (a, options["on_a"], x), (b, options["on_b"], y) = map(self.operand, (0, 1), shapes)
+        x, y = (z.astype(np.float64 if max(t.bits for t in self.types) <= 8 or self.floats else np.int64) for z in (x, y))
+        total = np.asarray(x @ (1 - y) + (1 - x) @ y if options.get("op") == "xor" else x @ y)
+        total, c = total.astype(np.float64 if self.floats else np.int64) * options.get("alpha", 1), None
+        if self.c:
+            shape = [pick(side, side, 1) for side in total.shape][self.random.randrange(total.ndim + 1) :]
+            c = self.laid_out(self.values(tuple(shape), self.c))
+            total = total + options.get("beta", 1) * c.astype(total.dtype)
+        if self.floats:
+            dtype = stored(promoted(*(Value(0, x) for x in self.types)))
+        else:
+            dtype = T.int64 if 64 in (x.bits for x in self.types) else T.int32
+            total = Value(np.clip(total, *dtype.limits) if "saturate" in options else total, dtype).data
+        total = {None: total, thinned: thinned_array(total), is_odd: total % 2}[self.epilogue]
+        dtype, out = self.result or dtype, None
+        if self.has_out:
+            before = self.values(total.shape, dtype)
+            out = self.packed(before, dtype, -1) if dtype.bits < 8 else self.laid_out(before)
+        elif self.result:
+            options["out_dtype"] = own(dtype)
+        what = f"{self.types} {shapes} sparse {self.sparse}, c {self.c}, {self.epilogue}, {out is None} {options}"
+        with self.backend.holding(a, b, c, out) as (a, b, c, out):
+            result = jm.matmul(a, b, c, out=out, epilogue=self.epilogue, **options)
+            self.compare(result, Value(total, dtype).data, dtype, what)
+
+
+class Conv2d(Calls):
+    def choose_form(self):
+        pick = self.pick
+        family = pick([T.float16], [T.bfloat16], [*map(stored, FLOATS)], BYTES, [*BYTES, T.int16, T.int32])
+        self.types, self.floats = (pick(*family), pick(*family)), family[0].kind == "f"
+        self.bias = pick(None, self.types[0] if self.floats else T.int32)
+        self.hooks = [pick(*[None] * 4, "mask", "thin") for _ in "xw"]
+        self.epilogue, self.result = pick(None, None, thinned), pick(None, None, T.float32, T.int8)
+        self.groups, self.channels = pick(1, 1, 1, 2, 5, 16), pick(1, 1, 2, 3, 8, 16, 24, 33, 64)
+
+    def call(self):
+        pick, groups, channels = self.pick, self.groups, self.channels
+        filters = pick(1, 1, 1, 2) if channels == 1 or groups > 2 else pick(1, 3, 8, 17, 64, 72)
+        taps, stride, dilation, padding = (
+            np.array([pick(*options), pick(*options)])
+            for options in ((1, 1, 2, 3, 3, 5, 7), (1, 1, 2, 3, 9), (1, 1, 1, 2, 4), (0, 0, 1, 2, 6))
+        )
+        reach = (taps - 1) * dilation + 1
+        size = np.maximum(reach - 2 * padding, 1) + [pick(0, 1, 5, 14, 30 if self.roomy else 2) for _ in "hw"]
+        shapes = (pick(1, 1, 2, 3), groups * channels, *size), (groups * filters, channels, *taps)
+        given = [*map(self.values, shapes, self.types)]
+        (on_input, x), (on_weight, w) = map(self.hook, self.hooks, given, self.types)
+        wide = np.float64 if self.floats else np.int64
+        x = np.pad(x.astype(wide), [(0, 0), (0, 0), *zip(padding, padding)])
+        x = np.lib.stride_tricks.sliding_window_view(x, reach, (2, 3))
+        x = x[:, :, :: stride[0], :: stride[1], :: dilation[0], :: dilation[1]]
+        x, w = x.reshape(len(x), groups, channels, *x.shape[2:]), w.reshape(groups, filters, *w.shape[1:])
+        total = np.einsum("ngcpqrs,gkcrs->ngkpq", x, w.astype(wide), optimize=True)
+        total = total.reshape(len(x), groups * filters, *total.shape[3:])
+        bias = self.bias and self.values((groups * filters,), self.bias)
+        total = total if bias is None else total + bias.astype(wide)[:, None, None]
+        dtype = promoted(*(Value(0, x) for x in self.types)) if self.floats else T.int32
+        total = total if self.floats else Value(total, dtype).data
+        total, dtype = thinned_array(total) if self.epilogue else total, self.result or dtype
+        arrays = [
+            np.moveaxis(np.moveaxis(z, 1, 3).copy(), 3, 1) if self.chance(0.5) else self.laid_out(z) for z in given
+        ]
+        options = [tuple(pair.tolist()) for pair in (stride, padding, dilation)]
+        more = {"on_input": on_input, "on_weight": on_weight, "epilogue": self.epilogue}
+        with self.backend.holding(*arrays, self.bias and self.laid_out(bias)) as placed:
+            result = jm.conv2d(*placed, *options, groups, out_dtype=self.result and own(dtype), **more)
+            self.compare(result, Value(total, dtype).data, dtype, f"{self.types} {shapes} {options} {more}")
+
+
+class Search(Calls):
+    def choose_form(self):
+        self.metric, self.is_packed = self.pick("hamming", "tanimoto"), self.chance(0.4)
+        self.bits = 8 * self.pick(1, 3, 16, 17, 32, 48, 128, 130, 256, 600) - self.is_packed * self.pick(0, 1, 7)
+
+    def call(self):
+        counts = self.side(), self.pick(1, 9, 64, 130, *(1025, 3000, 9001) * self.roomy)
+        k = min(counts[1], self.pick(1, 1, 2, 10, 16, 17, 33, 100, 1024))
+        queries, rows = (random_rows(self.rng, count, jm.cdiv(self.bits, 8)) for count in counts)
+        if self.chance(0.3):
+            rows = rows[self.rng.integers(0, min(3, len(rows)), len(rows))]
+        given = [*map(self.laid_out, (queries, rows))]
+        if self.is_packed:
+            given = [jm.Packed(x, jm.bit, (len(x), self.bits)) for x in given]
+            for x in queries, rows:
+                x[:, -1] &= 255 >> -self.bits % 8
+        with self.backend.holding(*given) as placed:
+            found = [jm.to_device(x, "cpu") for x in jm.nearest(*placed, k, self.metric)]
+            scores = jm.to_device(jm.pairwise(*placed, self.metric), "cpu")
+        assert_nearest(found, queries, rows, k, self.metric)
+        np.testing.assert_array_equal(scores, rounded(exact_scores(queries, rows, self.metric)), strict=True)
