@@ -56,7 +56,9 @@ def work(subject, tasks, taken, current, log, deadline):
 def main():
     parser = argparse.ArgumentParser("hunt", description=__doc__)
     parser.add_argument("start", type=int)
-    parser.add_argument("stop", type=int, nargs="?", help="without it, one seed is run, and its kernel printed")
+    parser.add_argument(
+        "stop", type=int, nargs="?", help="without it, one seed is run, and its kernel printed"
+    )
     parser.add_argument(
         "--on", nargs="+", default=["cpu"], help="cpu, gpu, gfx90a, gfx942, check:TARGET or emulate:TARGET"
     )
@@ -84,7 +86,9 @@ def main():
     while workers or (taken.value < len(tasks) and time.time() < deadline):
         while len(workers) < options.jobs and taken.value < len(tasks) and time.time() < deadline:
             current = context.Value("q", len(tasks))
-            worker = context.Process(target=work, args=(subject, tasks, taken, current, log, deadline), daemon=True)
+            worker = context.Process(
+                target=work, args=(subject, tasks, taken, current, log, deadline), daemon=True
+            )
             worker.start()
             workers[worker.sentinel] = worker, current
         for worker, current in map(workers.pop, wait([*workers]) if workers else []):

@@ -117,7 +117,9 @@ class Matmul(Calls):
         self.epilogue = pick(None, None, None, thinned, is_odd)
         results = [T.float32, T.float16, T.int32, T.int8, T.int4, T.uint4]
         self.result = T.bit if self.epilogue is is_odd else pick(None, None, pick(*results))
-        self.ranks = pick((2, 2), (2, 2), (2, 2), (3, 2), (3, 3), (2, 3), (4, 3), (1, 2), (2, 1), (3, 1), (1, 3))
+        self.ranks = pick(
+            (2, 2), (2, 2), (2, 2), (3, 2), (3, 3), (2, 3), (4, 3), (1, 2), (2, 1), (3, 1), (1, 3)
+        )
         if self.sparse == 1:
             self.ranks = self.ranks[0], min(2, self.ranks[1])
         if self.ranks == (3, 1) and self.result and self.result.bits < 8:
@@ -161,7 +163,10 @@ class Matmul(Calls):
             for rank, core in zip(self.ranks, [(m, k), (k, n)])
         ]
         (a, options["on_a"], x), (b, options["on_b"], y) = map(self.operand, (0, 1), shapes)
-        x, y = (z.astype(np.float64 if max(t.bits for t in self.types) <= 8 or self.floats else np.int64) for z in (x, y))
+        x, y = (
+            z.astype(np.float64 if max(t.bits for t in self.types) <= 8 or self.floats else np.int64)
+            for z in (x, y)
+        )
         total = np.asarray(x @ (1 - y) + (1 - x) @ y if options.get("op") == "xor" else x @ y)
         total, c = total.astype(np.float64 if self.floats else np.int64) * options.get("alpha", 1), None
         if self.c:
@@ -221,7 +226,8 @@ class Conv2d(Calls):
         total = total if self.floats else Value(total, dtype).data
         total, dtype = thinned_array(total) if self.epilogue else total, self.result or dtype
         arrays = [
-            np.moveaxis(np.moveaxis(z, 1, 3).copy(), 3, 1) if self.chance(0.5) else self.laid_out(z) for z in given
+            np.moveaxis(np.moveaxis(z, 1, 3).copy(), 3, 1) if self.chance(0.5) else self.laid_out(z)
+            for z in given
         ]
         options = [tuple(pair.tolist()) for pair in (stride, padding, dilation)]
         more = {"on_input": on_input, "on_weight": on_weight, "epilogue": self.epilogue}
@@ -233,7 +239,9 @@ class Conv2d(Calls):
 class Search(Calls):
     def choose_form(self):
         self.metric, self.is_packed = self.pick("hamming", "tanimoto"), self.chance(0.4)
-        self.bits = 8 * self.pick(1, 3, 16, 17, 32, 48, 128, 130, 256, 600) - self.is_packed * self.pick(0, 1, 7)
+        self.bits = 8 * self.pick(1, 3, 16, 17, 32, 48, 128, 130, 256, 600) - self.is_packed * self.pick(
+            0, 1, 7
+        )
 
     def call(self):
         counts = self.side(), self.pick(1, 9, 64, 130, *(1025, 3000, 9001) * self.roomy)

@@ -21,7 +21,7 @@ class Type:
     bits: int
     numpy: type
 
-    def __str__(self):
+    def __repr__(self):
         return "np.bool_" if self.kind == "b" else f"jm.{self.name}"
 
     @property
@@ -178,24 +178,6 @@ def fma(x, y, z):
     return Value(np.asarray(np.frompyfunc(one, 3, 1)(x.data, y.data, z.data), np.float64), x.dtype)
 
 
-def apply(function, *matrices, coords=False):
-    data = np.broadcast_arrays(*(m.data for m in matrices))
-    shape = data[0].shape
-    kinds = [(m.dtype, False) for m in matrices] + [(T.int64, True)] * 2 * coords
-    data = [x.ravel() for x in (*data, *np.indices(shape))]
-    pending, result = [np.arange(data[0].size)], None
-    while pending:
-        at = pending.pop()
-        try:
-            part = function(*(Value(x[at], *kind) for x, kind in zip(data, kinds)))
-        except Diverged as split:
-            pending += [at[split.args[0]], at[~split.args[0]]]
-            continue
-        result = np.empty(data[0].size, part.data.dtype) if result is None else result
-        result[at] = part.data
-    return Value(result.reshape(shape), part.dtype)
-
-
 def reduce(m, op, axis):
     dtype = T.int32 if op == "sum" and m.dtype in (T.bool, T.bit) else m.dtype
     wide = T.float32 if dtype.kind == "f" and dtype.bits == 16 else dtype
@@ -256,31 +238,26 @@ def store(array, offset, m):
     array.__setitem__(_tile(offset, m.data.shape), m, tile=True)
 
 
-def atomic(function, array, index, value):
-    index, value = np.broadcast_arrays(lift(index).data, convert(value, array.dtype).data)
-    function.at(array.data, index, value)
-    array.data[...] = Value(array.data, array.dtype).data
-
-
 class Run:
     """One launch. It is the `jm` that the source sees."""
 
     exact = True  # whether each product is the same in every order of summation
     strayed = False  # whether an element outside an array was read or written
+    elements = 0  # inside `apply`, those that are taking the present path
 
     def __init__(self):
         vars(self).update(
             TYPES,
-            **{f.__name__: f for f in (convert, fma, apply, reduce, bitcast, round_to_tf32, load, store)},
+            **{f.__name__: f for f in (convert, fma, reduce, bitcast, round_to_tf32, load, store)},
             fill=lambda x, shape, dtype, use=None: Value(np.broadcast_to(lift(x).data, shape), dtype),
             copy=lambda target, source, offset: store(target, (0, 0), load(source, offset, target.shape)),
             prefetch=lambda *_: None,
             sqrt=lambda x: Value(np.sqrt(x.data), x.dtype),
             rint=lambda x: Value(np.rint(x.data), x.dtype),
             popcount=lambda x: Value(np.bitwise_count(x.data.astype("u8") << 64 - x.dtype.bits), x.dtype),
-            atomic_add=partial(atomic, np.add),
-            atomic_min=partial(atomic, np.minimum),
-            atomic_max=partial(atomic, np.maximum),
+            atomic_add=partial(self.atomic, np.add),
+            atomic_min=partial(self.atomic, np.minimum),
+            atomic_max=partial(self.atomic, np.maximum),
             group_id=lambda axis: self.group[axis],
             group_count=lambda axis: self.grid[axis],
             subgroup_id=lambda: self.subgroup,
@@ -293,6 +270,31 @@ class Run:
 
     def array(self, values, dtype):
         return Array(Value(values, dtype).data, dtype, self)
+
+    def apply(self, function, *matrices, coords=False):
+        data = np.broadcast_arrays(*(m.data for m in matrices))
+        shape = data[0].shape
+        kinds = [(m.dtype, False) for m in matrices] + [(T.int64, True)] * 2 * coords
+        data = [x.ravel() for x in (*data, *np.indices(shape))]
+        pending, result = [np.arange(data[0].size)], None
+        while pending:
+            self.elements = at = pending.pop()
+            try:
+                part = function(*(Value(x[at], *kind) for x, kind in zip(data, kinds)))
+            except Diverged as split:
+                pending += [at[split.args[0]], at[~split.args[0]]]
+                continue
+            result = np.empty(data[0].size, part.data.dtype) if result is None else result
+            result[at] = part.data
+        self.elements = 0
+        return Value(result.reshape(shape), part.dtype)
+
+    def atomic(self, function, array, index, value):
+        index, value, _ = np.broadcast_arrays(
+            lift(index).data, convert(value, array.dtype).data, self.elements
+        )
+        function.at(array.data, index, value)
+        array.data[...] = Value(array.data, array.dtype).data
 
     def mad(self, a, b, c, out_dtype=None, op="mul", saturate=False, instruction=None):
         types = a.dtype, b.dtype, c.dtype, out_dtype or c.dtype

@@ -51,4 +51,9 @@ runpy.run_module("hunt", run_name="__main__")
         return subprocess.run(command, env=os.environ | {"FATAL": fatal, "PYTHONPATH": paths}).returncode
 
     assert (hunt("3"), hunt("2")) == (1, 0)
-    assert log.read_text().replace("matched", "passed").splitlines() == ["2 cpu passed", "3 cpu aborted", "4 cpu passed", "3 cpu passed"]
+    assert log.read_text().replace("matched", "passed").splitlines() == [
+        "2 cpu passed",
+        "3 cpu aborted",
+        "4 cpu passed",
+        "3 cpu passed",
+    ]

@@ -88,7 +88,9 @@ def unpacked(x):
     if not isinstance(x, jm.Packed):
         return x
     bits = np.unpackbits(np.moveaxis(x.data, x.axis, -1), -1, bitorder="little")
-    bits = bits.reshape(*bits.shape[:-1], bits.shape[-1] // x.dtype.bits, x.dtype.bits)[..., : x.shape[x.axis], :]
+    bits = bits.reshape(*bits.shape[:-1], bits.shape[-1] // x.dtype.bits, x.dtype.bits)[
+        ..., : x.shape[x.axis], :
+    ]
     weights = [1, 2, 4, -8 if x.dtype is jm.int4 else 8][: x.dtype.bits]
     return np.moveaxis(bits @ weights, -1, x.axis)
 

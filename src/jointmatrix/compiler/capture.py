@@ -25,6 +25,7 @@ from jointmatrix.isa.instruction import Instruction
 Key = tuple[Any, ...]  # a tag, then its parts; `frontend.thaw` reads them
 _NO_ATTRIBUTES: Attributes = {}
 MAX_ITEMS = 16 * MAX_UNROLLED  # of all the sequences in a call, however they nest
+MAX_NESTING = 64
 _PLAIN = {type(None), str, DType, Instruction, Packing}
 
 
@@ -43,7 +44,7 @@ class Known(NamedTuple):
 class Capture:
     """Collects the run-time values, in the order of the compiled kernel's parameters."""
 
-    __slots__ = ("functions", "items", "names", "values", "views")
+    __slots__ = ("functions", "items", "names", "open", "values", "views")
 
     def __init__(self) -> None:
         self.values: list[Any] = []  # numbers, and the addresses of arrays
@@ -51,6 +52,7 @@ class Capture:
         self.views: list[View] = []
         self.functions: dict[tuple[Any, bool], int] = {}
         self.items = 0
+        self.open: list[int] = []  # the objects that are being taken apart
 
     def freeze(self, x: Any, name: str, vary: bool, attributes: Attributes = _NO_ATTRIBUTES) -> Key:
         """With `vary`, numbers are run-time values. Of other objects, only `attributes` are read."""
@@ -71,7 +73,12 @@ class Capture:
             return self._captured(x.function, name, True, attributes)
         if kind is Known:
             return self.freeze(x.value, name, False)
-        return self._rare(x, name, vary, attributes)
+        if len(self.open) > MAX_NESTING or (id(x) in self.open and not attributes):
+            return "unusable", f"contains itself, or lies over {MAX_NESTING} levels deep; pass its parts"
+        self.open.append(id(x))
+        key = self._rare(x, name, vary, attributes)
+        self.open.pop()
+        return key
 
     def _number(self, x: Any, name: str, vary: bool, dtype: DType | None) -> Key:
         if not vary:

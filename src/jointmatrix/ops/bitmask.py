@@ -11,7 +11,7 @@ from typing import Any
 from jointmatrix.arrays.libraries import LIBRARIES, find_view
 from jointmatrix.compiler import arrays, scalars
 from jointmatrix.compiler.tracing import intrinsic
-from jointmatrix.dtypes import DType, int64, unsigned, wrap
+from jointmatrix.dtypes import DType, bit, boolean, int64, unsigned, wrap
 from jointmatrix.operands.array import to_device
 
 _PARTS = ("clear", "set", "flip")
@@ -55,10 +55,11 @@ def _integers(mask: Any, name: str) -> Any:
 @intrinsic
 def _masked(clear: Any, set: Any, flip: Any, x: Any) -> Any:
     dtype = x.type.dtype
-    word, binary = unsigned(dtype.bits), scalars.binary
+    word, binary = boolean if dtype is bit else unsigned(dtype.bits), scalars.binary
     clear, set, flip = (scalars.convert(mask, word) for mask in (clear, set, flip))
-    kept = binary("and", scalars.bitcast(x, word), scalars.unary("invert", clear))
-    return scalars.bitcast(binary("xor", binary("or", kept, set), flip), dtype)
+    recast = scalars.convert if dtype is bit else scalars.bitcast
+    kept = binary("and", recast(x, word), scalars.unary("invert", clear))
+    return recast(binary("xor", binary("or", kept, set), flip), dtype)
 
 
 @intrinsic

@@ -124,6 +124,12 @@ def test_hooks(matmul, rng):
     assert_same(result, (a | 1).astype(int) @ np.tril(b, -1))
 
 
+def test_masks_change_bits(rng):
+    a, b, flip = bits(rng, (9, 31), (31, 13), (31, 1))
+    masks = {"on_a": jm.BitMask(flip=1), "on_b": jm.BitMask(flip=flip)}
+    assert_same(jm.matmul(packed(a, jm.bit), packed(b, jm.bit, 0), **masks), counts(1 - a, b ^ flip, "and"))
+
+
 def test_a_repeated_call_sees_new_data_and_another_op(rng):
     a, b = bits(rng, (8, 16), (16, 8))
     x, y = jm.pack(a, jm.bit), jm.pack(b, jm.bit, 0)
@@ -146,6 +152,7 @@ ONES = np.ones((8, 8), np.uint8)
         (lambda x: jm.matmul(x, ONES * 1.0), TypeError, "cannot multiply bit by float64"),
         (lambda x: jm.matmul(x, jm.pack(ONES[:7], jm.bit, 0)), ValueError, "8 columns, but b has 7 rows"),
         (lambda x: jm.matmul(x, x, out_dtype=jm.bit), jm.CompileError, "only a boolean converts to bit"),
+        (lambda x: jm.matmul(x, x, on_a=lambda v: v ^ 1), TypeError, "on_a returns int64, but only a bool"),
         (lambda x: jm.matmul(ONES[0], ONES[0], out_dtype=jm.int4), ValueError, "two vectors"),
         (lambda x: jm.matmul(x, x, out=x.T), TypeError, "packed along its last axis"),
     ],

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import zip_longest
 from typing import NamedTuple
-
-import numpy as np
 
 from jointmatrix.arrays.view import Geometry
 
@@ -33,12 +32,12 @@ class Shapes(NamedTuple):
             raise ValueError(
                 f"cannot multiply shapes {a} and {b}: a has {a[-1]} columns, but b has {depth} rows"
             )
-        try:
-            batch = np.broadcast_shapes(a[:-2], b[:-2])
-        except ValueError:
+        pairs = [*zip_longest(a[-3::-1], b[-3::-1], fillvalue=1)][::-1]
+        if any(x != y and 1 not in (x, y) for x, y in pairs):
             raise ValueError(
                 f"the batch axes of shapes {a} and {b} do not broadcast: each pair must be equal, or 1"
-            ) from None
+            )
+        batch = tuple(y if x == 1 else x for x, y in pairs)
         axes = (*range(len(batch)), *[len(batch)] * (len(a) > 1), *[len(batch) + 1] * (len(b) > 1))
         return Shapes(batch, a[-2] if len(a) > 1 else 1, b[-1] if len(b) > 1 else 1, depth, axes)
 
