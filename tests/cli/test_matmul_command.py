@@ -106,3 +106,8 @@ def test_bad_input_gives_one_line_and_loses_nothing(command, content, options, m
     before = {path: path.read_bytes() for path in Path().iterdir()}
     assert message in command.error(f"{LINE} -o d.npy {options}")
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_a_pipe_is_refused_before_it_is_opened(command):
+    os.mkfifo("pipe.npy")
+    assert "pipe.npy is a pipe" in command.error("matmul pipe.npy b.npy")

@@ -27,6 +27,8 @@ _CHANGED_BY_SPREADSHEETS = re.compile(
 
 def map_npy(path: Path) -> np.ndarray[Any, Any]:
     """Nothing is ever unpickled."""
+    if path.is_fifo():
+        raise ValueError(f"{path} is a pipe, but an .npy file is mapped into memory; save it as a file first")
     try:
         return np.asarray(np.lib.format.open_memmap(path, mode="r"))
     except (ValueError, TypeError, OverflowError, SyntaxError, TokenError) as error:
