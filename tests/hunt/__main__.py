@@ -1,4 +1,4 @@
-"""Runs the random kernels, or calls of an op, of a range of seeds: `PYTHONPATH=tests python -m hunt 0 10000 --on cpu gpu`.
+"""Runs a range of seeds: `PYTHONPATH=tests python -m hunt 0 10000 --on cpu gpu`.
 
 The log has a line for each seed and back end. A run with the same log skips what has passed.
 """

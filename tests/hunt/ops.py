@@ -185,7 +185,7 @@ class Matmul(Calls):
             out = self.packed(before, dtype, -1) if dtype.bits < 8 else self.laid_out(before)
         elif self.result:
             options["out_dtype"] = own(dtype)
-        what = f"{self.types} {shapes} sparse {self.sparse}, c {self.c}, {self.epilogue}, {out is None} {options}"
+        what = f"{self.types} {shapes} sparse {self.sparse}, c {self.c}, {self.epilogue}, {options}"
         with self.backend.holding(a, b, c, out) as (a, b, c, out):
             result = jm.matmul(a, b, c, out=out, epilogue=self.epilogue, **options)
             self.compare(result, Value(total, dtype).data, dtype, what)

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from jointmatrix.backends.cpu import interrupts
 from jointmatrix.backends.cpu.coroutine import Scheduler
 from jointmatrix.backends.cpu.isa import CACHE_LINE, InstructionSet
 from jointmatrix.backends.cpu.lowering import SUBGROUP, CpuLowering
@@ -65,6 +66,8 @@ def build(program: ir.Program, isa: InstructionSet) -> Module:
         return code.call("llvm.readcyclecounter", "i64")
 
     claim, goes_on, started = ScalarVariable(code, "i64"), ScalarVariable(code, "i1"), clock()
+    if lowering.watch.costs:
+        interrupts.enter(code, scratch, claimed, started)
     claim.write(1)
     goes_on.write(True)
     with code.repeat(goes_on.read):

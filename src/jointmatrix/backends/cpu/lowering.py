@@ -10,6 +10,7 @@ from typing import Any
 
 from jointmatrix.backends.cpu import blockwise, elementwise, gather, narrow, product, rules, transfer
 from jointmatrix.backends.cpu.coroutine import Coroutine
+from jointmatrix.backends.cpu.interrupts import Watch
 from jointmatrix.backends.cpu.isa import InstructionSet
 from jointmatrix.backends.cpu.lanes import can_vectorise
 from jointmatrix.backends.cpu.liveness import Liveness
@@ -48,6 +49,7 @@ class CpuLowering(Lowering):
         self.block, self.shared, self.packed, tiles = (Val(code, "ptr", code.name("%p")) for _ in range(4))
         self.ids = [Val(code, "i64", code.name("%p")) for _ in range(4)]
         self.storage = Storage(code, tiles)
+        self.watch = Watch(code, program, self.shared)
         self.packed_bytes = 0
         self.coroutine: Coroutine | None = None
         self.enclosing: list[set[Buffer | None]] = []  # what each branch or loop round this place holds
@@ -56,7 +58,9 @@ class CpuLowering(Lowering):
         params = [self.block, self.shared, self.packed, self.storage.base, *self.ids]
         if self.suspends:
             self.coroutine = Coroutine(self.code)
+        self.watch.start()
         self.run(self.program.body, *self.read_arguments(self.block))
+        self.watch.finish()
         if self.coroutine:
             self.coroutine.define(SUBGROUP, params)
         else:
@@ -140,6 +144,7 @@ class CpuLowering(Lowering):
     def run(self, region: ir.Region, *arguments: Any) -> list[Any]:
         if self.coroutine and region in self.polls:
             self.coroutine.suspend(polling=True)
+        self.watch.turn(region)
         return super().run(region, *arguments)
 
     def op_parallel(self, op: ir.Op, count: Val) -> None:

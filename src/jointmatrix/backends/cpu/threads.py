@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from jointmatrix.backends.cpu.board import FOREVER_US, Board, routines
+from jointmatrix.backends.cpu.interrupts import ASK, STOPPED, Listener
 from jointmatrix.backends.cpu.isa import CACHE_LINE
 
 BRIEF_US = 150  # less work than this does not pay for waking a thread
@@ -33,12 +34,16 @@ def thread_count() -> int:
 class _Scratch(threading.local):
     """A thread's memory for matrices and shared arrays. It holds nothing from one work-group to the next."""
 
-    size = -1
+    def __init__(self) -> None:
+        self.size, self.listener = -1, Listener()
 
     def reserve(self, size: int) -> int:
         if size > self.size:
-            self.memory = np.empty(size + CACHE_LINE, np.uint8)
-            self.size, self.address = size, -(-self.memory.ctypes.data // CACHE_LINE) * CACHE_LINE
+            memory = np.empty(size + 2 * CACHE_LINE, np.uint8)
+            address = (memory.ctypes.data // CACHE_LINE + 2) * CACHE_LINE
+            is_main = threading.current_thread() is threading.main_thread()
+            ctypes.c_void_p.from_address(address + ASK).value = self.listener.address if is_main else None
+            self.memory, self.size, self.address = memory, size, address
         return self.address
 
 
@@ -67,14 +72,18 @@ class Job:
             self.share(block, claimed)
 
     def work(self, block: bytes, claimed: ctypes.c_uint64, microseconds: int) -> None:
-        self.entry(block, _scratch.reserve(self.scratch_bytes), claimed, microseconds)
+        # A signal handler may launch a kernel while the one that it interrupted still needs its memory.
+        scratch = _Scratch() if _scratch.listener.turns.gi_running else _scratch
+        self.entry(block, scratch.reserve(self.scratch_bytes), claimed, microseconds)
+        if claimed.value >= STOPPED:
+            raise scratch.listener.errors.pop() if scratch.listener.errors else KeyboardInterrupt
 
     def share(self, block: bytes, claimed: ctypes.c_uint64) -> None:
         """The workers serve one launch at a time. Another goes on alone until they are free.
 
         At the end the caller waits for those that are at work, but not for one that is late.
         """
-        pool, started = _pool, perf_counter()
+        pool, started, end = _pool, perf_counter(), STOPPED
         try:
             while claimed.value < self.groups:
                 if not pool.holder and pool.holder.setdefault(0, claimed) is claimed:
@@ -82,14 +91,15 @@ class Job:
                     started = perf_counter()
                 self.work(block, claimed, SIGNAL_US)
             self.brief = (perf_counter() - started) * (1 + pool.board.helped) < BRIEF_US * 1e-6
+            end = self.groups
         finally:
             interruption = None
             while pool.holder.get(0) is claimed:
                 try:
-                    claimed.value = self.groups
+                    claimed.value = end
                     pool.close()
                 except BaseException as error:  # the arrays must outlive the workers' last writes
-                    interruption = error
+                    interruption, end = error, STOPPED
             if interruption:
                 raise interruption
 
