@@ -86,9 +86,7 @@ def main():
     while workers or (taken.value < len(tasks) and time.time() < deadline):
         while len(workers) < options.jobs and taken.value < len(tasks) and time.time() < deadline:
             current = context.Value("q", len(tasks))
-            worker = context.Process(
-                target=work, args=(subject, tasks, taken, current, log, deadline), daemon=True
-            )
+            worker = context.Process(target=work, args=(subject, tasks, taken, current, log, deadline))
             worker.start()
             workers[worker.sentinel] = worker, current
         for worker, current in map(workers.pop, wait([*workers]) if workers else []):
@@ -109,4 +107,9 @@ def main():
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))
     with tempfile.TemporaryDirectory(prefix="jointmatrix-hunt-") as os.environ["JOINTMATRIX_CACHE"]:
-        sys.exit(main())
+        try:
+            sys.exit(main())
+        finally:
+            for child in multiprocessing.active_children():
+                child.kill()
+                child.join()

@@ -45,7 +45,7 @@ class Calls:
 
     def check(self, name):
         self.random, self.rng = random.Random(self.seed), np.random.default_rng(self.seed)
-        self.backend, self.roomy = find_backend(name, False)[0], name in ("cpu", "gpu")
+        self.backend, self.roomy = find_backend(name, False)[0], name.startswith(("cpu", "gpu", "emulate"))
         self.choose_form()
         for _ in range(4 if self.roomy else 2):
             state = self.random.getstate()
@@ -157,6 +157,8 @@ class Matmul(Calls):
         m, n, k = self.side(), self.side(), self.side()
         if self.roomy and self.chance(0.3):
             m, n, k = (pick(*LONG_SIDES, *[side] * 2) for side in (m, n, 1024))
+        elif self.roomy and self.chance(0.3):
+            n, k = pick(n, n, 1024), pick(2048, 3072, 4096, 4099)  # a GPU may split K, or transpose
         batch = [pick(2, 3), pick(1, 2, 3)]
         shapes = [
             (*(pick(x, x, 1) for x in batch[4 - rank :]), *core) if rank > 1 else (k,)

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from support import assert_same
+from support import assert_same, packed
 
 import jointmatrix as jm
 from hunt.ops import Conv2d, Matmul, Search
@@ -64,3 +64,10 @@ def test_an_argument_that_nests_too_deeply_is_refused():
         nest = [nest]
     with pytest.raises(jm.CompileError, match="over 64 levels deep"):
         innermost[1](np.zeros(1), nest)
+
+
+@pytest.mark.parametrize("turned", [False, True])
+def test_what_is_written_to_a_ragged_groups_padding_meets_no_spare_bits(turned):
+    w, x = jm.compress(np.ones((2, 3), np.int8), jm.int4), packed(np.ones((3, 9), np.int8), jm.int4, 0)
+    w.values.data[...] = 0x22
+    assert_same(jm.matmul(x.T, w.T) if turned else jm.matmul(w, x), 6)

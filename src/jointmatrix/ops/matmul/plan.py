@@ -191,9 +191,9 @@ def _types(call: Call, k: int) -> Types:
 
 def _needed_copies(call: Call, types: Types) -> Copies:
     """The kernels multiply whole bytes that are packed along K. Spare bits must be zero: for XOR in both
-    operands, else in one, which is the smaller unless the other is sparse and so padded already."""
-    smaller_is_b = prod(call.b.shape) < prod(call.a.shape)
-    has_zeros = call.op != "xor" and any(x.metadata or x.clean for x in (call.a, call.b))
+    operands, else in one, which is the smaller, or the dense one: a user may write to a Sparse's padding."""
+    smaller_is_b = bool(call.a.metadata) or (not call.b.metadata and prod(call.b.shape) < prod(call.a.shape))
+    has_zeros = call.op != "xor" and (call.a.clean or call.b.clean)
 
     def needed(x: Operand, dtype: DType, is_b: bool) -> DType | None:
         if x.axis is None or x.metadata:
