@@ -62,6 +62,7 @@ def saved_npy(array):
         ("blank.fps", ("\n" + FPS.replace("\n", "\n \t\n")).rstrip().encode()),
         ("columns.fps", FPS.replace("ethanol", "ethanol\tCCO\t46.07").encode()),
         ("spare.fps", FPS.replace("0f0a", "0ffa").encode()),
+        ("headless.fps", FPS[FPS.index("0f0a") :].replace("0f0a", "0ffa").encode()),
         ("joined.fps", FPS.replace("0e0a", "\ufeff#FPS1\n#num_bits=12\n0e0a").encode()),
         ("small.fps.gz", gzip.compress(FPS.encode("utf-8-sig"), mtime=0)),
     ],
@@ -190,10 +191,14 @@ def test_ids_stay_text():
         "50-00-0",
         "1/2",
         "SEPT1",
+        "2-Oct",
+        "March 5, 2020",
+        "#N/A",
         "TRUE",
         "1" * 16,
     ]
-    kept = ["CHEMBL25", "2244", "0", "2-propanol", "a=b", "marinol", "ZINC000001", ""]
+    kept = ["CHEMBL25", "2244", "0", "2-propanol", "a=b", "marinol", "ZINC000001", "", "decoy1", "May"]
+    kept += [start + fill * 10**5 + "_a" for start in ("", "1", "MAR") for fill in "1 "]  # no backtracking
     assert [as_text(x) for x in changed + kept] == ["'" + x for x in changed] + kept
 
 

@@ -13,14 +13,18 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
+_MONTH = (
+    "(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|oct(ober)?"
+    "|(nov|dec)(ember)?)"
+)
+# The repeats are possessive, so the time is linear in a cell's length.
 _CHANGED_BY_SPREADSHEETS = re.compile(
-    rf"""\s*(
+    rf"""\s*+(
         [-=+@'].*                                   # a formula; or an apostrophe, so that ours can be told
-        | (?!(0|[1-9]\d{{0,10}})$) [$(.]*\d[-+\d\s.,:/%)e]*([ap]m)?  # a number or time, but no plain one
-        | (\d+[-\s/]?)?{_MONTH}([-\s/]?\d+)+ | \d+[-\s/]?{_MONTH}
-        | true | false
-    )\s*""",
+        | (?!(0|[1-9]\d{{0,10}})$) [$€£(.]*+\d[-+\d\s.,:/%)e€]*+([ap]m)?  # a number or time, but no plain one
+        | (?=.*\d) (\d++[-\s/]?)? {_MONTH} [-\d\s/,:]*+
+        | true | false | \#n/a
+    )\s*+""",
     re.IGNORECASE | re.VERBOSE | re.DOTALL,
 )
 

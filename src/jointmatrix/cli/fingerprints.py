@@ -26,9 +26,18 @@ _MAX_LINE = MAX_BITS // 2  # characters: twice the hex of the widest row
 
 class Fingerprints(NamedTuple):
     data: np.ndarray[Any, Any]  # (rows, bytes), with 0 in any spare bits
-    bits: int
+    bits: int | None  # FPS's `#num_bits`
     ids: list[str] | None = None  # only FPS has these
     kind: str | None = None  # FPS's `#type`
+
+    @property
+    def width(self) -> int:
+        return self.bits or 8 * self.data.shape[1]
+
+    def narrowed(self, bits: int) -> Fingerprints:
+        """Rows that were read from text, with the rest of their last byte cleared in place."""
+        self.data[:, -1] &= 0xFF >> -bits % 8
+        return self._replace(bits=bits)
 
 
 def read(path: Path, progress: Progress) -> Fingerprints:
@@ -49,20 +58,21 @@ def read(path: Path, progress: Progress) -> Fingerprints:
 def _map_npy(path: Path) -> Fingerprints:
     data = map_npy(path)
     check_bytes(str(path), data.dtype, data.shape)
-    return Fingerprints(data, 8 * data.shape[1])
+    return Fingerprints(data, None)
 
 
 def _read_fps(path: Path, file: Any) -> Fingerprints:
     text = io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
     lines: Iterable[str] = iter(lambda: text.readline(_MAX_LINE), "")
-    data, ids, bits, kind = bytearray(), list[str](), 0, None
+    data, ids, bits, declared, kind = bytearray(), list[str](), 0, False, None
     for number, line in enumerate(lines, 1):
         try:
             _check_text(line)
             line = line.lstrip(" \ufeff")  # files that were joined have a BOM each
             if line.startswith("#"):
                 name, _, value = (part.strip() for part in line[1:].partition("="))
-                bits = _declared_bits(value, bits) if name == "num_bits" else bits
+                if name == "num_bits":
+                    bits, declared = _declared_bits(value, bits), True
                 kind = value if name == "type" else kind
             elif line.strip():
                 row, name = _record(line, bits)
@@ -73,9 +83,8 @@ def _read_fps(path: Path, file: Any) -> Fingerprints:
             raise ValueError(f"{path}, line {number}: {error}") from None
     if not ids:
         raise ValueError(f"{path} has no fingerprints; each is a line of hex digits, a tab and an id")
-    rows = np.frombuffer(data, np.uint8).reshape(len(ids), -1)
-    rows[:, -1] &= 0xFF >> -bits % 8
-    return Fingerprints(rows, bits, ids, kind)
+    found = Fingerprints(np.frombuffer(data, np.uint8).reshape(len(ids), -1), None, ids, kind)
+    return found.narrowed(bits) if declared else found
 
 
 def _check_text(line: str) -> None:

@@ -97,7 +97,7 @@ def _search(paths: tuple[Path, Path], k: int, metric: str, device: str, order: B
         )
         scores, indices = (to_device(x, HOST) for x in found)
     terminal.say(
-        f"Searched {len(database.data):,} rows of {database.bits:,} bits for {len(queries.data):,} "
+        f"Searched {len(database.data):,} rows of {database.width:,} bits for {len(queries.data):,} "
         f"{'query' if len(queries.data) == 1 else 'queries'} in {perf_counter() - start:.2f} s."
     )
     return Result(metric, scores, indices, queries.ids, database.ids)
@@ -107,7 +107,9 @@ def _comparable(paths: tuple[Path, Path], *both: Fingerprints, order: BitOrder |
     """With their bits in one order."""
     names, (x, y) = (str(paths[0]), str(paths[1])), both
     if (x.ids is None) == (y.ids is None):
-        check_widths(names, x.bits, y.bits)
+        if (bits := x.bits or y.bits) and x.data.shape[1] == y.data.shape[1]:
+            x, y = (z if z.bits else z.narrowed(bits) for z in both)  # lines cut from a file lack its header
+        check_widths(names, x.width, y.width)
         if x.kind and y.kind and x.kind != y.kind:
             terminal.say(f"warning: {names[0]} has the type {x.kind!r}, but {names[1]} has {y.kind!r}")
         return [x, y]
