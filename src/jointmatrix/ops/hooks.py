@@ -10,7 +10,7 @@ from jointmatrix.compiler import frontend, interpreter, ir, scalars
 from jointmatrix.compiler.capture import Capture, Hook
 from jointmatrix.compiler.language import apply, convert
 from jointmatrix.compiler.tracing import current, describe, intrinsic
-from jointmatrix.dtypes import DType, bit, boolean, int64
+from jointmatrix.dtypes import DType, bit, boolean, int64, unsigned
 from jointmatrix.errors import CompileError
 
 _EACH_AXIS = "one for each axis of its tensor, batch axes first"
@@ -46,7 +46,13 @@ def operand_coordinates(
 ) -> int:
     """`coordinate_count`, for a hook whose result keeps the type of its tensor."""
     count = coordinate_count(hook, name, ndim, axes)
-    result = dtype if dtype.is_float else result_type(hook, dtype, count).dtype
+    dtype = scalars.container(dtype) if dtype.is_float else dtype
+    result = result_type(hook, dtype, count).dtype
+    if dtype.is_float and result is unsigned(dtype.bits):
+        raise TypeError(
+            f"{name} returns {result}, but its operand stays {dtype}; end it with "
+            f"jm.bitcast(bits, jm.{dtype}), or with jm.convert if the number is meant"
+        )
     if dtype is bit and result not in (bit, boolean):
         raise TypeError(f"{name} returns {result}, but only a boolean becomes a bit; compare, or use `not`")
     if result.is_float and not dtype.is_float:

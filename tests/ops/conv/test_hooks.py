@@ -64,7 +64,7 @@ def test_a_tf32_hook_sees_the_low_bits_that_the_product_drops(convolve, where):
 
     assert result(jm.BitMask(set=0x1FFF)) == 1 < result(jm.BitMask(set=0x1FFF), None)
     assert result(jm.BitMask(set=0x2000)) == 1 + 2**-10
-    assert result(lambda w: jm.bitcast(w, jm.uint32) & 0xFF | 2) == 3
+    assert result(lambda w: jm.bitcast(w, jm.int32) & 0xFF | 2) == 3
 
 
 @pytest.mark.parametrize("last", [False, True])

@@ -19,6 +19,7 @@ WIDE = np.broadcast_to(np.uint8(0), (1, 2**21 + 1))
         (ROWS.astype(np.float32), ROWS, TypeError, "holds float32.*packbits"),
         (ROWS, ROWS.astype(bool), TypeError, "holds bool.*packbits"),
         (ROWS, ROWS.astype(np.int8), TypeError, "holds int8.*view"),
+        (ROWS.view(np.uint32), ROWS, TypeError, "holds uint32; view it as uint8 if .* or else .*packbits"),
         (ROWS[0], ROWS, ValueError, r"\(4,\).*x\[None\]"),
         (ROWS, ROWS[None], ValueError, r"\(1, 20, 4\)"),
         (ROWS.tolist(), ROWS, TypeError, "not list"),

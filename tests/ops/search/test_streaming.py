@@ -96,6 +96,8 @@ def test_dask_chunks_of_unknown_and_no_length(dask_array, device, metric, rng):
 
 def test_a_bad_dask_array_is_refused_before_it_is_computed(dask_array):
     wanted = np.zeros((1, 4), np.uint8)
+    with pytest.raises(TypeError, match=r"queries\.compute\(\)"):
+        jm.nearest(dask_array.from_array(wanted), wanted, 1)
     with pytest.raises(TypeError, match="holds float64"):
         jm.nearest(wanted, dask_array.zeros((10**9, 4)), 1)
     with pytest.raises(ValueError, match=r"32 bits.* 40"):

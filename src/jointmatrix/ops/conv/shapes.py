@@ -116,9 +116,11 @@ def _check_channels(x: Shape, w: Shape, bias: Shape | None, groups: int) -> None
             f"groups must divide both the {x[-3]} channels of x and the {w[0]} filters of w, but is {groups}"
         )
     if x[-3] != w[1] * groups:
+        remedy = f"give w the shape {(w[0], x[-3] // groups, *w[2:])}, or change groups"
+        if x[-1] == w[1] * groups:
+            remedy = f"if x of shape {x} has its channels last, transpose it, which copies nothing"
         raise ValueError(
-            f"x has {x[-3]} channels, but w of shape {w} with groups={groups} takes {w[1] * groups}; "
-            f"give w the shape {(w[0], x[-3] // groups, *w[2:])}, or change groups"
+            f"x has {x[-3]} channels, but w of shape {w} with groups={groups} takes {w[1] * groups}; {remedy}"
         )
     if bias not in (None, w[:1]):
         raise ValueError(f"bias must have one value for each filter, so shape {w[:1]}, not {bias}")

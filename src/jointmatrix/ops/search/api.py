@@ -98,6 +98,8 @@ def _check_call(names: tuple[str, str], x: Any, y: Any, metric: Any) -> None:
 
 
 def _read(x: Any, name: str) -> Rows:
+    if cluster.is_dask_array(x):
+        raise TypeError(f"only nearest's database may be a Dask array, not {name}; pass {name}.compute()")
     if not isinstance(x, Packed):
         return read_rows(x, name)
     if x.dtype is not bit:

@@ -91,11 +91,9 @@ def count_bits(rows: View, counts: View, padding: int = 0) -> View:
 
 def check_bytes(name: str, dtype: Any, shape: tuple[Any, ...]) -> None:
     if str(dtype) != "uint8":
-        remedy = (
-            "view signed bytes as uint8"
-            if str(dtype) == "int8"
-            else "numpy.packbits(x > 0, axis=1) packs them"
-        )
+        remedy = "numpy.packbits(x > 0, axis=1) packs one bit for each element"
+        if "int" in str(dtype):
+            remedy = f"view it as uint8 if its bits are packed already, or else {remedy}"
         raise TypeError(f"{name} must hold bits packed into uint8, but it holds {dtype}; {remedy}")
     if len(shape) != 2:
         remedy = "one row is x[None]" if len(shape) == 1 else "reshape it"
