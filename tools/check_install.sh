@@ -21,9 +21,10 @@ for source in dist/*.whl "git+file://$work/clone"; do
         export PATH=$work/env/bin JOINTMATRIX_CACHE=$work/env/cache
         python -c "
 import time
-start = time.perf_counter()
+start = time.perf_counter(), time.process_time()
 import jointmatrix as jm
-print(f'import took {time.perf_counter() - start:.2f} s, from {jm.__file__}')
+print(f'import took {time.perf_counter() - start[0]:.2f} s, {time.process_time() - start[1]:.2f} s on the CPU')
+print(jm.__file__)
 import numpy as np
 a = np.arange(6, dtype=np.float32).reshape(2, 3)
 assert jm.matmul(a, a.T).tolist() == [[5, 14], [14, 50]]

@@ -25,7 +25,8 @@ def small_model():
     ).double()
 
 
-def test_a_model_keeps_its_parameters_and_trains_alike(device):
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_a_model_keeps_its_parameters_and_trains_alike(compiles, device):
     model, x = small_model().to(device), torch.randn(2, 3, 7, 7, dtype=torch.float64, device=device)
     original, parameters = copy.deepcopy(model), dict(model.named_parameters())
     assert convert(convert(model)) is model and repr(model).count("jointmatrix.") == 3
@@ -33,8 +34,8 @@ def test_a_model_keeps_its_parameters_and_trains_alike(device):
     assert all(x is parameters[name] for name, x in model.named_parameters())
     assert_close(model(x), original(x))
     expected = torch.autograd.grad(original(x).square().sum(), [*original.parameters()])
-    for run in model, torch.compile(model, fullgraph=True, backend="aot_eager"):
-        assert_close(torch.autograd.grad(run(x).square().sum(), [*parameters.values()]), expected)
+    run = torch.compile(model, fullgraph=True, backend="aot_eager") if compiles else model
+    assert_close(torch.autograd.grad(run(x).square().sum(), [*parameters.values()]), expected)
 
 
 def test_ties_hooks_and_copies_survive():
@@ -62,6 +63,7 @@ SIGN = torch.zeros(5, 8, dtype=torch.int32)
 SIGN[1, 6] = -(2**31)
 
 
+@pytest.mark.thorough(but="function-dense|^mask-dense")
 @pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
 @pytest.mark.parametrize(
     ("hook", "changed"),

@@ -32,6 +32,7 @@ CONVOLUTIONS = [
     ((24, 4, 4, 3), (6, 2, 2, 2), {"stride": 2, "groups": 2}),
     ((0, 3, 5, 6), (2, 3, 2, 3), {"stride": 2}),
 ]
+OPCHECKS = "test_schema", "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"
 
 
 def leaves(*shapes, dtype=torch.float64, device="cpu"):
@@ -77,11 +78,14 @@ def test_finite_differences(check):
     assert check(lambda *args: jm.conv2d(*args, **options), leaves(x, w, w[:1]), fast_mode=True)
 
 
-def test_opcheck(device):
+@pytest.mark.parametrize("checks", [OPCHECKS[:3], pytest.param(OPCHECKS[3:], marks=pytest.mark.thorough)])
+def test_opcheck(checks, device):
     a, b, c = leaves(*MATMULS[1], dtype=torch.float32, device=device)
-    torch.library.opcheck(ops.matmul, (a, b, c, 0.5, 2, None, None))
+    torch.library.opcheck(ops.matmul, (a, b, c, 0.5, 2, None, None), test_utils=checks)
     x, w, bias = leaves((2, 3, 8, 7), (4, 3, 3, 2), (4,), dtype=torch.float32, device=device)
-    torch.library.opcheck(ops.conv2d, (x, w, bias, (2, 1), (1, 2), (1, 2), 1, None, None, False))
+    torch.library.opcheck(
+        ops.conv2d, (x, w, bias, (2, 1), (1, 2), (1, 2), 1, None, None, False), test_utils=checks
+    )
 
 
 def test_each_gradient_has_its_tensors_type(device):
@@ -138,6 +142,7 @@ WITHOUT_GRADIENT = {
 }
 
 
+@pytest.mark.thorough(but="epilogue|captured|compress")
 @pytest.mark.parametrize("call", WITHOUT_GRADIENT.values(), ids=WITHOUT_GRADIENT)
 def test_backward_raises_where_there_is_no_gradient(call):
     w, x = torch.randn(8, 8, requires_grad=True), torch.randn(8, 8)

@@ -64,7 +64,7 @@ CALLS = {
     "function": lambda x, w: jm.matmul(x, w.T, epilogue=gelu),
     "closure": capturing,
     "partial": lambda x, w: jm.matmul(x, w.T, epilogue=HALVED),
-    "mask": lambda x, w: jm.matmul(x, w.T, on_a=MASK, on_b=jm.BitMask(clear=0xFFFF)),
+    "mask": lambda x, w: jm.matmul(x, w.T, on_a=MASK, on_b=jm.BitMask(0xFFFF, (w > 0).int())),
     "float epilogue": lambda x, w: jm.matmul(
         x.to(torch.int8), w.to(torch.int8), epilogue=lambda v: v * SHIFT
     ),
@@ -90,6 +90,7 @@ def w(device):
     return 3 * torch.randn(16, 16, device=device)
 
 
+@pytest.mark.thorough(but="dense|closure|mask|hook")
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def test_one_graph(call, x, w):
     assert_identical(compiled(call)(x, w), call(x, w))
@@ -107,6 +108,7 @@ def test_packed_and_sparse_operands(x, w):
     assert counter.frame_count == 1
 
 
+@pytest.mark.thorough
 def test_what_a_hook_reads_is_never_stale(x, w, monkeypatch):
     def call(x, w, bit):
         return capturing(x, w) + jm.matmul(x, w.T, on_a=lambda v: v + bit)
@@ -120,6 +122,7 @@ def test_what_a_hook_reads_is_never_stale(x, w, monkeypatch):
     assert_identical(fast(x, w, 2), call(x, w, 2))
 
 
+@pytest.mark.thorough
 def test_sizes_stay_symbolic(device):
     def call(x, w):
         y = jm.conv2d(jm.conv2d(x, w, stride=2), w, padding=1, epilogue=lambda v: max(v, 0))
@@ -145,6 +148,7 @@ def test_a_compiled_backward_pass(x, w):
         result.sum().backward()
 
 
+@pytest.mark.thorough
 def test_the_first_call_of_a_process_may_be_compiled(tmp_path):
     """With Inductor, which has no code of its own to make here."""
     script = """if True:
@@ -163,6 +167,7 @@ def double(x):
     jm.store(x, (0, 0), 2 * jm.load(x, (0, 0), (8, 8)))
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("error::UserWarning")  # the compiler warns if it reaches into ours
 def test_a_call_that_cannot_be_traced_leaves_the_graph():
     def launching(x):
@@ -190,6 +195,7 @@ class Calling(torch.nn.Module):
         return self.call(x, w)
 
 
+@pytest.mark.thorough(but="export-closure")
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ["dense", "closure", "conv2d"])
 @pytest.mark.parametrize(
@@ -208,6 +214,7 @@ def test_the_jit_records_the_op(x, w):
     assert_identical(torch.jit.trace(CALLS["vector"], (x, w))(x + 1, w), CALLS["vector"](x + 1, w))
 
 
+@pytest.mark.thorough(but="eager")
 @pytest.mark.parametrize("wrap", [lambda f: f, compiled], ids=["eager", "compiled"])
 def test_autocast(wrap, x, w, device):
     def call(x, w, sparse):

@@ -11,7 +11,7 @@ from typing import Any
 from jointmatrix.arrays.libraries import LIBRARIES, find_view
 from jointmatrix.compiler import arrays, scalars
 from jointmatrix.compiler.tracing import intrinsic
-from jointmatrix.dtypes import DType, bit, boolean, int64, unsigned, wrap
+from jointmatrix.dtypes import DType, find_dtype, bit, boolean, int64, unsigned, wrap
 from jointmatrix.operands.array import to_device
 
 _PARTS = ("clear", "set", "flip")
@@ -40,6 +40,9 @@ class BitMask:
 
 
 def _integers(mask: Any, name: str) -> Any:
+    dtype = find_dtype(mask.dtype) if getattr(mask, "ndim", 0) else None
+    if type(mask) is int or (dtype is not None and dtype.is_integer):
+        return mask  # with no address taken, so that PyTorch can trace it
     view = find_view(mask)
     if view is None and hasattr(mask, "__index__"):
         return +operator.index(mask)
