@@ -10,14 +10,9 @@ from timing import compare, device_seconds, report, wall_seconds
 import jointmatrix as jm
 
 
-def replayed(function):
-    """As a CUDA graph, so that the time on the host does not count."""
-    function()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = function()
-    graph.replay()
-    return graph.replay, result
+def patient_seconds(function):
+    """PyTorch's 2:4 product takes up to a millisecond on the host, which must not count."""
+    return device_seconds(function, 5, head_start=4_000_000)
 
 
 def best_cusparselt(w, b):
@@ -29,12 +24,12 @@ def best_cusparselt(w, b):
             found = torch._C._cusparselt.mm_search(compressed, b, None, None, out_dtype, transposed)
             settings.append((transposed, *found[:3]))
     calls = [partial(torch._cslt_sparse_mm, compressed, b, None, None, out_dtype, *x) for x in settings]
-    times = {call: device_seconds(call, 5, head_start=2_000_000) for call in calls}
+    times = {call: patient_seconds(call) for call in calls}
     best = min(times, key=times.get)
-    run, result = replayed(best)
+    result = best()
     check(result.T if best.args[5] else result, w.double() @ b.double(), w.dtype)
     print(f"cuSPARSELt: {best.args[5:]} of {settings} (transposed, algorithm, split of K, its mode)")
-    return lambda best=best: run()
+    return best
 
 
 def pruned(size, dtype):
@@ -53,7 +48,7 @@ def square(side, dtype):
         dense = torch.randn_like(w)
         peers |= {"cuBLAS, same weights": lambda: w @ b, "cuBLAS, dense weights": lambda: dense @ b}
     for name, peer in peers.items():
-        report(work, name, 2 * side**3, compare(ours, peer, device_seconds))
+        report(work, name, 2 * side**3, compare(ours, peer, patient_seconds))
 
 
 def whole_call(side):
@@ -88,11 +83,11 @@ def few_tokens(counts, outputs=14336, inputs=4096):
 def main():
     torch.manual_seed(0)
     print(torch.cuda.get_device_name(), "with PyTorch", torch.__version__)
+    for side in 4096, 8192:
+        for dtype in torch.float16, torch.int8:
+            square(side, dtype)
     few_tokens((1, 2, 4, 8, 16))
     whole_call(4096)
-    for dtype in torch.float16, torch.int8:
-        for side in 4096, 8192:
-            square(side, dtype)
 
 
 if __name__ == "__main__":

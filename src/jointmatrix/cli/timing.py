@@ -34,19 +34,18 @@ def _flush_buffer(device: int) -> Any:
     return torch.empty(256 << 20, dtype=torch.uint8, device=device)
 
 
-def device_seconds(function: Call, repeats: int = 10, head_start: int = 0) -> float:
+def device_seconds(function: Call, repeats: int = 10, head_start: int = 400_000) -> float:
     """The median time between events round a call, with the L2 cache flushed before each.
 
-    The card first idles for `head_start` cycles, if a call needs long on the host.
+    The card first idles for `head_start` cycles a call, so that it never waits for the host between events.
     """
     import torch
 
     cuda: Any = torch.cuda
     events = [[cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
     buffer = _flush_buffer(cuda.current_device())
+    cuda._sleep(repeats * head_start)
     for start, end in events:
-        if head_start:
-            cuda._sleep(head_start)
         buffer.zero_()
         start.record()
         function()

@@ -145,21 +145,15 @@ def pack(x: Any, dtype: Any, axis: int = -1) -> Packed:
     element, shape = _packed_type(dtype), as_shape(view.geometry.shape)
     axis = _as_axis(axis, shape)
     check_range(x, element, "x")
-    return Packed(packed_bytes(view, view, shape, Packing(element, axis)), element, shape, axis)
-
-
-def packed_bytes(like: View, values: Any, shape: tuple[int, ...], packing: Packing) -> Any:
-    """A new array of `like`'s library. `values` is a view or a packed array, and they all fit."""
-    dtype, axis = packing.dtype, packing.axis
 
     def byte(index: Index) -> Any:
         result = 0
-        for place in range(dtype.per_byte):
-            at = index[axis] * dtype.per_byte + place
-            if at < values.shape[axis]:
-                result |= (
-                    int(values[with_item(index, axis, at)]) & (1 << dtype.bits) - 1
-                ) << place * dtype.bits
+        for place in range(element.per_byte):
+            at = index[axis] * element.per_byte + place
+            if at < view.shape[axis]:
+                value = int(view[with_item(index, axis, at)]) & (1 << element.bits) - 1
+                result |= value << place * element.bits
         return result
 
-    return computed(like, _data_shape(shape, packing), uint8, byte)
+    data = computed(view, _data_shape(shape, Packing(element, axis)), uint8, byte)
+    return Packed(data, element, shape, axis)
