@@ -60,7 +60,10 @@ def main():
         "stop", type=int, nargs="?", help="without it, one seed is run, and its kernel printed"
     )
     parser.add_argument(
-        "--on", nargs="+", default=["cpu"], help="cpu, gpu, gfx90a, gfx942, check:TARGET or emulate:TARGET"
+        "--on",
+        nargs="+",
+        default=["cpu"],
+        help="cpu, gpu, gfx90a, gfx942, or check:, emulate: or ptxas: and a target",
     )
     parser.add_argument("--of", choices=SUBJECTS, default="kernels")
     parser.add_argument("--large", action="store_true", help=f"only the large kernels: one seed in {LARGE}")

@@ -23,10 +23,18 @@ class Emulator(support.Cpu):
             yield args
 
 
+class Assembler(Emulator):
+    """For a chip that is not at hand: ptxas must accept the code, and the checker gives the results."""
+
+    def run(self, kernel, grid, *args):
+        support.ptxas(kernel.compile(*args, target=self.target).asm)
+        super().run(kernel, grid, *args)
+
+
 class Card(amd.Amd):
     """An NVIDIA GPU, without the time that PyTorch takes to start."""
 
-    device = "cuda"
+    device = "cuda:0"
 
 
 def find_backend(name, strayed):
@@ -34,6 +42,8 @@ def find_backend(name, strayed):
     kind, _, target = name.partition(":")
     if kind in ("check", "emulate"):
         return Emulator(target, kind == "check" and not strayed), target
+    if kind == "ptxas":
+        return Assembler(target, not strayed), target
     if kind == "gpu":
         return Card(name), support.card_target()
     return amd.Amd(name) if name in amd.CHIPS else support.Cpu(), name
@@ -51,7 +61,7 @@ def random_values(rng, shape, dtype, small):
     near = rng.integers(max(low, -2 if small else -9), min(high, 2 if small else 9) + 1, shape)
     if small or dtype.bits < 8 or dtype is T.bool:
         return near.astype(dtype.numpy)
-    ends = np.where(near < 0, low, 0).astype(dtype.numpy) + np.where(near > 4, high, 0).astype(dtype.numpy)
+    ends = np.array([0, low, high], dtype.numpy)[(near < 0) + 2 * (near > 4)]
     kinds = [near.astype(dtype.numpy), support.random_bits(rng, shape, dtype), ends]
     return np.choose(rng.choice(3, shape, p=rng.dirichlet([1, 1, 0.3])), kinds)
 
@@ -129,7 +139,7 @@ class Trial:
         backend, target = find_backend(name, self.reading.strayed)
         expected = self.expected
         if not self.exact:
-            second = "emulate" if name.startswith("check") else "check"
+            second = "emulate" if name.startswith(("check", "ptxas")) else "check"
             expected = self.results(*find_backend(f"{second}:{target}", self.reading.strayed))
         for output, values in self.results(backend, target).items():
             support.assert_same(values, expected[output], output)
