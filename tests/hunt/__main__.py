@@ -15,6 +15,7 @@ from collections import Counter
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import jointmatrix as jm
 from hunt.generator import LARGE, Kernel
 from hunt.ops import Conv2d, Matmul, Search
 from hunt.trial import Trial
@@ -40,17 +41,18 @@ def work(subject, tasks, taken, current, log, deadline):
             current.value, taken.value = taken.value, taken.value + 1
         if current.value >= len(tasks):
             return
-        (seed, backend), verdict = tasks[current.value], "passed"
+        (seed, backend), verdict, spoiled = tasks[current.value], "passed", False
         signal.alarm(PATIENCE_S)  # ends the process, even inside compiled code
         try:
             trial = trial if trial and trial.seed == seed else subject(seed)
             trial.check(backend)
         except Exception as error:
             verdict = "failed" if trial and trial.seed == seed else "unread"
+            spoiled = isinstance(error, jm.DeviceError)  # a fault on a GPU lasts as long as the process
             print(f"seed {seed} on {backend}:", *traceback.format_exception(error, limit=-1), flush=True)
         record(log, seed, backend, verdict if verdict != "passed" or trial.exact else "matched")
-        if verdict != "passed" and backend == "gpu":
-            sys.exit()  # a fault spoils the process's context
+        if spoiled:
+            return
 
 
 def main():

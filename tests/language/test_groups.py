@@ -203,3 +203,19 @@ def test_elements_out_of_range_read_as_zero_and_are_not_written(backend):
     assert_same(found, 0, "what was read")
     assert_same(x, poisoned((4, 6), np.int32), "the array")
     assert_margin_intact(x)
+
+
+def test_lanes_that_take_their_own_paths_may_ask_for_their_subgroup(backend):
+    @jm.kernel(subgroups=3)
+    def add_own_number(turns, out):
+        def total(count):
+            result = 0
+            for _ in range(count):
+                result += jm.subgroup_id()
+            return result
+
+        jm.store(out[jm.subgroup_id()], (0, 0), jm.apply(total, jm.load(turns, (0, 0), (16, 16))))
+
+    turns, out = np.arange(256, dtype=np.int32).reshape(16, 16) % 7, poisoned((3, 16, 16), np.int32)
+    backend.run(add_own_number, 1, turns, out)
+    assert_same(out, np.arange(3)[:, None, None] * turns)

@@ -137,7 +137,9 @@ class LaneLowering(Lowering):
 
     def op_subgroup_id(self, op: ir.Op) -> Val:
         # The shuffle shows the assembler that all lanes agree, and the mask shows LLVM the range.
-        number = self.shuffle_word(self.thread // self.program.target.lanes, 0)
+        number = self.thread // self.program.target.lanes
+        if not self.by_lane:  # there, some lanes may not come to a shuffle
+            number = self.shuffle_word(number, 0)
         mask = (1 << (self.program.options.subgroups - 1).bit_length()) - 1
         return self.code.cast("zext", number & mask, "i64")
 
