@@ -27,6 +27,7 @@ _COPIED_BYTES = 32 << 20  # the most in all copies of pieces
 _SCANNED_ROWS = 1 << 20  # the most in a piece for many queries, so that a batch has room for many
 _MAX_PIECE_ROWS = 1 << 26
 _CPU_WORKSPACE_BYTES = WORKSPACE_BYTES // 2  # the rest is for the threads' own tiles
+_USUAL_BYTES = (32, 48, 64, 96, 128, 256)  # the widths for which the CPU's plain loops are unrolled
 _CPU_HEIGHT = 264  # of a tile: a whole number of register blocks
 _PORTABLE_BLOCK = 64  # the most that a sub-group's registers hold
 _BATCH_UNIT = 128  # queries: fewer would leave the product's tiles partly empty
@@ -121,7 +122,7 @@ def word_type(row_bytes: int, on_cpu: bool) -> DType:
 
 def counting(metric: Metric | None, block: int, row_bytes: int, on_cpu: bool) -> Counting:
     if on_cpu:
-        return Counting(metric, block, (1024, 1), 1)
+        return Counting(metric, block, (1024, row_bytes // 8 if row_bytes in _USUAL_BYTES else 2), 1)
     return Counting(metric, block, (min(block, 32), 16 if row_bytes % 128 == 0 else 8), 4)
 
 

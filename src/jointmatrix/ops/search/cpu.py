@@ -1,4 +1,4 @@
-"""The CPU's forms of the kernels in `gpu` and `selection`: plain loops, which LLVM vectorises, and a heap."""
+"""The CPU's forms of the kernels in `gpu` and `selection`: plain loops, and a heap."""
 
 from __future__ import annotations
 
@@ -9,12 +9,18 @@ from jointmatrix.dtypes import int32, int64
 from jointmatrix.ops.search.ranks import WORST, pair_counts, picked_row, precedes, rank_of
 
 
-def _rank(queries: Any, query: Any, rows: Any, row: Any, metric: Any) -> Any:
-    x, y = aligned(queries, 1)[query], aligned(rows, 1)[row]
-    sums = [convert(0, int32)] * (1 + metric.tanimoto)
-    for word in range(min(x.shape[0], y.shape[0])):  # the bound shows LLVM that no access needs a check
-        sums = [total + more for total, more in zip(sums, pair_counts(x[word], y[word], metric))]
-    return rank_of(sums, metric)
+def _rank(queries: Any, query: Any, rows: Any, row: Any, config: Any) -> Any:
+    """The loop's bound shows LLVM that no access needs a check. A constant bound also unrolls it."""
+    x, y, metric = aligned(queries, 1)[query], aligned(rows, 1)[row], config.metric
+
+    def of(words: Any) -> Any:
+        sums = [convert(0, int32)] * (1 + metric.tanimoto)
+        for word in range(words):
+            sums = [total + more for total, more in zip(sums, pair_counts(x[word], y[word], metric))]
+        return rank_of(sums, metric)
+
+    usual = config.tile[1]
+    return of(usual) if x.shape[0] == usual and y.shape[0] == usual else of(min(x.shape[0], y.shape[0]))
 
 
 def _my_range(length: Any, share: int) -> Any:
@@ -35,7 +41,7 @@ def scan_few(queries: Any, rows: Any, minima: Any, config: Const) -> None:
     block, query = divmod(group_id(0), queries.shape[0])
     best = convert(WORST, minima.dtype)
     for row in range(block * config.block, min((block + 1) * config.block, rows.shape[0])):
-        best = min(best, _rank(queries, query, rows, row, config.metric))
+        best = min(best, _rank(queries, query, rows, row, config))
     minima[query, block] = best
 
 
@@ -43,9 +49,7 @@ def rescan(queries: Any, rows: Any, picks: Any, ranks: Any, config: Const) -> No
     query = group_id(1)
     for place in _my_range(ranks.shape[1], config.tile[0]):
         row = picked_row(picks, query, place, config.block)
-        ranks[query, place] = (
-            _rank(queries, query, rows, row, config.metric) if row < rows.shape[0] else WORST
-        )
+        ranks[query, place] = _rank(queries, query, rows, row, config) if row < rows.shape[0] else WORST
 
 
 def select(
