@@ -119,6 +119,23 @@ def test_copy_fills_with_zeros_outside_the_source(backend, rng, dtype, shape):
         assert_same(out, expected, f"the copies from a {layout} array")
 
 
+@pytest.mark.parametrize("shape", [(64, 64), pytest.param((16, 256), marks=pytest.mark.thorough)], ids=str)
+def test_copy_steps_down_an_aligned_source(backend, rng, shape):
+    @jm.kernel(subgroups=2)
+    def fetch(x, out):
+        tile = jm.shared(shape, x.dtype)
+        jm.copy(tile, x, (3, 8))
+        jm.barrier()
+        for i in jm.parallel(shape[0] * shape[1]):
+            out[i // shape[1], i % shape[1]] = tile[i // shape[1], i % shape[1]]
+
+    x = random_bits(rng, (140, 272), jm.float16)
+    for view in x, x[::2], x[::-1]:
+        out = poisoned(shape, jm.float16)
+        backend.run(fetch, 1, view, out)
+        assert_same(out, view[3:, 8:][: shape[0], : shape[1]], f"the copy with strides {view.strides}")
+
+
 ATOMIC_TYPES = (jm.int32, jm.uint32, jm.int64, jm.uint64, jm.float32, jm.float64)
 
 

@@ -15,6 +15,7 @@ from jointmatrix.dtypes import DType
 from jointmatrix.isa.layouts import COL, ROW
 
 _BATCH = 8  # accesses that a lane has in flight
+_MAX_STEPS = 16  # of an unrolled copy
 
 
 class _Piece(NamedTuple):
@@ -49,7 +50,7 @@ class CopyLowering(TileLowering):
                 chunked and self.runs_align(source, corner, COL, CHUNK_BYTES),
                 lambda: code.choose(
                     source.covers(corner, target.fixed_shape),
-                    lambda: self._copy_chunks(target, source, corner, inside=True),
+                    lambda: self._copy_inside(target, source, corner),
                     lambda: self._copy_chunks(target, source, corner, inside=False),
                 ),
                 lambda: self._copy_elements(target, source, corner),
@@ -76,6 +77,23 @@ class CopyLowering(TileLowering):
                     _Piece(Cursor(target, (0, 0), origin), self.cursor(source, corner, origin), 0, exists)
                 )
             yield pieces
+
+    def _copy_inside(self, target: SharedArray, source: Strided, corner: Corner) -> None:
+        """If a lane has the same chunk of a few rows, it steps from one to the next. Only the first one's
+        row needs a product, which LLVM may move out of a loop along K."""
+        code, (rows, cols), width = self.code, target.fixed_shape, CHUNK_BYTES // source.dtype.itemsize
+        pitch, spare = divmod(self.threads, cols // width)
+        if spare or rows % pitch or rows > _MAX_STEPS * pitch:
+            self._copy_chunks(target, source, corner, inside=True)
+            return
+        top, left = self.thread // (cols // width), self.thread % (cols // width) * width
+        writer = Cursor(target, (0, 0), (top, left))
+        address = source.address(corner[ROW] + self.wide(top), self.wide(left))
+        address = code.offset(address, corner[COL] * source.dtype.itemsize)
+        step = self.opaque(code.value(source.offset(ROW, pitch)))
+        for down in range(0, rows, pitch):
+            self.copy_chunk(writer.address(down, 0), address, CHUNK_BYTES)
+            address = code.offset(address, step)
 
     def _copy_chunks(self, target: SharedArray, source: Strided, corner: Corner, inside: bool) -> None:
         code, size = self.code, source.dtype.itemsize
