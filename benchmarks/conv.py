@@ -19,7 +19,7 @@ TUNED = [
 OTHERS = [
     (32, 3, 224, 64, 3, 1, 1), (16, 128, 112, 128, 3, 1, 1), (64, 64, 56, 256, 1, 1, 1),
     (256, 512, 28, 1024, 1, 2, 1), (8, 320, 64, 320, 3, 1, 1), (96, 160, 17, 224, 3, 1, 1),
-    (32, 256, 14, 256, 3, 1, 1), (64, 128, 28, 32, 3, 1, 1), (1, 256, 56, 256, 3, 1, 1),
+    (32, 256, 14, 256, 3, 1, 1), (64, 128, 56, 32, 3, 1, 1), (1, 256, 56, 256, 3, 1, 1),
 ]  # fmt: skip
 GROUPED = [
     (128, 144, 56, 144, 3, 1, 144), (128, 96, 112, 96, 3, 2, 96), (64, 384, 14, 384, 7, 1, 384),
@@ -41,8 +41,9 @@ def operands(layer, device, dtype, layout=torch.channels_last):
 
 def check(result, x, w, *rest):
     """The first and last images, against float64."""
-    exact = torch.conv2d(x[[0, -1]].cpu().double(), w.cpu().double(), *rest)
-    error = ((result[[0, -1]].cpu() - exact).norm() / exact.norm()).item()
+    with torch.backends.cudnn.flags(enabled=False):
+        exact = torch.conv2d(x[[0, -1]].double(), w.double(), *rest)
+    error = ((result[[0, -1]] - exact).norm() / exact.norm()).item()
     if not error <= (1e-3 if x.dtype is torch.float16 else 1e-5):
         raise SystemExit(f"a result is wrong: its relative error is {error}")
 
@@ -80,8 +81,8 @@ def on_gpu():
     half = partial(beside_torch, device_seconds, ("cuda", torch.float16))
     table("float16, channels-last", TUNED, half, "cuDNN")
     table("An integer mask on the weights", TUNED, partial(beside_unmasked, by_element=False), "no mask")
-    table("An array of masks on the weights", TUNED, partial(beside_unmasked, by_element=True), "no mask")
     table("Layers that the tiles were not chosen on", OTHERS, half, "cuDNN")
+    table("An array of masks on the weights", TUNED, partial(beside_unmasked, by_element=True), "no mask")
     table("Depthwise and grouped layers", GROUPED, half, "cuDNN")
 
 

@@ -23,6 +23,7 @@ def fresh_plans(monkeypatch):
     [
         ("sm_90", 64, 64, 1, "hopper_conv", ["global.im2col", "wgmma.mma_async", "bulk_group"]),
         ("sm_90", 256, 256, 1, "hopper_conv", ["global.im2col", "wgmma.mma_async"]),
+        ("sm_90", 128, 32, 1, "hopper_conv", ["global.im2col", "m64n32k16"]),
         ("sm_90", 3, 64, 1, "thin_conv", ["m16n8k16"]),
         ("sm_90", 96, 96, 96, "staged_depthwise", ["cp.async", "ldmatrix", "fma.rn.f32"]),
         ("sm_75", 24, 64, 1, "portable_conv", ["m16n8k8", "ldmatrix"]),
@@ -89,3 +90,12 @@ def test_layers_that_start_early_still_run_in_order():
         replayed = network()
     graph.replay()
     assert torch.equal(eager[:, :, 40:], x[:, :, :24]) and torch.equal(replayed, eager)
+
+
+def test_the_padding_of_copied_filters_is_never_multiplied(monkeypatch, convolve):
+    def full_of_nans(shape, dtype):
+        return np.full(shape, 0xFF if dtype == np.uint8 else np.nan, dtype)
+
+    monkeypatch.setattr(np, "empty", full_of_nans)
+    x, w = np.ones((1, 3, 4, 4), np.float16), np.ones((2, 3, 3, 3), np.float16)
+    assert_same(convolve("checker", x, w), np.full((1, 2, 2, 2), 27))

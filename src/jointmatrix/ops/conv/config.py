@@ -32,8 +32,8 @@ _INSTRUCTION_BYTES = 32  # along K
 _CACHE_LINE = 64
 # Each Hopper tile, with its rate beside the best one's. Clusters gain nothing here.
 _HOPPER_RATES = {
-    (128, 256): 1.0, (128, 128): 0.93, (192, 128): 0.93, (256, 128): 0.92, (256, 64): 0.85, (128, 64): 0.82,
-    (64, 128): 0.8, (64, 64): 0.6,
+    (128, 256): 1.0, (128, 128): 0.93, (192, 128): 0.93, (256, 64): 0.85, (128, 64): 0.82, (64, 128): 0.8,
+    (64, 64): 0.6, (128, 32): 0.44,
 }  # fmt: skip
 # TMA takes far longer to fill a row of filters with zeros than to load it: as long as this many sums.
 _MISSING_FILTER_COST = 190

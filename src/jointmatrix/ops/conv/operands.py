@@ -52,6 +52,12 @@ def split(array: Geometry, axis: int, outer: int, inner: int) -> Geometry:
     return Geometry(dtype, sizes, (*strides[:axis], strides[axis] * inner, *strides[axis:]))
 
 
+def in_whole_vectors(array: Geometry) -> Geometry:
+    """With the padding that a copy has at the end of its last axis."""
+    *others, last = array.shape
+    return array._replace(shape=(*others, last + -last % (CHUNK_BYTES // array.dtype.itemsize)))
+
+
 def _transposed(view: View, order: Order) -> View:
     return view._replace(geometry=view.geometry.transposed(order))
 
@@ -80,13 +86,14 @@ def image(x: View, hook: Callable[..., Any] | None, in_runs: bool, place: Place)
 
 
 def filters(w: View, hook: Callable[..., Any] | None, by_vectors: bool, place: Place) -> Operand:
-    """`w` as (filter, K), where K runs through (r, s, c)."""
+    """`w` as (filter, K), where K runs through (r, s, c). `by_vectors` makes each filter whole vectors."""
     dtype, (count, channels, rows, cols), _ = w.geometry
     flat = merged(w.geometry.transposed(_CHANNELS_LAST), 1, 4)
-    if hook is None and flat and (not by_vectors or _is_aligned(w._replace(geometry=flat))):
-        return Operand(w._replace(geometry=flat))
     size, depth = dtype.itemsize, rows * cols * channels
     pitch = depth * size + -depth * size % CHUNK_BYTES
+    in_vectors = flat and pitch == depth * size and _is_aligned(w._replace(geometry=flat))
+    if hook is None and flat and (in_vectors or not by_vectors):
+        return Operand(w._replace(geometry=flat))
     strides = (pitch, size, cols * channels * size, channels * size)
     target = w._replace(address=0, geometry=w.geometry._replace(strides=strides), writable=True)
     view = target._replace(geometry=Geometry(dtype, (count, depth), (pitch, size)))

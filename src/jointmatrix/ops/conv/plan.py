@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from jointmatrix.arrays.libraries import Allocator
 from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.interface import Grid, Launch
-from jointmatrix.backends.simt.shared import PANEL_BYTES
+from jointmatrix.backends.simt.shared import CHUNK_BYTES, PANEL_BYTES
 from jointmatrix.compiler.capture import Capture, Hook, Known
 from jointmatrix.compiler.ir import Options
 from jointmatrix.compiler.language import cdiv
@@ -19,7 +19,7 @@ from jointmatrix.operands.array import allocator
 from jointmatrix.ops import hooks
 from jointmatrix.ops.conv import config, cpu, depthwise, operands
 from jointmatrix.ops.conv.hopper import hopper_conv
-from jointmatrix.ops.conv.operands import on_cpu, split
+from jointmatrix.ops.conv.operands import in_whole_vectors, on_cpu, split
 from jointmatrix.ops.conv.portable import portable_conv
 from jointmatrix.ops.conv.shapes import Shape, Shapes, Sliding, conv_shapes
 from jointmatrix.ops.conv.sums import Output
@@ -110,7 +110,12 @@ def make_plan(call: Call, place: Place) -> Plan:
     kernel = Kernel(choice.function, replace(choice.options, follows=True))
     launch = prepare(kernel, choice.grid, a.view, choice.w, choice.out, *choice.sizes, *choice.constants)
     copies = [
-        Copy(index, allocator((view.geometry.span()[1],), uint8, x), copy, _values(sizes))
+        Copy(
+            index,
+            allocator((cdiv(view.geometry.span()[1], CHUNK_BYTES), CHUNK_BYTES), uint8, x),
+            copy,
+            _values(sizes),
+        )
         for index, (view, copy, sizes) in enumerate((a, b))
         if copy
     ]
@@ -198,6 +203,7 @@ def _choose(shapes: Shapes, types: Types, place: Place, x: View, w: View, out: O
         return Choice(hopper_conv, hopper.pipeline.options, count, by_tap, out, (*sizes, stages), (hopper,))
     if run == 1 and (thin := config.thin_config(shapes, problem, place.target)):
         tiles, room, grid = thin
-        return by_blocks(thin_conv, tiles, grid, (), room)
+        padded = w._replace(geometry=in_whole_vectors(w.geometry))
+        return by_blocks(thin_conv, tiles, grid, (), room)._replace(w=padded)
     tiles, count = config.portable_config(*facts, run)
     return Choice(portable_conv, tiles.options, count, w, out, sizes, (tiles, run))

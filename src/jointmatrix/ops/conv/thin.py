@@ -7,14 +7,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from jointmatrix.backends.simt.shared import CHUNK_BYTES
 from jointmatrix.compiler.gather import gather
 from jointmatrix.compiler.language import (
     Const,
-    aligned,
     apply,
+    barrier,
     cdiv,
     convert,
-    copy,
     fill,
     load,
     mad,
@@ -33,7 +33,8 @@ from jointmatrix.ops.ring import my_part, ring
 def thin_conv(x: Any, w: Any, out: Any, windows: Any, config: Const, room: Const) -> None:
     """`room` holds the input's lines and then a line of zeros, each as columns times channels.
 
-    The rows of `config`'s tile and part are whole lines of a block.
+    The rows of `config`'s tile and part are whole lines of a block. Each filter of `w` is padded to whole
+    vectors with any bits at all: a copy of part of a vector is slow, and every block would make one.
     """
     (rows, cols, depth), part_k, stages = config.tile, config.part[2], config.stages
     pixels, zeros = shared(room, config.a_type), room[0] - 1
@@ -48,12 +49,19 @@ def thin_conv(x: Any, w: Any, out: Any, windows: Any, config: Const, room: Const
         return 0, 0, left + across, group * windows.channels.value + channel
 
     def fetch(step: Any, stage: Any) -> None:
-        copy(filters[stage], aligned(w[group], 1), (col, step * depth))
+        run = CHUNK_BYTES // w.dtype.itemsize
+        gather(filters[stage], w, lambda i: (group, col + i, 0), lambda j: (0, 0, step * depth + j), run)
         for j in parallel(depth):
             tap, channel = divide(step * depth + j, windows.channels)
             (down, across), real = tap_offset(windows, tap), step * depth + j < windows.depth
             downs[stage, j] = down if real else zeros
             acrosses[stage, j] = across * windows.channels.value + channel if real else 0
+
+    def clear_padding(stage: Any, first: Any) -> None:
+        for i in parallel(cols):
+            for k in range(windows.depth - first, w.shape[2] - first):
+                filters[stage, i, k] = 0
+        barrier()
 
     def patches(line: Any, stage: Any, k: int) -> Any:
         def element(_: Any, i: Any, j: Any) -> Any:
@@ -71,6 +79,8 @@ def thin_conv(x: Any, w: Any, out: Any, windows: Any, config: Const, room: Const
             )
 
         refill()
+        if step == windows.depth // depth:
+            clear_padding(stage, step * depth)
         for i in unrolled(depth // part_k):
             b = load(filters[stage].T, (i * part_k, 0), (part_k, cols), "b")
             sums = tuple(add(line, total, b, i * part_k) for line, total in zip(lines, sums))
