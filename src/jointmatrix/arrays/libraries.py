@@ -37,6 +37,11 @@ class Library(ABC):
         view = self.view(array)
         return view.address, (view.geometry, view.device, view.address & 15)
 
+    def identify_both(self, a: Any, b: Any, options: Hashable, place: Hashable) -> tuple[Hashable, list[int]]:
+        """One key for all four, or None; and the operands' addresses, with a slot for the result's."""
+        (a_address, a_key), (b_address, b_key) = self.identify(a), self.identify(b)
+        return a_key and b_key and (a_key, b_key, self, options, place), [a_address, b_address, 0]
+
     def allocator(
         self, shape: tuple[int, ...], dtype: DType, device: str, axes: Axes = None
     ) -> Allocator | None:
@@ -144,14 +149,25 @@ class Torch(Library):
             return 0, None
         return address, (array.dtype, array.shape, strides, array.device, address & 15)
 
+    def identify_both(self, a: Any, b: Any, options: Hashable, place: Hashable) -> tuple[Hashable, list[int]]:
+        """A small product's time goes here, and one flat key is quicker to make and to find than two."""
+        try:
+            x, y = a.data_ptr(), b.data_ptr()
+            key = (a.dtype, a.shape, a.stride(), a.device, x & 15, options,
+                   b.dtype, b.shape, b.stride(), b.device, y & 15, place)  # fmt: skip
+        except RuntimeError:
+            return None, []
+        is_recorded = (a.requires_grad or b.requires_grad) and self.torch.is_grad_enabled()
+        if is_recorded or not (x and y) or a.is_neg() or b.is_neg():
+            return super().identify_both(a, b, options, place)
+        return key, [x, y, 0]
+
     def allocator(self, shape: tuple[int, ...], dtype: DType, device: str, axes: Axes = None) -> Allocator:
-        make = self.torch.empty_strided  # it reads its arguments twice as fast as `empty`
         _, shape, strides = Geometry.dense(uint8, shape).transposed(axes)
-        element, place = (
-            getattr(self.torch, dtype.numpy.name),
-            self.torch.device(device.replace("hip", "cuda")),
-        )
-        return lambda: (array := make(shape, strides, dtype=element, device=place), array.data_ptr())
+        element, place = getattr(self.torch, dtype.numpy.name), device.replace("hip", "cuda")
+        # A tensor's method has no keywords to read. This tensor has no memory, which a CUDA graph could own.
+        make = self.torch.empty(0, dtype=element, device=place).new_empty_strided
+        return lambda: (array := make(shape, strides), array.data_ptr())
 
     def refuse_gradients(self, array: Any) -> None:
         if array.requires_grad and self.torch.is_grad_enabled():

@@ -11,7 +11,7 @@ from typing import Any
 from jointmatrix.arrays.libraries import LIBRARIES, find_view
 from jointmatrix.compiler import arrays, scalars
 from jointmatrix.compiler.tracing import intrinsic
-from jointmatrix.dtypes import DType, find_dtype, bit, boolean, int64, unsigned, wrap
+from jointmatrix.dtypes import DType, bit, boolean, find_dtype, int64, unsigned, wrap
 from jointmatrix.operands.array import to_device
 
 _PARTS = ("clear", "set", "flip")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from jointmatrix.arrays.view import Geometry
@@ -52,6 +53,7 @@ class BoundLaunch:
         self.fits = all(size <= most for size, most in zip(grid, _MAX_GRID))
         may_follow = program.target.generation >= 90 and self.gpu.version >= _CAPTURES_EARLY_LAUNCHES
         self.early = self._early_launch() if program.options.follows and self.fits and may_follow else None
+        self.start = partial(self.cuda.cuLaunchKernel, self.handle, *grid, *self.shape)
         self.lock = threading.Lock()  # the driver reads the buffers above with the GIL released
 
     def __call__(self, values: Sequence[Any], stream: int) -> None:
@@ -66,11 +68,15 @@ class BoundLaunch:
                 self.boxes = boxes
             for param, tensor_map in self.maps:
                 driver.call(cuda.cuTensorMapReplaceAddress, tensor_map, values[param])
-            if self.fits:
-                return self._launch(self.grid, stream)
-            for first, part in split_grid(self.grid, _MAX_GRID):
-                self.first[:] = [*first]
-                self._launch(part, stream)
+            if self.early is not None:
+                self.early.hStream = stream
+                (status,) = cuda.cuLaunchKernelEx(self.early, self.handle, self.params_address, 0)
+            elif self.fits:  # the bindings make an object of a number, but not of None
+                (status,) = self.start(stream or None, self.params_address, 0)
+            else:
+                status = self._launch_in_parts(stream)
+        if status:
+            raise driver.failure("cuLaunchKernel", status)
 
     def _encode_maps(self, values: Sequence[Any]) -> None:
         self.maps = [
@@ -89,15 +95,15 @@ class BoundLaunch:
         config.attrs, config.numAttrs = [early], 1
         return config
 
-    def _launch(self, grid: Sequence[int], stream: int) -> None:
-        cuda = self.cuda
-        if self.early is None:
-            (status,) = cuda.cuLaunchKernel(self.handle, *grid, *self.shape, stream, self.params_address, 0)
-        else:
-            self.early.hStream = stream
-            (status,) = cuda.cuLaunchKernelEx(self.early, self.handle, self.params_address, 0)
-        if status:
-            raise driver.failure("cuLaunchKernel", status)
+    def _launch_in_parts(self, stream: int) -> Any:
+        for first, part in split_grid(self.grid, _MAX_GRID):
+            self.first[:] = [*first]
+            (status,) = self.cuda.cuLaunchKernel(
+                self.handle, *part, *self.shape, stream, self.params_address, 0
+            )
+            if status:
+                break
+        return status
 
 
 def load(program: ir.Program, index: int) -> Function:

@@ -86,12 +86,12 @@ def identify(a: Any, b: Any, c: Any, *options: Any) -> tuple[Hashable, list[int]
     library = LIBRARIES.get(type(a))
     if library is None or LIBRARIES.get(type(b)) is not library:
         return _identify_stored(a, b, c, options) if _STORED & {type(a), type(b)} else (None, [])
-    (a_address, a_key), (b_address, b_key) = library.identify(a), library.identify(b)
-    key = a_key and b_key and (a_key, b_key, library, options, host_place())
+    found = library.identify_both(a, b, options, host_place())
     if c is None:
-        return key, [a_address, b_address, 0]
+        return found
+    key, addresses = found
     c_address, c_key = library.identify(c) if LIBRARIES.get(type(c)) is library else (0, None)
-    return key and c_key and (key, c_key), [a_address, b_address, 0, c_address]
+    return key and c_key and (key, c_key), [*addresses, c_address]
 
 
 def _identify_stored(a: Any, b: Any, c: Any, options: Any) -> tuple[Hashable, list[int]]:
