@@ -102,6 +102,7 @@ MATRICES = [
     ("jm.apply(lambda y: x, c)", "must return numbers"),
     ("jm.bitcast(a, jm.uint32)", "float16 has 16 bits and uint32 has 32; use jm.uint16"),
     ("a & 0xFFFFFFFF", "jm.bitcast(x, jm.uint16)"),
+    ("jm.bitcast(a, jm.uint16) & 0xFFFF0000", "the mask 0xffff0000 has 32 bits, but uint16 has 16"),
     ("jm.round_to_tf32(a)", "takes float32, not float16"),
     ("jm.atomic_add(tile, (0, 0), 1)", "32 or 64 bits"),
 ]

@@ -215,6 +215,14 @@ def _need_bits(symbol: str, dtype: DType) -> None:
         )
 
 
+def _refuse_wide_mask(mask: Any, dtype: DType) -> None:
+    if isinstance(mask, int) and mask.bit_length() > dtype.bits and mask > 0:
+        raise CompileError(
+            f"the mask {mask:#x} has {mask.bit_length()} bits, but {dtype} has {dtype.bits}; "
+            f"keep it within {(1 << dtype.bits) - 1:#x}, or convert the value to a wider type"
+        )
+
+
 def as_float(kind: ir.Scalar) -> ir.Scalar:
     return kind if kind.dtype.is_float else ir.Scalar(float64 if kind.weak else float32, kind.weak)
 
@@ -226,6 +234,8 @@ def binary(name: str, x: Any, y: Any) -> ir.Value:
         return _compute(name, as_float(kind), x, y)
     if name in BIT_OPERATORS:
         _need_bits(BIT_OPERATORS[name], kind.dtype)
+    if name in ("and", "or", "xor") and kind.dtype.is_integer:
+        _refuse_wide_mask(x if isinstance(x, int) else y, kind.dtype)
     if name in ("floordiv", "mod") and kind.dtype.is_float:
         raise CompileError(f"// and % work on integers, not on {kind.dtype}; use / and jm.rint")
     if kind.dtype is boolean and name not in ("and", "or", "xor"):
