@@ -50,7 +50,7 @@ def counting(a: View, b: View, like: View) -> tuple[tuple[View, View], Callable[
         words = x._replace(geometry=Geometry(uint64, (*rows, length // 8), (*strides[:-1], 8)))
         parts.append((words, x, x._replace(geometry=Geometry.dense(int32, (*rows, 1)), writable=True)))
         sizes.append((prod(rows), prod(rows[:-1]) * cdiv(rows[-1], _TILE[0])))
-    count = prepare(Kernel(_count, Options(trusted=True)), sizes[0][1] + sizes[1][1], *parts)
+    count = prepare(Kernel(_count, Options(trusted=True, leads=True)), sizes[0][1] + sizes[1][1], *parts)
     a_size = sizes[0][0] + -sizes[0][0] % 4
     allocate = allocator((a_size + sizes[1][0],), int32, like)
 

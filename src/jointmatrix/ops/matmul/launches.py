@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -62,9 +63,8 @@ def prepare_product(
             metadata, wrap = blocks, partial(_with_metadata_moved, blocks.address - metadata.address)
         a, b = a if hopper.a_k_major else swapped(a), swapped(b) if hopper.b_k_major else b
         d = swapped(d) if hopper.stores_columns else d
-        launch = prepare(
-            Kernel(hopper_matmul, hopper.pipeline.options), groups, a, b, d, metadata, tail, hopper, counts
-        )
+        options = replace(hopper.pipeline.options, follows=counts is not None)
+        launch = prepare(Kernel(hopper_matmul, options), groups, a, b, d, metadata, tail, hopper, counts)
     else:
         portable, groups = config.portable_config(*facts, form)
         launch = prepare(Kernel(portable_matmul, portable.options), groups, a, b, d, metadata, tail, portable)

@@ -61,4 +61,4 @@ def _add_parts(stack: Any, d: Any, tail: Any) -> None:
     store(d[batch], (row, col), finish(sums, d, batch, row, col, tail))
 
 
-ADD_PARTS = Kernel(_add_parts, Options(trusted=True))
+ADD_PARTS = Kernel(_add_parts, Options(trusted=True, follows=True))
