@@ -14,6 +14,7 @@ from search_reference import exact_scores
 from support import assert_same, whole_numbers
 
 import jointmatrix as jm
+from jointmatrix.backends.llvm.codegen import Machine
 
 
 def jobs(seed, place=lambda x: x, scale=1):
@@ -47,14 +48,16 @@ def run_all(seed, turns=1, place=lambda x: x):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_threads_compile_and_call_each_op_at_once(device):
-    interval = sys.getswitchinterval()
+def test_threads_compile_and_call_each_op_at_once(monkeypatch, device):
+    interval, optimise, built = sys.getswitchinterval(), Machine._optimise, []
+    monkeypatch.setattr(Machine, "_optimise", lambda *args: built.append(args[1]) or optimise(*args))
     sys.setswitchinterval(1e-5)
     try:
         with ThreadPoolExecutor(3) as pool:
             [*pool.map(lambda seed: run_all(seed, 10, lambda x: jm.to_device(x, device)), range(3))]
     finally:
         sys.setswitchinterval(interval)
+    assert len(built) == len({*built})
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

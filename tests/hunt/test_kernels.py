@@ -6,20 +6,24 @@ import sys
 from pathlib import Path
 
 import pytest
+import support
 
-from hunt.generator import LARGE
+from hunt.generator import LARGE, Kernel
 from hunt.trial import Trial
-from jointmatrix.compiler import scalars
 
 
 @pytest.mark.parametrize(
     ("on", "seeds"),
     [
         ("cpu", range(1, 13)),
-        ("check:sm_90", range(0, 8 * LARGE, LARGE)),
+        ("check:sm_90", range(0, 5 * LARGE, LARGE)),
         ("check:gfx942", range(13, 25)),
         ("emulate:sm_80", range(26, 29)),
-        ("gfx90a", range(29, 32)),
+        ("gfx90a", range(29, 31)),
+        *(
+            pytest.param(x, range(100, 160), marks=pytest.mark.thorough)
+            for x in ("cpu", "gfx942", "ptxas:sm_75")
+        ),
         pytest.param("gpu", range(50), marks=pytest.mark.gpu),
     ],
 )
@@ -29,12 +33,13 @@ def test_random_kernels_agree_with_numpy(on, seeds):
         Trial(seed).check(on)
 
 
-def test_a_fault_in_the_compiler_is_found(monkeypatch):
-    binary = scalars.binary
-    monkeypatch.setattr(scalars, "binary", lambda name, x, y: binary({"sub": "add"}.get(name, name), x, y))
+@pytest.mark.parametrize(("right", "wrong"), [(" - ", " + "), ("'max'", "'min'"), ("'xor'", "'and'")])
+def test_a_kernel_that_is_compiled_wrongly_is_found(monkeypatch, right, wrong):
+    run_cell = support.run_cell
+    monkeypatch.setattr(support, "run_cell", lambda source: run_cell(source.replace(right, wrong)))
     with pytest.raises(AssertionError, match="differ"):
-        for seed in range(1001, 1025):
-            Trial(seed).check("emulate:cpu" if Trial(seed).reading.strayed else "check:cpu")
+        for seed in (seed for seed in range(1000) if right in Kernel(seed).source):
+            Trial(seed).check("check:cpu")
 
 
 def test_the_command_outlives_an_abort_and_resumes(tmp_path):

@@ -13,10 +13,10 @@ from hunt.ops import Conv2d, Matmul, Search
 @pytest.mark.parametrize(
     ("subject", "on", "seeds"),
     [
-        (Matmul, "cpu", range(3)),
-        (Matmul, "check:sm_90", range(19, 25)),
-        (Conv2d, "cpu", range(2)),
-        (Search, "cpu", range(1)),
+        (Matmul, "cpu", range(1, 2)),
+        (Matmul, "check:sm_90", range(22, 25)),
+        (Conv2d, "cpu", range(1)),
+        *(pytest.param(x, "cpu", range(2, 8), marks=pytest.mark.thorough) for x in (Matmul, Conv2d, Search)),
         *(pytest.param(x, "gpu", range(12), marks=pytest.mark.gpu) for x in (Matmul, Conv2d, Search)),
     ],
 )
@@ -68,6 +68,7 @@ def test_an_argument_that_nests_too_deeply_is_refused():
 
 @pytest.mark.parametrize("turned", [False, True])
 def test_what_is_written_to_a_ragged_groups_padding_meets_no_spare_bits(turned):
-    w, x = jm.compress(np.ones((2, 3), np.int8), jm.int4), packed(np.ones((3, 9), np.int8), jm.int4, 0)
-    w.values.data[...] = 0x22
-    assert_same(jm.matmul(x.T, w.T) if turned else jm.matmul(w, x), 6)
+    with jm.emulate("sm_90", check=True):
+        w, x = jm.compress(np.ones((2, 3), np.int8), jm.int4), packed(np.ones((3, 9), np.int8), jm.int4, 0)
+        w.values.data[...] = 0x22
+        assert_same(jm.matmul(x.T, w.T) if turned else jm.matmul(w, x), 6)

@@ -51,17 +51,20 @@ class Machine:
         return self._emit(text, "object")
 
     def _emit(self, text: str, form: str) -> bytes:
-        def build() -> bytes:
-            with LOCK:
-                machine = self.target_machine()
-                module = self._optimise(text, machine)
-                return bytes(
-                    machine.emit_object(module)
-                    if form == "object"
-                    else machine.emit_assembly(module).encode()
-                )
+        key = f"{llvmlite.__version__} {self} {form}\n{text}"
 
-        return cached(f"{llvmlite.__version__} {self} {form}\n{text}", build)
+        def build() -> bytes:
+            machine = self.target_machine()
+            module = self._optimise(text, machine)
+            return bytes(
+                machine.emit_object(module) if form == "object" else machine.emit_assembly(module).encode()
+            )
+
+        def in_turn() -> bytes:
+            with LOCK:
+                return cached(key, build)  # the thread that had the lock may have built the same code
+
+        return cached(key, in_turn)
 
     def _optimise(self, text: str, machine: Any) -> Any:
         llvm = binding()
