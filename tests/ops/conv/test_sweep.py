@@ -1,6 +1,4 @@
-"""Seeded random layers of each type, for each kernel. JOINTMATRIX_TEST_CONV=all runs all everywhere."""
-
-import os
+"""Seeded random layers of each type, for each kernel."""
 
 import numpy as np
 import pytest
@@ -35,9 +33,9 @@ def cases(backends, types=TYPES):
         for dtype in types:
             for index, kind in enumerate(KINDS):
                 mine = backend == "gpu" or (index + TYPES.index(dtype)) % len(KINDS) in shares[backend]
-                if mine or (backend, dtype, kind) in few or os.environ.get("JOINTMATRIX_TEST_CONV"):
-                    marks = [pytest.mark.gpu] * (backend == "gpu")
-                    yield pytest.param(backend, dtype, kind, marks=marks, id=f"{backend}-{dtype}-{kind}")
+                marks = [pytest.mark.gpu] * (backend == "gpu")
+                marks += [pytest.mark.thorough] * (not mine and (backend, dtype, kind) not in few)
+                yield pytest.param(backend, dtype, kind, marks=marks, id=f"{backend}-{dtype}-{kind}")
 
 
 def layers(dtype, kind, count, values, channels_last):

@@ -73,6 +73,7 @@ def test_the_hopper_kernel_assembles_cleanly(monkeypatch, dtype, options, instru
     assert_fast(asm)
 
 
+@pytest.mark.thorough(but="sm_75|sm_80|sm_120")
 @pytest.mark.parametrize("target", [chip for chip in CHIPS if chip != "sm_90"])
 def test_the_portable_kernel_assembles_cleanly(monkeypatch, target):
     for dtype in np.float16, np.int8:

@@ -28,6 +28,7 @@ def test_ragged_sizes(matmul, rng, dtype, size):
     assert_same(result, exact(a, b))
 
 
+@pytest.mark.thorough(but="cpu|37|float16|[23]-.*int8")
 @pytest.mark.parametrize("dtype", [np.float16, np.int8, np.float64])
 @pytest.mark.parametrize("size", [(37, 50, 70), (260, 264, 72)], ids=str)
 @pytest.mark.parametrize("turn", range(4))
