@@ -179,17 +179,20 @@ def test_pytorchs_rocm_tensors_run_on_its_current_stream(runtime, monkeypatch, r
     class RocmTensor(torch.Tensor):
         device = torch.device("cuda:1")
 
+        def new_empty_strided(self, shape, strides):
+            return tensor(np.empty(shape, np.float32))
+
     def tensor(values):
         array = jm.to_device(values, "hip:1")
         memory = dlpack.as_bits(array._address, array._geometry, array).view(values.dtype)
         return torch.from_numpy(memory).as_subclass(RocmTensor)
 
-    def allocate(shape, strides, dtype, device):
-        assert (dtype, device) == (torch.float32, RocmTensor.device)
-        return tensor(np.empty(shape, np.float32))
+    def allocate(size, dtype, device):
+        assert (dtype, torch.device(device)) == (torch.float32, RocmTensor.device)
+        return torch.zeros(size).as_subclass(RocmTensor)
 
     monkeypatch.setattr(torch.version, "hip", "7.0")
-    monkeypatch.setattr(torch, "empty_strided", allocate)
+    monkeypatch.setattr(torch, "empty", allocate)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", {1: 1234}.get, raising=False)
     request.addfinalizer(_library(Torch).describe.cache_clear)
     a, b = whole_numbers(rng, (19, 23), np.float32), whole_numbers(rng, (23, 29), np.float32)
