@@ -73,7 +73,7 @@ def test_depthwise_windows_that_are_staged_and_that_are_not(
 
 
 @pytest.mark.gpu
-def test_layers_that_start_early_still_run_in_order():
+def test_masked_layers_run_in_order_eagerly_and_in_a_graph():
     """Each layer moves the image down a line, and reuses the memory of the masked weights before it."""
     last = {"device": "cuda", "dtype": torch.float16, "memory_format": torch.channels_last}
     x, w = torch.randn(16, 128, 64, 64).to(**last), torch.zeros(128, 128, 3, 3).to(**last)

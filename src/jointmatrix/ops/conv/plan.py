@@ -107,7 +107,8 @@ def make_plan(call: Call, place: Place) -> Plan:
     a = operands.image(x, call.on_input, run > 1, place)
     b = operands.filters(w, call.on_weight, not shapes.depthwise and not on_cpu(place), place)
     choice = _choose(shapes, types, place, a.view, b.view, out, run)
-    kernel = Kernel(choice.function, replace(choice.options, follows=True))
+    # It does not `follow` the copy: started early, a masked layer took up to 7 us longer on an H100.
+    kernel = Kernel(choice.function, choice.options)
     launch = prepare(kernel, choice.grid, a.view, choice.w, choice.out, *choice.sizes, *choice.constants)
     copies = [
         Copy(
