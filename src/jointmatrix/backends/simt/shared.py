@@ -54,11 +54,14 @@ class SharedArray(Strided):
 
     def offset(self, axis: int, index: Index) -> Index:
         index = self.base.code.resize(index, "i32")
-        if self.roles[axis] == _ACROSS and 0 < self.panel_width < self.fixed_shape[axis]:
+        if self._crosses_panels(axis):
             return (
                 index // self.panel_width * self.panel_stride + index % self.panel_width * self.strides[axis]
             )
         return index * self.strides[axis]
+
+    def _crosses_panels(self, axis: int) -> bool:
+        return self.roles[axis] == _ACROSS and 0 < self.panel_width < self.fixed_shape[axis]
 
     @property
     def fixed_shape(self) -> tuple[int, ...]:
@@ -78,7 +81,9 @@ class SharedArray(Strided):
         outer: Index = 0
         for axis, index in enumerate(indices):
             step, role = steps[axis] if steps else 0, self.roles[axis]
-            if isinstance(step, int):
+            # In a lone panel, a step of its whole width would be taken for one into the next row.
+            in_one_panel = role == _ACROSS and self.panel_width and not self._crosses_panels(axis)
+            if isinstance(step, int) and not in_one_panel:
                 period = (
                     {_ACROSS: self.panel_width, _DOWN: PERIOD_ROWS}.get(role, 1) if self.panel_width else 1
                 )
