@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from harness.backend import stand_in
 
-from jointmatrix.cli import timing, workloads
+from jointmatrix.cli import bench, timing, workloads
 
 SMALL = "--size 64 --rounds 1"
 
@@ -28,6 +29,15 @@ def test_every_op_with_and_without_its_peer(command, monkeypatch, device, count,
             assert x["ratio"] == pytest.approx(x["peer_seconds"] / x["seconds"]) and not x["needs"]
         else:
             assert x["seconds"] > 0 and x["ratio"] is None and x["needs"]
+
+
+def test_a_gpu_without_pytorch_is_timed_alone(command, monkeypatch):
+    stand_in()
+    monkeypatch.setattr(bench, "workloads", lambda *args: [next(workloads.workloads(*args))])
+    monkeypatch.setattr(bench, "_QUEUED", 1)
+    result = command(f"bench matmul {SMALL} --device hip")
+    assert "on AMD gfx90a" in result.stdout and "GOP/s" in result.stdout
+    assert "Install PyTorch for this GPU" in result.stderr
 
 
 def test_a_missing_peer_names_its_command(command, monkeypatch):

@@ -64,6 +64,7 @@ def bench(
     with terminal.reporting_errors():
         with pictures.drawing(output) if output else nullcontext() as figure:
             device = terminal.choose_device(device)
+            device += ":0" * (device != HOST and ":" not in device)
             size = size or (1024 if device == HOST else 4096)
             measures = [*_measure_all([*dict.fromkeys(ops or Op)], device, size, rounds)]
             name = "the CPU" if device == HOST else devices.gpu(device).name
