@@ -1,35 +1,13 @@
 """2:4 products beside cuSPARSELt and cuBLAS. It needs PyTorch with CUDA: python benchmarks/sparse.py"""
 
-import contextlib
 from functools import partial
 
 import torch
+from cusparselt import best_product, patient_seconds
 from gpu import check, operands
 from timing import compare, device_seconds, report, wall_seconds
 
 import jointmatrix as jm
-
-
-def patient_seconds(function):
-    """PyTorch's 2:4 product takes up to a millisecond on the host, which must not count."""
-    return device_seconds(function, 5, head_start=4_000_000)
-
-
-def best_cusparselt(w, b):
-    """The fastest of its default and what its own search finds, with the result in either layout."""
-    compressed, out_dtype = torch._cslt_compress(w), torch.int32 if w.dtype is torch.int8 else None
-    settings = [(transposed, 0, 1, -1) for transposed in (False, True)]
-    for transposed in False, True:
-        with contextlib.suppress(RuntimeError):  # its search fails for some layouts
-            found = torch._C._cusparselt.mm_search(compressed, b, None, None, out_dtype, transposed)
-            settings.append((transposed, *found[:3]))
-    calls = [partial(torch._cslt_sparse_mm, compressed, b, None, None, out_dtype, *x) for x in settings]
-    times = {call: patient_seconds(call) for call in calls}
-    best = min(times, key=times.get)
-    result = best()
-    check(result.T if best.args[5] else result, w.double() @ b.double(), w.dtype)
-    print(f"cuSPARSELt: {best.args[5:]} of {settings} (transposed, algorithm, split of K, its mode)")
-    return best
 
 
 def pruned(size, dtype):
@@ -43,7 +21,9 @@ def pruned(size, dtype):
 def square(side, dtype):
     w, sparse, b = pruned((side,) * 3, dtype)
     work, ours = f"2:4 {str(dtype)[6:]} {side}x{side}x{side}", lambda: jm.matmul(sparse, b)
-    peers = {"cuSPARSELt's best": best_cusparselt(w, b)}
+    best = best_product(w, b)
+    check(best(), w.double() @ b.double(), dtype)
+    peers = {"cuSPARSELt's best": best}
     if dtype is torch.float16:
         dense = torch.randn_like(w)
         peers |= {"cuBLAS, same weights": lambda: w @ b, "cuBLAS, dense weights": lambda: dense @ b}
@@ -83,11 +63,11 @@ def few_tokens(counts, outputs=14336, inputs=4096):
 def main():
     torch.manual_seed(0)
     print(torch.cuda.get_device_name(), "with PyTorch", torch.__version__)
+    few_tokens((1, 2, 4, 8, 16))
+    whole_call(4096)
     for side in 4096, 8192:
         for dtype in torch.float16, torch.int8:
             square(side, dtype)
-    few_tokens((1, 2, 4, 8, 16))
-    whole_call(4096)
 
 
 if __name__ == "__main__":
