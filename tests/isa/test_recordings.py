@@ -85,6 +85,15 @@ def test_hopper_gives_the_recorded_bits(row):
     np.testing.assert_array_equal(bits(jm.to_device(d, "cpu")), bits(expected))
 
 
+@pytest.mark.parametrize("dtype", [jm.float16, jm.bfloat16, jm.tf32])
+def test_sparse_wgmma_follows_the_rule_of_sparse_mma(dtype):
+    with np.load(FILES[0].with_name("h100_sparse_wgmma.npz")) as file:
+        a, b, expected, keep = (file[f"{dtype}/{name}"] for name in ("a", "b", "d", "keep"))
+    with jm.emulate("sm_90"):
+        d = jm.matmul(jm.compress(a.view(dtype.numpy), dtype, keep), b.view(dtype.numpy), out_dtype=jm.float32)
+    np.testing.assert_array_equal(bits(d), expected)
+
+
 CHIPS = {"A100": "sm_80", "A2": "sm_86", "Ada": "sm_89", "L40S": "sm_89"}
 CHIPS |= {"H100": "sm_90", "H200": "sm_90", "B200": "sm_100"}
 FORMATS = [
