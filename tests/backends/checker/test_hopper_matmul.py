@@ -51,7 +51,8 @@ def without(line, name, folder):
     path.write_text(ast.unparse(Remove().visit(ast.parse(SOURCE))))
     mutant = runpy.run_path(str(path))
     changed = {name: mutant[name] for name in ("main_loop", "tile_writer")}
-    return FunctionType(product.hopper_matmul.__code__, vars(product) | changed)
+    kernel = product.hopper_matmul
+    return FunctionType(kernel.__code__, vars(product) | changed, argdefs=kernel.__defaults__)
 
 
 def multiply(
