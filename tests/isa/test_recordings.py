@@ -90,7 +90,9 @@ def test_sparse_wgmma_follows_the_rule_of_sparse_mma(dtype):
     with np.load(FILES[0].with_name("h100_sparse_wgmma.npz")) as file:
         a, b, expected, keep = (file[f"{dtype}/{name}"] for name in ("a", "b", "d", "keep"))
     with jm.emulate("sm_90"):
-        d = jm.matmul(jm.compress(a.view(dtype.numpy), dtype, keep), b.view(dtype.numpy), out_dtype=jm.float32)
+        d = jm.matmul(
+            jm.compress(a.view(dtype.numpy), dtype, keep), b.view(dtype.numpy), out_dtype=jm.float32
+        )
     np.testing.assert_array_equal(bits(d), expected)
 
 

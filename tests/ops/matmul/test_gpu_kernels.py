@@ -99,6 +99,7 @@ def test_the_other_types_assemble_cleanly(monkeypatch, target, dtype, instructio
     assert_fast(asm)
 
 
+@pytest.mark.thorough(but="float16-sm_75|float64-sm_80|int8")
 @pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_120"])
 @pytest.mark.parametrize("dtype", [np.float16, np.float64, np.int8])
 def test_the_large_portable_tile_has_no_race(rng, target, dtype):

@@ -33,6 +33,7 @@ def test_other_targets(rng, target, check):
         assert_same(jm.matmul(packed(a, jm.bit), packed(b, jm.bit, 0), op="xor"), counts(a, b, "xor"))
 
 
+@pytest.mark.thorough(but="cpu|2136")
 @pytest.mark.parametrize(("op", "k"), [("and", 2048), ("xor", 2136), ("xor", 2045)])
 def test_a_large_product_with_a_tail(matmul, rng, op, k):
     """On Hopper, it is large enough for the main loop."""

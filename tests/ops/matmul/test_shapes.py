@@ -43,6 +43,7 @@ def test_layouts(matmul, rng, dtype, size, turn):
     assert_margin_intact(out)
 
 
+@pytest.mark.thorough(but="cpu|bfloat16|uint8.*column-major-row|tf32-column-major-row")
 @pytest.mark.parametrize("a_layout", LAYOUTS[:2])
 @pytest.mark.parametrize("b_layout", LAYOUTS[:2])
 @pytest.mark.parametrize("dtype", [bfloat16, np.uint8, jm.tf32], ids=str)
