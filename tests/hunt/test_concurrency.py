@@ -42,9 +42,13 @@ def jobs(seed, place=lambda x: x, scale=1):
     return [*zip(calls, [*wanted, scores.argsort(1, kind="stable")[:, :5]])]
 
 
-def run_all(seed, turns=1, place=lambda x: x):
-    for call, expected in jobs(seed, place) * turns:
+def run(work):
+    for call, expected in work:
         assert_same(jm.to_device(call(), "cpu"), expected)
+
+
+def run_all(seed, turns=1, place=lambda x: x):
+    run(jobs(seed, place) * turns)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -65,7 +69,8 @@ def test_threads_compile_and_call_each_op_at_once(monkeypatch, device):
 def test_a_child_that_is_forked_during_calls_runs_each_op():
     run_all(0)
     with ThreadPoolExecutor(1) as pool:
-        busy = pool.submit(run_all, 1, 30)
+        # The references are computed first: OpenBLAS hangs if the process forks during a threaded product.
+        busy = pool.submit(run, jobs(1) * 30)
         for seed in range(2, 5):
             if (child := os.fork()) == 0:
                 status = 1
