@@ -157,6 +157,15 @@ def test_tied_weights_stay_tied(tmp_path):
         assert_close(other(tokens), expected)
 
 
+def test_tied_layers_load_from_a_file_that_holds_their_values_once(tmp_path):
+    safetensors = pytest.importorskip("safetensors.torch")
+    model, loaded = convert(pruned(tied_model())[1:3], sparse=True), convert(tied_model()[1:3])
+    safetensors.save_model(model, path := tmp_path / "model.safetensors")
+    safetensors.load_model(loaded, path, strict=False)
+    assert loaded[0].weight_values is loaded[1].weight_values
+    assert torch.equal(loaded(x := torch.randn(3, 8)), model(x))
+
+
 def test_the_first_releases_state_dict_still_loads():
     safetensors = pytest.importorskip("safetensors.torch")
     layer = convert(nn.Linear(9, 2))
