@@ -157,6 +157,15 @@ def test_tied_weights_stay_tied(tmp_path):
         assert_close(other(tokens), expected)
 
 
+@pytest.mark.parametrize("through", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copys_tied_layers_take_a_new_pattern_together(through):
+    model = through(convert(pruned(tied_model())[1:3], sparse=True))
+    weight = jm.prune(torch.randn(model[0].weight.shape))
+    model[0].load_state_dict({"weight": weight}, strict=False)
+    with torch.no_grad():
+        assert torch.equal(model[1].weight.to_dense(), weight)
+
+
 def test_tied_layers_load_from_a_file_that_holds_their_values_once(tmp_path):
     safetensors = pytest.importorskip("safetensors.torch")
     model, loaded = convert(pruned(tied_model())[1:3], sparse=True), convert(tied_model()[1:3])

@@ -27,6 +27,8 @@ Hook = Callable[..., Any] | BitMask | None
 VALUES, METADATA = "weight_values", "weight_metadata"
 # What a dense weight was replaced by during a load, so that layers which shared it share that too.
 _loaded: Any = WeakIdKeyDictionary()
+# The metadata that was last put beside each `weight_values`.
+_patterns: Any = WeakIdKeyDictionary()
 
 
 class Conv2d(nn.Conv2d):
@@ -166,7 +168,7 @@ class SparseLinear(_Product):
     def __setstate__(self, state: dict[str, Any]) -> None:
         metadata = state.pop(METADATA)
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._buffers["_kept"] = _kept_form(self, self.weight_values, metadata).to(self.weight_values.device)
+        self._buffers["_kept"] = _beside(self.weight_values, _kept_form(self, self.weight_values, metadata))
 
 
 def make_sparse(layer: nn.Module, values: nn.Parameter, kept: Tensor) -> None:
@@ -177,8 +179,14 @@ def make_sparse(layer: nn.Module, values: nn.Parameter, kept: Tensor) -> None:
 
 
 def _beside(values: Tensor, kept: Any) -> Any:
-    """In the kernels' form, zeros are valid."""
-    return torch.zeros_like(kept, device=values.device) if kept.is_meta else kept.to(values.device)
+    """On the values' device; in the kernels' form, zeros are valid. Tied layers get one tensor, so that
+    loading the values and metadata of one leaves none with an old pattern."""
+    kept = torch.zeros_like(kept, device=values.device) if kept.is_meta else kept.to(values.device)
+    known, (rows, stored) = _patterns.get(values), values.shape
+    used = 0, slice(rows), slice(metadata_shape((rows, 2 * stored), as_dtype(values.dtype))[1])  # not padding
+    if known is None or known.device != kept.device or not (kept.is_meta or known[used].equal(kept[used])):
+        known = _patterns[values] = kept
+    return known
 
 
 def _values_shape(layer: _Product, like: Tensor) -> tuple[int, ...]:
