@@ -1,4 +1,4 @@
-"""cuBLASLt's int8 product with its fastest algorithm, which PyTorch does not pick."""
+"""cuBLASLt's product with its fastest algorithm, which PyTorch may not pick."""
 
 import ctypes
 from functools import cache, partial
@@ -8,7 +8,8 @@ import torch
 from timing import device_seconds
 
 # From cublasLt.h, cublas_api.h and library_types.h.
-R_8I, R_32I, COMPUTE_32I = 3, 10, 72
+TYPES = {torch.float32: 0, torch.float16: 2, torch.int8: 3, torch.int32: 10, torch.bfloat16: 14}
+COMPUTE_32F, COMPUTE_32I = 68, 72
 DESC_TRANSA, OP_T, PREF_MAX_WORKSPACE_BYTES = 3, 1, 1
 HeuristicResult = ctypes.c_uint64 * 12
 WORKSPACE_BYTES = 64 << 20
@@ -38,21 +39,26 @@ def set_attribute(kind, handle, attribute, value):
 
 
 def column_major(dtype, rows, cols):
-    return create("MatrixLayout", dtype, ctypes.c_uint64(rows), ctypes.c_uint64(cols), ctypes.c_int64(rows))
+    sizes = ctypes.c_uint64(rows), ctypes.c_uint64(cols), ctypes.c_int64(rows)
+    return create("MatrixLayout", TYPES[dtype], *sizes)
 
 
-def best_int8(a, b, out):
+def best_algorithm(a, b, out):
     """A function that writes `a @ b` to `out`. Both operands are contiguous along K."""
     (m, k), n = a.shape, b.shape[1]
+    compute, scale, number = COMPUTE_32I, torch.int32, ctypes.c_int32
+    if a.is_floating_point():
+        compute, scale, number = COMPUTE_32F, torch.float32, ctypes.c_float
     handle, operation, preference = (
         create(""),
-        create("MatmulDesc", COMPUTE_32I, R_32I),
+        create("MatmulDesc", compute, TYPES[scale]),
         create("MatmulPreference"),
     )
     set_attribute("MatmulDesc", operation, DESC_TRANSA, ctypes.c_int32(OP_T))
     set_attribute("MatmulPreference", preference, PREF_MAX_WORKSPACE_BYTES, ctypes.c_uint64(WORKSPACE_BYTES))
     # cuBLASLt is column-major, so it computes the transpose: B first.
-    first, second, result = column_major(R_8I, k, n), column_major(R_8I, k, m), column_major(R_32I, n, m)
+    first, second = column_major(b.dtype, k, n), column_major(a.dtype, k, m)
+    result = column_major(out.dtype, n, m)
     found, count = (HeuristicResult * 32)(), ctypes.c_int()
     call(
         "MatmulAlgoGetHeuristic",
@@ -68,7 +74,7 @@ def best_int8(a, b, out):
         ctypes.byref(count),
     )
     workspace = torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device="cuda")
-    one, zero = ctypes.pointer(ctypes.c_int32(1)), ctypes.pointer(ctypes.c_int32(0))
+    one, zero = ctypes.pointer(number(1)), ctypes.pointer(number(0))
 
     def run(algorithm):
         x, y, d, spare = (ctypes.c_void_p(tensor.data_ptr()) for tensor in (b, a, out, workspace))
