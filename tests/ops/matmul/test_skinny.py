@@ -27,6 +27,13 @@ def test_k_in_parts(matmul, rng, dtype, k):
     assert_margin_intact(out)
 
 
+def test_k_in_parts_when_both_operands_repeat(rng):
+    a, b = whole_numbers(rng, (3, 2304), np.float16), whole_numbers(rng, (2304, 5), np.float16)
+    with jm.emulate("sm_90"):
+        result = jm.matmul(*(np.broadcast_to(x, (2, *x.shape)) for x in (a, b)))
+    assert_same(result, [a.astype(float) @ b] * 2)
+
+
 def test_the_parts_do_not_depend_on_strides(matmul, rng):
     a, b = rng.normal(size=(3, 2, 2304)).astype(np.float16), rng.normal(size=(2304, 5)).astype(np.float16)
     expected = matmul(a, b, out_dtype=jm.float32)

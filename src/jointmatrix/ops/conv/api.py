@@ -92,13 +92,13 @@ def _plan(call: Call) -> tuple[Plan, list[list[Any]], list[View]]:
 
 
 def _run(plan: Plan, addresses: list[int], values: list[list[Any]], start: Callable[..., None]) -> Any:
-    """There are up to three launches: a copy of x, a copy of w, and the convolution."""
+    """The copies of x and w, of which each one's first runs its hook, and then the convolution."""
     result, address = plan.allocate()
     copies = []  # they must live until the last launch is queued
     for index, allocate, copy, sizes in plan.copies:
         copies.append(allocate())
         start(copy, [copies[-1][1], addresses[index], *values[index], *sizes])
-        addresses[index] = copies[-1][1]
+        addresses[index], values[index] = copies[-1][1], []
     if plan.launch:
         start(plan.launch, [*addresses, *[address] * plan.writes, *values[2], *plan.sizes])
     return result

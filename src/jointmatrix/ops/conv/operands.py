@@ -17,6 +17,7 @@ from jointmatrix.ops.conv.rewrite import prepare_rewrite
 from jointmatrix.ops.conv.shapes import MAX_COUNT
 from jointmatrix.ops.matmul.problem import Storage
 from jointmatrix.ops.matmul.repack import prepare_copy
+from jointmatrix.ops.matmul.tf32x3 import prepare_tripled
 from jointmatrix.runtime.kernel import Kernel, prepare
 from jointmatrix.runtime.places import Place
 
@@ -78,11 +79,8 @@ def image(x: View, hook: Callable[..., Any] | None, in_runs: bool, place: Place)
     readable = not in_runs or (strides[1] == dtype.itemsize if on_cpu(place) else _is_aligned(in_place))
     if hook is None and readable:
         return Operand(in_place)
-    order = _CHANNELS_LAST if in_runs else _UNMOVED
-    stored = Geometry.dense(dtype, x.geometry.transposed(order).shape)
-    target = x._replace(address=0, geometry=stored.transposed(_inverse(order)), writable=True)
-    copy = _copy(target, x, hook, "on_input", place, [(1, 3)] * in_runs, order)
-    return Operand(_transposed(target, _CHANNELS_LAST), *copy)
+    copy = copied(x, hook, "on_input", in_runs, place)
+    return copy._replace(view=_transposed(copy.view, _CHANNELS_LAST))
 
 
 def filters(w: View, hook: Callable[..., Any] | None, by_vectors: bool, place: Place) -> Operand:
@@ -101,6 +99,25 @@ def filters(w: View, hook: Callable[..., Any] | None, by_vectors: bool, place: P
         views = (_transposed(x, _CHANNELS_LAST) for x in (target, w))
         return Operand(view, prepare(Kernel(reorder_filters, Options()), count, *views))
     return Operand(view, *_copy(target, w, hook, "on_weight", place, [(1, 4), (1, 3)], _TAPS_FIRST))
+
+
+def tripled(view: View, is_filters: bool, groups: int) -> Operand:
+    """For tf32x3: a channels-last copy of an (n, c, h, w) array, with each group's channels tripled."""
+    array = view.geometry.transposed(_CHANNELS_LAST)
+    source = view._replace(geometry=merged(array, 0, 3) or merged(array, 1, 3) or array)
+    copy, launch = prepare_tripled(source, is_filters, groups, array.shape[3] // groups)
+    stored = Geometry.dense(array.dtype, (*array.shape[:3], 3 * array.shape[3]))
+    return Operand(copy._replace(geometry=stored.transposed(_inverse(_CHANNELS_LAST))), launch)
+
+
+def copied(
+    view: View, hook: Callable[..., Any] | None, name: str, channels_last: bool, place: Place
+) -> Operand:
+    """A dense copy with the axes of `view`."""
+    order = _CHANNELS_LAST if channels_last else _UNMOVED
+    stored = Geometry.dense(view.geometry.dtype, view.geometry.transposed(order).shape)
+    target = view._replace(address=0, geometry=stored.transposed(_inverse(order)), writable=True)
+    return Operand(target, *_copy(target, view, hook, name, place, [(1, 3)] * channels_last, order))
 
 
 def _is_words(view: View) -> bool:

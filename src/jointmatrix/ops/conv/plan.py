@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from jointmatrix.backends.simt.shared import CHUNK_BYTES, PANEL_BYTES
 from jointmatrix.compiler.capture import Capture, Hook, Known
 from jointmatrix.compiler.ir import Options
 from jointmatrix.compiler.language import cdiv
-from jointmatrix.dtypes import BY_NUMPY, DType, as_dtype, float32, uint8
+from jointmatrix.dtypes import BY_NUMPY, DType, as_dtype, float32, tf32, uint8
 from jointmatrix.operands.array import allocator
 from jointmatrix.ops import hooks
 from jointmatrix.ops.conv import config, cpu, depthwise, operands
@@ -27,11 +27,14 @@ from jointmatrix.ops.conv.thin import thin_conv
 from jointmatrix.ops.conv.windows import Divisor, Windows
 from jointmatrix.ops.matmul.config import tiles as tile_count
 from jointmatrix.ops.matmul.problem import Problem, Storage
-from jointmatrix.ops.matmul.types import Types, choose_types
+from jointmatrix.ops.matmul.types import Types, choose_types, is_tripled
 from jointmatrix.runtime.kernel import Kernel, prepare
 from jointmatrix.runtime.places import Place
 
 HOOKS = ("on_input", "on_weight", "epilogue", "on_accumulator")
+# Tensor cores' error grows as a sum's length, and this sum is never split. Past 3 x 3 x 512 products,
+# tf32x3 would not be near float32, so float32 is used.
+_MAX_TRIPLED_DEPTH = 4608
 
 
 class Call(NamedTuple):
@@ -86,14 +89,20 @@ def make_plan(call: Call, place: Place) -> Plan:
     if not batched:
         x = x._replace(geometry=split(x.geometry, 0, 1, x.geometry.shape[0]))
     channels_last = _is_channels_last(x.geometry) or _is_channels_last(w.geometry)
+    seen = x.geometry[:2], w.geometry[:2]
+    triples = (
+        is_tripled(types, call.precision) and not shapes.depthwise and shapes.depth <= _MAX_TRIPLED_DEPTH
+    )
+    if triples:
+        x_shape, w_shape = ((n, 3 * c, *rest) for _, (n, c, *rest) in seen)
+        shapes, types = conv_shapes(x_shape, w_shape, None, call.sliding), types._replace(a=tf32, b=tf32)
     out = _output(call, shapes, types, channels_last)
 
     images, filters, *pixels = shapes.result
     stored = (images, *pixels, filters) if channels_last else shapes.result
     axes = ((0, 3, 1, 2) if batched else (2, 0, 1)) if channels_last else None
     tensors = (
-        x.geometry[:2],
-        w.geometry[:2],
+        *seen,
         (types.work, shapes.result),
         (types.sum, (*shapes.result, cdiv(shapes.depth, out.step.value))),
     )
@@ -101,6 +110,11 @@ def make_plan(call: Call, place: Place) -> Plan:
     if 0 in shapes.result:
         return plan
 
+    earlier: list[tuple[int, operands.Operand]] = []
+    if triples:
+        earlier = [*_tripling(0, x, call, place), *_tripling(1, w, call, place)]
+        x, w = (last.view for last in dict(earlier).values())
+        call = call._replace(on_input=None, on_weight=None)
     run = config.run_length(shapes, x.geometry.dtype, on_cpu(place))
     if on_cpu(place) and call.on_accumulator is not None:
         run = min(run, out.step.value)
@@ -117,11 +131,20 @@ def make_plan(call: Call, place: Place) -> Plan:
             copy,
             _values(sizes),
         )
-        for index, (view, copy, sizes) in enumerate((a, b))
+        for index, (view, copy, sizes) in (*earlier, (0, a), (1, b))
         if copy
     ]
     writes = 1 + (choice.out.planes is not None)
     return plan._replace(launch=launch, copies=tuple(copies), writes=writes, sizes=_values(choice.sizes))
+
+
+def _tripling(index: int, view: View, call: Call, place: Place) -> Iterator[tuple[int, operands.Operand]]:
+    """The copies that tf32x3 makes of x or w, each with that index."""
+    if (hook := getattr(call, HOOKS[index])) is not None:
+        copy = operands.copied(view, hook, HOOKS[index], True, place)
+        yield index, copy
+        view = copy.view
+    yield index, operands.tripled(view, bool(index), 1 if index else call.sliding.groups)
 
 
 def _values(sizes: tuple[Any, ...]) -> tuple[int, ...]:

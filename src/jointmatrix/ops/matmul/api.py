@@ -53,9 +53,10 @@ def matmul(
     """`epilogue(alpha * (a @ b) + beta * c)`, with NumPy's rules for batches and vectors.
 
     Floats are summed in float32 (float64 in float64) and return their own type; integers are summed in
-    int32 and return it. `precision="tf32"` lets float32 use tensor cores. `on_a` and `on_b` change each
-    element of an operand before it is multiplied. Operands may be `Packed`, and on bits `op` may be "and"
-    or "xor". `a` may be `Sparse`, or `b` a transposed one. docs/matmul.md has the details.
+    int32 and return it. `precision="tf32"` lets float32 use tensor cores, and "tf32x3" does so with nearly
+    float32's accuracy. `on_a` and `on_b` change each element of an operand before it is multiplied.
+    Operands may be `Packed`, and on bits `op` may be "and" or "xor". `a` may be `Sparse`, or `b` a
+    transposed one. docs/matmul.md has the details.
     """
     key = None
     if alpha is beta is _ONE and out is on_a is on_b is epilogue is None and not saturate:

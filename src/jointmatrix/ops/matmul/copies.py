@@ -1,4 +1,4 @@
-"""The copies of an operand that a hook, widening or an unreadable layout calls for."""
+"""The copies of an operand that a hook, widening, tf32x3 or an unreadable layout calls for."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from jointmatrix.ops.hooks import call_pure
 from jointmatrix.ops.matmul.operand import Operand
 from jointmatrix.ops.matmul.repack import prepare_copy, swapped
 from jointmatrix.ops.matmul.shapes import as_matrix, without_repeats
+from jointmatrix.ops.matmul.tf32x3 import prepare_tripled
 from jointmatrix.runtime.streams import submit
 
 
@@ -90,14 +91,29 @@ def k_major(
         if prepared:
             prepared([values[0], *target_length, values[1], *source_length, *values[2:]], stream)
 
-    _, held, strides = (swapped(target) if turned else target).geometry
-    full = with_item(shape, ndim + k_axis, length)
+    view = _in_place_of(shape, k_axis, target)
+    result = Operand(view, dtype, shape, k_axis if is_packed else None, clean=True)
+    return Copy(result, allocator(padded, stored, like), launch)
+
+
+def tripled(operand: Operand, is_b: bool, count: int, length: int, like: View) -> Copy:
+    """The copy for tf32x3, with K in `count` parts of `length`."""
+    k_axis = operand.k_axis(is_b)
+    source = operand.view._replace(geometry=without_repeats(as_matrix(operand.view.geometry, 1)))
+    target, launch = prepare_tripled(swapped(source) if k_axis == -2 else source, is_b, count, length)
+    assert launch is not None
+    result = Operand.plain(_in_place_of(operand.shape, k_axis, target))
+    return Copy(result, allocator(target.geometry.shape, operand.dtype, like), launch)
+
+
+def _in_place_of(shape: tuple[int, ...], k_axis: int, copy: View) -> View:
+    """A K-major copy, with the axes of an operand of this shape, and the repeats that it left out."""
+    ndim, (dtype, held, strides) = len(shape), (swapped(copy) if k_axis == -2 else copy).geometry
+    full = with_item(shape, ndim + k_axis, held[k_axis])
     strides = tuple(
         x if size == wanted else 0 for size, wanted, x in zip(held[-ndim:], full, strides[-ndim:])
     )
-    view = target._replace(geometry=Geometry(stored, full, strides))
-    result = Operand(view, dtype, shape, k_axis if is_packed else None, clean=True)
-    return Copy(result, allocator(padded, stored, like), launch)
+    return copy._replace(geometry=Geometry(dtype, full, strides))
 
 
 def after_copies(copies: Sequence[Copy | None], launch: Launch) -> Launch:

@@ -17,14 +17,14 @@ from jointmatrix.isa.targets import CPU
 from jointmatrix.operands.array import allocator
 from jointmatrix.ops import hooks
 from jointmatrix.ops.bitmask import BitMask, as_function
-from jointmatrix.ops.matmul import config, split
-from jointmatrix.ops.matmul.copies import after_copies, k_major
+from jointmatrix.ops.matmul import config, split, tf32x3
+from jointmatrix.ops.matmul.copies import Copy, after_copies, k_major, tripled
 from jointmatrix.ops.matmul.launches import Arrays, prepare_product
 from jointmatrix.ops.matmul.operand import Operand
 from jointmatrix.ops.matmul.problem import Form, Problem
 from jointmatrix.ops.matmul.shapes import Shapes, as_matrix, broadcast, merge_batches, without_repeats
 from jointmatrix.ops.matmul.tiles import Tail
-from jointmatrix.ops.matmul.types import Types, choose_types, operand_types
+from jointmatrix.ops.matmul.types import Types, choose_types, is_tripled, operand_types
 from jointmatrix.runtime.kernel import prepare
 from jointmatrix.runtime.places import Place
 
@@ -47,7 +47,7 @@ class Call(NamedTuple):
     op: str
     # For the calls that a plan makes of itself.
     may_repack: bool = True
-    may_split: bool = True
+    parts: int | None = None  # into which K is split, if that is settled
 
 
 class Plan(NamedTuple):
@@ -77,13 +77,17 @@ def make_plan(call: Call, like: View, place: Place) -> Plan:
         return plan
     if any(copies := _needed_copies(call, types)):
         return _copying(call, copies, like, place)
+    if shapes.k and is_tripled(types, call.precision):
+        count, length = tf32x3.cut(shapes, call.a.shape, call.b.shape)
+        terms = tripled(call.a, False, count, length, like), tripled(call.b, True, count, length, like)
+        return _on_copies(call._replace(precision="tf32", parts=count), *terms, like, place)
 
     # A new result is dense and aligned, and the launch does not depend on its address otherwise.
     d = call.out.view if call.out else like._replace(address=0, geometry=stored, writable=True)
     arrays, hook_axes = _kernel_arrays(call, plan, c, d, merge=not coordinates), shapes.axes[:coordinates]
     is_plain = call.a.axis is call.b.axis is arrays.d.axis is None and not call.saturate
-    parts = split.part_count(shapes) if call.may_split and is_plain and place.target is not CPU else 1
-    if parts > 1:
+    parts = call.parts or (1 if place.target is CPU else split.part_count(shapes))
+    if parts > 1 and is_plain:
         return plan._replace(
             launch=_in_parts(call, arrays, _tail(call, arrays, types, hook_axes), types, parts, like, place)
         )
@@ -135,6 +139,10 @@ def _copying(call: Call, types: Copies, like: View, place: Place) -> Plan:
         k_major(z, is_b, dtype, like) if dtype else None
         for z, is_b, dtype in zip((call.a, call.b), (False, True), types)
     )
+    return _on_copies(call, x, y, like, place)
+
+
+def _on_copies(call: Call, x: Copy | None, y: Copy | None, like: View, place: Place) -> Plan:
     plan = make_plan(call._replace(a=x.result if x else call.a, b=y.result if y else call.b), like, place)
     assert plan.launch is not None
     return plan._replace(launch=after_copies((x, y), plan.launch))
@@ -145,9 +153,12 @@ def _in_parts(
 ) -> Launch:
     stack, sums = split.partial_sums(arrays.d.shape, types.sum, count)
     stacked, out = (like._replace(address=0, geometry=x, writable=True) for x in (stack, sums))
-    a, b = (Operand.plain(split.in_parts(x, axis, count)) for x, axis in ((arrays.a, -1), (arrays.b, -2)))
+    # Where both operands only repeat along a batch axis, neither has its length any more.
+    full = broadcast(arrays.a.geometry, (*arrays.d.shape[:-2], *arrays.a.geometry.shape[-2:]), "a")
+    a = Operand.plain(split.in_parts(arrays.a._replace(geometry=full), -1, count))
+    b = Operand.plain(split.in_parts(arrays.b, -2, count))
     first = Call(
-        a, b, None, None, None, None, Operand.plain(out), None, call.precision, False, "mul", may_split=False
+        a, b, None, None, None, None, Operand.plain(out), None, call.precision, False, "mul", parts=1
     )
     multiply, allocate = make_plan(first, like, place).launch, allocator(stack.shape, types.sum, like)
     add = prepare(split.ADD_PARTS, split.tile_total(arrays.d.shape), stacked, arrays.d.view, tail)

@@ -31,11 +31,16 @@ from jointmatrix.runtime.kernel import Kernel, prepare
 TILE, PACKED_TILE = (32, 64), (8, 256)
 
 
-def repack(target: Any, source: Any, hook: Any, axes: Const, along: Const) -> None:
-    """`along` is the axis, from the end, along which the source is packed or its neighbours are nearest.
+def staged(source: Any, corner: tuple[Any, Any], shape: tuple[int, int], along: int) -> Any:
+    """A shared copy of a tile, in the source's order, so that both reads and writes go along memory."""
+    tile = shared(shape, source.dtype) if along == -1 else shared(shape[::-1], source.dtype).T
+    copy(tile, source, corner)
+    barrier()
+    return tile
 
-    The shared tile is in the source's order, so both the reads and the writes go along memory.
-    """
+
+def repack(target: Any, source: Any, hook: Any, axes: Const, along: Const) -> None:
+    """`along` is the axis, from the end, along which the source is packed or its neighbours are nearest."""
     shape = PACKED_TILE if source.dtype.per_byte > 1 else TILE
     batch, row, col = place(group_id(0), target, shape, 1)
 
@@ -48,10 +53,7 @@ def repack(target: Any, source: Any, hook: Any, axes: Const, along: Const) -> No
     elif source.dtype.per_byte > 1:
         m = load(source[batch], (row, col), shape, use="a")
     else:
-        tile = shared(shape, source.dtype) if along == -1 else shared(shape[::-1], source.dtype).T
-        copy(tile, source[batch], (row, col))
-        barrier()
-        m = load(tile, (0, 0), shape, use="a")
+        m = load(staged(source[batch], (row, col), shape, along), (0, 0), shape, use="a")
     if hook is not None:
         # Without a branch round each element, what the hook reads is all in flight at once.
         if row + shape[0] <= target.shape[-2] and col + shape[1] <= target.shape[-1]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jointmatrix.compiler.scalars import container
 from jointmatrix.dtypes import DType, boolean, float32, float64, int32, int64, limits, promote, tf32
 
-PRECISIONS = (None, "tf32")
+PRECISIONS = (None, "tf32", "tf32x3")
 
 
 class Types(NamedTuple):
@@ -19,12 +19,22 @@ class Types(NamedTuple):
     result: DType  # unless the epilogue or the caller says otherwise
 
 
+def is_tripled(types: Types, precision: object) -> bool:
+    """Whether the operands are to be copied as three tf32 terms each."""
+    return precision == "tf32x3" and types.a is types.b is float32
+
+
 def largest_sum(a: DType, b: DType, k: int) -> int:
     return k * max(map(abs, limits(a))) * max(map(abs, limits(b)))
 
 
 def operand_types(a: DType, b: DType, sparse: DType | None, precision: object) -> tuple[DType, DType]:
     """What is multiplied. `sparse` is the type of the operand that is so, which cannot change."""
+    if sparse and precision == "tf32x3" and container(a) is container(b) is float32:
+        raise ValueError(
+            f"precision='tf32x3' needs dense operands, not a Sparse of {sparse}; use its .to_dense(), "
+            "or leave precision out"
+        )
     if sparse is tf32 or (sparse and sparse.bits == 4):
         other = b if sparse is a else a
         if other.bits != sparse.bits or other.is_float != sparse.is_float:
@@ -41,7 +51,7 @@ def operand_types(a: DType, b: DType, sparse: DType | None, precision: object) -
 def choose_types(a: DType, b: DType, k: int, precision: object, saturate: bool, float_tail: bool) -> Types:
     """`float_tail` says whether alpha, beta or c is a float."""
     if precision not in PRECISIONS:
-        raise ValueError(f"precision must be None or 'tf32', not {precision!r}")
+        raise ValueError(f"precision must be None, 'tf32' or 'tf32x3', not {precision!r}")
     if a.is_float != b.is_float or boolean in (a, b):
         raise TypeError(
             f"cannot multiply {a} by {b}: both must be floats, or both integers; convert one first"
