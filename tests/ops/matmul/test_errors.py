@@ -35,6 +35,7 @@ def writes(x):
         ({"alpha": "2"}, TypeError, "alpha"),
         ({"op": "xor"}, ValueError, "'xor'"),
         ({"precision": "high"}, ValueError, "'high'"),
+        ({"epilogue": np.ones(3)}, TypeError, "epilogue must be a function"),
         ({"saturate": True}, ValueError, "8-bit"),
         ({**BYTES, "saturate": True, "alpha": 0.5}, ValueError, "float alpha"),
         ({**BYTES, "saturate": True, "alpha": 2**60}, ValueError, "int64"),
@@ -98,3 +99,10 @@ def test_a_repeated_call_is_still_checked():
     assert jm.matmul(a, b).requires_grad
     with pytest.raises(TypeError, match="clone"):
         jm.matmul(a._neg_view(), b.detach())
+
+
+@pytest.mark.parametrize("epilogue", [None, lambda x: x + 1])
+def test_only_a_boolean_becomes_a_bit(epilogue):
+    x = np.ones((8, 8), np.float32)
+    with pytest.raises(TypeError, match="only a boolean becomes a bit, but the result is float32"):
+        jm.matmul(x, x, epilogue=epilogue, out_dtype=jm.bit)

@@ -152,7 +152,7 @@ ONES = np.ones((8, 8), np.uint8)
         (lambda x: jm.matmul(x, x, op="or"), ValueError, "not 'or'"),
         (lambda x: jm.matmul(x, ONES * 1.0), TypeError, "cannot multiply bit by float64"),
         (lambda x: jm.matmul(x, jm.pack(ONES[:7], jm.bit, 0)), ValueError, "8 columns, but b has 7 rows"),
-        (lambda x: jm.matmul(x, x, out_dtype=jm.bit), jm.CompileError, "only a boolean converts to bit"),
+        (lambda x: jm.matmul(x, x, out_dtype=jm.bit), TypeError, "only a boolean becomes a bit"),
         (lambda x: jm.matmul(x, x, on_a=lambda v: v ^ 1), TypeError, "on_a returns int64, but only a bool"),
         (lambda x: jm.matmul(ONES[0], ONES[0], out_dtype=jm.int4), ValueError, "two vectors"),
         (lambda x: jm.matmul(x, x, out=x.T), TypeError, "packed along its last axis"),

@@ -126,12 +126,8 @@ def _run(call: Call, like: View) -> tuple[Any, Plan]:
     key: tuple[Any, ...] = (a.key, b.key, like.library, call[7:])
     if c is not None or alpha is not None or beta is not None or epilogue is not None:
         capture = Capture()
-        tail = [
-            capture.freeze(x, name, True)
-            for x, name in zip(
-                (c, alpha, beta, epilogue and Hook(bitmask.as_function(epilogue))), Call._fields[2:]
-            )
-        ]
+        hook = None if epilogue is None else Hook(bitmask.as_function(epilogue))
+        tail = [capture.freeze(x, name, True) for x, name in zip((c, alpha, beta, hook), Call._fields[2:])]
         key += (*tail, *[view.geometry for view in capture.views])
         views, values = views + capture.views, capture.values
     if metadata := a.metadata or b.metadata:

@@ -12,7 +12,7 @@ from jointmatrix.backends.interface import Launch
 from jointmatrix.compiler.capture import Hook, Known
 from jointmatrix.compiler.language import cdiv
 from jointmatrix.compiler.scalars import container
-from jointmatrix.dtypes import DType, as_dtype, bit, float32, uint8
+from jointmatrix.dtypes import DType, as_dtype, bit, boolean, float32, uint8
 from jointmatrix.isa.targets import CPU
 from jointmatrix.operands.array import allocator
 from jointmatrix.ops import hooks
@@ -65,12 +65,19 @@ def make_plan(call: Call, like: View, place: Place) -> Plan:
     shapes, form = Shapes.of(call.a.shape, call.b.shape), _form(call)
     types = _types(call, shapes.k)
     dtype, coordinates, epilogue = container(types.result), 0, as_function(call.epilogue)
+    given = types.epilogue
     if epilogue is not None:
         coordinates = hooks.coordinate_count(epilogue, "epilogue", len(shapes.axes))
-        if hooks.result_type(epilogue, types.epilogue, coordinates).dtype.is_float and not dtype.is_float:
+        given = hooks.result_type(epilogue, types.epilogue, coordinates).dtype
+        if given.is_float and not dtype.is_float:
             dtype = float32
     dtype = _result_type(call, shapes.result, dtype)
     stored = _stored(dtype, shapes.result)
+    if dtype is bit and given not in (bit, boolean):
+        raise TypeError(
+            f"only a boolean becomes a bit, but the result is {given}; compare it, as in "
+            "epilogue=lambda x: x > 0"
+        )
     plan = Plan(shapes, shapes.result, dtype, types.epilogue, allocator(stored.shape, stored.dtype, like))
     c = call.c and call.c._replace(geometry=broadcast(call.c.geometry, plan.shape, "c"))
     if 0 in plan.shape:
