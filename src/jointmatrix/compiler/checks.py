@@ -23,7 +23,7 @@ def complete(program: ir.Program) -> None:
         )
     if any(op.name == "multiple" for op in ops):
         control = (op for op in ops if op.name in ("if", "for", "while"))
-        multiples.prove(program.body, (pair for op in control for pair in _carried(op)))
+        multiples.prove(program, (pair for op in control for pair in _carried(op)))
     _place_shared(program, [op for op in ops if op.name == "shared"])
     program.written = _written(program, ops)
     if any(op.name in _OF_THE_GROUP for op in ops):

@@ -195,6 +195,16 @@ class Options:
     leads: bool = False  # a kernel that follows this one should be set up at once
 
 
+@dataclass(frozen=True)
+class Demand:
+    """Each launch must check that an integer parameter is a multiple of `size`, for the sake of `rule`."""
+
+    param: int
+    size: int
+    rule: str
+    location: Location
+
+
 @dataclass(eq=False)
 class Program:
     """A kernel for one target. The body's parameters are scalars and `Global` arrays."""
@@ -207,3 +217,4 @@ class Program:
     location: Location
     shared_bytes: int = 0
     written: frozenset[int] = frozenset()  # the parameters that it may write to
+    demands: list[Demand] = field(default_factory=list)

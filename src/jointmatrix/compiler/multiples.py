@@ -11,40 +11,55 @@ from jointmatrix.errors import CompileError
 _ALL = 64
 
 
-def prove(body: ir.Region, carried: Iterable[tuple[ir.Value, ir.Value]]) -> None:
-    """Checks and removes each `multiple`. `carried` is how values pass through branches and loops."""
-    ops = [*body.walk()]
+def prove(program: ir.Program, carried: Iterable[tuple[ir.Value, ir.Value]]) -> None:
+    """Checks and removes each `multiple`. `carried` is how values pass through branches and loops.
+
+    One that holds if some of the kernel's arguments are multiples adds those to `program.demands`.
+    """
+    body, ops = program.body, [*program.body.walk()]
     constants = {op.results[0]: op.attrs["value"] for op in ops if op.name == "const"}
     sources: dict[ir.Value, list[ir.Value]] = defaultdict(list)
     for source, result in carried:
         sources[result].append(source)
     sources.update((op.regions[0].params[0], op.operands[0:3:2]) for op in ops if op.name == "for")
     makers = {op.results[0]: op for op in ops if op.name in ir.ARITHMETIC}
+    numbers = [x for x in body.params if isinstance(x.type, ir.Scalar) and x.type.dtype.is_integer]
 
-    # The trailing zeros that each value is sure to have: at first all, then fewer until nothing changes.
-    zeros = dict.fromkeys([*makers, *sources], _ALL)
+    def solve(assumed: dict[ir.Value, int]) -> dict[ir.Value, int]:
+        """The trailing zeros that each value is sure to have: at first all, then fewer until none changes."""
+        zeros = dict.fromkeys([*makers, *sources], _ALL) | assumed
 
-    def known(value: ir.Value) -> int:
-        return zeros.get(value, 0)
+        def known(value: ir.Value) -> int:
+            return zeros.get(value, 0)
 
-    settled = False
-    while not settled:
-        before = dict(zeros)
-        for value in zeros:
-            zeros[value] = (
-                _of(makers[value], known, constants) if value in makers else min(map(known, sources[value]))
-            )
-        settled = zeros == before
+        before = None
+        while zeros != before:
+            before = dict(zeros)
+            zeros.update((value, _of(op, known, constants)) for value, op in makers.items())
+            zeros.update((value, min(map(known, given))) for value, given in sources.items())
+        return zeros
 
+    assumed = dict.fromkeys(numbers, 0)
+    zeros = solve(assumed)
     for op in (op for op in ops if op.name == "multiple"):
         value, size = op.operands[0], op.attrs["of"]
-        if 1 << known(value) < size:
+        rule, needed = f"{op.attrs['what']} must be a multiple of {size}", size.bit_length() - 1
+        if zeros.get(value, 0) >= needed:
+            continue
+        earlier, assumed = assumed, {x: max(count, needed) for x, count in assumed.items()}
+        if solve(assumed).get(value, 0) < needed:
             remedy = (
                 f"but is {constants[value]}"
                 if value in constants
-                else f"which the compiler cannot see; write it as {size} * i"
+                else f"which the compiler cannot see; if it is one, write it as x // {size} * {size}"
             )
-            raise CompileError(f"{op.attrs['what']} must be a multiple of {size}, {remedy}", op.location)
+            raise CompileError(f"{rule}, {remedy}", op.location)
+        for x in numbers:  # ask no more of each than the proof needs
+            while assumed[x] > earlier[x] and solve(assumed | {x: assumed[x] - 1})[value] >= needed:
+                assumed[x] -= 1
+            if assumed[x] > earlier[x]:
+                program.demands.append(ir.Demand(body.params.index(x), 1 << assumed[x], rule, op.location))
+        zeros = solve(assumed)
     for region in (body, *(region for op in ops for region in op.regions)):
         region.ops = [op for op in region.ops if op.name != "multiple"]
 
@@ -61,6 +76,11 @@ def _of(op: ir.Op, known: Callable[[ir.Value], int], constants: dict[ir.Value, i
             return min(_ALL, sum(zeros))
         case "shl":
             return min(_ALL, zeros[0] + max(0, constants.get(op.operands[1], 0)))
+        case "shr" | "floordiv" if (number := constants.get(op.operands[1], 0)) > 0:
+            shift = (
+                number if op.name == "shr" else number.bit_length() - 1 if number.bit_count() == 1 else _ALL
+            )
+            return max(0, zeros[0] - shift)
         case "and":
             return max(zeros)
         case "select":

@@ -100,6 +100,10 @@ class Kernel:
         program = _program(keys, place.target, self._options)
         if not all(view.writable for view in capture.views):
             _refuse_read_only(program, capture.views)
+        for demand in program.demands:
+            if (number := capture.values[demand.param]) % demand.size:
+                need = f"{program.names[demand.param]} must be a multiple of {demand.size}"
+                raise ValueError(f"{demand.rule}, so {need}, but is {number}\n{demand.location}")
         return None if 0 in grid else _bound(program, place, grid, tuple([x.geometry for x in capture.views]))
 
 
