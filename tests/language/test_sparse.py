@@ -108,7 +108,11 @@ def product(x, y, **options):
     ("body", "message"),
     [
         (lambda w, x, k: load(w, 6), "inside a group: its column must be a multiple of 4, but is 6"),
-        (lambda w, x, k: load(w, k), r"multiple of 4, which the compiler cannot see; write it as 4 \* i"),
+        (lambda w, x, k: load(w, int(x[0, 0])), r"cannot see; if it is one, write it as x // 4 \* 4"),
+        (lambda w, x, k: load(w, k + 2), "multiple of 4"),
+        (lambda w, x, k: load(w, 8 * jm.group_id(0) // 4), "multiple of 4"),
+        (lambda w, x, k: load(w, 8 * jm.group_id(0) >> 2), "multiple of 4"),
+        (lambda w, x, k: load(w, 64 * jm.group_id(0) // 3), "multiple of 4"),
         (lambda w, x, k: load(w, 2 * jm.group_id(0)), "multiple of 4"),
         (lambda w, x, k: load(w, 8 * k if k > 0 else 2), "multiple of 4"),
         (lambda w, x, k: load(w, use="b"), "loaded with use='a', and its transpose with use='b'"),
@@ -152,3 +156,35 @@ def test_a_column_is_followed_round_loops(start, step, is_fine):
     else:
         with pytest.raises(jm.CompileError, match="multiple of 4"):
             compile_it()
+
+
+@pytest.mark.parametrize(
+    ("column", "good", "bad", "message"),
+    [
+        (lambda w, i, n: n + 16 * i, 8, 6, "n must be a multiple of 4, but is 6"),
+        (lambda w, i, n: i * n, np.int32(16), np.int32(-1), "n must be a multiple of 4, but is -1"),
+        (lambda w, i, n: 2 * n + (32 * i >> 1), 6, 3, "n must be a multiple of 2, but is 3"),
+        (lambda w, i, n: w.shape[1] - n - 64 * i // 4, 16, 18, "n must be a multiple of 4, but is 18"),
+    ],
+)
+def test_a_column_that_depends_on_an_argument_is_checked_at_each_launch(rng, column, good, bad, message):
+    @jm.kernel
+    def run(w, x, d, n):
+        col = column(w, jm.group_id(0), n)
+        jm.store(d[jm.group_id(0)], (0, 0), product(load(w, col), jm.load(x, (col, 0), (16, 16), "b")))
+
+    w, x = jm.prune(whole_numbers(rng, (16, 48), np.float16)), whole_numbers(rng, (48, 16), np.float16)
+    d = np.zeros((2, 16, 16), np.float32)
+    run[2](jm.compress(w), x, d, good)
+    with pytest.raises(ValueError, match=f"(?s)cannot start inside a group.*{message}.*jm.load"):
+        run[2](jm.compress(w), x, d, bad)
+    starts = [column(w, i, good) for i in range(2)]
+    assert_same(d, [w[:, at : at + 16].astype(float) @ x[at : at + 16] for at in starts])
+
+
+def test_a_nan_in_the_padding_has_no_effect(backend, rng):
+    w, x = jm.prune(whole_numbers(rng, (19, 41), np.float16)), whole_numbers(rng, (41, 5), np.float16)
+    sparse, d = jm.compress(w), poisoned((19, 5), np.float32)
+    sparse.values[:, -1] = np.nan
+    backend.run(relu_gemm, (2, 1), sparse, x, d, (16, 8, 32), None)
+    assert_same(d, np.maximum(w.astype(float) @ x, 0))

@@ -132,9 +132,16 @@ class Sparse:
         return values, (self._shape, self._dtype, self._transposed, packing, self._metadata.device)
 
     def _views(self) -> list[Any]:
-        """Of the values and the metadata, with the axes in the order of `shape`."""
+        """Of the values and the metadata, with the axes in the order of `shape`.
+
+        A last group of one element always ends in padding. That is left out, since it may hold a NaN.
+        """
+        values = self._view()
+        if self._dtype.is_float and self._dtype is not tf32 and self._shape[-1] % 4 == 1:
+            *outer, length = values.geometry.shape
+            values = values._replace(geometry=values.geometry._replace(shape=(*outer, length - 1)))
         axes = tuple(reversed(range(len(self._shape)))) if self._transposed else None
-        return [x._replace(geometry=x.geometry.transposed(axes)) for x in (self._view(), self._metadata)]
+        return [x._replace(geometry=x.geometry.transposed(axes)) for x in (values, self._metadata)]
 
     def _in_kernel(self) -> SparseArray:
         values, metadata = self._views()

@@ -62,6 +62,15 @@ def test_b_along_n_and_unaligned_values(matmul, rng):
         assert_same(matmul(jm.compress(w), b), w.astype(float) @ b, str((m, k, n)))
 
 
+@pytest.mark.parametrize(("m", "k", "n"), [(3, 1, 2), SMALL, (136, 269, 120)])
+def test_a_nan_in_the_padding_has_no_effect(matmul, rng, m, k, n):
+    w, b = weights(rng, (m, k), jm.float16), k_major(whole_numbers(rng, (k, n), np.float16))
+    sparse, exact = jm.compress(w), w.astype(float) @ b
+    sparse.values[:, -1] = np.nan
+    assert_same(matmul(sparse, b), exact)
+    assert_same(matmul(b.T, sparse.T), exact.T)
+
+
 def test_batches_and_vectors(matmul, rng):
     w, x = weights(rng, (2, 9, 20), jm.float32), whole_numbers(rng, (3, 1, 5, 20), np.float32)
     b, c = x.swapaxes(2, 3), whole_numbers(rng, (5, 1), np.float32)
