@@ -92,6 +92,8 @@ def find_dtype(value: object) -> DType | None:
 
 def as_dtype(value: object) -> DType:
     dtype = BY_NAME.get(value) if isinstance(value, str) else find_dtype(value)
+    if value is bool or value is int or value is float:
+        raise TypeError(f"Python's {value.__name__} is no element type; use numpy.{np.dtype(value)}")
     if dtype is None:
         raise TypeError(f"{value!r} is not a supported element type; use one of {', '.join(BY_NAME)}")
     return dtype

@@ -14,6 +14,7 @@ from jointmatrix.dtypes import DType, bit, boolean, int64, unsigned
 from jointmatrix.errors import CompileError
 
 _EACH_AXIS = "one for each axis of its tensor, batch axes first"
+_OF_THE_LAUNCH = ("group_id", "group_count", "subgroup_id", "shared")
 
 
 def coordinate_count(hook: Callable[..., Any], name: str, ndim: int, axes: str = _EACH_AXIS) -> int:
@@ -68,6 +69,12 @@ def call_pure(hook: Any, *args: Any) -> Any:
     for op in ir.Region(ops=ops[start:]).walk():
         if op.writes:
             raise CompileError("a hook must not write to an array; return the new value", op.location)
+        if op.name in _OF_THE_LAUNCH:
+            raise CompileError(
+                f"a hook must not call jm.{op.name}, since an op's work-groups differ by device; "
+                "take the element's coordinates, and capture arrays",
+                op.location,
+            )
     if not scalars.is_scalar(result):
         raise CompileError(f"a hook must return one number, not {describe(result)}")
     return result

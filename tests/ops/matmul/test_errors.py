@@ -50,6 +50,10 @@ def writes(x):
         ({"epilogue": lambda x: (x, x)}, jm.CompileError, "one number"),
         ({"epilogue": lambda x: x & 1}, jm.CompileError, r"(?s)bitcast.*lambda x: x & 1"),
         ({"on_b": writes}, jm.CompileError, r"(?s)must not write.*TABLE\[0\] = x"),
+        ({"epilogue": lambda x: x + jm.group_id(0)}, jm.CompileError, "must not call jm.group_id"),
+        ({"on_a": lambda x: x * jm.group_count(1)}, jm.CompileError, "must not call jm.group_count"),
+        ({"on_b": lambda x: x if jm.subgroup_id() else 0}, jm.CompileError, "must not call jm.subgroup_id"),
+        ({"out_dtype": float}, TypeError, "use numpy.float64"),
     ],
 )
 def test_bad_arguments(changes, error, message):
