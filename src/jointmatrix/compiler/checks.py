@@ -104,6 +104,12 @@ def _refuse_divergence(program: ir.Program, ops: list[ir.Op]) -> None:
     sources = ("subgroup_id", "atomic") if program.options.subgroups > 1 else ("subgroup_id",)
     varying = _reach({op.results[0] for op in ops if op.name in sources}, users)
     for op in ops:
+        if op.name == "copy" and not program.options.trusted and varying.intersection(op.operands):
+            raise CompileError(
+                "the whole work-group makes one copy, but its arguments depend on subgroup_id() or an "
+                "atomic's result; copy the tiles of all sub-groups, and let each load its own",
+                op.location,
+            )
         if varying.intersection(_deciders(op)):
             for inner_op in (op, *(x for region in op.regions for x in region.walk())):
                 if inner_op.name in _OF_THE_GROUP:

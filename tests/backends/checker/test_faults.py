@@ -348,12 +348,12 @@ def test_the_source_of_a_copy_is_read_until_its_barrier():
 
 
 def test_a_copy_has_the_same_arguments_in_all_sub_groups():
-    @jm.kernel(subgroups=2)
     def one_each(x):
         tiles = jm.shared((2, 8, 8), jm.float32)
         jm.copy(tiles[jm.subgroup_id()], x, (0, 0))
 
-    assert_says(fault(one_each, 1, floats(8, 8)), "same arguments")
+    trusted = Kernel(one_each, ir.Options(subgroups=2, trusted=True))
+    assert_says(fault(trusted, 1, floats(8, 8)), "same arguments")
 
 
 # Deadlocks
