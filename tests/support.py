@@ -1,5 +1,6 @@
 """What the tests share: ways to launch a kernel, test data, and exact comparison."""
 
+import ctypes
 import linecache
 import re
 import shutil
@@ -24,6 +25,20 @@ OTHER_CHIPS = ("sm_75", "sm_120")
 LAYOUTS = ("row-major", "column-major", "strided", "misaligned")
 
 POISON = 0x7B  # as every byte of an element, a large finite number in every type
+
+
+@cache
+def c_library(source):
+    """Compiles and loads a C file, whose functions kernels can then call."""
+    if shutil.which("cc") is None:
+        pytest.skip("needs a C compiler, as cc")
+    with tempfile.TemporaryDirectory() as folder:
+        options, library = (
+            ("-O2", "-march=native", "-ffp-contract=off", "-shared", "-fPIC"),
+            f"{folder}/{source.stem}.so",
+        )
+        subprocess.run(["cc", *options, source, "-o", library, "-lm"], check=True)
+        return ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
 
 
 @cache

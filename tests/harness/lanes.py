@@ -2,13 +2,12 @@
 
 import ctypes
 import re
-import subprocess
-import tempfile
 from functools import cache
 from itertools import count
 from pathlib import Path
 
 import numpy as np
+from support import c_library
 
 from harness.mfma import INSTRUCTIONS
 from jointmatrix.backends.llvm.codegen import LOCK, Machine, binding
@@ -34,11 +33,7 @@ class _Mfma(ctypes.Structure):
 
 @cache
 def _runtime():
-    with tempfile.TemporaryDirectory() as folder:
-        source, library = Path(__file__).with_suffix(".c"), f"{folder}/lanes.so"
-        options = "-O2", "-march=native", "-ffp-contract=off", "-shared", "-fPIC"
-        subprocess.run(["cc", *options, source, "-o", library, "-lm"], check=True)
-        runtime = ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
+    runtime = c_library(Path(__file__).with_suffix(".c"))
     runtime.harness_run.restype = ctypes.c_char_p
     return runtime, binding().create_lljit_compiler(use_jit_link=True)
 

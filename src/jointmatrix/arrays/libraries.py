@@ -5,6 +5,7 @@ No library is imported here: if one of its arrays has arrived, it is loaded alre
 
 from __future__ import annotations
 
+import ctypes
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
@@ -77,15 +78,27 @@ def _plain_type(dtype: Any) -> DType:
     return element
 
 
+# NumPy's C interface fixes an array's address as its first field. `.ctypes.data` takes six times as long.
+_word_at, _FIRST_FIELD = ctypes.c_size_t.from_address, object.__basicsize__
+
+
+def _address(array: Any) -> int:
+    return _word_at(id(array) + _FIRST_FIELD).value
+
+
 class NumPy(Library):
     def view(self, array: Any) -> View:
         geometry = _new(Geometry, (_element_type(array.dtype), array.shape, array.strides))
-        return _new(View, (array.ctypes.data, geometry, HOST, array.flags.writeable, self, array))
+        return _new(View, (_address(array), geometry, HOST, array.flags.writeable, self, array))
+
+    def identify(self, array: Any) -> tuple[int, Hashable]:
+        address = _address(array)
+        return address, (array.dtype, array.shape, array.strides, address & 15)
 
     def allocator(self, shape: tuple[int, ...], dtype: DType, device: str, axes: Axes = None) -> Allocator:
         if axes:
-            return lambda: (array := np.empty(shape, dtype.numpy).transpose(axes), array.ctypes.data)
-        return lambda: (array := np.empty(shape, dtype.numpy), array.ctypes.data)
+            return lambda: (array := np.empty(shape, dtype.numpy).transpose(axes), _address(array))
+        return lambda: (array := np.empty(shape, dtype.numpy), _address(array))
 
 
 class CuPy(Library):

@@ -1,12 +1,16 @@
 """Runs the code of every instruction set on this processor."""
 
+import ctypes
 import re
 from dataclasses import dataclass, fields
+from pathlib import Path
 
 import pytest
+from support import c_library
 
 from jointmatrix.backends.cpu import isa
 from jointmatrix.backends.llvm.codegen import Machine
+from jointmatrix.ops.conv import api as conv
 from jointmatrix.ops.matmul import api
 from jointmatrix.runtime import kernel
 
@@ -65,6 +69,11 @@ def logic_in_plain_ir(type):
     return f"({params}, i32 %table) noinline {{\n" + "\n".join(lines) + f"\nret {type} %any7\n}}"
 
 
+def amx_counter(name):
+    """Loads the model of AMX."""
+    return ctypes.c_int64.in_dll(c_library(Path(__file__).with_name("amx_model.c")), name)
+
+
 class StandIn(Machine):
     def object(self, text):
         def define(match):
@@ -75,7 +84,7 @@ class StandIn(Machine):
                 return f"define internal {type} @{name}" + lookup_in_plain_ir(int(lanes))
             return f"define internal {type} @{name}" + dot_in_plain_ir(int(lanes), operands.split(", "))
 
-        text = text.replace("@llvm.x86.", "@plain.")
+        text = re.sub(r"@llvm\.x86\.(?=ldtile|tile|tdp)", "@amx_", text).replace("@llvm.x86.", "@plain.")
         return super().object(re.sub(r"declare (<(\d+) x i\d+>) @(plain\.[\w.]+)\((.*)\)", define, text))
 
 
@@ -91,17 +100,29 @@ class Modelled(isa.InstructionSet):
 def forget_code():
     kernel._executable.cache_clear()
     kernel._bound.cache_clear()
-    api._plans.clear()
+    for table in api._plans, api._repeats, conv._plans, conv._repeats:
+        table.clear()
 
 
 @pytest.fixture(params=isa.BY_NAME)
 def instruction_set(request, monkeypatch):
     """Kernels run as each set: natively if this processor has it, and as a model if not."""
     chosen = isa.BY_NAME[request.param]
-    if isa.missing(chosen):
+    if isa.missing(chosen) or (chosen.has_tiles and not request.config.getoption("thorough")):
         chosen = Modelled(*(getattr(chosen, field.name) for field in fields(chosen)))
         monkeypatch.setattr(isa, "require", lambda _: None)
     monkeypatch.setattr(isa, "selected", lambda: chosen)
     forget_code()
+    faults = amx_counter("amx_faults") if chosen.has_tiles else ctypes.c_int64()
+    faults.value = 0
     yield chosen
     forget_code()
+    assert faults.value == 0
+
+
+@pytest.fixture
+def tile_products(instruction_set):
+    """How many products the model of AMX has made in this test. None on the processor itself."""
+    products = amx_counter("amx_products")
+    products.value = 0
+    return lambda: products.value if isinstance(instruction_set, Modelled) else None

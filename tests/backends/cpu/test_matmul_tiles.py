@@ -35,7 +35,7 @@ def test_the_grid_is_the_one_that_the_kernel_derives(use_threads, rng):
         assert grid[2] == batches
         for size, parts, unit, room in zip((m, n), grid, (cpu.ROW_UNIT, cpu.COLUMN_UNIT), config.tile):
             side = cpu.tile_side(size, parts, unit)
-            assert side <= room and jm.cdiv(size, side) == parts
+            assert min(side, size) <= room and jm.cdiv(size, side) == parts
 
 
 @pytest.mark.parametrize("shape", [(301, 263, 270), (1, 1100, 300), (1100, 3, 300)])

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import platform
+import sys
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -30,6 +32,7 @@ class InstructionSet:
     # and where they have, the one that computes any function of three bits.
     byte_lookup: str = ""
     three_way_logic: str = ""
+    has_tiles: bool = False  # AMX
 
     @property
     def lanes(self) -> int:
@@ -67,14 +70,22 @@ AVX512_POPCNT = replace(
     AVX512_VNNI, name="avx512popcnt", needs=(*AVX512_VNNI.needs, "avx512vpopcntdq"), byte_lookup="",
     three_way_logic="llvm.x86.avx512.pternlog.d.512",
 )  # fmt: skip
+AMX = replace(
+    AVX512_POPCNT,
+    name="amx",
+    needs=(*AVX512_POPCNT.needs, "amx-tile", "amx-int8", "amx-bf16"),
+    has_tiles=True,
+)
 # Arm's counter runs at anything from 24 MHz to 1 GHz.
 NEON = InstructionSet(
     "neon", "aarch64", "generic", ("neon",),
     vector_bytes=16, block=(6, 4), b_block_bytes=512 * KIB, ticks_per_us=150,
 )  # fmt: skip
 
-# The best first.
-BY_NAME = {isa.name: isa for isa in (AVX512_POPCNT, AVX512_VNNI, AVX512, AVX_VNNI, AVX2, NEON)}
+# The best first. AMX's code has run only in a model of its instructions, so it must be asked for by name.
+BY_NAME = {isa.name: isa for isa in (AVX512_POPCNT, AVX512_VNNI, AVX512, AVX_VNNI, AVX2, NEON, AMX)}
+
+_ARCH_PRCTL, _REQUEST_STATE, _TILE_DATA = 158, 0x1023, 18  # from Linux's headers for x86-64
 
 
 @cache
@@ -111,3 +122,10 @@ def require(isa: InstructionSet) -> None:
             f"this processor ({host()[0]}) cannot run {isa.name} code: it lacks {', '.join(lacks)}. The CPU "
             "back end needs AArch64, or x86-64 with AVX2, FMA and F16C; if JOINTMATRIX_CPU is set, unset it"
         )
+    if isa.has_tiles and sys.platform == "linux":
+        request = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_STATE, _TILE_DATA))
+        if ctypes.CDLL(None, use_errno=True).syscall(*request):
+            raise DeviceError(
+                f"Linux refused this process AMX's registers ({os.strerror(ctypes.get_errno())}); "
+                "use Linux 5.16 or later, or unset JOINTMATRIX_CPU"
+            )

@@ -8,7 +8,7 @@ from functools import reduce
 from math import prod
 from typing import Any
 
-from jointmatrix.backends.cpu import blockwise, elementwise, gather, narrow, product, rules, transfer
+from jointmatrix.backends.cpu import blockwise, elementwise, gather, narrow, packing, product, rules, transfer
 from jointmatrix.backends.cpu.coroutine import Coroutine
 from jointmatrix.backends.cpu.interrupts import Watch
 from jointmatrix.backends.cpu.isa import InstructionSet
@@ -23,6 +23,7 @@ from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.compiler import ir
 from jointmatrix.dtypes import DType, int8, uint8
 from jointmatrix.isa.arithmetic import Chain, has_one_nan
+from jointmatrix.isa.targets import CPU
 
 SUBGROUP = "subgroup"
 MAX_FUSED = 16  # `apply`s in a chain; it bounds the recursion, and the tiles that are held for them
@@ -274,11 +275,11 @@ class CpuLowering(Lowering):
         steps = blockwise.steps_of(
             row, self.program.target, total.dtype, op.attrs["group"] if metadata else 0
         )
-        plan: product.Plan | blockwise.Plan
+        plan: packing.Plan | blockwise.Plan
         if isinstance(steps.rule, Chain) and not metadata:
-            plan = product.plan(
-                code.isa, a_type, b_type, total, steps.length if steps.padded else 1, op.attrs["op"]
-            )
+            step, is_op = steps.length if steps.padded else 1, self.program.options.trusted
+            is_op &= self.program.target is CPU
+            plan = packing.plan(code.isa, a_type, b_type, total, step, op.attrs["op"], is_op)
             x, y = (self.window(x).then(*rules.used_bits(a_type.dtype)) for x in (a, b))
             product.multiply(code, plan, x, y, total, self.packed)
         else:

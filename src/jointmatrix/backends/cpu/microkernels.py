@@ -8,7 +8,7 @@ from typing import ClassVar
 from jointmatrix.backends.cpu.isa import InstructionSet
 from jointmatrix.backends.cpu.vectors import Step, VectorBuilder, length
 from jointmatrix.backends.llvm.builder import Val, vector
-from jointmatrix.dtypes import DType, float32, int8, int16, uint8
+from jointmatrix.dtypes import DType, bfloat16, float32, int8, int16, uint8
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,22 @@ class QuadDot(Microkernel):
         return code.call(code.isa.quad_dot, total.type, total, *quads)
 
 
+@dataclass(frozen=True)
+class TileDot(Microkernel):
+    """AMX multiplies 16 words of K at once. `amx.py` has its loops."""
+
+    instruction: str = "tdpbf16ps"
+
+    stride = 16
+
+
 def choose(isa: InstructionSet, a: DType, b: DType, c: DType) -> Microkernel:
+    if isa.has_tiles and a is b is bfloat16 and c is float32:
+        return TileDot(c, (a,), (b,))
     if {a, b} <= {int8, uint8} and c.is_integer and c.bits == 32:
+        if isa.has_tiles:
+            signs = "".join("s" if x is int8 else "u" for x in (a, b))
+            return TileDot(c, (a,), (b,), instruction=f"tdpb{signs}d")
         if isa.quad_dot:
             return QuadDot(c, (a,), (b,), a_toggle=0x80 if a is b else 0)
         if isa.pair_dot:

@@ -7,56 +7,17 @@ loaded, taken through every k in ascending order, and stored.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-from jointmatrix.backends.cpu import counting, microkernels, transfer
-from jointmatrix.backends.cpu.isa import CACHE_LINE, InstructionSet
-from jointmatrix.backends.cpu.matrices import HEIGHT_STEP, Tile, Window, row_pitch
-from jointmatrix.backends.cpu.transfer import Layout
+from jointmatrix.backends.cpu import amx, counting, thin, transfer
+from jointmatrix.backends.cpu.isa import CACHE_LINE
+from jointmatrix.backends.cpu.matrices import HEIGHT_STEP, Tile, Window
+from jointmatrix.backends.cpu.microkernels import TileDot
+from jointmatrix.backends.cpu.packing import Plan
 from jointmatrix.backends.cpu.vectors import VectorBuilder, round_up
 from jointmatrix.backends.llvm.builder import Index, Val, vector
 from jointmatrix.backends.llvm.lowering import ScalarVariable
 from jointmatrix.backends.llvm.scalars import llvm_type
 from jointmatrix.compiler import ir
 from jointmatrix.dtypes import DType
-
-
-@dataclass(frozen=True)
-class Plan:
-    """All that is constant about one `mad`."""
-
-    kernel: microkernels.Microkernel
-    c_type: DType
-    c_pitch: int
-    depth: int
-    padded: bool  # zeros follow, to fill a chip's last instruction
-    a_layout: Layout
-    b_layout: Layout
-    a_bytes: int
-    block_cols: int
-
-    @property
-    def packed_bytes(self) -> int:
-        return self.a_bytes + self.block_cols // self.b_layout.panel * self.b_layout.panel_pitch
-
-    @property
-    def excess_offset(self) -> int:
-        """Each panel of B ends with a spare row, for what `a_toggle` adds to the sums of its columns."""
-        return self.b_layout.panel_pitch - self.b_layout.pitch
-
-
-def plan(isa: InstructionSet, a: ir.Matrix, b: ir.Matrix, c: Tile, step: int, op: str = "mul") -> Plan:
-    """K is padded to a multiple of `step`."""
-    kernel = microkernels.choose(isa, a.dtype, b.dtype, c.dtype) if op == "mul" else counting.choose(isa, op)
-    (rows, depth), cols = a.shape, b.shape[1]
-    word, group = kernel.sum_type.itemsize, kernel.group
-    steps, panel = round_up(depth, group * kernel.stride) // group, isa.panel_bytes // word
-    a_pitch, panel_pitch = row_pitch(steps * word, isa), (steps + 1) * isa.panel_bytes
-    a_layout = Layout(a_pitch, word // group, isa.lanes, toggle=kernel.a_toggle)
-    b_layout = Layout(isa.panel_bytes, word, min(isa.lanes, panel), group, panel, panel_pitch)
-    block_cols = min(round_up(cols, panel), max(1, isa.b_block_bytes // (steps * isa.panel_bytes)) * panel)
-    a_bytes = (rows + HEIGHT_STEP - 1) * a_pitch
-    return Plan(kernel, c.dtype, c.pitch, depth, depth % step > 0, a_layout, b_layout, a_bytes, block_cols)
 
 
 def multiply(code: VectorBuilder, plan: Plan, a: Window, b: Window, c: Tile, packed: Val) -> None:
@@ -74,13 +35,29 @@ def multiply(code: VectorBuilder, plan: Plan, a: Window, b: Window, c: Tile, pac
 
     packed_b = code.offset(packed, plan.a_bytes)
     a = a.part(0, 0, (a.extent[0], code.least(depth, a.extent[1])))
-    transfer.read(code, a, packed, plan.a_layout, (_covered_rows(code, rows), padded))
-    with code.range(0, cols, plan.block_cols) as col:
-        width = code.least(cols - col, plan.block_cols)
-        block = b.part(0, col, (code.least(depth, b.extent[0]), code.clamp(b.extent[1] - col, 0, width)))
-        transfer.read(code, block, packed_b, plan.b_layout, (padded, round_up(width, plan.b_layout.panel)))
-        steps = code.value(padded // kernel.group)
-        code.routine(_multiply_block, plan, packed, packed_b, c.address(0, col), rows, width, steps, short)
+    b = b.part(0, 0, (code.least(depth, b.extent[0]), b.extent[1]))
+    transfer.read(code, a, packed, plan.a_layout, (_covered_rows(code, plan.thin_rows or rows), padded))
+
+    def add_blocks(top: Index, left: Index, right: Index) -> None:
+        """The rows of B from `top` on, in these columns."""
+        x, steps = code.offset(packed, top * plan.a_layout.step), code.value((padded - top) // kernel.group)
+        with code.range(left, right, plan.block_cols) as col:
+            width = code.least(right - col, plan.block_cols)
+            block = b.part(top, col, (b.extent[0] - top, code.clamp(b.extent[1] - col, 0, width)))
+            size = padded - top, round_up(width, plan.b_layout.panel)
+            transfer.read(code, block, packed_b, plan.b_layout, size)
+            arguments = plan, x, packed_b, c.address(0, col), rows, width, steps
+            if isinstance(kernel, TileDot):
+                code.routine(amx.multiply_block, *arguments)
+            else:
+                code.routine(_multiply_block, *arguments, short)
+
+    if plan.thin_rows:
+        done, width = thin.multiply(code, plan, packed, b, c)
+        add_blocks(done, 0, width)
+        add_blocks(0, width, cols)
+    else:
+        add_blocks(0, 0, cols)
 
 
 def _covered_rows(code: VectorBuilder, rows: Index) -> Index:
@@ -102,6 +79,8 @@ def _multiply_block(
         a_rows = code.offset(a, row * plan.a_layout.pitch)
         height = code.least(round_up(rows - row, HEIGHT_STEP), tallest)
         for candidate in (*range(HEIGHT_STEP, tallest, HEIGHT_STEP), tallest):
+            if plan.thin_rows and candidate >= plan.thin_rows + HEIGHT_STEP:
+                break
             with code.when(code.compare("eq", height, candidate)), code.range(0, cols, panel) as col:
                 b_panel = code.offset(b, plan.b_layout.offset(0, col))
                 c_block = code.offset(c, row * plan.c_pitch + col * plan.c_type.itemsize)

@@ -41,6 +41,8 @@ CHECKED_SIDE = 64
 # Short rows of bits are summed so quickly that the sums must stay in the second-level cache.
 SHORT_BYTES, CACHED_SIDE = 512, 256
 NARROW = 8  # so few columns would leave most of each vector empty
+# The room for so few rows, or columns, that `mad` does not pack the other operand; and the step along K.
+THIN_SIDES, THIN_DEPTH = (1, 4, 8), 4096
 PACKED_ROW_BYTES, PACKED_B_BYTES = 2112, 544 << 10  # the most that `mad` needs for a row of A, and for B
 ROW_UNIT, COLUMN_UNIT = 8, 32  # a tile is a whole number of register blocks, and of a packed result's bytes
 
@@ -121,8 +123,12 @@ def configure(
     depth = 1024 if problem.a_type.itemsize == problem.b_type.itemsize == 1 else 256
     narrow = problem.n <= NARROW and problem.m >= COLUMN_UNIT and not form.sparse
     tile = (min(side, 512), COLUMN_UNIT, depth) if narrow else (side, side, depth)
+    is_plain = where.target is CPU and not form.sparse and all(x.bits >= 8 for x in (*types, result_type))
+    if is_plain and (thin := next((x for x in THIN_SIDES if x >= min(problem.m, problem.n)), 0)):
+        narrow = problem.n < problem.m
+        tile = (SIDES[0], thin, THIN_DEPTH) if narrow else (thin, SIDES[0], THIN_DEPTH)
     config = CpuConfig(tile, True, narrow, *types, where.target is not CPU, form)
-    return config, (*split(problem, tile[0], threads), problem.batches)
+    return config, (*split(problem, max(tile[:2]), threads), problem.batches)
 
 
 def _side(problem: Problem, threads: int, tail: Tail, result_type: DType) -> int:

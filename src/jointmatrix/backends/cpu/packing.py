@@ -1,0 +1,67 @@
+"""How a dense `mad` lays its operands out in scratch memory, and which microkernel reads them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from jointmatrix.backends.cpu import counting, microkernels
+from jointmatrix.backends.cpu.isa import InstructionSet
+from jointmatrix.backends.cpu.matrices import HEIGHT_STEP, Tile, row_pitch
+from jointmatrix.backends.cpu.transfer import Layout
+from jointmatrix.backends.cpu.vectors import round_up
+from jointmatrix.compiler import ir
+from jointmatrix.dtypes import DType
+
+# An A with so few rows, and so long, uses B too little to pay for packing it.
+THIN_ROWS, THIN_DEPTH = 8, 1024
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that is constant about one `mad`."""
+
+    kernel: microkernels.Microkernel
+    c_type: DType
+    c_pitch: int
+    depth: int
+    padded: bool  # zeros follow, to fill a chip's last instruction
+    a_layout: Layout
+    b_layout: Layout
+    a_bytes: int
+    block_cols: int
+    thin_rows: int  # those of A, if B is read where it lies; else 0
+
+    @property
+    def packed_bytes(self) -> int:
+        return self.a_bytes + self.block_cols // self.b_layout.panel * self.b_layout.panel_pitch
+
+    @property
+    def excess_offset(self) -> int:
+        """Each panel of B ends with a spare row, for what `a_toggle` adds to the sums of its columns."""
+        return self.b_layout.panel_pitch - self.b_layout.pitch
+
+
+def plan(isa: InstructionSet, a: ir.Matrix, b: ir.Matrix, c: Tile, step: int, op: str, is_op: bool) -> Plan:
+    """K is padded to a multiple of `step`. `is_op` says that this is one of the library's kernels for the
+    CPU itself, which may sum floats in the order of its matrix unit."""
+    (rows, depth), cols = a.shape, b.shape[1]
+    is_thin = rows <= THIN_ROWS and depth >= THIN_DEPTH and op == "mul" and c.dtype.bits >= 32
+    if is_thin:  # memory sets the pace, and these instructions would need packing
+        isa = replace(isa, quad_dot="", has_tiles=False)
+    isa = replace(isa, has_tiles=isa.has_tiles and is_op)
+    kernel = microkernels.choose(isa, a.dtype, b.dtype, c.dtype) if op == "mul" else counting.choose(isa, op)
+    word, group = kernel.sum_type.itemsize, kernel.group
+    steps, panel = round_up(depth, group * kernel.stride) // group, isa.panel_bytes // word
+    a_pitch, panel_pitch = row_pitch(steps * word, isa), (steps + 1) * isa.panel_bytes
+    return Plan(
+        kernel,
+        c.dtype,
+        c.pitch,
+        depth,
+        depth % step > 0,
+        Layout(a_pitch, word // group, isa.lanes, toggle=kernel.a_toggle),
+        Layout(isa.panel_bytes, word, min(isa.lanes, panel), group, panel, panel_pitch),
+        (rows + HEIGHT_STEP - 1) * a_pitch,
+        min(round_up(cols, panel), max(1, isa.b_block_bytes // (steps * isa.panel_bytes)) * panel),
+        rows if is_thin else 0,
+    )
