@@ -22,7 +22,7 @@ def main():
         import cpu
 
         print(f"Running on the CPU: {reason}.")
-        cpu.main(torch.get_num_threads(), [np.float32])
+        cpu.product((2048,) * 3, np.float32)
     print("The result was checked against float64.")
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from itertools import product
+from typing import Any
 
+from jointmatrix.backends.cpu.ends import Ends, Rows
 from jointmatrix.backends.cpu.isa import CACHE_LINE
 from jointmatrix.backends.cpu.microkernels import TileDot
 from jointmatrix.backends.cpu.packing import Plan
@@ -15,16 +17,28 @@ _SUMS, _A, _B = ((0, 1), (2, 3)), (4, 5), (6, 7)  # the registers
 
 
 def multiply_block(
-    code: VectorBuilder, plan: Plan, a: Val, b: Val, c: Val, rows: Index, cols: Index, steps: Val
+    code: VectorBuilder,
+    plan: Plan,
+    a: Val,
+    b: Val,
+    c: Val,
+    rows: Index,
+    cols: Index,
+    steps: Val,
+    *fields: Any,
 ) -> None:
     """A last, shorter block is cut into equal halves, so it reaches at most one row past the matrix."""
     kernel, a_pitch, b_layout = plan.kernel, plan.a_layout.pitch, plan.b_layout
     assert isinstance(kernel, TileDot)
-    word = plan.c_type.itemsize
+    word, ends = plan.c_type.itemsize, Ends(*fields)
 
-    def move(name: str, register: int, base: Val, offset: Index, pitch: int) -> None:
+    def move(name: str, register: int, base: Val, offset: Index, pitch: Index) -> None:
         at = code.offset(base, offset)
-        code.call(f"llvm.x86.{name}", "void", code.const("i8", register), at, code.const("i64", pitch))
+        code.call(f"llvm.x86.{name}", "void", code.const("i8", register), at, code.value(pitch))
+
+    def move_sums(name: str, block: Rows, half: Val) -> None:
+        for i, j in product((0, 1), (0, 1)):
+            move(name, _SUMS[i][j], block[0], half * (i * block[1]) + j * ROW_BYTES, block[1])
 
     with code.range(0, rows, 2 * ROWS) as row:
         half = code.value(code.least((rows - row + 1) >> 1, ROWS))
@@ -32,12 +46,7 @@ def multiply_block(
             _configure(code, half)
         with code.range(0, cols, b_layout.panel) as col:
             block = code.offset(c, row * plan.c_pitch + col * word)
-            sums = [
-                (_SUMS[i][j], block, half * (i * plan.c_pitch) + j * ROW_BYTES)
-                for i, j in product((0, 1), (0, 1))
-            ]
-            for tile in sums:
-                move("tileloadd64", *tile, plan.c_pitch)
+            move_sums("tileloadd64", ends.source(code, (block, plan.c_pitch)), half)
             panel = code.offset(b, b_layout.offset(0, col))
             with code.range(0, steps, ROWS) as k:
                 for i, j in product((0, 1), (0, 1)):
@@ -53,8 +62,7 @@ def multiply_block(
                 with code.range(k * (2 * ROWS) // steps, (k + ROWS) * (2 * ROWS) // steps) as ahead:
                     for line in range(b_layout.pitch, 2 * b_layout.pitch, CACHE_LINE):
                         code.prefetch(code.offset(block, ahead * plan.c_pitch + line), level=2)
-            for tile in sums:
-                move("tilestored64", *tile, plan.c_pitch)
+            move_sums("tilestored64", ends.target(code, (block, plan.c_pitch), row, col, word), half)
     code.call("llvm.x86.tilerelease", "void")
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from jointmatrix.compiler import matrices, scalars
+from jointmatrix.compiler import arrays, matrices, scalars
 from jointmatrix.compiler.gather import index_regions
 from jointmatrix.compiler.tracing import collective, emit, emit_many, intrinsic
 from jointmatrix.dtypes import DType
@@ -20,6 +20,30 @@ def fill_part(value: Any, shape: Any, dtype: DType, extent: Any) -> Any:
     collective("fill_part")
     kind = matrices.checked_type(dtype, shape, "accumulator")
     return emit("fill_part", kind, scalars.convert(value, dtype), *map(scalars.index, extent))
+
+
+@intrinsic
+def empty_part(shape: Any, dtype: DType, extent: Any) -> Any:
+    """As `fill_part`, but its elements are unspecified."""
+    collective("empty_part")
+    return emit("empty_part", matrices.checked_type(dtype, shape, "accumulator"), *map(scalars.index, extent))
+
+
+@intrinsic
+def mad_step(a: Any, b: Any, sums: Any, is_first: Any, last: Any = None) -> Any:
+    """One step of a long product, of dense types of 8 bits or more. The first takes `sums` as zeros.
+
+    No sum comes out as -0. With AMX, bfloat16 has that unit's bits.
+
+    `last` is a condition, an array of the sums' type, and a corner. If the condition holds, the result is
+    stored there, and the matrix that is returned is unspecified.
+    """
+    collective("mad_step")
+    operands, array = [a, b, sums, is_first], None
+    if last is not None:
+        is_last, array, corner = last
+        operands += [is_last, array, *arrays.corner(array, corner, "mad_step")]
+    return emit_many("mad_step", [sums.type], *operands, writes=array)[0]
 
 
 @intrinsic

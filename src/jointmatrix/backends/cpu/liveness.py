@@ -20,7 +20,9 @@ def _with_inner(op: ir.Op) -> Iterator[ir.Op]:
 
 def changes_memory(op: ir.Op) -> bool:
     """Whether an array may differ after `op`. Other sub-groups run during a barrier."""
-    return any(inner.name in ("set", "store", "atomic", "copy", "barrier") for inner in _with_inner(op))
+    return any(
+        inner.name in ("set", "store", "atomic", "copy", "barrier", "mad_step") for inner in _with_inner(op)
+    )
 
 
 def _captured(op: ir.Op) -> set[ir.Value]:

@@ -8,7 +8,17 @@ from functools import reduce
 from math import prod
 from typing import Any
 
-from jointmatrix.backends.cpu import blockwise, elementwise, gather, narrow, packing, product, rules, transfer
+from jointmatrix.backends.cpu import (
+    blockwise,
+    elementwise,
+    ends,
+    gather,
+    narrow,
+    packing,
+    product,
+    rules,
+    transfer,
+)
 from jointmatrix.backends.cpu.coroutine import Coroutine
 from jointmatrix.backends.cpu.interrupts import Watch
 from jointmatrix.backends.cpu.isa import InstructionSet
@@ -23,7 +33,6 @@ from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.compiler import ir
 from jointmatrix.dtypes import DType, int8, uint8
 from jointmatrix.isa.arithmetic import Chain, has_one_nan
-from jointmatrix.isa.targets import CPU
 
 SUBGROUP = "subgroup"
 MAX_FUSED = 16  # `apply`s in a chain; it bounds the recursion, and the tiles that are held for them
@@ -41,7 +50,7 @@ class CpuLowering(Lowering):
         self.scalars = code.scalars
         code.scalars.one_nan = has_one_nan(program.target)
         names = {op.name for op in program.body.walk()}
-        self.trimmed = "fill_part" in names
+        self.trimmed = not names.isdisjoint(("fill_part", "empty_part"))
         # An atomic in a `while` may be waiting for another sub-group, which must then get its turn.
         loops = (op.regions[0] for op in program.body.walk() if op.name == "while")
         self.polls = {body for body in loops if any(op.name == "atomic" for op in body.walk())}
@@ -168,20 +177,19 @@ class CpuLowering(Lowering):
         transfer.write(self.code, self.tile(matrix, op.operands[1]), array, (row, col))
 
     def op_fill(self, op: ir.Op, value: Val, *extent: Val) -> Tile:
-        kind = op.results[0].type
-        tile = self.storage.new(kind.dtype, kind.shape, kind.shape)
-        if extent:
-            rows, cols = (self.code.clamp(count, 0, size) for count, size in zip(extent, kind.shape))
-            tile = replace(tile, extent=(rows, cols))
+        tile = self.op_empty_part(op, *(extent or op.results[0].type.shape))
         elementwise.fill(self.code, tile, value)
         return tile
 
     op_fill_part = op_fill
 
-    def op_gather_part(self, op: ir.Op, array: Strided, rows: Val, cols: Val) -> Tile:
+    def op_empty_part(self, op: ir.Op, rows: Index, cols: Index) -> Tile:
         kind = op.results[0].type
         extent = self.code.clamp(rows, 0, kind.shape[0]), self.code.clamp(cols, 0, kind.shape[1])
-        tile = self.storage.new(kind.dtype, kind.shape, extent)
+        return self.storage.new(kind.dtype, kind.shape, extent)
+
+    def op_gather_part(self, op: ir.Op, array: Strided, rows: Val, cols: Val) -> Tile:
+        tile = self.op_empty_part(op, rows, cols)
         gather.fill(self, self.code, op, array, tile)
         return tile
 
@@ -277,15 +285,31 @@ class CpuLowering(Lowering):
         )
         plan: packing.Plan | blockwise.Plan
         if isinstance(steps.rule, Chain) and not metadata:
-            step, is_op = steps.length if steps.padded else 1, self.program.options.trusted
-            is_op &= self.program.target is CPU
-            plan = packing.plan(code.isa, a_type, b_type, total, step, op.attrs["op"], is_op)
+            step = steps.length if steps.padded else 1
+            plan = packing.plan(code.isa, a_type, b_type, total, step, op.attrs["op"])
             x, y = (self.window(x).then(*rules.used_bits(a_type.dtype)) for x in (a, b))
-            product.multiply(code, plan, x, y, total, self.packed)
+            product.multiply(code, plan, x, y, total, self.packed, ends.Ends())
         else:
             plan = blockwise.plan(code.isa, steps, a_type, total)
             blockwise.multiply(code, plan, total, self.packed, *map(self.window, (a, b, *metadata)))
         self.packed_bytes = max(self.packed_bytes, plan.packed_bytes)
+        return total
+
+    def op_mad_step(self, op: ir.Op, a: Matrix, b: Matrix, c: Matrix, first: Val, *last: Any) -> Tile:
+        code, total = self.code, self.writable(op, c, op.operands[2], a, b)
+        a_type, b_type = (x.type for x in op.operands[:2])
+        plan = packing.plan(code.isa, a_type, b_type, total, has_ends=True)
+        self.packed_bytes = max(self.packed_bytes, plan.packed_bytes)
+        x, y = (self.window(x).then(*rules.used_bits(a_type.dtype)) for x in (a, b))
+        is_first = self.scalars.truth(first)
+        if not last:
+            product.multiply(code, plan, x, y, total, self.packed, ends.Ends(is_first))
+            return total
+        is_last, array, corner = self.scalars.truth(last[0]), last[1], last[2:]
+        direct = ends.direct_part(code, total, is_last, array, corner, product.block_heights(code, plan))
+        product.multiply(code, plan, x, y, total, self.packed, direct._replace(is_first=is_first))
+        with code.when(is_last):
+            ends.write_rest(code, total, direct, array, corner)
         return total
 
     def expanded(self, op: ir.Op, a: Matrix, metadata: Matrix, rows: Index) -> Tile:

@@ -24,7 +24,7 @@ class Plan:
     c_type: DType
     c_pitch: int
     depth: int
-    padded: bool  # zeros follow, to fill a chip's last instruction
+    padded: bool  # a sum of -0 becomes +0, as when zeros follow to fill a chip's last instruction
     a_layout: Layout
     b_layout: Layout
     a_bytes: int
@@ -41,14 +41,22 @@ class Plan:
         return self.b_layout.panel_pitch - self.b_layout.pitch
 
 
-def plan(isa: InstructionSet, a: ir.Matrix, b: ir.Matrix, c: Tile, step: int, op: str, is_op: bool) -> Plan:
-    """K is padded to a multiple of `step`. `is_op` says that this is one of the library's kernels for the
-    CPU itself, which may sum floats in the order of its matrix unit."""
+def plan(
+    isa: InstructionSet,
+    a: ir.Matrix,
+    b: ir.Matrix,
+    c: Tile,
+    step: int = 1,
+    op: str = "mul",
+    has_ends: bool = False,
+) -> Plan:
+    """K is padded to a multiple of `step`. `has_ends` is for `mad_step`, which alone may use AMX."""
     (rows, depth), cols = a.shape, b.shape[1]
-    is_thin = rows <= THIN_ROWS and depth >= THIN_DEPTH and op == "mul" and c.dtype.bits >= 32
-    if is_thin:  # memory sets the pace, and these instructions would need packing
-        isa = replace(isa, quad_dot="", has_tiles=False)
-    isa = replace(isa, has_tiles=isa.has_tiles and is_op)
+    is_thin = (
+        rows <= THIN_ROWS and depth >= THIN_DEPTH and op == "mul" and c.dtype.bits >= 32 and not has_ends
+    )
+    # Memory sets a thin product's pace, and VNNI would need the sums of B's columns.
+    isa = replace(isa, quad_dot="" if is_thin else isa.quad_dot, has_tiles=isa.has_tiles and has_ends)
     kernel = microkernels.choose(isa, a.dtype, b.dtype, c.dtype) if op == "mul" else counting.choose(isa, op)
     word, group = kernel.sum_type.itemsize, kernel.group
     steps, panel = round_up(depth, group * kernel.stride) // group, isa.panel_bytes // word
@@ -58,9 +66,9 @@ def plan(isa: InstructionSet, a: ir.Matrix, b: ir.Matrix, c: Tile, step: int, op
         c.dtype,
         c.pitch,
         depth,
-        depth % step > 0,
+        has_ends or depth % step > 0,
         Layout(a_pitch, word // group, isa.lanes, toggle=kernel.a_toggle),
-        Layout(isa.panel_bytes, word, min(isa.lanes, panel), group, panel, panel_pitch),
+        Layout(isa.panel_bytes, word, isa.vector_bytes // word, group, panel, panel_pitch),
         (rows + HEIGHT_STEP - 1) * a_pitch,
         min(round_up(cols, panel), max(1, isa.b_block_bytes // (steps * isa.panel_bytes)) * panel),
         rows if is_thin else 0,

@@ -7,20 +7,25 @@ loaded, taken through every k in ascending order, and stored.
 
 from __future__ import annotations
 
+from typing import Any
+
 from jointmatrix.backends.cpu import amx, counting, thin, transfer
+from jointmatrix.backends.cpu.ends import Ends, Rows
 from jointmatrix.backends.cpu.isa import CACHE_LINE
 from jointmatrix.backends.cpu.matrices import HEIGHT_STEP, Tile, Window
 from jointmatrix.backends.cpu.microkernels import TileDot
 from jointmatrix.backends.cpu.packing import Plan
 from jointmatrix.backends.cpu.vectors import VectorBuilder, round_up
-from jointmatrix.backends.llvm.builder import Index, Val, vector
+from jointmatrix.backends.llvm.builder import Condition, Index, Val, vector
 from jointmatrix.backends.llvm.lowering import ScalarVariable
 from jointmatrix.backends.llvm.scalars import llvm_type
 from jointmatrix.compiler import ir
 from jointmatrix.dtypes import DType
 
+B_AHEAD = 512  # bytes; the processor's own prefetcher brings a panel into the first-level cache too late
 
-def multiply(code: VectorBuilder, plan: Plan, a: Window, b: Window, c: Tile, packed: Val) -> None:
+
+def multiply(code: VectorBuilder, plan: Plan, a: Window, b: Window, c: Tile, packed: Val, ends: Ends) -> None:
     """Adds `a @ b` to `c`, with `plan.packed_bytes` at `packed` to work in."""
     kernel, (rows, cols) = plan.kernel, c.extent
     a = a.part(0, 0, (code.least(rows, a.extent[0]), a.extent[1])).then(*kernel.a_types, *kernel.last_steps)
@@ -47,10 +52,11 @@ def multiply(code: VectorBuilder, plan: Plan, a: Window, b: Window, c: Tile, pac
             size = padded - top, round_up(width, plan.b_layout.panel)
             transfer.read(code, block, packed_b, plan.b_layout, size)
             arguments = plan, x, packed_b, c.address(0, col), rows, width, steps
+            my_ends = ends.from_column(col, plan.c_type.itemsize)
             if isinstance(kernel, TileDot):
-                code.routine(amx.multiply_block, *arguments)
+                code.routine(amx.multiply_block, *arguments, *my_ends)
             else:
-                code.routine(_multiply_block, *arguments, short)
+                code.routine(_multiply_block, *arguments, short, *my_ends)
 
     if plan.thin_rows:
         done, width = thin.multiply(code, plan, packed, b, c)
@@ -58,6 +64,11 @@ def multiply(code: VectorBuilder, plan: Plan, a: Window, b: Window, c: Tile, pac
         add_blocks(0, width, cols)
     else:
         add_blocks(0, 0, cols)
+
+
+def block_heights(code: VectorBuilder, plan: Plan) -> tuple[int, int]:
+    """The rows of a register block, and the step in which those of a last one shrink."""
+    return (2 * amx.ROWS, 2) if isinstance(plan.kernel, TileDot) else (code.isa.block[0], HEIGHT_STEP)
 
 
 def _covered_rows(code: VectorBuilder, rows: Index) -> Index:
@@ -68,9 +79,18 @@ def _covered_rows(code: VectorBuilder, rows: Index) -> Index:
 
 
 def _multiply_block(
-    code: VectorBuilder, plan: Plan, a: Val, b: Val, c: Val, rows: Index, cols: Index, steps: Val, short: Val
+    code: VectorBuilder,
+    plan: Plan,
+    a: Val,
+    b: Val,
+    c: Val,
+    rows: Index,
+    cols: Index,
+    steps: Val,
+    short: Val,
+    *fields: Any,
 ) -> None:
-    tallest, panel = code.isa.block[0], plan.b_layout.panel
+    tallest, panel, ends = code.isa.block[0], plan.b_layout.panel, Ends(*fields)
     if plan.kernel.a_toggle:
         with code.range(0, cols, panel) as col:
             _sum_excess(code, plan, code.offset(b, plan.b_layout.offset(0, col)), steps)
@@ -85,14 +105,21 @@ def _multiply_block(
                 b_panel = code.offset(b, plan.b_layout.offset(0, col))
                 c_block = code.offset(c, row * plan.c_pitch + col * plan.c_type.itemsize)
                 if candidate == tallest:
-                    _prefetch_next(code, plan, a_rows, c_block, col, cols)
+                    _prefetch_next(code, plan, a_rows, c_block, col, cols, ends.is_first)
                 if isinstance(plan.kernel, counting.ByteCount):
                     _count_registers(code, plan, plan.kernel, candidate, a_rows, b_panel, c_block, steps)
                 else:
-                    _multiply_registers(code, plan, candidate, a_rows, b_panel, c_block, steps, short)
+                    block = c_block, plan.c_pitch
+                    places = (
+                        ends.source(code, block),
+                        ends.target(code, block, row, col, plan.c_type.itemsize),
+                    )
+                    _multiply_registers(code, plan, candidate, a_rows, b_panel, *places, steps, short)
 
 
-def _prefetch_next(code: VectorBuilder, plan: Plan, a: Val, c: Val, col: Val, cols: Index) -> None:
+def _prefetch_next(
+    code: VectorBuilder, plan: Plan, a: Val, c: Val, col: Val, cols: Index, is_first: Condition
+) -> None:
     """Fetches the next register block of C, and a share of the next rows of A."""
     height, panel, size = code.isa.block[0], plan.b_layout.panel, plan.c_type.itemsize
     if plan.a_bytes < code.isa.b_block_bytes // 4:
@@ -102,8 +129,10 @@ def _prefetch_next(code: VectorBuilder, plan: Plan, a: Val, c: Val, col: Val, co
     a = code.offset(a, height * plan.a_layout.pitch + col // panel * CACHE_LINE)
     for i in range(height):
         code.prefetch(code.offset(a, i * plan.a_layout.pitch), level=2)
-        for line in range(0, panel * size, CACHE_LINE):
-            code.prefetch(code.offset(c, i * plan.c_pitch + line), level=2)
+    with code.when(code.compare("eq", is_first, 0)):
+        for i in range(height):
+            for line in range(0, panel * size, CACHE_LINE):
+                code.prefetch(code.offset(c, i * plan.c_pitch + line), level=2)
 
 
 def _load_row(code: VectorBuilder, dtype: DType, lanes: int, address: Val) -> list[Val]:
@@ -113,17 +142,27 @@ def _load_row(code: VectorBuilder, dtype: DType, lanes: int, address: Val) -> li
 
 
 def _multiply_registers(
-    code: VectorBuilder, plan: Plan, height: int, a: Val, b: Val, c: Val, steps: Val, short: Val
+    code: VectorBuilder,
+    plan: Plan,
+    height: int,
+    a: Val,
+    b: Val,
+    source: Rows,
+    target: Rows,
+    steps: Val,
+    short: Val,
 ) -> None:
     kernel, convert = plan.kernel, code.scalars.convert
     sum_type, c_type = kernel.sum_type, plan.c_type
     word, lanes = llvm_type(sum_type), code.isa.vector_bytes // sum_type.itemsize
-    c_rows = [code.offset(c, i * plan.c_pitch) for i in range(height)]
+    c_rows, d_rows = ([code.offset(at, i * pitch) for i in range(height)] for at, pitch in (source, target))
     sums = [[ScalarVariable(code, vector(lanes, word)) for _ in range(code.isa.block[1])] for _ in c_rows]
 
     def add_products(start: Index, stop: Index) -> None:
         with code.loop(start, stop, hint=f'!"llvm.loop.unroll.count", i32 {kernel.unroll}') as k:
             ys = _load_row(code, sum_type, lanes, code.offset(b, k * plan.b_layout.pitch))
+            for line in range(B_AHEAD, B_AHEAD + plan.b_layout.pitch, CACHE_LINE):
+                code.prefetch(code.offset(b, k * plan.b_layout.pitch + line))
             column = code.offset(a, k * sum_type.itemsize)
             for i, row in enumerate(sums):
                 x = code.splat(code.load(word, code.offset(column, i * plan.a_layout.pitch)), lanes)
@@ -142,7 +181,7 @@ def _multiply_registers(
                 total.write(convert(total.read(), (sum_type, c_type, sum_type)))
 
     excess = _load_row(code, sum_type, lanes, code.offset(b, plan.excess_offset)) if kernel.a_toggle else []
-    for row, address in zip(sums, c_rows):
+    for row, address in zip(sums, d_rows):
         for j, total in enumerate(row):
             x = total.read()
             if sum_type.is_float:

@@ -17,6 +17,7 @@ from jointmatrix.backends.llvm.scalars import llvm_type
 from jointmatrix.dtypes import DType
 
 STREAMS = 8  # rows of B that are read side by side
+AHEAD = 512  # bytes by which each is fetched early
 
 
 def multiply(code: VectorBuilder, plan: Plan, a: Val, b: Window, c: Tile) -> list[Val]:
@@ -87,6 +88,8 @@ def _along_rows(
     group = stream.plan.kernel.group
     with code.range(0, depth, STREAMS) as k, code.range(0, cols, stream.lanes) as col:
         corner = code.offset(b, k * stride + col * stream.dtype.itemsize)
+        for i in range(STREAMS):
+            code.prefetch(code.offset(corner, i * stride + AHEAD))
         rows = [stream.read(code, stream.lanes, code.offset(corner, i * stride)) for i in range(STREAMS)]
         ys = [code.interleave(rows[i : i + group]) for i in range(0, STREAMS, group)]
         places = stream.sums_at(code, c, col)

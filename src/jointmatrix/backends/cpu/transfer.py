@@ -13,7 +13,7 @@ from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.backends.llvm.scalars import llvm_type
 from jointmatrix.dtypes import DType
 
-SQUARE = 8  # the side of the blocks that are transposed in registers
+SQUARE = 16  # the side of the blocks that are transposed in registers
 ROWS_AHEAD = 8  # a tile's rows are too short for the processor's own prefetcher
 
 
@@ -162,9 +162,6 @@ def _read(
 
     def move_square(row: Val, col: Val) -> None:
         starts = [code.offset(source, row * size + (col + i) * col_stride) for i in range(side)]
-        if isinstance(col_stride, Val):
-            for start in starts:
-                code.prefetch(code.offset(start, col_stride * side), level=2)
         columns = [get(side * group, start) for start in starts]
         if group > 1:
             columns = [code.cast("bitcast", x, vector(side, f"i{8 * layout.step}")) for x in columns]

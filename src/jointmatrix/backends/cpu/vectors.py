@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any
 
 from jointmatrix.backends.cpu.isa import InstructionSet
-from jointmatrix.backends.llvm.builder import Builder, Index, Val, element_type, vector, with_element
+from jointmatrix.backends.llvm.builder import Builder, Index, Val, element_type, mangle, vector, with_element
 from jointmatrix.backends.llvm.scalars import Scalars, llvm_type
 from jointmatrix.dtypes import DType, float16, float32, limits
 from jointmatrix.isa.arithmetic import NAN_MAKERS
@@ -168,12 +168,19 @@ class VectorBuilder(Builder):
         return self.shuffle(x, y, [i // 2 + i % 2 * length(x) for i in range(2 * length(x))])
 
     def transpose(self, square: Sequence[Val]) -> list[Val]:
-        """Swaps ever smaller blocks across the diagonal. The side is a power of two."""
+        """The side is a power of two. Runs of 16 bytes change places first, and then the elements within
+        them, so that each shuffle is one instruction."""
         rows, side = list(square), len(square)
-        for half in (side >> shift for shift in range(1, side.bit_length())):
-            upper = [side + j - half if j & half else j for j in range(side)]
-            lower = [side + j if j & half else j + half for j in range(side)]
-            for i in (i for i in range(side) if not i & half):
-                x, y = rows[i], rows[i + half]
-                rows[i], rows[i + half] = self.shuffle(x, y, upper), self.shuffle(x, y, lower)
+        run = min(side, 128 // int(mangle(element_type(rows[0].type))[1:]))
+        runs, half = side // run, run // 2
+        parities = [[2 * j - j % run + odd * run for j in range(side)] for odd in (0, 1)]
+        for _ in range(runs.bit_length() - 1):
+            pairs = [(rows[i], rows[i + run]) for i in range(side) if not i & run]
+            rows = [self.shuffle(x, y, order) for order in parities for x, y in pairs]
+        zips = [
+            [j - j % run + j % run // 2 + j % 2 * side + start for j in range(side)] for start in (0, half)
+        ]
+        for _ in range(run.bit_length() - 1):
+            pairs = [(rows[i], rows[i + half]) for i in range(side) if not i & half]
+            rows = [self.shuffle(x, y, order) for x, y in pairs for order in zips]
         return rows

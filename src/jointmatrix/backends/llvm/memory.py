@@ -34,7 +34,7 @@ class Strided:
         code = self.base.code
         return code.all(self.valid, *(code.compare("ult", i, size) for i, size in zip(indices, self.shape)))
 
-    def covers(self, corner: Sequence[Index], shape: Sequence[int]) -> Condition:
+    def covers(self, corner: Sequence[Index], shape: Sequence[Index]) -> Condition:
         """Whether a whole tile is in range."""
         if self.trusted:
             return True

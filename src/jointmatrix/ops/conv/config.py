@@ -164,5 +164,5 @@ def cpu_config(
     side = 64 if depthwise else 256
     depth = step or 1024 // max(problem.a_type.itemsize, 4 * problem.a_type.is_float)
     down, across = cpu.split(problem, side, threads)
-    chosen = CpuConfig((side, side, depth), True, False, *problem[4:], emulated=target is not CPU)
+    chosen = CpuConfig((side, side, depth), True, False, *problem[4:], stepped=target is CPU and step is None)
     return chosen, (across, down, problem.batches)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from jointmatrix.backends.cpu.language import fill_part, gather_part
+from jointmatrix.backends.cpu.language import empty_part, fill_part, gather_part, mad_step
 from jointmatrix.compiler.language import Const, convert, group_count, group_id, load, mad
 from jointmatrix.ops.conv.sums import add_tap, after_products, tap_weights, write
 from jointmatrix.ops.conv.windows import tap_offset, window_corner, within_window
@@ -24,8 +24,9 @@ def cpu_conv(x: Any, w: Any, out: Any, windows: Any, config: Const, run: Const) 
     tile_m, tile_n, tile_k = config.tile
     corner, extent = _my_tile(out.d)
     group, row, col = corner
-    sums = fill_part(0, (tile_m, tile_n), config.sum_type, extent)
-    for k in range(0, windows.depth, tile_k):
+    room = (tile_m, tile_n), config.sum_type, extent
+    sums = empty_part(*room) if config.stepped else fill_part(0, *room)
+    for k in range(0, max(windows.depth, config.stepped), tile_k):
         patches = gather_part(
             x,
             lambda i: window_corner(windows, row + i),
@@ -35,9 +36,10 @@ def cpu_conv(x: Any, w: Any, out: Any, windows: Any, config: Const, run: Const) 
             (extent[0], min(tile_k, windows.depth - k)),
         )
         filters = load(w[group].T, (k, col), (tile_k, tile_n), "b", config.b_type)
-        sums = mad(convert(patches, config.a_type), filters, sums)
+        patches = convert(patches, config.a_type)
+        sums = mad_step(patches, filters, sums, k == 0) if config.stepped else mad(patches, filters, sums)
         sums = after_products(sums, out, windows, corner, k + tile_k)
-    write(without_negative_zeros(sums) if config.emulated else sums, out, windows, corner)
+    write(sums if config.stepped else without_negative_zeros(sums), out, windows, corner)
 
 
 def cpu_depthwise(x: Any, w: Any, out: Any, windows: Any, config: Const, run: Const) -> None:

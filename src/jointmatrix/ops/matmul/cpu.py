@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from jointmatrix.backends.cpu.executable import WORKSPACE_BYTES
-from jointmatrix.backends.cpu.language import fill_part
+from jointmatrix.backends.cpu.language import empty_part, fill_part, mad_step
 from jointmatrix.backends.interface import Grid
 from jointmatrix.compiler.language import (
     Const,
@@ -41,8 +41,8 @@ CHECKED_SIDE = 64
 # Short rows of bits are summed so quickly that the sums must stay in the second-level cache.
 SHORT_BYTES, CACHED_SIDE = 512, 256
 NARROW = 8  # so few columns would leave most of each vector empty
-# The room for so few rows, or columns, that `mad` does not pack the other operand; and the step along K.
-THIN_SIDES, THIN_DEPTH = (1, 4, 8), 4096
+# The room for so few rows, or columns, that `mad` does not pack the other operand; and the two other sides.
+THIN_SIDES, THIN_LENGTH = (1, 4, 8), 4096
 PACKED_ROW_BYTES, PACKED_B_BYTES = 2112, 544 << 10  # the most that `mad` needs for a row of A, and for B
 ROW_UNIT, COLUMN_UNIT = 8, 32  # a tile is a whole number of register blocks, and of a packed result's bytes
 
@@ -59,12 +59,20 @@ class CpuConfig(NamedTuple):
     a_type: DType
     b_type: DType
     sum_type: DType
-    emulated: bool = False
     form: Form = PLAIN
+    stepped: bool = False  # it uses `mad_step`, which takes one step even if K is 0
 
 
 def tile_side(size: Any, parts: Any, unit: int) -> Any:
     return cdiv(cdiv(size, parts), unit) * unit
+
+
+def _sums_bytes_widely(types: Problem | CpuConfig) -> bool:
+    return types.sum_type is int64 and max(types.a_type.bits, types.b_type.bits) <= 8
+
+
+def _changes_nothing(tail: Tail) -> bool:
+    return tail.c is None and tail.alpha is None and tail.epilogue is None and not tail.saturate
 
 
 def cpu_matmul(a: Any, b: Any, d: Any, metadata: Any, tail: Any, config: Const) -> None:
@@ -78,15 +86,17 @@ def cpu_matmul(a: Any, b: Any, d: Any, metadata: Any, tail: Any, config: Const) 
     batch, row, col = place(number, d, (rows, cols), 4)
     a, b = a[batch_index(a, batch)], b[batch_index(b, batch)]
 
+    shape, extent = (tile_m, tile_n), (min(rows, m - row), min(cols, n - col))
+
     def zeros(dtype: DType) -> Any:
-        shape, extent = (tile_m, tile_n), (min(rows, m - row), min(cols, n - col))
         if config.transposed:
             return fill_part(0, shape[::-1], dtype, extent[::-1])
         return fill_part(0, shape, dtype, extent) if config.fitted else fill(0, shape, dtype)
 
-    sums = zeros(config.sum_type)
+    sums = empty_part(shape, config.sum_type, extent) if config.stepped else zeros(config.sum_type)
+    is_direct = config.stepped and d.dtype is config.sum_type and _changes_nothing(tail)
     (op, sparse), span, slots = config.form, rows_per_metadata_byte(config.a_type), None
-    for k in range(0, b.shape[0], tile_k):
+    for k in range(0, max(b.shape[0], config.stepped), tile_k):
         if sparse:
             slots = load(
                 metadata[batch_index(metadata, batch)], (row, k // span), (tile_m, tile_k // span), "a"
@@ -95,14 +105,18 @@ def cpu_matmul(a: Any, b: Any, d: Any, metadata: Any, tail: Any, config: Const) 
         y = as_operand(load(b, (k, col), (tile_k, tile_n), "b"), config.b_type)
         if config.transposed:
             x, y = y.T, x.T
-        if config.sum_type is int64 and max(config.a_type.bits, config.b_type.bits) <= 8:
+        if config.stepped:
+            last = (k + tile_k >= b.shape[0], d[batch], (row, col)) if is_direct else None
+            sums = mad_step(x, y, sums, k == 0, last)
+        elif _sums_bytes_widely(config):
             sums += mad(x, y, zeros(int32), op=op)  # one step's sum is exact in int32
         else:
             sums = mad(x, y, sums, op=op)
-    if config.emulated:
+    if not config.stepped:
         sums = without_negative_zeros(sums)
-    result = finish(sums.T if config.transposed else sums, d, batch, row, col, tail)
-    store(in_whole_bytes(d[batch]), (row, col), result)
+    if not is_direct:
+        result = finish(sums.T if config.transposed else sums, d, batch, row, col, tail)
+        store(in_whole_bytes(d[batch]), (row, col), result)
 
 
 def configure(
@@ -124,10 +138,12 @@ def configure(
     narrow = problem.n <= NARROW and problem.m >= COLUMN_UNIT and not form.sparse
     tile = (min(side, 512), COLUMN_UNIT, depth) if narrow else (side, side, depth)
     is_plain = where.target is CPU and not form.sparse and all(x.bits >= 8 for x in (*types, result_type))
-    if is_plain and (thin := next((x for x in THIN_SIDES if x >= min(problem.m, problem.n)), 0)):
+    thin = next((x for x in THIN_SIDES if x >= min(problem.m, problem.n)), 0)
+    if is_plain and thin:
         narrow = problem.n < problem.m
-        tile = (SIDES[0], thin, THIN_DEPTH) if narrow else (thin, SIDES[0], THIN_DEPTH)
-    config = CpuConfig(tile, True, narrow, *types, where.target is not CPU, form)
+        tile = (THIN_LENGTH, thin, THIN_LENGTH) if narrow else (thin, THIN_LENGTH, THIN_LENGTH)
+    stepped = is_plain and not (thin or _sums_bytes_widely(problem))
+    config = CpuConfig(tile, True, narrow, *types, form, stepped)
     return config, (*split(problem, max(tile[:2]), threads), problem.batches)
 
 
