@@ -113,7 +113,8 @@ def instruction_set(request, monkeypatch):
         monkeypatch.setattr(isa, "require", lambda _: None)
     monkeypatch.setattr(isa, "selected", lambda: chosen)
     forget_code()
-    faults = amx_counter("amx_faults") if chosen.has_tiles else ctypes.c_int64()
+    is_modelled = chosen.has_tiles and isinstance(chosen, Modelled)
+    faults = amx_counter("amx_faults") if is_modelled else ctypes.c_int64()
     faults.value = 0
     yield chosen
     forget_code()
@@ -123,6 +124,8 @@ def instruction_set(request, monkeypatch):
 @pytest.fixture
 def tile_products(instruction_set):
     """How many products the model of AMX has made in this test. None on the processor itself."""
+    if not isinstance(instruction_set, Modelled):
+        return lambda: None
     products = amx_counter("amx_products")
     products.value = 0
-    return lambda: products.value if isinstance(instruction_set, Modelled) else None
+    return lambda: products.value
