@@ -41,7 +41,8 @@ def statements(choose, count, depth):
         elif kind < 0.45:
             yield f"{x}, {y}, {z} = {y}, {choose.choice([x, z])}, {choose.choice([x, z])}"
         elif kind < 0.55:
-            yield from ("jm.barrier()", f"jm.store(data, (1, 2), {x})", "jm.barrier()")
+            corner = choose.choice([(1, 2), (0, 0), (-1, 2), (3, 9)])
+            yield from ("jm.barrier()", f"jm.store(data, {corner}, {expression(choose)})", "jm.barrier()")
         else:
             yield f"{x} = {expression(choose)}"
 
@@ -60,10 +61,11 @@ def test_random_programs_match_the_checker(seed, rng):
     for n in range(4):
         data = random_bits(rng, (24, 24), np.int32)
         actual, expected = np.zeros((2, 4, 16, 16), np.int32)
-        program[1](data.copy(), actual, n)
+        program[1](changed := data.copy(), actual, n)
         with jm.emulate("cpu", check=True):
             program[1](data, expected, n)
-        assert_same(actual, expected, f"n = {n} in\n{source}\n")
+        for pair in (actual, expected), (changed, data):
+            assert_same(*pair, f"n = {n} in\n{source}\n")
 
 
 def test_a_long_chain_reuses_its_scratch_memory(monkeypatch):

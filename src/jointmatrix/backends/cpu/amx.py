@@ -5,8 +5,9 @@ from __future__ import annotations
 from itertools import product
 from typing import Any
 
-from jointmatrix.backends.cpu.ends import Ends, Rows
+from jointmatrix.backends.cpu.ends import Ends
 from jointmatrix.backends.cpu.isa import CACHE_LINE
+from jointmatrix.backends.cpu.matrices import Rows
 from jointmatrix.backends.cpu.microkernels import TileDot
 from jointmatrix.backends.cpu.packing import Plan
 from jointmatrix.backends.cpu.vectors import VectorBuilder

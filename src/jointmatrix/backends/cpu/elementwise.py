@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from jointmatrix.backends.cpu.lanes import Lanes, can_vectorise
-from jointmatrix.backends.cpu.matrices import Formula, Matrix, Tile
+from jointmatrix.backends.cpu.matrices import Formula, Matrix, Rows, Tile
 from jointmatrix.backends.cpu.transfer import vector_width
 from jointmatrix.backends.cpu.vectors import Step, VectorBuilder
 from jointmatrix.backends.llvm.builder import Index, Val, mangle, vector
@@ -44,7 +44,7 @@ def window_steps(op: ir.Op) -> list[Step] | None:
     return None
 
 
-def apply(lowering: Lowering, code: VectorBuilder, formula: Formula, outs: Sequence[Tile]) -> None:
+def apply(lowering: Lowering, code: VectorBuilder, formula: Formula, outs: Sequence[Rows]) -> None:
     """The formula's leaves are tiles. An output may overwrite one of its shape and element size."""
     op, (rows, cols) = formula.op, formula.extent
     width = vector_width(code, op.attrs["shape"][1]) if can_vectorise(op.regions[0]) else 1
@@ -61,8 +61,9 @@ def apply(lowering: Lowering, code: VectorBuilder, formula: Formula, outs: Seque
             address = x.address(row if x.shape[0] > 1 else 0, col if x.shape[1] > 1 else 0)
             return [code.load(vector(width, type) if min(width, x.shape[1]) > 1 else type, address)]
 
-        for tile, result in zip(outs, elements(formula), strict=True):
-            code.store(code.splat(result, width) if width > 1 else result, tile.address(row, col))
+        for (base, pitch), value, result in zip(outs, op.results, elements(formula), strict=True):
+            address = code.offset(base, row * pitch + col * value.type.dtype.itemsize)
+            code.store(code.splat(result, width) if width > 1 else result, address)
 
 
 def reduce(code: VectorBuilder, tile: Tile, kind: str, axis: int) -> None:

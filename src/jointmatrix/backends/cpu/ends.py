@@ -9,12 +9,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from jointmatrix.backends.cpu import transfer
-from jointmatrix.backends.cpu.matrices import Extent, Tile
+from jointmatrix.backends.cpu.matrices import Extent, Rows, Tile
 from jointmatrix.backends.cpu.vectors import VectorBuilder, round_up
 from jointmatrix.backends.llvm.builder import Condition, Index, Val
 from jointmatrix.backends.llvm.memory import Strided
-
-Rows = tuple[Val, Index]  # the address of a register block, and the bytes between its rows
 
 
 class Ends(NamedTuple):
@@ -38,19 +36,30 @@ class Ends(NamedTuple):
         code.globals["zeros"] = (
             f"@zeros = internal constant [{code.isa.panel_bytes} x i8] zeroinitializer, align 64"
         )
-        return _either(code, self.is_first, (Val(code, "ptr", "@zeros"), 0), block)
+        return either(code, self.is_first, (Val(code, "ptr", "@zeros"), 0), block)
 
     def target(self, code: VectorBuilder, block: Rows, row: Val, col: Val, size: int) -> Rows:
         if self.base is None:
             return block
         is_direct = code.all(code.compare("slt", row, self.rows), code.compare("slt", col, self.cols))
-        return _either(
+        return either(
             code, is_direct, (code.offset(self.base, row * self.pitch + col * size), self.pitch), block
         )
 
 
-def _either(code: VectorBuilder, condition: Condition, x: Rows, y: Rows) -> Rows:
+def either(code: VectorBuilder, condition: Condition, x: Rows, y: Rows) -> Rows:
     return code.select(condition, x[0], y[0]), code.select(condition, code.value(x[1]), y[1])
+
+
+def takes_vectors(
+    code: VectorBuilder, tile: Tile, array: Strided, corner: Extent, width: int = 1
+) -> Condition:
+    """Whether the tile's rows can be stored at `corner` unchecked, `width` elements at a time."""
+    return code.all(
+        array.covers(corner, tile.extent),
+        code.compare("eq", array.strides[1], tile.dtype.itemsize),
+        code.compare("eq", tile.extent[1] % width, 0),
+    )
 
 
 def direct_part(
@@ -66,7 +75,7 @@ def direct_part(
     `block` is their height, and the step in which a last one's shrinks.
     """
     (rows, cols), (height, step), size = sums.extent, block, sums.dtype.itemsize
-    fits = code.all(is_last, array.covers(corner, sums.extent), code.compare("eq", array.strides[1], size))
+    fits = code.all(is_last, takes_vectors(code, sums, array, corner))
     rest, panel = code.value(rows % height), code.isa.panel_bytes // size
     rows = rows - code.select(code.compare("eq", round_up(rest, step), rest), code.const("i64", 0), rest)
     rows, cols = (code.select(fits, code.value(x), 0) for x in (rows, cols // panel * panel))

@@ -174,7 +174,21 @@ class CpuLowering(Lowering):
         return Window(array, (row, col), op.results[0].type.shape)
 
     def op_store(self, op: ir.Op, array: Strided, matrix: Matrix, row: Val, col: Val) -> None:
-        transfer.write(self.code, self.tile(matrix, op.operands[1]), array, (row, col))
+        code, corner = self.code, (row, col)
+        if not isinstance(matrix, Formula):
+            transfer.write(code, self.tile(matrix, op.operands[1]), array, corner)
+            return
+        # The results go straight to the array if it has room for their whole vectors.
+        ready, [tile] = self.prepared(matrix, self.outliving(op))
+        fits = not matrix.reads_arrays and ends.takes_vectors(
+            code, tile, array, corner, transfer.vector_width(code, tile.shape[1])
+        )
+        base, pitch = ends.either(
+            code, fits, (array.address(*corner), array.strides[0]), (tile.base, tile.pitch)
+        )
+        elementwise.apply(self, code, ready, [(base, pitch)])
+        with code.when(code.compare("eq", fits, 0)):
+            transfer.write(code, tile, array, corner)
 
     def op_fill(self, op: ir.Op, value: Val, *extent: Val) -> Tile:
         tile = self.op_empty_part(op, *(extent or op.results[0].type.shape))
@@ -215,13 +229,19 @@ class CpuLowering(Lowering):
 
         formula = Formula(op, matrices, (common(0), common(1)))
         users = self.liveness.deferrable.get(op.results[0], []) if len(op.results) == 1 else []
-        feeds_apply = [user.name for user in users] == ["apply"]
-        if feeds_apply and formula.depth < MAX_FUSED and can_vectorise(op.regions[0]):
+        can_wait = [user.name for user in users] in (["apply"], ["store"])
+        if can_wait and formula.depth < MAX_FUSED and can_vectorise(op.regions[0]):
             return formula
         return self.evaluate(formula, self.outliving(op))
 
     def evaluate(self, formula: Formula, kept: set[Buffer | None]) -> list[Tile]:
         """Runs an `apply`, whose results may overwrite the operands that are not in `kept`."""
+        ready, outs = self.prepared(formula, kept)
+        elementwise.apply(self, self.code, ready, [(tile.base, tile.pitch) for tile in outs])
+        return outs
+
+    def prepared(self, formula: Formula, kept: set[Buffer | None]) -> tuple[Formula, list[Tile]]:
+        """The formula with tiles for leaves, and tiles for its results."""
         shape, extent = formula.op.attrs["shape"], formula.extent
         fuses = can_vectorise(formula.op.regions[0])
         leaves: list[Tile] = []
@@ -245,8 +265,7 @@ class CpuLowering(Lowering):
                 outs.append(replace(dead.pop(spare.buffer), dtype=dtype, extent=extent))
             else:
                 outs.append(self.storage.new(dtype, shape, extent))
-        elementwise.apply(self, self.code, ready, outs)
-        return outs
+        return ready, outs
 
     def op_reduce(self, op: ir.Op, matrix: Matrix) -> Tile:
         tile, axis = self.writable(op, matrix, op.operands[0]), op.attrs["axis"]

@@ -16,6 +16,7 @@ from jointmatrix.dtypes import DType
 HEIGHT_STEP = 4
 
 Extent = tuple[Index, Index]
+Rows = tuple[Val, Index]  # the address of a first element, and the bytes between rows
 
 
 def row_pitch(row_bytes: int, isa: InstructionSet) -> int:
@@ -93,6 +94,12 @@ class Formula:
     @property
     def depth(self) -> int:
         return 1 + max((x.depth for x in self.operands if isinstance(x, Formula)), default=0)
+
+    @property
+    def reads_arrays(self) -> bool:
+        """Whether it, or a formula within it, indexes an array."""
+        inner = (x.reads_arrays for x in self.operands if isinstance(x, Formula))
+        return any(inner) or any(op.name == "get" for op in self.op.regions[0].walk())
 
 
 Matrix = Tile | Window | Formula

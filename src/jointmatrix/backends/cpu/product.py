@@ -10,9 +10,9 @@ from __future__ import annotations
 from typing import Any
 
 from jointmatrix.backends.cpu import amx, counting, thin, transfer
-from jointmatrix.backends.cpu.ends import Ends, Rows
+from jointmatrix.backends.cpu.ends import Ends
 from jointmatrix.backends.cpu.isa import CACHE_LINE
-from jointmatrix.backends.cpu.matrices import HEIGHT_STEP, Tile, Window
+from jointmatrix.backends.cpu.matrices import HEIGHT_STEP, Extent, Rows, Tile, Window
 from jointmatrix.backends.cpu.microkernels import TileDot
 from jointmatrix.backends.cpu.packing import Plan
 from jointmatrix.backends.cpu.vectors import VectorBuilder, round_up
@@ -23,6 +23,7 @@ from jointmatrix.compiler import ir
 from jointmatrix.dtypes import DType
 
 B_AHEAD = 512  # bytes; the processor's own prefetcher brings a panel into the first-level cache too late
+FEW_ROWS = 64  # packing B then takes much of the time, and goes faster in smaller blocks
 
 
 def multiply(code: VectorBuilder, plan: Plan, a: Window, b: Window, c: Tile, packed: Val, ends: Ends) -> None:
@@ -41,13 +42,17 @@ def multiply(code: VectorBuilder, plan: Plan, a: Window, b: Window, c: Tile, pac
     packed_b = code.offset(packed, plan.a_bytes)
     a = a.part(0, 0, (a.extent[0], code.least(depth, a.extent[1])))
     b = b.part(0, 0, (code.least(depth, b.extent[0]), b.extent[1]))
-    transfer.read(code, a, packed, plan.a_layout, (_covered_rows(code, plan.thin_rows or rows), padded))
+    packed = _packed_a(code, plan, a, packed, (_covered_rows(code, plan.thin_rows or rows), padded))
+
+    fewer_cols = round_up(plan.block_cols // 4 or 1, plan.b_layout.panel)
+    block_cols = code.select(code.compare("sle", rows, FEW_ROWS), code.value(fewer_cols), plan.block_cols)
 
     def add_blocks(top: Index, left: Index, right: Index) -> None:
         """The rows of B from `top` on, in these columns."""
         x, steps = code.offset(packed, top * plan.a_layout.step), code.value((padded - top) // kernel.group)
-        with code.range(left, right, plan.block_cols) as col:
-            width = code.least(right - col, plan.block_cols)
+        with code.range(0, (right - left + block_cols - 1) // block_cols) as number:
+            col = number * block_cols + left
+            width = code.least(right - col, block_cols)
             block = b.part(top, col, (b.extent[0] - top, code.clamp(b.extent[1] - col, 0, width)))
             size = padded - top, round_up(width, plan.b_layout.panel)
             transfer.read(code, block, packed_b, plan.b_layout, size)
@@ -64,6 +69,18 @@ def multiply(code: VectorBuilder, plan: Plan, a: Window, b: Window, c: Tile, pac
         add_blocks(0, width, cols)
     else:
         add_blocks(0, 0, cols)
+
+
+def _packed_a(code: VectorBuilder, plan: Plan, a: Window, room: Val, size: Extent) -> Val:
+    """A tile that needs no conversion and no zeros is in the packed layout already."""
+    layout, array = plan.a_layout, a.array
+    is_alike = a.buffer and array.strides == (layout.pitch, layout.step) and a.corner == (0, 0)
+    is_ready = bool(is_alike and not layout.toggle and all(x is array.dtype for x in a.steps)) and code.all(
+        *(code.compare("sle", needed, held) for needed, held in zip(size, a.extent))
+    )
+    with code.when(code.compare("eq", is_ready, 0)):
+        transfer.read(code, a, room, layout, size)
+    return code.select(is_ready, array.base, room)
 
 
 def block_heights(code: VectorBuilder, plan: Plan) -> tuple[int, int]:
