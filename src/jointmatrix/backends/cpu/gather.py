@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from itertools import pairwise
+
 from jointmatrix.backends.cpu.matrices import Tile
 from jointmatrix.backends.cpu.vectors import VectorBuilder
 from jointmatrix.backends.llvm.builder import Condition, Val, mangle, vector, with_element
@@ -11,6 +14,7 @@ from jointmatrix.backends.llvm.scalars import llvm_type
 from jointmatrix.compiler import ir
 
 _UNROLL = '!"llvm.loop.unroll.count", i32 4'
+_JOINED, _PAIR = 4, vector(2, "i64")
 
 
 def fill(lowering: Lowering, code: VectorBuilder, op: ir.Op, array: Strided, tile: Tile) -> None:
@@ -38,6 +42,7 @@ def fill(lowering: Lowering, code: VectorBuilder, op: ir.Op, array: Strided, til
         lowest.write(code.intrinsic("smin", lowest.read(), indices))
         highest.write(code.intrinsic("smax", highest.read(), indices))
 
+    joined = _join(code, lambda i: code.load("i64", entry(i, 0)), tile) if run == 1 else None
     with code.range(0, rows) as row:
         parts, offset = lowering.locate(op.regions[0], array, row)
         first, start = code.pack(parts), code.offset(array.base, offset)
@@ -52,4 +57,42 @@ def fill(lowering: Lowering, code: VectorBuilder, op: ir.Op, array: Strided, til
                 code.store(x, tile.address(row, number * run))
 
         whole = inside(first + lowest.read()) & inside(first + highest.read())
-        code.choose(whole, lambda: move(checked=False), lambda: move(checked=True))
+        code.choose(
+            whole, lambda: joined(start, row) if joined else move(checked=False), lambda: move(checked=True)
+        )
+
+
+def _join(code: VectorBuilder, offset_of: Callable[[Val], Val], tile: Tile) -> Callable[[Val, Val], None]:
+    """Finds the columns that touch in the array, as the taps of an image with three channels do.
+
+    Gives a function that copies a whole row from its address, moving those together.
+    """
+    cols, size = code.value(tile.extent[1]), tile.dtype.itemsize
+    # For each width, a list of pairs: the offset in the array, and the column.
+    lists = {
+        x: (code.alloca(f"[{tile.shape[1] // x} x {_PAIR}]"), ScalarVariable(code, "i64"))
+        for x in (_JOINED, 1)
+    }
+    col = ScalarVariable(code, "i64")
+    for variable in col, *(count for _, count in lists.values()):
+        variable.write(0)
+
+    def append(width: int) -> None:
+        pairs, count = lists[width]
+        code.store(code.pack([offset_of(col.read()), col.read()]), code.offset(pairs, count.read() * 16))
+        count.write(count.read() + 1)
+        col.write(col.read() + width)
+
+    with code.repeat(lambda: code.compare("slt", col.read(), cols)):
+        offsets = [offset_of(code.value(code.least(col.read() + i, cols - 1))) for i in range(_JOINED)]
+        touch = code.all(*(code.compare("eq", y - x, size) for x, y in pairwise(offsets)))
+        code.choose(touch, lambda: append(_JOINED), lambda: append(1))
+
+    def copy(start: Val, row: Val) -> None:
+        for width, (pairs, count) in lists.items():
+            with code.loop(0, count.read(), hint=_UNROLL) as number:
+                offset, col = (code.load("i64", code.offset(pairs, number * 16 + i)) for i in (0, 8))
+                x = code.load(vector(width, llvm_type(tile.dtype)), code.offset(start, offset))
+                code.store(x, tile.address(row, col))
+
+    return copy
