@@ -25,6 +25,7 @@ from jointmatrix.backends.nvidia.hopper.language import (
 from jointmatrix.backends.simt.shared import PANEL_BYTES
 from jointmatrix.compiler.ir import Options
 from jointmatrix.compiler.language import (
+    cdiv,
     convert,
     fill,
     group_count,
@@ -39,7 +40,8 @@ from jointmatrix.dtypes import DType, int32, uint32, uint64
 
 BAND = 16  # the rows of a slab that one sub-group holds
 SLAB = BAND * WARPGROUP  # the rows of one `wgmma`
-MAX_STAGES = 8
+MAX_STAGES = 12
+_BARRIER_BYTES = 256
 # The registers of a producer's lane and a consumer's, by the number of consumers.
 REGISTERS = {2: (40, 232), 3: (32, 160), 4: (32, 112)}
 
@@ -53,10 +55,11 @@ class Pipeline(NamedTuple):
     overlap: bool = True  # a stage's products run on while the next stage's are issued
     slabs: int = 1  # for each of the warpgroups that multiply, which are the consumers
     outboxes: int = 2  # for each of their sub-groups: one is filled while TMA reads the other
+    parts: int = 1  # like `cluster`, for work-groups that share no loads
 
     @property
     def options(self) -> Options:
-        return Options(WARPGROUP * (1 + consumers(self)), self.cluster, trusted=True)
+        return Options(WARPGROUP * (1 + consumers(self)), self.cluster * self.parts, trusted=True)
 
 
 def consumers(shape: Pipeline) -> int:
@@ -66,7 +69,7 @@ def consumers(shape: Pipeline) -> int:
 def stage_count(shared_bytes: int, stage_bytes: int, writers: int, outboxes: int = 2) -> int:
     """How many stages fit beside the mbarriers and the outboxes of `writers` consumers."""
     taken = writers * SLAB * outboxes * PANEL_BYTES
-    return min(MAX_STAGES, (shared_bytes - taken - 2 * 8 * MAX_STAGES) // stage_bytes)
+    return min(MAX_STAGES, (shared_bytes - taken - _BARRIER_BYTES) // stage_bytes)
 
 
 def advance(stage: Any, parity: Any, stages: int) -> tuple[Any, Any]:
@@ -97,29 +100,33 @@ def main_loop(
     """
     stages, cluster, slabs, groups = shape.stages, shape.cluster, shape.slabs, consumers(shape)
     full, empty = shared((stages,), uint64), shared((stages,), uint64)
-    warp = subgroup_id()
-    if warp == 0:
-        for i in range(stages):
-            mbarrier_init(full, i, 1)
-            mbarrier_init(empty, i, groups * WARPGROUP * cluster)
+    warp, warps = subgroup_id(), WARPGROUP * (1 + groups)
+    for lap in unrolled(cdiv(stages, warps)):
+        mine = lap * warps + warp
+        if mine < stages:
+            mbarrier_init(full, mine, 1)
+            mbarrier_init(empty, mine, groups * WARPGROUP * cluster)
     cluster_barrier()
 
     # K is not 0. Saying so removes a path round the K loop, on which ptxas would serialise every wgmma.
-    steps = max(steps, 1)
-    my_tiles = range(group_id(0) // cluster, tiles, group_count(0) // cluster)
+    steps = int(max(convert(steps, uint32), 1))
+    # A `range` would begin with a division, which a small product cannot afford.
+    tile, stride = (convert(x, uint32) // (cluster * shape.parts) for x in (group_id(0), group_count(0)))
+    tiles = convert(tiles, uint32)
     stage, parity = convert(0, int32), convert(0, int32)
 
     if warp < WARPGROUP:
         if groups > 1:
             set_registers(REGISTERS[groups][0], grow=False)
         if warp == 0:
-            for tile in my_tiles:
-                fetch = source(convert(tile, uint32))
+            while tile < tiles:
+                fetch = source(tile)
                 for step in range(steps):
                     mbarrier_wait(empty, stage, parity ^ 1)
                     mbarrier_arrive(full, stage, expect_bytes=stage_bytes)
                     fetch(step, stage, full)
                     stage, parity = advance(stage, parity, stages)
+                tile += stride
             if cluster > 1:
                 # The neighbour's last releases land in this work-group's memory, which must still exist.
                 for _ in range(stages):
@@ -131,7 +138,7 @@ def main_loop(
         first = (warp // WARPGROUP - 1) * slabs
         top = first * SLAB + warp % WARPGROUP * BAND
         last, spacing = convert(-1, int32), convert(steps // len(held), int32)
-        for tile in my_tiles:
+        while tile < tiles:
             sums = tuple(fill(0, (BAND, shape.cols), shape.sum_type) for _ in range(slabs))
             previous = stage
             send: Any = None if release is None else release(convert(last, uint32))
@@ -153,13 +160,14 @@ def main_loop(
                     release_one(step)
                 previous = stage
                 stage, parity = advance(stage, parity, stages)
-            finish = epilogue(convert(tile, uint32))
+            finish = epilogue(tile)
             if shape.overlap:
                 sums = tuple(wgmma_wait(x, pending=0) for x in sums)
                 mbarrier_arrive(empty, previous, cluster=cluster > 1)
             results = [finish(top + i * SLAB, x) for i, x in enumerate(sums)]
             if release is not None:
                 held, last = results[0], convert(tile, int32)
+            tile += stride
         if release is not None and last >= 0:
             send = release(convert(last, uint32))
             for i, matrix in enumerate(held):
@@ -171,7 +179,9 @@ def chunk_width(dtype: DType, width: int, by_tma: bool) -> int:
     return math.gcd(width, PANEL_BYTES // dtype.itemsize if by_tma else 32)
 
 
-def tile_writer(shape: Pipeline, d: Any, width: int, by_tma: bool, turned: bool = False) -> tuple[Any, Any]:
+def tile_writer(
+    shape: Pipeline, d: Any, width: int, by_tma: bool, turned: bool = False, streams: bool = False
+) -> tuple[Any, Any]:
     """Two functions, to write bands of `width` columns into `d`, through shared memory if `by_tma`.
 
     The first takes a band's batch, row and column, and a function from (start, count) to those columns of
@@ -187,7 +197,7 @@ def tile_writer(shape: Pipeline, d: Any, width: int, by_tma: bool, turned: bool 
 
     def write(batch: Any, row: Any, col: Any, part: Any, only: int | None = None) -> None:
         for i in unrolled(width // chunk) if only is None else [only]:
-            result, left = part(i * chunk, chunk), col + i * chunk
+            result, left = part(i * chunk, chunk), col(i * chunk)
             if outboxes is None:
                 store(in_whole_bytes(d[batch]), (row, left), result)
             else:
@@ -195,7 +205,7 @@ def tile_writer(shape: Pipeline, d: Any, width: int, by_tma: bool, turned: bool 
                 tma_store_wait(pending=boxes - 1)
                 store(outbox.T if turned else outbox, (0, 0), result)
                 fence_shared()
-                tma_store(d, (left, row) if turned else (*batch, row, left), outbox)
+                tma_store(d, (left, row) if turned else (*batch, row, left), outbox, streams)
 
     def drain() -> None:
         if by_tma:

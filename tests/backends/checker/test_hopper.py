@@ -182,7 +182,7 @@ def test_a_work_group_outlives_the_arrivals_of_its_neighbour():
         elif ending == "wait" or jm.group_id(0) == 0:
             mbarrier_wait(barriers, 0, 0)
 
-    launch(greet, "barrier", cluster=2)
     launch(greet, "wait", cluster=2)
-    with faults("work-group 1 may end before this arrival"):
-        launch(greet, "only the first waits", cluster=2)
+    for ending in "barrier", "only the first waits":
+        with faults("work-group . may end before this arrival"):
+            launch(greet, ending, cluster=2)

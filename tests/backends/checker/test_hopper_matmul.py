@@ -19,13 +19,14 @@ from jointmatrix.compiler.capture import Known
 from jointmatrix.isa.targets import as_target
 from jointmatrix.ops import hopper
 from jointmatrix.ops.matmul import hopper as product
+from jointmatrix.ops.matmul import inbox
 from jointmatrix.ops.matmul.config import hopper_config
 from jointmatrix.ops.matmul.problem import Problem, Storage
 from jointmatrix.ops.matmul.tiles import Tail
 from jointmatrix.runtime.kernel import Kernel
 
-SOURCE = inspect.getsource(hopper)
-CLUSTERS = (1, 2)
+# The ways of sharing a tile, each with the module that it tries.
+TEAMS = {"alone": (hopper, 1, 1), "pair": (hopper, 2, 1), "parts": (inbox, 1, 3)}
 
 
 def is_synchronisation(node):
@@ -34,11 +35,14 @@ def is_synchronisation(node):
 
 
 SITES = sorted(
-    (node.lineno, node.func.id) for node in ast.walk(ast.parse(SOURCE)) if is_synchronisation(node)
+    (module.__file__, node.lineno, node.func.id)
+    for module in (hopper, inbox)
+    for node in ast.walk(ast.parse(inspect.getsource(module)))
+    if is_synchronisation(node)
 )
 
 
-def without(line, name, folder):
+def without(file, line, name, folder):
     """The kernel, less one call. A wait for a product gives back the accumulator that it was passed."""
 
     class Remove(ast.NodeTransformer):
@@ -48,17 +52,19 @@ def without(line, name, folder):
             return self.generic_visit(node)
 
     path = Path(folder, "mutant.py")
-    path.write_text(ast.unparse(Remove().visit(ast.parse(SOURCE))))
+    path.write_text(ast.unparse(Remove().visit(ast.parse(Path(file).read_text()))))
     mutant = runpy.run_path(str(path))
-    changed = {name: mutant[name] for name in ("main_loop", "tile_writer")}
+    changed = {name: mutant[name] for name in ("main_loop", "tile_writer", "part_adder") if name in mutant}
     kernel = product.hopper_matmul
     return FunctionType(kernel.__code__, vars(product) | changed, argdefs=kernel.__defaults__)
 
 
 def multiply(
-    function, cluster, tile=(128, 128), stages=3, k=200, overlap=True, slabs=1, dtype=np.float32, **changes
+    function, cluster, parts=1, tile=None, stages=3, k=200, overlap=True, slabs=1, dtype=np.float32, **changes
 ):
-    """One cluster takes four ragged tiles, and laps the ring at a different step in each."""
+    """One cluster takes four ragged tiles, and laps the ring at a different step in each. With `parts`, each
+    tile has a cluster."""
+    tile = tile or ((128, 128) if parts == 1 else (64, 64))
     m, n = 2 * cluster * tile[0] - 20, 2 * tile[1] - 24
     rng = np.random.default_rng(0)
     a, b = whole_numbers(rng, (m, k), np.float16), whole_numbers(rng, (k, n), np.float16)
@@ -67,12 +73,12 @@ def multiply(
     config, _ = hopper_config(problem, as_target("sm_90"), cluster, dense, dense, dense, jm.float32)
     assert config.tma_store
     config = config._replace(
-        pipeline=hopper.Pipeline(*tile, jm.float32, stages, cluster, overlap, slabs), **changes
+        pipeline=hopper.Pipeline(*tile, jm.float32, stages, cluster, overlap, slabs, parts=parts), **changes
     )
     stored = (a if config.a_k_major else a.T, b.T if config.b_k_major else b)
     tail = Tail(None, None, None, None, jm.float32, Known(False), Known(False), Known(()))
     with jm.emulate("sm_90", check=True):
-        Kernel(function, config.pipeline.options)[cluster](
+        Kernel(function, config.pipeline.options)[cluster if parts == 1 else 4 * parts](
             *(arranged(x, "row-major") for x in stored), d, None, tail, Known(config)
         )
     np.testing.assert_array_equal(d, a.astype(np.float32) @ b.astype(np.float32))
@@ -80,16 +86,17 @@ def multiply(
 
 
 @cache
-def compiled_sites(cluster):
+def compiled_sites(team):
     """Runs the intact kernel. Some calls are compiled only for a cluster."""
+    module, cluster, parts = TEAMS[team]
     with mock.patch.object(checker, "load", wraps=checker.load) as load:
-        multiply(product.hopper_matmul, cluster)
+        multiply(product.hopper_matmul, cluster, parts)
     ops = load.call_args.args[0].body.walk()
-    return {(op.location.line, op.name) for op in ops if op.location.file == hopper.__file__} & set(SITES)
+    return {(module.__file__, op.location.line, op.name) for op in ops if op.location.file == module.__file__}
 
 
 def test_the_intact_kernel_is_clean_and_reaches_every_call():
-    assert set().union(*map(compiled_sites, CLUSTERS)) == set(SITES)
+    assert set().union(*map(compiled_sites, TEAMS)) >= set(SITES)
     kinds = {
         "cluster_barrier",
         "fence_shared",
@@ -98,20 +105,21 @@ def test_the_intact_kernel_is_clean_and_reaches_every_call():
         "tma_store_wait",
         "wgmma_wait",
     }
-    assert kinds <= {name for _, name in SITES}
+    assert kinds <= {name for *_, name in SITES}
 
 
 def test_rewriting_the_source_alone_does_no_harm(tmp_path):
-    multiply(without(0, "nothing", tmp_path), 1)
+    multiply(without(hopper.__file__, 0, "nothing", tmp_path), 1)
+    multiply(without(inbox.__file__, 0, "nothing", tmp_path), 1, 3)
 
 
-@pytest.mark.parametrize(("line", "name"), SITES)
-def test_removing_one_call_is_reported(line, name, tmp_path):
-    mutant = without(line, name, tmp_path)
-    for cluster in CLUSTERS:
-        if (line, name) in compiled_sites(cluster):
+@pytest.mark.parametrize("site", SITES, ids=lambda site: f"{Path(site[0]).stem}-{site[1]}-{site[2]}")
+def test_removing_one_call_is_reported(site, tmp_path):
+    mutant = without(*site, tmp_path)
+    for team, (_, cluster, parts) in TEAMS.items():
+        if site in compiled_sites(team):
             with pytest.raises(jm.KernelFault):
-                multiply(mutant, cluster)
+                multiply(mutant, cluster, parts)
 
 
 @pytest.mark.parametrize(
@@ -120,6 +128,8 @@ def test_removing_one_call_is_reported(line, name, tmp_path):
         (1, {"tile": (64, 64), "stages": 2, "a_k_major": False, "b_k_major": True}),
         (2, {"tile": (128, 64), "stages": 8, "k": 8}),
         (1, {"tile": (192, 64)}),
+        (1, {"tile": (128, 64), "parts": 2}),
+        (1, {"tile": (64, 32), "parts": 8, "k": 1000, "tma_store": False, "b_k_major": True}),
         (1, {"tile": (64, 96), "b_k_major": True}),
         (2, {"defers": True, "dtype": np.float16}),
         (1, {"defers": True, "dtype": np.float16, "overlap": False, "k": 72}),

@@ -1,7 +1,9 @@
 """The GPU kernels: their code for each chip, and each configuration on a card."""
 
 import itertools
+import math
 import re
+from functools import cache
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from support import assert_same, ptxas, whole_numbers
 
 import jointmatrix as jm
 from jointmatrix.isa.targets import TARGETS
-from jointmatrix.ops.matmul import api, config, launches
+from jointmatrix.ops.matmul import api, config, launches, split
 from jointmatrix.ops.matmul.problem import Problem, Storage
 from jointmatrix.runtime.places import Place
 
@@ -86,7 +88,7 @@ def test_the_portable_kernel_assembles_cleanly(monkeypatch, target):
 @pytest.mark.parametrize(
     ("target", "dtype", "instruction"),
     [
-        ("sm_90", np.float64, "mma.sync.aligned.m16n8k16.row.col.f64"),
+        ("sm_90", np.float64, "mma.sync.aligned.m16n8k8.row.col.f64"),
         ("sm_80", np.float64, "mma.sync.aligned.m8n8k4.row.col.f64"),
         ("sm_90", np.float32, "fma.rn.f32"),
         ("sm_75", np.float64, "fma.rn.f64"),
@@ -112,16 +114,27 @@ def test_the_large_portable_tile_has_no_race(rng, target, dtype):
         assert_same(jm.matmul(a, b), a.astype(np.float64) @ b.astype(np.float64))
 
 
-def test_the_variants_of_a_type_are_bounded():
-    found, target = set(), TARGETS["sm_90"]
-    storages = [Storage(*flags) for flags in itertools.product((False, True), repeat=3)]
-    sizes = [1, 24, 100, 704, 1304, 1896, 2048, 2560, 4096, 7000, 9999]
-    for m, n, k, a, b in itertools.product(sizes, sizes, (64, 4096), storages, storages):
-        problem = Problem(1, m, n, k, jm.float16, jm.float16, jm.float32)
-        found.add(config.portable_config(problem, target, 132, a, b)[0])
-        if a.tma and b.tma and a.aligned and b.aligned:
-            found |= {config.hopper_config(problem, target, 132, a, b, d, jm.float16)[0] for d in storages}
-    assert 32 < len(found) <= 64
+@cache
+def variants(a_row_major=True, b_row_major=False, d_row_major=True):
+    """Each Hopper configuration of float16 in this layout, with the smallest size found that takes it."""
+    found, target, rng = {}, TARGETS["sm_90"], np.random.default_rng(0)
+    sizes = (2 ** rng.uniform(0, (17, 14, 13), (8000, 3))).astype(int) * (1, 8, 8)
+    for size in sorted(sizes.tolist(), key=math.prod):
+        problem = Problem(1, *size, jm.float16, jm.float16, jm.float32)
+        a, b, d = (Storage(flag, True, True) for flag in (a_row_major, b_row_major, d_row_major))
+        parts = split.cut(problem, target)
+        if parts.fit_cluster and config.hopper_repacks(problem, target, a, b):
+            if config.has_few_rows(problem, target, a, b):
+                problem = problem._replace(m=problem.n, n=problem.m)
+                a, b, d = (x._replace(row_major=not x.row_major) for x in (b, a, d))
+            chosen, _ = config.hopper_config(problem, target, 132, a, b, d, jm.float16, parts=parts.number)
+            found.setdefault(chosen, size)
+    return found
+
+
+@pytest.mark.parametrize("layout", [*itertools.product((True, False), repeat=3)], ids=str)
+def test_sizes_choose_among_few_variants(layout):
+    assert 8 < len(variants(*layout)) <= 60  # and the portable kernel's
 
 
 def on_gpu(rng, shape, dtype, transposed=False):
@@ -178,3 +191,12 @@ def test_past_two_to_the_31_elements(rng, step):
     result = jm.matmul(a, b)
     for part, expected in zip(result.split(2**22), a.split(2**22)):
         assert torch.equal(part, expected @ b)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("share", range(4))
+@pytest.mark.parametrize("b_row_major", [False, True])
+def test_each_variant(rng, b_row_major, share):
+    for m, n, k in [*variants(True, b_row_major).values()][share::4]:
+        a, b = on_gpu(rng, (m, k), torch.float16), on_gpu(rng, (k, n), torch.float16, not b_row_major)
+        assert torch.equal(jm.matmul(a, b), (a.float() @ b.float()).half()), (m, n, k)

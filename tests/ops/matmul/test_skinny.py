@@ -2,11 +2,22 @@
 
 import numpy as np
 import pytest
-from support import arranged, assert_margin_intact, assert_same, poisoned, whole_numbers
+from ml_dtypes import bfloat16
+from support import (
+    BACKENDS,
+    arranged,
+    assert_margin_intact,
+    assert_same,
+    card_target,
+    poisoned,
+    whole_numbers,
+)
 
 import jointmatrix as jm
-from jointmatrix.ops.matmul.shapes import Shapes
-from jointmatrix.ops.matmul.split import part_count
+from jointmatrix.dtypes import as_dtype
+from jointmatrix.isa.targets import TARGETS
+from jointmatrix.ops.matmul import split
+from jointmatrix.ops.matmul.problem import Problem
 
 
 @pytest.mark.parametrize(("m", "n"), [(1, 200), (19, 136), (136, 3)])
@@ -20,7 +31,8 @@ def test_few_rows_or_columns_with_a_whole_tail(matmul, rng, m, n):
 @pytest.mark.parametrize(("dtype", "k"), [(np.float16, 2816), (np.int8, 2304), (np.float64, 2304)])
 def test_k_in_parts(matmul, rng, dtype, k):
     a, b = whole_numbers(rng, (2, 11, k), dtype, 2), whole_numbers(rng, (k, 13), dtype, 2)
-    assert part_count(Shapes.of(a.shape, b.shape)) > 8
+    kind = as_dtype(dtype)
+    assert split.cut(Problem(1, 22, 13, k, kind, kind, jm.float32), TARGETS["gfx942"]).number > 8
     c, out = whole_numbers(rng, (11, 1), dtype), poisoned((2, 11, 13), np.float32)
     matmul(a, arranged(b, "column-major"), c, alpha=2, out=out, epilogue=lambda x, t, i, j: x + t * j)
     assert_same(out, 2 * (a.astype(float) @ b) + c + np.arange(2)[:, None, None] * np.arange(13))
@@ -44,18 +56,47 @@ def test_the_parts_do_not_depend_on_strides(matmul, rng):
 
 
 @pytest.mark.parametrize(
-    ("m", "n", "k", "parts"),
+    ("target", "size", "parts"),
     [
-        (64, 64, 65536, 32),
-        (256, 256, 32768, 8),
-        (2, 320, 8256, 12),
-        (64, 64, 65537, 1),
-        (16, 4096, 4096, 1),
-        (1, 1, 1024, 1),
+        ("sm_80", (64, 64, 65536), (32, 2048, False)),
+        ("sm_80", (2, 320, 8256), (12, 688, False)),
+        ("sm_80", (64, 64, 65537), (1, 65537, False)),
+        ("sm_80", (1, 1, 1024), (1, 1024, False)),
+        ("sm_90", (64, 64, 65536), (32, 2048, False)),
+        ("sm_90", (2, 320, 8256), (8, 1088, True)),
+        ("sm_90", (64, 64, 65537), (6, 10944, True)),
+        ("sm_90", (4096, 4096, 4096), (1, 4096, True)),
+        ("cpu", (64, 64, 65536), (1, 65536, False)),
     ],
 )
-def test_how_many_parts(m, n, k, parts):
-    assert part_count(Shapes.of((m, k), (k, n))) == parts
+def test_how_k_is_cut(target, size, parts):
+    assert split.cut(Problem(1, *size, jm.float16, jm.float16, jm.float32), TARGETS[target]) == parts
+
+
+@pytest.mark.parametrize("backend", ["checker", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("size", "dtype"),
+    [((3, 136, 2056), np.float16), ((72, 40, 1096), bfloat16), ((40, 24, 1100), np.float32)],
+)
+def test_parts_in_a_cluster_give_the_bits_of_two_kernels(rng, backend, size, dtype):
+    (m, n, k), kind = size, jm.tf32 if dtype is np.float32 else as_dtype(dtype)
+    parts = split.cut(Problem(1, m, n, k, kind, kind, jm.float32), TARGETS["sm_90"])
+    assert parts.fit_cluster and parts.number > 2 and k % parts.length
+    a, w, c = (rng.normal(size=shape).astype(dtype) for shape in ((m, k), (n, k), (m, n)))
+    options = {"precision": "tf32", "out_dtype": jm.float32}
+    with jm.emulate(card_target() if backend == "gpu" else "sm_90"):
+        expected = jm.matmul(a, w.T, c, **options)
+    for b in w.T, w.T.copy(), arranged(w.T, "misaligned"):
+        with BACKENDS[backend].holding(a, b, c) as arrays:
+            assert_same(jm.to_device(jm.matmul(*arrays, **options), "cpu"), expected)
+
+
+def test_a_last_tile_that_moves_back_adds_c_once(matmul, rng):
+    a, w = whole_numbers(rng, (152, 200), np.float16, 2), whole_numbers(rng, (168, 200), np.float16, 2)
+    c = arranged(whole_numbers(rng, (152, 168), np.float32), "row-major")
+    expected = a.astype(float) @ w.T + c + np.arange(152)[:, None] * np.arange(168)
+    assert_same(matmul(a, w.T, c, out=c, epilogue=lambda x, i, j: x + i * j), expected)
+    assert_margin_intact(c)
 
 
 @pytest.mark.gpu

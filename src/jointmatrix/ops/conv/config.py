@@ -22,7 +22,8 @@ from jointmatrix.ops.conv.shapes import Shapes
 from jointmatrix.ops.conv.windows import Divisor, overhang
 from jointmatrix.ops.hopper import SLAB, Pipeline, stage_count
 from jointmatrix.ops.matmul import config, cpu
-from jointmatrix.ops.matmul.config import HopperConfig, PortableConfig, tiles
+from jointmatrix.ops.matmul.config import HopperConfig, PortableConfig
+from jointmatrix.ops.matmul.costs import tiles
 from jointmatrix.ops.matmul.cpu import CpuConfig
 from jointmatrix.ops.matmul.problem import Problem, Storage
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from jointmatrix.backends.nvidia.hopper.language import tma_load, tma_load_pixels, wgmma
 from jointmatrix.compiler.language import Const, columns, shared, unrolled
+from jointmatrix.dtypes import uint32
 from jointmatrix.ops.conv.sums import finish, write
 from jointmatrix.ops.conv.windows import divide, tap_offset, window_corner
 from jointmatrix.ops.hopper import SLAB, main_loop, tile_writer
@@ -44,7 +45,7 @@ def hopper_conv(x: Any, w: Any, out: Any, windows: Any, blocks: Any, config: Con
                 return finish(columns(sums, start, count), out, windows, (group, top + row, col + start))
 
             if config.tma_store:
-                send((group,), top + row, col, part)
+                send((group,), top + row, lambda start: col + start, part)
             else:
                 for i in unrolled(shape.cols // 32):
                     write(columns(sums, 32 * i, 32), out, windows, (group, top + row, col + 32 * i))
@@ -53,6 +54,12 @@ def hopper_conv(x: Any, w: Any, out: Any, windows: Any, blocks: Any, config: Con
 
     stage_bytes = (shape.rows + shape.cols) * depth * x.dtype.itemsize
     main_loop(
-        shape, tile_count(out.d, shape[:2]), w.shape[1] * blocks.value, stage_bytes, source, product, epilogue
+        shape,
+        tile_count(out.d, shape[:2], uint32),
+        w.shape[1] * blocks.value,
+        stage_bytes,
+        source,
+        product,
+        epilogue,
     )
     drain()

@@ -25,7 +25,7 @@ from jointmatrix.ops.conv.shapes import Shape, Shapes, Sliding, conv_shapes
 from jointmatrix.ops.conv.sums import Output
 from jointmatrix.ops.conv.thin import thin_conv
 from jointmatrix.ops.conv.windows import Divisor, Windows
-from jointmatrix.ops.matmul.config import tiles as tile_count
+from jointmatrix.ops.matmul.costs import tiles as tile_count
 from jointmatrix.ops.matmul.problem import Problem, Storage
 from jointmatrix.ops.matmul.types import Types, choose_types, is_tripled
 from jointmatrix.runtime.kernel import Kernel, prepare

@@ -8,28 +8,28 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from jointmatrix.backends.interface import Grid
 from jointmatrix.backends.simt.shared import CHUNK_BYTES, PANEL_BYTES
 from jointmatrix.compiler.ir import Options
 from jointmatrix.compiler.language import cdiv
-from jointmatrix.dtypes import DType, bit, float64, int8, int64
+from jointmatrix.dtypes import DType, bit, float32, float64, int8, int64
 from jointmatrix.isa.table import fastest
 from jointmatrix.isa.targets import Target
 from jointmatrix.ops.hopper import SLAB, Pipeline, chunk_width, stage_count
+from jointmatrix.ops.matmul import costs
+from jointmatrix.ops.matmul.costs import NARROW, Tile, tiles
 from jointmatrix.ops.matmul.hopper import stage_bytes
+from jointmatrix.ops.matmul.inbox import inbox_bytes
 from jointmatrix.ops.matmul.problem import PLAIN, Form, Problem, Storage
 
 # Below this many multiplications in whole tiles, tensor maps and a pipeline cost more than they gain.
 _HOPPER_MIN_WORK = 2**22
 # An operand is repacked for TMA only if each of its elements is then used this many times.
 _REPACK_MIN_USES = 256
-# Each Hopper tile, with its rate beside the largest's: small tiles wait for shared memory.
-_HOPPER_RATES = {
-    (128, 256): 1.0, (128, 224): 0.98, (128, 192): 0.96, (128, 160): 0.92, (128, 128): 0.85,
-    (64, 128): 0.6, (64, 64): 0.4,
-}  # fmt: skip
-_NARROW = (16, 32)  # the columns of the tiles for few tokens
-
-Tile = tuple[int, int]
+_RARE_TILES = ((64, 64), (128, 128), (128, 256))
+_PAIRED_TILES = ((128, 192), (128, 256))
+_ENOUGH_STAGES = 5
+_STREAMED_BYTES = 40 * 10**6  # a loop that reads a smaller array again finds it in L2
 
 
 class HopperConfig(NamedTuple):
@@ -44,6 +44,7 @@ class HopperConfig(NamedTuple):
     stores_columns: bool = False  # the result lies in memory as its transpose
     form: Form = PLAIN
     defers: bool = False  # a tile is written while the next one is summed
+    streams: tuple[bool, bool, bool] = (False, False, False)  # A, B and the result: L2 need not keep it
 
 
 class PortableConfig(NamedTuple):
@@ -64,14 +65,16 @@ class PortableConfig(NamedTuple):
         return Options(self.tile[0] // self.part[0] * (self.tile[1] // self.part[1]), trusted=True)
 
 
-def tiles(problem: Problem, rows: int, cols: int) -> int:
-    return int(problem.batches * cdiv(problem.m, rows) * cdiv(problem.n, cols))
-
-
 def _has_instruction(problem: Problem, target: Target, form: Form = PLAIN) -> bool:
     """Bits and 4-bit values have one wherever bytes do."""
     a, b = (int8 if dtype.per_byte > 1 else dtype for dtype in (problem.a_type, problem.b_type))
     return fastest(target.name, (16, 8, 32), (a, b, problem.sum_type), sparse=form.sparse) is not None
+
+
+def has_wgmma(problem: Problem, target: Target, form: Form = PLAIN) -> bool:
+    return (
+        target.name == "sm_90" and problem.sum_type is not float64 and _has_instruction(problem, target, form)
+    )
 
 
 def hopper_repacks(
@@ -79,7 +82,7 @@ def hopper_repacks(
 ) -> tuple[bool, bool] | None:
     """Whether A and B must be repacked for the Hopper kernel. None if the portable kernel should run."""
     m, n, k = problem[1:4]
-    if target.name != "sm_90" or problem.sum_type is float64 or not _has_instruction(problem, target, form):
+    if not has_wgmma(problem, target, form):
         return None
     count = tiles(problem, SLAB, SLAB)
     if count * SLAB * SLAB * k < _HOPPER_MIN_WORK or max(m, n, k, count) >= 2**30:
@@ -96,19 +99,32 @@ def hopper_repacks(
 
 def has_few_rows(problem: Problem, target: Target, a: Storage, b: Storage) -> bool:
     """Whether the Hopper kernel should compute the transpose, in narrow tiles."""
-    is_wide = problem.m <= _NARROW[-1] < problem.n and a.row_major and not b.row_major
+    is_wide = problem.m <= NARROW and problem.m < problem.n and a.row_major
     return is_wide and hopper_repacks(problem, target, a, b) == (False, False)
 
 
-def _hopper_tiles(problem: Problem, a: Storage, b: Storage, tma_store: bool, form: Form) -> dict[Tile, float]:
-    """The tiles to choose from, with their rates. Rare layouts have few, which bounds the variants."""
-    if a.row_major and problem.n <= _NARROW[-1] and (form.sparse or not b.row_major):
-        cols = SLAB if b.row_major else next(cols for cols in _NARROW if cols >= problem.n)
-        return {(SLAB, cols): 1.0, (2 * SLAB, cols): 1.01}  # the time is that of reading A
-    if not (a.row_major and tma_store):
-        return {tile: _HOPPER_RATES[tile] for tile in ((128, 256), (128, 128), (64, 64))}
-    unit = 128 if form.sparse else SLAB if b.row_major else 1
-    return {tile: rate for tile, rate in _HOPPER_RATES.items() if tile[0] == SLAB or tile[1] % unit == 0}
+def _hopper_tiles(problem: Problem, b: Storage, is_common: bool, form: Form, parts: int) -> list[Tile]:
+    """The tiles to choose from. Rare layouts have few, which bounds the variants."""
+    if problem.n <= NARROW and not b.row_major:
+        return costs.narrow_tiles(problem, parts)
+    choices = costs.wide_tiles(parts)
+    if not is_common:
+        return [tile for tile in choices if tile in _RARE_TILES]
+    unit = SLAB if b.row_major or form.sparse else 1
+    return [tile for tile in choices if tile[1] % unit == 0 and not (form.sparse and tile[1] == 3 * SLAB)]
+
+
+def _streams(problem: Problem, tile: Tile, parts: int, result_bytes: int) -> tuple[bool, bool, bool]:
+    """Whether A, B and the result are too large for L2 to keep, and no later tile needs them.
+
+    Evicting such an array first spares what else is there. To bound the variants, only the tiles that suit
+    such a product do it, and only for one array.
+    """
+    (batches, m, n, k), (rows, cols) = problem[:4], tile
+    row = batches * k * problem.a_type.itemsize * (cols <= 2 * SLAB and parts <= 2)
+    sizes = m * row * (n <= cols), n * row * (m <= 2 * rows), result_bytes * (tile in _PAIRED_TILES)
+    largest = sizes.index(max(sizes)) if max(sizes) >= _STREAMED_BYTES else None
+    return largest == 0, largest == 1, largest == 2
 
 
 def hopper_config(
@@ -120,32 +136,32 @@ def hopper_config(
     d: Storage,
     d_type: DType,
     form: Form = PLAIN,
-) -> tuple[HopperConfig, int]:
-    """The configuration, and the number of work-groups."""
+    parts: int = 1,
+) -> tuple[HopperConfig, Grid]:
+    """K is shared among `parts` work-groups."""
     run = (problem.n if d.row_major else problem.m) * d_type.itemsize
     tma_store = d.tma and 8 <= d_type.bits <= 32 and run % CHUNK_BYTES == 0 and (d.row_major or form.sparse)
-    rates = _hopper_tiles(problem, a, b, tma_store, form)
-    rows, cols = min(rates, key=lambda x: cdiv(tiles(problem, *x), processors) * x[0] * x[1] / rates[x])
-    is_narrow, is_common = cols in _NARROW, a.row_major and tma_store
-    tma_store &= not (is_narrow and d.row_major)
+    is_common = a.row_major and tma_store
+    choices = _hopper_tiles(problem, b, is_common, form, parts)
+    rows, cols = tile = min(choices, key=lambda x: costs.nanoseconds(problem, x, parts, processors))
+    tma_store &= not (cols <= NARROW and d.row_major)
 
     # A pair shares its loads of B. That is worth nothing in one wave, or if the padding adds a wave.
     count, paired = tiles(problem, rows, cols), 2 * tiles(problem, 2 * rows, cols)
     waves = cdiv(count, processors)
     pays = 1 < waves == cdiv(paired, processors - processors % 2 or 2)
-    cluster = (
-        2 if rows > SLAB and not is_narrow and (pays if is_common else cols == 256 and processors > 1) else 1
-    )
+    cluster = 2 if tile in _PAIRED_TILES and (pays if is_common else processors > 1) else 1
 
-    outboxes = 1 if form.sparse else 2  # which leaves a sparse product room for a fifth stage
+    room = target.shared_bytes - inbox_bytes(rows, cols, parts)
     each = stage_bytes(rows, cols, problem.a_type, form.sparse)
-    stages = stage_count(target.shared_bytes, each, tma_store * rows // SLAB, outboxes)
-    depth = PANEL_BYTES // problem.a_type.itemsize
+    more, fewer = (stage_count(room, each, tma_store * rows // SLAB, boxes) for boxes in (1, 2))
+    stages, outboxes = (more, 1) if fewer < more <= _ENOUGH_STAGES else (fewer, 2)
     fits_16_bits = 8 * problem.k < 2**16 if problem.a_type is bit else d_type.bits == 16 and is_common
-    has_time = cdiv(problem.k, depth) >= cols // chunk_width(d_type, cols, tma_store)
+    has_time = costs.steps(problem) >= cols // chunk_width(d_type, cols, tma_store)
+    result_bytes = problem.batches * problem.m * problem.n * d_type.itemsize
     config = HopperConfig(
-        Pipeline(rows, cols, problem.sum_type, stages, cluster, not form.sparse, outboxes=outboxes),
-        depth,
+        Pipeline(rows, cols, problem.sum_type, stages, cluster, not form.sparse, 1, outboxes, parts),
+        PANEL_BYTES // problem.a_type.itemsize,
         16 // cluster,
         problem.a_type,
         problem.b_type,
@@ -154,9 +170,14 @@ def hopper_config(
         tma_store,
         tma_store and not d.row_major,
         form,
-        defers=fits_16_bits and has_time and waves > 1 and cols == 256,
+        defers=fits_16_bits and has_time and waves > 1 and rows > SLAB and cols >= 2 * SLAB,
+        streams=_streams(problem, tile, parts, result_bytes * tma_store),
     )
-    return config, min(paired if cluster > 1 else count, processors - processors % cluster)
+    groups = (paired if cluster > 1 else count) * parts
+    if parts == 1 and groups > processors:
+        return config, (processors - processors % cluster, 1, 1)
+    across = cdiv(problem.n, cols)  # a work-group with one tile finds it sooner in a grid of two axes
+    return config, (groups // across, across, 1)
 
 
 def portable_config(
@@ -181,8 +202,14 @@ def portable_config(
         # These chips copy through registers, so a deep ring hides nothing. A second work-group does.
         stages, tile_k = 2, min(tile_k, target.shared_bytes // (8 * side * size))
         part = (64, 64) if large and on_cores else part
+    cols = side
+    if large and target.name == "sm_90" and not form.sparse:
+        if problem.a_type is problem.b_type is float64:  # one work-group runs while the other waits
+            cols, tile_k, part_k = side // 2, 16, 8
+        elif problem.a_type is problem.b_type is float32:
+            tile_k, stages = 32, 3
     config = PortableConfig(
-        (side, side, tile_k),
+        (side, cols, tile_k),
         (*part, part_k),
         stages,
         8,
@@ -192,4 +219,4 @@ def portable_config(
         a.aligned and b.aligned,
         form,
     )
-    return config, tiles(problem, side, side)
+    return config, tiles(problem, side, cols)

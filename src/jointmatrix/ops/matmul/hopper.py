@@ -8,31 +8,51 @@ from jointmatrix.backends.nvidia.hopper.language import WARPGROUP, not_before, t
 from jointmatrix.backends.simt.shared import PANEL_BYTES
 from jointmatrix.compiler.language import (
     Const,
-    cdiv,
     columns,
     convert,
     fill,
+    group_count,
     group_id,
     load,
     shared,
     subgroup_id,
     unrolled,
 )
-from jointmatrix.dtypes import DType, bit, int32, uint8, uint16
+from jointmatrix.dtypes import DType, bit, int32, uint8, uint16, uint32
 from jointmatrix.ops.hopper import BAND, SLAB, chunk_width, main_loop, tile_writer
+from jointmatrix.ops.matmul.inbox import part_adder
 from jointmatrix.ops.matmul.tiles import (
     batch_index,
     finish,
+    pieces,
     place,
     rows_per_metadata_byte,
     stage_tiles,
     tile_count,
 )
 
+_OUTSIDE = 2**30
+
 
 def stage_bytes(rows: int, cols: int, dtype: DType, sparse: bool) -> int:
     slots = PANEL_BYTES // dtype.itemsize // rows_per_metadata_byte(dtype)
     return rows * (PANEL_BYTES // 2 + slots if sparse else PANEL_BYTES) + cols * PANEL_BYTES
+
+
+def _span(first: Any, length: int, size: Any, unit: int) -> tuple[Any, Any]:
+    """Where a tile's operand starts along one axis, and a function from an offset to the result's place.
+
+    TMA takes twice as long for a row outside the array. So a last tile moves back, in steps of `unit`, and
+    what it then shares with the one before it gets a place outside the result.
+    """
+    first = convert(first, int32)
+    start = min(first, max(pieces(size, unit, int32) * unit - length, 0))
+
+    def in_result(offset: Any) -> Any:
+        at = start + convert(offset, int32)
+        return int(at if at >= first else _OUTSIDE)
+
+    return start, in_result
 
 
 def hopper_matmul(
@@ -48,31 +68,56 @@ def hopper_matmul(
     b_tiles = stage_tiles((shape.stages,), shape.cols, depth, config.b_type, config.b_k_major)
     width = depth // rows_per_metadata_byte(config.a_type)
     slots: Any = shared((*slabs, SLAB, width), uint8) if sparse else None
-    write, drain = tile_writer(shape, d, shape.cols, config.tma_store, config.stores_columns)
+    a_streams, b_streams, d_streams = config.streams
+    write, drain = tile_writer(shape, d, shape.cols, config.tma_store, config.stores_columns, d_streams)
     d = d.T if config.stores_columns else d
     # The work-groups of a cluster take neighbouring rows of one tall tile, and share its columns of B.
     tall = (shape.rows * shape.cluster, shape.cols)
 
+    steps = pieces(b.shape[-1 if config.b_k_major else -2], depth * shape.parts, uint32)
+    first_step = convert(group_id(0), uint32) % shape.parts * steps
+    is_grid = d.ndim == 2 and group_count(1) > 1
+    summed, leave = part_adder(shape)
+
+    chunk = chunk_width(d.dtype, shape.cols, config.tma_store)
+
     def corner(tile: Any) -> tuple[Any, Any, Any]:
-        batch, row, col = place(tile, d, tall, config.swath)
-        return batch, row + group_id(0) % shape.cluster * shape.rows, col
+        if is_grid:
+            batch, row, col = (), (int(tile) + group_id(2)) * tall[0], group_id(1) * tall[1]
+        else:
+            batch, row, col = place(tile, d, tall, config.swath)
+        row += group_id(0) % shape.cluster * shape.rows
+        row_unit = BAND if config.a_k_major and not sparse else SLAB
+        col_unit = chunk if config.b_k_major else max(chunk, SLAB)
+        return (
+            batch,
+            _span(row, shape.rows, d.shape[-2], row_unit),
+            _span(col, shape.cols, d.shape[-1], col_unit),
+        )
 
     def source(tile: Any) -> Any:
-        batch, row, col = corner(tile)
+        batch, (row, _), (col, _) = corner(tile)
         a_batch, b_batch = batch_index(a, batch), batch_index(b, batch)
 
         def fetch(step: Any, stage: Any, full: Any) -> None:
-            k = step * depth
+            k = (first_step + step) * depth
             if config.a_k_major:
-                tma_load(a_tiles[stage], a, (*a_batch, row, k >> sparse), full, stage)
+                tma_load(a_tiles[stage], a, (*a_batch, row, k >> sparse), full, stage, streams=a_streams)
             else:
                 for slab in unrolled(shape.rows // SLAB):
-                    tma_load(a_tiles[stage, slab], a, (*a_batch, k, row + slab * SLAB), full, stage)
+                    tma_load(
+                        a_tiles[stage, slab],
+                        a,
+                        (*a_batch, k, row + slab * SLAB),
+                        full,
+                        stage,
+                        streams=a_streams,
+                    )
             if sparse:
                 at = (*batch_index(metadata, batch), step, row, 0)
                 tma_load(slots[stage], metadata, at, full, stage, whole_rows=True)
             at = (col, k) if config.b_k_major else (k, col)
-            tma_load(b_tiles[stage], b, (*b_batch, *at), full, stage, multicast=shape.cluster > 1)
+            tma_load(b_tiles[stage], b, (*b_batch, *at), full, stage, shape.cluster > 1, streams=b_streams)
 
         return fetch
 
@@ -86,50 +131,53 @@ def hopper_matmul(
         return wgmma(x, y, sums, metadata=load(slots[stage, slab], (my_band, 0), (BAND, width), "a"))
 
     # A tile is held in 16 bits while the next one is summed: as its results, or as counts of bits.
-    chunk, holds_counts = chunk_width(d.dtype, shape.cols, config.tma_store), config.a_type is bit
+    holds_counts = config.a_type is bit
     starts = [i * chunk for i in unrolled(shape.cols // chunk if config.defers else 0)]
     held = tuple(fill(0, (BAND, chunk), uint16 if holds_counts else d.dtype) for _ in starts)
 
     def epilogue(tile: Any) -> Any:
-        batch, top, col = corner(tile)
+        batch, (top, row_at), (col, col_at) = corner(tile)
         if counts is not None:  # they arrive while the last products run
-            down, across = (x[batch_index(x, batch)] for x in counts)
-            down = load(down, (top + (subgroup_id() - WARPGROUP) * BAND, 0), (BAND, 1))
-            across = load(across, (0, col), (1, shape.cols))
+            of_a, of_b = (x[batch_index(x, batch)] for x in counts)
+            of_a = load(of_a, (top + (subgroup_id() - WARPGROUP) * BAND, 0), (BAND, 1))
+            of_b = load(of_b, (0, col), (1, shape.cols))
 
         def band(row: Any, sums: Any) -> Any:
             def part(start: int, count: int) -> Any:
                 x = columns(sums, start, count)
                 if counts is not None:
-                    x = down + columns(across, start, count) - 2 * x
+                    x = of_a + columns(of_b, start, count) - 2 * x
                 if config.defers and holds_counts:
                     return convert(x, uint16)
-                return finish(x, d, batch, top + row, col + start, tail)
+                return finish(x, d, batch, row_at(row), col_at(start), tail)
 
             return (
-                tuple(part(x, chunk) for x in starts) if config.defers else write(batch, top + row, col, part)
+                tuple(part(x, chunk) for x in starts)
+                if config.defers
+                else write(batch, row_at(row), col_at, part)
             )
 
-        return band
+        return summed(band)
 
     def release(tile: Any) -> Any:
-        batch, top, col = corner(tile)
+        batch, (_, row_at), (_, col_at) = corner(tile)
 
         def band(row: Any, i: int, m: Any) -> None:
-            row, left = not_before(top + row), not_before(col)
+            row, left = not_before(row_at(row)), not_before(col_at(i * chunk))
 
             def part(start: int, count: int) -> Any:
-                return finish(convert(m, int32), d, batch, row, left + start, tail) if holds_counts else m
+                return finish(convert(m, int32), d, batch, row, left, tail) if holds_counts else m
 
-            write(batch, row, left, part, only=i)
+            write(batch, row, lambda _: left, part, only=i)
 
         return band
 
-    steps = cdiv(b.shape[-1 if config.b_k_major else -2], depth)
     size = stage_bytes(shape.rows, shape.cols, config.a_type, sparse)
     main_loop(
         shape,
-        tile_count(d, tall),
+        convert(group_count(0), uint32) // (shape.cluster * shape.parts)
+        if is_grid
+        else tile_count(d, tall, uint32),
         steps,
         size,
         source,
@@ -139,3 +187,4 @@ def hopper_matmul(
         release if config.defers else None,
     )
     drain()
+    leave()

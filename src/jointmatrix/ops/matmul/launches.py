@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
+from math import prod
 from typing import NamedTuple
 
 from jointmatrix.arrays.view import View
@@ -43,7 +44,14 @@ class Arrays(NamedTuple):
 
 
 def prepare_product(
-    problem: Problem, form: Form, place: Place, arrays: Arrays, tail: Tail, like: View, on_hopper: bool
+    problem: Problem,
+    form: Form,
+    place: Place,
+    arrays: Arrays,
+    tail: Tail,
+    like: View,
+    on_hopper: bool,
+    parts: int,
 ) -> Launch:
     """It takes the addresses of A, B, the result and any metadata, then the tail's values."""
     a, b, result, metadata, _ = arrays
@@ -55,7 +63,8 @@ def prepare_product(
     elif on_hopper:
         stored = Storage.of(result.view)
         stored = stored._replace(tma=stored.tma and (stored.row_major or len(result.shape) == 2))
-        hopper, groups = config.hopper_config(*facts, stored, result.dtype, form)
+        hopper, grid = config.hopper_config(*facts, stored, result.dtype, form, parts)
+        grid = grid if len(result.shape) == 2 else (prod(grid), 1, 1)
         if form.op == "xor":
             counts, wrap = counting(a, b, like)
         if metadata:
@@ -64,7 +73,7 @@ def prepare_product(
         a, b = a if hopper.a_k_major else swapped(a), swapped(b) if hopper.b_k_major else b
         d = swapped(d) if hopper.stores_columns else d
         options = replace(hopper.pipeline.options, follows=counts is not None)
-        launch = prepare(Kernel(hopper_matmul, options), groups, a, b, d, metadata, tail, hopper, counts)
+        launch = prepare(Kernel(hopper_matmul, options), grid, a, b, d, metadata, tail, hopper, counts)
     else:
         portable, groups = config.portable_config(*facts, form)
         launch = prepare(Kernel(portable_matmul, portable.options), groups, a, b, d, metadata, tail, portable)

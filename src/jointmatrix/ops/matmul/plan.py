@@ -13,7 +13,6 @@ from jointmatrix.compiler.capture import Hook, Known
 from jointmatrix.compiler.language import cdiv
 from jointmatrix.compiler.scalars import container
 from jointmatrix.dtypes import DType, as_dtype, bit, boolean, float32, uint8
-from jointmatrix.isa.targets import CPU
 from jointmatrix.operands.array import allocator
 from jointmatrix.ops import hooks
 from jointmatrix.ops.bitmask import BitMask, as_function
@@ -47,7 +46,7 @@ class Call(NamedTuple):
     op: str
     # For the calls that a plan makes of itself.
     may_repack: bool = True
-    parts: int | None = None  # into which K is split, if that is settled
+    parts: split.Parts | None = None  # into which K is split, if that is settled
 
 
 class Plan(NamedTuple):
@@ -87,20 +86,21 @@ def make_plan(call: Call, like: View, place: Place) -> Plan:
     if shapes.k and is_tripled(types, call.precision):
         count, length = tf32x3.cut(shapes, call.a.shape, call.b.shape)
         terms = tripled(call.a, False, count, length, like), tripled(call.b, True, count, length, like)
-        return _on_copies(call._replace(precision="tf32", parts=count), *terms, like, place)
+        return _on_copies(
+            call._replace(precision="tf32", parts=split.Parts(count, 3 * length)), *terms, like, place
+        )
 
     # A new result is dense and aligned, and the launch does not depend on its address otherwise.
     d = call.out.view if call.out else like._replace(address=0, geometry=stored, writable=True)
     arrays, hook_axes = _kernel_arrays(call, plan, c, d, merge=not coordinates), shapes.axes[:coordinates]
     is_plain = call.a.axis is call.b.axis is arrays.d.axis is None and not call.saturate
-    parts = call.parts or (1 if place.target is CPU else split.part_count(shapes))
-    if parts > 1 and is_plain:
-        return plan._replace(
-            launch=_in_parts(call, arrays, _tail(call, arrays, types, hook_axes), types, parts, like, place)
-        )
+    problem = _problem(arrays, types)
+    parts = _parts(call, shapes, types, place) if is_plain else split.Parts(1, shapes.k)
+    if parts.number > 1 and not (parts.fit_cluster and _reaches_hopper(call, problem, arrays, place)):
+        tail = _tail(call, arrays, types, hook_axes)
+        return plan._replace(launch=_in_parts(call, arrays, tail, types, parts, like, place))
 
     # The instructions want a sparse operand on the left, and have few columns but never few rows.
-    problem = _problem(arrays, types)
     turned = call.b.metadata is not None or (
         is_plain
         and not place.runs_cpu_kernels
@@ -122,12 +122,27 @@ def make_plan(call: Call, like: View, place: Place) -> Plan:
         copies = widened[0] if x else None, widened[1] if y else None
         return _copying(call._replace(may_repack=False), copies, like, place)
     tail = _tail(call, arrays, types, hook_axes)
-    launch = prepare_product(problem, form, place, arrays, tail, like, on_hopper=repacks == (False, False))
+    launch = prepare_product(
+        problem, form, place, arrays, tail, like, repacks == (False, False), parts.number
+    )
     if turned:
         return plan._replace(
             launch=lambda values, stream: launch([values[1], values[0], *values[2:]], stream)
         )
     return plan._replace(launch=launch)
+
+
+def _parts(call: Call, shapes: Shapes, types: Types, place: Place) -> split.Parts:
+    """They fix the bits, so they follow the call's shapes, and not the axes that its strides let merge."""
+    batches, m = prod(shapes.batch), shapes.m
+    if prod(call.b.shape[:-2]) == 1:
+        batches, m = 1, batches * m
+    return call.parts or split.cut(Problem(batches, m, shapes.n, shapes.k, *types[:3]), place.target)
+
+
+def _reaches_hopper(call: Call, problem: Problem, arrays: Arrays, place: Place) -> bool:
+    repacks = config.hopper_repacks(problem, place.target, *arrays.storages)
+    return not place.runs_cpu_kernels and repacks is not None and (call.may_repack or not any(repacks))
 
 
 def _problem(arrays: Arrays, types: Types) -> Problem:
@@ -156,24 +171,31 @@ def _on_copies(call: Call, x: Copy | None, y: Copy | None, like: View, place: Pl
 
 
 def _in_parts(
-    call: Call, arrays: Arrays, tail: Tail, types: Types, count: int, like: View, place: Place
+    call: Call, arrays: Arrays, tail: Tail, types: Types, parts: split.Parts, like: View, place: Place
 ) -> Launch:
-    stack, sums = split.partial_sums(arrays.d.shape, types.sum, count)
-    stacked, out = (like._replace(address=0, geometry=x, writable=True) for x in (stack, sums))
+    shape, k = arrays.d.shape, arrays.b.geometry.shape[-2]
+    stack = like._replace(address=0, geometry=split.stack_of(shape, types.sum, parts.number), writable=True)
     # Where both operands only repeat along a batch axis, neither has its length any more.
-    full = broadcast(arrays.a.geometry, (*arrays.d.shape[:-2], *arrays.a.geometry.shape[-2:]), "a")
-    a = Operand.plain(split.in_parts(arrays.a._replace(geometry=full), -1, count))
-    b = Operand.plain(split.in_parts(arrays.b, -2, count))
-    first = Call(
-        a, b, None, None, None, None, Operand.plain(out), None, call.precision, False, "mul", parts=1
-    )
-    multiply, allocate = make_plan(first, like, place).launch, allocator(stack.shape, types.sum, like)
-    add = prepare(split.ADD_PARTS, split.tile_total(arrays.d.shape), stacked, arrays.d.view, tail)
+    full = broadcast(arrays.a.geometry, (*shape[:-2], *arrays.a.geometry.shape[-2:]), "a")
+    products = []
+    for first, count, length in parts.runs(k):
+        a = split.in_parts(arrays.a._replace(geometry=full), -1, first * parts.length, count, length)
+        b = split.in_parts(arrays.b, -2, first * parts.length, count, length)
+        d = split.in_stack(stack, shape, first, count)
+        x, y, out = map(Operand.plain, (a, b, d))
+        whole = split.Parts(1, length)
+        inner = Call(x, y, None, None, None, None, out, None, call.precision, False, "mul", parts=whole)
+        multiply = make_plan(inner, like, place).launch
+        assert multiply
+        products.append((multiply, a.address - arrays.a.address, b.address - arrays.b.address, d.address))
+    allocate = allocator(stack.geometry.shape, types.sum, like)
+    add = prepare(split.ADD_PARTS, split.tile_total(shape), stack, arrays.d.view, tail)
 
     def launch(values: Sequence[Any], stream: int) -> None:
-        assert multiply and add
+        assert add
         _memory, address = allocate()
-        multiply([values[0], values[1], address], stream)
+        for multiply, in_a, in_b, in_stack in products:
+            multiply([values[0] + in_a, values[1] + in_b, address + in_stack], stream)
         add([address, *values[2:]], stream)
 
     return launch

@@ -1,15 +1,22 @@
-"""A small result with a long K: parts of K are multiplied as a batch, and a second kernel adds them up."""
+"""A small result with a long K: parts of K are multiplied apart, and their sums are added in order.
+
+That is done by a batch of products and a second kernel, or with the same bits inside the Hopper kernel.
+"""
 
 from __future__ import annotations
 
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from jointmatrix.arrays.view import Geometry, View
+from jointmatrix.backends.simt.shared import PANEL_BYTES
 from jointmatrix.compiler.ir import Options
 from jointmatrix.compiler.language import cdiv, fill, group_id, load, store, unrolled
 from jointmatrix.dtypes import DType
-from jointmatrix.ops.matmul.shapes import Shapes
+from jointmatrix.isa.targets import CPU, Target
+from jointmatrix.ops.matmul import costs
+from jointmatrix.ops.matmul.config import has_wgmma
+from jointmatrix.ops.matmul.problem import Problem
 from jointmatrix.ops.matmul.tiles import finish, place
 from jointmatrix.runtime.kernel import Kernel
 
@@ -20,32 +27,57 @@ _IN_FLIGHT = 8  # parts that it loads at once
 _GROUPS, _TILE, _MAX_PARTS = 132, 64, 32
 _STEP = 16  # parts start on a whole instruction, and on 16 bytes
 _MIN_PART, _MIN_SAVED = 256, 1792  # values of K: what is worth a work-group, and what is worth a launch
+_CLUSTER, _CLUSTER_STEPS = 8, 384  # the largest, and how much of K it sums before a second kernel pays
 
 
-def part_count(shapes: Shapes) -> int:
-    """Into how many equal parts K is cut on a GPU."""
-    tiles, k = prod(shapes.batch) * cdiv(shapes.m, _TILE) * cdiv(shapes.n, _TILE), shapes.k
-    most = min(_MAX_PARTS, _GROUPS // tiles, k // _MIN_PART)
+class Parts(NamedTuple):
+    number: int
+    length: int  # of all but the last
+    fit_cluster: bool = False
+
+    def runs(self, k: int) -> list[tuple[int, int, int]]:
+        """The parts of each length: the first of them, their number, and that length."""
+        whole, rest = divmod(k, self.length)
+        return [(0, whole, self.length), (whole, 1, rest)][: 2 if rest else 1]
+
+
+def cut(problem: Problem, target: Target) -> Parts:
+    """How a target cuts the K of plain operands."""
+    number = 1 if target is CPU else _equal_parts(problem)
+    if not has_wgmma(problem, target) or (number >= _CLUSTER and costs.steps(problem) > _CLUSTER_STEPS):
+        return Parts(number, problem.k // number)
+    number = costs.best_parts(problem)
+    return Parts(number, costs.steps(problem, number) * PANEL_BYTES // problem.a_type.itemsize, True)
+
+
+def _equal_parts(problem: Problem) -> int:
+    k = problem.k
+    most = min(_MAX_PARTS, _GROUPS // costs.tiles(problem, _TILE, _TILE), k // _MIN_PART)
     fitting = (n for n in range(most, 2, -1) if k % (n * _STEP) == 0 and k - k // n >= _MIN_SAVED)
     return next(fitting, 1)
 
 
-def in_parts(operand: View, k_axis: int, count: int) -> View:
-    """With one more batch axis, for the parts. `k_axis` is -1 or -2."""
+def in_parts(operand: View, k_axis: int, start: int, count: int, length: int) -> View:
+    """With one more batch axis, for `count` parts from `start` on. `k_axis` is -1 or -2."""
     dtype, (*batch, rows, cols), (*outer, down, across) = operand.geometry
-    sizes = [rows, cols]
-    sizes[k_axis] //= count
-    step = sizes[k_axis] * (down, across)[k_axis]
-    return operand._replace(geometry=Geometry(dtype, (*batch, count, *sizes), (*outer, step, down, across)))
+    sizes, step = [rows, cols], (down, across)[k_axis]
+    sizes[k_axis] = length
+    geometry = Geometry(dtype, (*batch, count, *sizes), (*outer, length * step, down, across))
+    return operand._replace(address=operand.address + start * step, geometry=geometry)
 
 
-def partial_sums(shape: tuple[int, ...], dtype: DType, count: int) -> tuple[Geometry, Geometry]:
-    """One piece of memory: as a stack of padded parts for `add_parts`, and as the first product's result."""
+def stack_of(shape: tuple[int, ...], dtype: DType, count: int) -> Geometry:
+    """The parts' sums, each padded to whole tiles, one below the other."""
     *batch, m, n = shape
-    rows = m + -m % SIDE
-    stack = Geometry.dense(dtype, (*batch, count * rows, n + -n % SIDE))
-    *outer, down, across = stack.strides
-    return stack, Geometry(dtype, (*batch, count, m, n), (*outer, rows * down, down, across))
+    return Geometry.dense(dtype, (*batch, count * (m + -m % SIDE), n + -n % SIDE))
+
+
+def in_stack(stack: View, shape: tuple[int, ...], first: int, count: int) -> View:
+    """Where `count` parts, from number `first` on, put their sums."""
+    (*batch, m, n), (*outer, down, across) = shape, stack.geometry.strides
+    step = (m + -m % SIDE) * down
+    geometry = Geometry(stack.geometry.dtype, (*batch, count, m, n), (*outer, step, down, across))
+    return stack._replace(address=stack.address + first * step, geometry=geometry)
 
 
 def tile_total(shape: tuple[int, ...]) -> int:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from jointmatrix.compiler.language import cdiv, convert, load, shared
-from jointmatrix.dtypes import DType, int32, tf32, uint8
+from jointmatrix.compiler.language import convert, load, shared
+from jointmatrix.dtypes import DType, int32, int64, tf32, uint8
 from jointmatrix.ops.hooks import apply_hook
 
 
@@ -24,10 +24,15 @@ class Tail(NamedTuple):
     c_is_column: Any = False
 
 
-def tile_count(d: Any, tile: tuple[int, int]) -> Any:
-    count = cdiv(d.shape[-2], tile[0]) * cdiv(d.shape[-1], tile[1])
+def pieces(size: Any, side: int, dtype: DType) -> Any:
+    """`cdiv` in fewer instructions, for a size that is far from the type's limit."""
+    return (convert(size, dtype) + (side - 1)) // side
+
+
+def tile_count(d: Any, tile: tuple[int, int], dtype: DType = int64) -> Any:
+    count = pieces(d.shape[-2], tile[0], dtype) * pieces(d.shape[-1], tile[1], dtype)
     for size in d.shape[:-2]:
-        count *= size
+        count *= convert(size, dtype)
     return count
 
 
@@ -37,12 +42,12 @@ def place(number: Any, d: Any, tile: tuple[int, int], swath: int) -> tuple[tuple
     Tiles go down a swath of `swath` rows of tiles before they go across, so that those that run at the
     same time share their operands in the cache.
     """
-    down, across = (convert(cdiv(size, side), number.dtype) for size, side in zip(d.shape[-2:], tile))
+    down, across = (pieces(size, side, number.dtype) for size, side in zip(d.shape[-2:], tile))
     batch: tuple[Any, ...] = ()
     if d.ndim > 2:
         rest, number = divmod(number, down * across)
         for size in reversed(d.shape[1:-2]):
-            rest, index = divmod(rest, size)
+            rest, index = divmod(rest, convert(size, number.dtype))
             batch = (int(index), *batch)
         batch = (int(rest), *batch)
     swaths, number = divmod(number, swath * across)

@@ -16,7 +16,7 @@ from jointmatrix.backends.checker.arrays import (
     read_tile,
     write_tile,
 )
-from jointmatrix.backends.checker.groups import Cluster, SubGroup, Suspending
+from jointmatrix.backends.checker.groups import Cluster, SubGroup, Suspending, WorkGroup
 from jointmatrix.backends.checker.hopper.mbarriers import MBarrier, find
 from jointmatrix.backends.checker.interpreter import operation
 from jointmatrix.backends.checker.matrices import Matrix, Unfinished
@@ -111,6 +111,11 @@ def _loader(sub: SubGroup, barrier: MBarrier) -> Actor:
     return _proxy(sub, "TMA load", barrier.marks, remedy)
 
 
+def _in_group(tile: View, group: WorkGroup) -> View:
+    own = tile.storage
+    return tile._replace(storage=group.shared_array(own.name, own.address, own.geometry))
+
+
 @operation("tma_load")
 def _tma_load(
     sub: SubGroup, op: ir.Op, tile: View, array: View, barriers: View, index: Any, *corner: Any
@@ -123,13 +128,12 @@ def _tma_load(
         return
     groups = sub.cluster.groups if op.attrs["multicast"] else [sub.group]
     rows, cols = tile.shape[0] // len(groups), tile.shape[1]
-    top, own = groups.index(sub.group) * rows, tile.storage
+    top = groups.index(sub.group) * rows
     for group in groups:
         barrier = find(sub, op, group, barriers, index)
         actor = _loader(sub, barrier)
         elements = read_tile(sub, op, actor, array.at(*batch), (row + top, col), (rows, cols))
-        there = tile._replace(storage=group.shared_array(own.name, own.address, own.geometry))
-        write_tile(sub, op, actor, there, (top, 0), elements)
+        write_tile(sub, op, actor, _in_group(tile, group), (top, 0), elements)
         barrier.receive(sub, op, sub.release(), elements.nbytes)
 
 
@@ -157,6 +161,23 @@ def _tma_load_pixels(
     actor = _loader(sub, barrier)
     elements = read_scattered(sub, op, actor, array, [images, h, w, channel + np.arange(tile.shape[1])])
     write_tile(sub, op, actor, tile, (0, 0), elements)
+    barrier.receive(sub, op, sub.release(), elements.nbytes)
+
+
+@operation("tma_send")
+def _tma_send(
+    sub: SubGroup, op: ir.Op, tile: View, source: View, rank: Any, barriers: View, index: Any
+) -> None:
+    group = dict(enumerate(sub.cluster.groups)).get(int(rank), sub.group)
+    if group is sub.group:
+        raise KernelFault(
+            f"{sub.name} must send to another work-group of its cluster, not {rank}", op.location
+        )
+    barrier = find(sub, op, group, barriers, index)
+    actor = _loader(sub, barrier)
+    elements = read_tile(sub, op, actor, source, (0, 0), source.shape)
+    write_tile(sub, op, actor, _in_group(tile, group), (0, 0), elements)
+    barrier.incoming[sub.group, "load"] = barrier.marks, sub.name, op.location
     barrier.receive(sub, op, sub.release(), elements.nbytes)
 
 

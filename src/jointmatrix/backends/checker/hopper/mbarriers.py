@@ -36,8 +36,8 @@ class MBarrier:
     landed: list[Clock] = field(default_factory=list)  # the clocks at which its loads were started
     bytes_due: int = 0
     passed: list[tuple[Actor, Location]] = field(default_factory=list)  # the waits that it let through
-    # The last load, and arrival from a neighbour since a cluster barrier: its work-group must outlive both.
-    incoming: dict[str, tuple[Clock, str, Location]] = field(default_factory=dict)
+    # The last load, and arrival from a neighbour, by the work-groups that must outlive them.
+    incoming: dict[tuple[WorkGroup, str], tuple[Clock, str, Location]] = field(default_factory=dict)
 
     @property
     def marks(self) -> Clock:
@@ -50,7 +50,7 @@ class MBarrier:
             message = f"too many arrivals at {self.name}: {sub.name} exceeds the {self.arrivals} of a phase"
             raise KernelFault(message, op.location)
         if sub.group is not self.group:
-            self.incoming["arrival"] = self.marks, sub.name, op.location
+            self.incoming[self.group, "arrival"] = self.marks, sub.name, op.location
         self.arrived.append(clock)
         self.bytes_due += expect_bytes
         self._advance()
@@ -58,7 +58,7 @@ class MBarrier:
     def receive(self, sub: SubGroup, op: ir.Op, clock: Clock, size: int) -> None:
         """Counts the bytes of a load."""
         self._check_phase(sub, op, "load")
-        self.incoming["load"] = self.marks, sub.name, op.location
+        self.incoming[self.group, "load"] = self.marks, sub.name, op.location
         self.landed.append(clock)
         self.bytes_due -= size
         self._advance()
@@ -100,10 +100,10 @@ class MBarriers:
     def finish(self, cluster: Cluster) -> None:
         known = {group: join(sub.clock for sub in group.subgroups) for group in cluster.groups}
         for barrier in self.all.values():
-            for what, (marks, who, location) in barrier.incoming.items():
-                if not knows(known[barrier.group], marks):
+            for (group, what), (marks, who, location) in barrier.incoming.items():
+                if not knows(known[group], marks):
                     raise KernelFault(
-                        f"{barrier.group.name} may end before this {what} by {who} reaches {barrier.name}; "
+                        f"{group.name} may end before this {what} by {who} reaches {barrier.name}; "
                         "wait for that phase first",
                         location,
                     )
@@ -129,12 +129,8 @@ def find(sub: SubGroup, op: ir.Op, group: WorkGroup, barriers: View, index: Any)
 
 @operation("cluster_barrier")
 def _cluster_barrier(sub: SubGroup, op: ir.Op) -> Suspending[None]:
-    arrivals = yield from sub.meet(op, sub.cluster.subgroups, (sub, sub.release()))
-    passed = {_CLUSTER_BARRIERS: sub.clock.get(_CLUSTER_BARRIERS, 0) + 1}
-    sub.acquire(join([passed, *(clock for _, clock in arrivals)]))
-    if arrivals[-1][0] is sub:
-        for barrier in sub.cluster.extension(MBarriers).all.values():
-            barrier.incoming.pop("arrival", None)
+    yield from sub.meet(op, sub.cluster.subgroups, None)
+    sub.acquire({_CLUSTER_BARRIERS: sub.clock.get(_CLUSTER_BARRIERS, 0) + 1})
 
 
 @operation("mbarrier_init")

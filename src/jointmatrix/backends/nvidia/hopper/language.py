@@ -46,7 +46,8 @@ def set_registers(count: int, grow: bool) -> None:
 
 @intrinsic
 def cluster_barrier() -> None:
-    """A barrier for every sub-group of the cluster. It also shows them the mbarriers that were set up."""
+    """Every sub-group of the cluster meets here, and then sees the mbarriers that were set up. It orders no
+    other access to memory."""
     _emit("cluster_barrier")
 
 
@@ -80,6 +81,7 @@ def tma_load(
     index: Any,
     multicast: bool = False,
     whole_rows: bool = False,
+    streams: bool = False,
 ) -> None:
     """Starts to fill a shared tile from the last two axes of `array`, with zeros outside it.
 
@@ -91,6 +93,7 @@ def tma_load(
     A 3-D tile is a stack of tiles one panel wide, which take the rows in turn.
     TMA takes as long for a short row as for a long one. With `whole_rows`, the tile's rows of 8 or 16 bytes
     are the array's, which touch, so that it copies them as one.
+    With `streams`, the L2 cache evicts what is read before anything else.
     """
     if not whole_rows:
         _check_tile(tile if tile.type.ndim == 2 else arrays.get(tile, 0))
@@ -104,6 +107,7 @@ def tma_load(
         writes=tile,
         multicast=multicast,
         whole_rows=whole_rows,
+        streams=streams,
     )
 
 
@@ -128,16 +132,23 @@ def tma_load_pixels(
 
 
 @intrinsic
+def tma_send(tile: Any, source: Any, rank: Any, barriers: Any, index: Any) -> None:
+    """Starts to copy a whole shared tile to one of the same shape in the cluster's work-group of that rank,
+    which is another one. The bytes count at its mbarrier, and this work-group must outlive that phase."""
+    _emit("tma_send", tile, source, rank, barriers, index, writes=tile)
+
+
+@intrinsic
 def fence_shared() -> None:
     """Shows this sub-group's ordinary writes to shared memory to the asynchronous proxy."""
     _emit("fence_shared")
 
 
 @intrinsic
-def tma_store(array: Any, corner: tuple[Any, ...], tile: Any) -> None:
+def tma_store(array: Any, corner: tuple[Any, ...], tile: Any, streams: bool = False) -> None:
     """Starts the reverse of `tma_load`. The work-group must not end while the tile is still being read."""
     _check_tile(tile)
-    _emit("tma_store", array, tile, *corner, writes=array)
+    _emit("tma_store", array, tile, *corner, writes=array, streams=streams)
 
 
 @intrinsic

@@ -87,7 +87,7 @@ class HopperLowering(NvidiaLowering):
         if self.program.options.cluster == 1:
             self.asm("bar.sync 0;")
         else:
-            self.asm("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;")
+            self.asm("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;")
 
     # mbarriers
 
@@ -133,19 +133,33 @@ class HopperLowering(NvidiaLowering):
             for left in range(0, tile.fixed_shape[COL], tile.panel_width or tile.fixed_shape[COL])
         ]
 
+    def _copy(self, op: ir.Op, name: str, operands: str, *inputs: Val) -> None:
+        """The policy `evict_normal` is not the default: it makes loads that share their data much slower."""
+        if op.attrs["streams"]:
+            policy = self.asm(
+                "createpolicy.fractional.L2::evict_first.b64 $0;", outputs=["i64"], memory="none"
+            )
+            name, operands, inputs = (
+                f"{name}.L2::cache_hint",
+                f"{operands}, ${len(inputs)}",
+                (*inputs, *policy),
+            )
+        self.asm(_elected(f"{name} {operands};"), *inputs)
+
     def op_tma_load(
         self, op: ir.Op, tile: SharedArray, array: Strided, barriers: SharedArray, index: Val, *corner: Val
     ) -> None:
         tensor_map, multicast = self._tensor_map(op), op.attrs["multicast"]
         ndim = len(corner) - tensor_map.whole_rows
-        text = f"cp.async.bulk.tensor.{ndim}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        text += f"{'.multicast::cluster' * multicast} [$2], [$0, {registers(3, ndim)}], [$1]"
-        text += f", {(1 << self.program.options.cluster) - 1};" if multicast else ";"
+        name = f"cp.async.bulk.tensor.{ndim}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        name += ".multicast::cluster" * multicast
+        operands = f"[$2], [$0, {registers(3, ndim)}], [$1]"
+        operands += f", {(1 << self.program.options.cluster) - 1}" * multicast
         band = self.special("cluster.ctarank") * tensor_map.rows if multicast else 0
         for box in self._boxes(tile if len(tile.shape) == 2 else tile.index(0), corner, band):
             if tensor_map.whole_rows:
                 box[1:3] = [box[2] * (tensor_map.width // uint64.itemsize)]
-            self.asm(_elected(text), self._map_address(tensor_map), barriers.word([index]), *box)
+            self._copy(op, name, operands, self._map_address(tensor_map), barriers.word([index]), *box)
 
     def op_tma_load_pixels(
         self, op: ir.Op, tile: SharedArray, array: Strided, barriers: SharedArray, index: Val, *place: Val
@@ -156,15 +170,27 @@ class HopperLowering(NvidiaLowering):
         for box in self._boxes(tile, place[:4]):
             self.asm(_elected(text), self._map_address(tensor_map), barriers.word([index]), *box, *offsets)
 
+    def op_tma_send(
+        self, op: ir.Op, tile: SharedArray, source: SharedArray, rank: Val, barriers: SharedArray, index: Val
+    ) -> None:
+        mapa, rank = "mapa.shared::cluster.u32 $0, $1, $2;", self.code.cast("trunc", rank, "i32")
+        [target], [barrier] = (
+            self.asm(mapa, x, rank, outputs=["i32"], memory="none")
+            for x in (tile.base, barriers.word([index]))
+        )
+        text = "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes "
+        text += f"[$0], [$1], {prod(tile.fixed_shape) * tile.dtype.itemsize}, [$2];"
+        self.asm(_elected(text), target, source.base, barrier)
+
     def op_fence_shared(self, op: ir.Op) -> None:
         self.asm("fence.proxy.async.shared::cta;")
         self.sync_lanes()
 
     def op_tma_store(self, op: ir.Op, array: Strided, tile: SharedArray, *corner: Val) -> None:
-        text = f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta.bulk_group "
-        text += f"[$0, {registers(2, len(corner))}], [$1];"
+        name = f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta.bulk_group"
+        operands = f"[$0, {registers(2, len(corner))}], [$1]"
         for box in self._boxes(tile, corner):
-            self.asm(_elected(text), self._map_address(self._tensor_map(op)), *box)
+            self._copy(op, name, operands, self._map_address(self._tensor_map(op)), *box)
         self.asm("cp.async.bulk.commit_group;")
 
     def op_tma_store_wait(self, op: ir.Op) -> None:
