@@ -35,7 +35,7 @@ from jointmatrix.compiler.language import (
     subgroup_id,
     unrolled,
 )
-from jointmatrix.compiler.packed import in_whole_bytes
+from jointmatrix.compiler.packed import in_whole_bytes, with_item
 from jointmatrix.dtypes import DType, int32, uint32, uint64
 
 BAND = 16  # the rows of a slab that one sub-group holds
@@ -52,7 +52,9 @@ class Pipeline(NamedTuple):
     sum_type: DType
     stages: int
     cluster: int = 1  # how many work-groups take each tile number together
-    overlap: bool = True  # a stage's products run on while the next stage's are issued
+    # Each `wgmma` runs on while the next is issued. A sparse one reads its metadata from registers until it
+    # ends, so that needs two slabs, which take turns.
+    overlap: bool = True
     slabs: int = 1  # for each of the warpgroups that multiply, which are the consumers
     outboxes: int = 2  # for each of their sub-groups: one is filled while TMA reads the other
     parts: int = 1  # like `cluster`, for work-groups that share no loads
@@ -150,14 +152,17 @@ def main_loop(
 
             for step in range(steps):
                 mbarrier_wait(full, stage, parity)
-                sums = tuple(product(stage, first + i, x) for i, x in enumerate(sums))
+                for i in unrolled(slabs):
+                    sums = with_item(sums, i, product(stage, first + i, sums[i]))
+                    if shape.overlap:
+                        before = (i - 1) % slabs
+                        sums = with_item(sums, before, wgmma_wait(sums[before], pending=1))
+                        if i == 0 and step > 0:
+                            mbarrier_arrive(empty, previous, cluster=cluster > 1)
+                release_one(step)
                 if not shape.overlap:
-                    release_one(step)
-                sums = tuple(wgmma_wait(x, pending=slabs * shape.overlap) for x in sums)
-                if step > 0 or not shape.overlap:
-                    mbarrier_arrive(empty, previous if shape.overlap else stage, cluster=cluster > 1)
-                if shape.overlap:
-                    release_one(step)
+                    sums = tuple(wgmma_wait(x, pending=0) for x in sums)
+                    mbarrier_arrive(empty, stage, cluster=cluster > 1)
                 previous = stage
                 stage, parity = advance(stage, parity, stages)
             finish = epilogue(tile)

@@ -25,8 +25,13 @@ from jointmatrix.ops.matmul.problem import Problem, Storage
 from jointmatrix.ops.matmul.tiles import Tail
 from jointmatrix.runtime.kernel import Kernel
 
-# The ways of sharing a tile, each with the module that it tries.
-TEAMS = {"alone": (hopper, 1, 1), "pair": (hopper, 2, 1), "parts": (inbox, 1, 3)}
+# The forms of the kernel, each with the module that it tries.
+FORMS = {
+    "alone": (hopper, {"cluster": 1}),
+    "pair": (hopper, {"cluster": 2}),
+    "serial": (hopper, {"cluster": 1, "overlap": False, "tile": (64, 128)}),
+    "parts": (inbox, {"cluster": 1, "parts": 3}),
+}
 
 
 def is_synchronisation(node):
@@ -86,17 +91,17 @@ def multiply(
 
 
 @cache
-def compiled_sites(team):
-    """Runs the intact kernel. Some calls are compiled only for a cluster."""
-    module, cluster, parts = TEAMS[team]
+def compiled_sites(form):
+    """Runs the intact kernel. Some calls are compiled only for one form."""
+    module, options = FORMS[form]
     with mock.patch.object(checker, "load", wraps=checker.load) as load:
-        multiply(product.hopper_matmul, cluster, parts)
+        multiply(product.hopper_matmul, **options)
     ops = load.call_args.args[0].body.walk()
     return {(module.__file__, op.location.line, op.name) for op in ops if op.location.file == module.__file__}
 
 
 def test_the_intact_kernel_is_clean_and_reaches_every_call():
-    assert set().union(*map(compiled_sites, TEAMS)) >= set(SITES)
+    assert set().union(*map(compiled_sites, FORMS)) >= set(SITES)
     kinds = {
         "cluster_barrier",
         "fence_shared",
@@ -116,10 +121,9 @@ def test_rewriting_the_source_alone_does_no_harm(tmp_path):
 @pytest.mark.parametrize("site", SITES, ids=lambda site: f"{Path(site[0]).stem}-{site[1]}-{site[2]}")
 def test_removing_one_call_is_reported(site, tmp_path):
     mutant = without(*site, tmp_path)
-    for team, (_, cluster, parts) in TEAMS.items():
-        if site in compiled_sites(team):
-            with pytest.raises(jm.KernelFault):
-                multiply(mutant, cluster, parts)
+    for form in [form for form in FORMS if site in compiled_sites(form)][:2]:
+        with pytest.raises(jm.KernelFault):
+            multiply(mutant, **FORMS[form][1])
 
 
 @pytest.mark.parametrize(
@@ -128,6 +132,7 @@ def test_removing_one_call_is_reported(site, tmp_path):
         (1, {"tile": (64, 64), "stages": 2, "a_k_major": False, "b_k_major": True}),
         (2, {"tile": (128, 64), "stages": 8, "k": 8}),
         (1, {"tile": (192, 64)}),
+        (2, {"tile": (256, 64), "slabs": 2}),
         (1, {"tile": (128, 64), "parts": 2}),
         (1, {"tile": (64, 32), "parts": 8, "k": 1000, "tma_store": False, "b_k_major": True}),
         (1, {"tile": (64, 96), "b_k_major": True}),

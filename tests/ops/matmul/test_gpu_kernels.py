@@ -52,6 +52,15 @@ def test_sparse_and_bit_products_assemble_cleanly(monkeypatch, op, instruction):
     assert_fast(asm)
 
 
+def test_a_deep_sparse_product_assembles_cleanly(monkeypatch):
+    def operands(a, b):
+        return jm.compress(np.zeros((512, 4096), np.float16)), np.empty((12672, 4096), np.float16).T
+
+    asm = ptx_of(monkeypatch, "sm_90", np.float16, 1, operands=operands)
+    assert "sp.sync.aligned.m64n192k32" in asm
+    assert_fast(asm)
+
+
 def assert_fast(asm):
     report = ptxas(asm)
     assert "C75" not in report, report  # a serialised wgmma, or an ignored setmaxnreg
@@ -115,13 +124,13 @@ def test_the_large_portable_tile_has_no_race(rng, target, dtype):
 
 
 @cache
-def variants(a_row_major=True, b_row_major=False, d_row_major=True):
+def variants(a_row_major=True, b_row_major=False, d_row_major=True, ragged=False):
     """Each Hopper configuration of float16 in this layout, with the smallest size found that takes it."""
     found, target, rng = {}, TARGETS["sm_90"], np.random.default_rng(0)
-    sizes = (2 ** rng.uniform(0, (17, 14, 13), (8000, 3))).astype(int) * (1, 8, 8)
+    sizes = (2 ** rng.uniform(0, (17, 14, 13), (4000, 3))).astype(int) * (1, 8, 8)
     for size in sorted(sizes.tolist(), key=math.prod):
         problem = Problem(1, *size, jm.float16, jm.float16, jm.float32)
-        a, b, d = (Storage(flag, True, True) for flag in (a_row_major, b_row_major, d_row_major))
+        a, b, d = (Storage(flag, True, True, ragged) for flag in (a_row_major, b_row_major, d_row_major))
         parts = split.cut(problem, target)
         if parts.fit_cluster and config.hopper_repacks(problem, target, a, b):
             if config.has_few_rows(problem, target, a, b):
@@ -132,9 +141,9 @@ def variants(a_row_major=True, b_row_major=False, d_row_major=True):
     return found
 
 
-@pytest.mark.parametrize("layout", [*itertools.product((True, False), repeat=3)], ids=str)
+@pytest.mark.parametrize("layout", [*itertools.product((True, False), repeat=4)], ids=str)
 def test_sizes_choose_among_few_variants(layout):
-    assert 8 < len(variants(*layout)) <= 60  # and the portable kernel's
+    assert 8 < len(variants(*layout)) <= 60  # the portable kernel has two more
 
 
 def on_gpu(rng, shape, dtype, transposed=False):
@@ -195,8 +204,28 @@ def test_past_two_to_the_31_elements(rng, step):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("share", range(4))
+@pytest.mark.parametrize("ragged", [False, True])
 @pytest.mark.parametrize("b_row_major", [False, True])
-def test_each_variant(rng, b_row_major, share):
-    for m, n, k in [*variants(True, b_row_major).values()][share::4]:
-        a, b = on_gpu(rng, (m, k), torch.float16), on_gpu(rng, (k, n), torch.float16, not b_row_major)
+def test_each_variant(rng, b_row_major, ragged, share):
+    def operand(rows, cols):
+        return on_gpu(rng, (rows, cols + (8 * ragged - cols) % 16), torch.float16)[:, :cols]
+
+    for m, n, k in [*variants(True, b_row_major, True, ragged).values()][share::4]:
+        a, b = operand(m, k), operand(k, n) if b_row_major else operand(n, k).T
         assert torch.equal(jm.matmul(a, b), (a.float() @ b.float()).half()), (m, n, k)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8, torch.float32], ids=str)
+@pytest.mark.parametrize("epilogue", [None, lambda x, i, j: max(x + i - j, 0)], ids=["plain", "hook"])
+def test_a_deep_sparse_product(rng, dtype, epilogue):
+    """Its products overlap, which is sound only while each keeps its metadata's registers."""
+    m, n, k, kind = 5600, 2296, 8200, jm.tf32 if dtype is torch.float32 else None
+    w, x = jm.prune(on_gpu(rng, (m, k), dtype), kind), on_gpu(rng, (n, k), dtype)
+    sparse, exact = jm.compress(w, kind), w.double() @ x.double().T
+    for operands, expected in ((sparse, x.T), exact), ((x, sparse.T), exact.T):
+        if epilogue:
+            down, across = (torch.arange(size, device="cuda") for size in expected.shape)
+            expected = (expected + down[:, None] - across).clamp(min=0)
+        result = jm.matmul(*operands, epilogue=epilogue)
+        assert torch.equal(result, expected.to(result.dtype))

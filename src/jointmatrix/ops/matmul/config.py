@@ -27,7 +27,10 @@ _HOPPER_MIN_WORK = 2**22
 # An operand is repacked for TMA only if each of its elements is then used this many times.
 _REPACK_MIN_USES = 256
 _RARE_TILES = ((64, 64), (128, 128), (128, 256))
-_PAIRED_TILES = ((128, 192), (128, 256))
+_SPARSE_TILES = ((64, 64), (64, 128), (128, 64), (128, 128), (128, 256))
+# Shared memory limits a sparse product. This tile reads the least of it, but cannot hide its writes.
+_DEEP_SPARSE_TILE, _DEEP_STEPS = (256, 192), 64
+_LARGE_TILES = ((128, 192), (128, 256), _DEEP_SPARSE_TILE)
 _ENOUGH_STAGES = 5
 _STREAMED_BYTES = 40 * 10**6  # a loop that reads a smaller array again finds it in L2
 
@@ -110,8 +113,9 @@ def _hopper_tiles(problem: Problem, b: Storage, is_common: bool, form: Form, par
     choices = costs.wide_tiles(parts)
     if not is_common:
         return [tile for tile in choices if tile in _RARE_TILES]
-    unit = SLAB if b.row_major or form.sparse else 1
-    return [tile for tile in choices if tile[1] % unit == 0 and not (form.sparse and tile[1] == 3 * SLAB)]
+    if form.sparse:
+        return [*_SPARSE_TILES, *[_DEEP_SPARSE_TILE] * (costs.steps(problem) >= _DEEP_STEPS)]
+    return [tile for tile in choices if tile[1] % SLAB == 0 or not b.row_major]
 
 
 def _streams(problem: Problem, tile: Tile, parts: int, result_bytes: int) -> tuple[bool, bool, bool]:
@@ -122,7 +126,7 @@ def _streams(problem: Problem, tile: Tile, parts: int, result_bytes: int) -> tup
     """
     (batches, m, n, k), (rows, cols) = problem[:4], tile
     row = batches * k * problem.a_type.itemsize * (cols <= 2 * SLAB and parts <= 2)
-    sizes = m * row * (n <= cols), n * row * (m <= 2 * rows), result_bytes * (tile in _PAIRED_TILES)
+    sizes = m * row * (n <= cols), n * row * (m <= 2 * rows), result_bytes * (tile in _LARGE_TILES)
     largest = sizes.index(max(sizes)) if max(sizes) >= _STREAMED_BYTES else None
     return largest == 0, largest == 1, largest == 2
 
@@ -146,21 +150,24 @@ def hopper_config(
     rows, cols = tile = min(choices, key=lambda x: costs.nanoseconds(problem, x, parts, processors))
     tma_store &= not (cols <= NARROW and d.row_major)
 
-    # A pair shares its loads of B. That is worth nothing in one wave, or if the padding adds a wave.
+    # A pair shares its loads of B. That helps large tiles in several waves, and any tile of a ragged
+    # operand, unless the padding adds a wave.
     count, paired = tiles(problem, rows, cols), 2 * tiles(problem, 2 * rows, cols)
     waves = cdiv(count, processors)
-    pays = 1 < waves == cdiv(paired, processors - processors % 2 or 2)
-    cluster = 2 if tile in _PAIRED_TILES and (pays if is_common else processors > 1) else 1
+    helps = (tile in _LARGE_TILES and waves > 1) or (b.ragged and cols > NARROW and problem.m > rows)
+    fits = processors > 1 and parts == 1 and waves == cdiv(paired, processors - processors % 2)
+    cluster, slabs = 2 if helps and fits else 1, 2 if tile == _DEEP_SPARSE_TILE else 1
 
     room = target.shared_bytes - inbox_bytes(rows, cols, parts)
     each = stage_bytes(rows, cols, problem.a_type, form.sparse)
-    more, fewer = (stage_count(room, each, tma_store * rows // SLAB, boxes) for boxes in (1, 2))
+    more, fewer = (stage_count(room, each, tma_store * rows // SLAB // slabs, boxes) for boxes in (1, 2))
     stages, outboxes = (more, 1) if fewer < more <= _ENOUGH_STAGES else (fewer, 2)
     fits_16_bits = 8 * problem.k < 2**16 if problem.a_type is bit else d_type.bits == 16 and is_common
     has_time = costs.steps(problem) >= cols // chunk_width(d_type, cols, tma_store)
     result_bytes = problem.batches * problem.m * problem.n * d_type.itemsize
+    overlap = slabs > 1 or not form.sparse
     config = HopperConfig(
-        Pipeline(rows, cols, problem.sum_type, stages, cluster, not form.sparse, 1, outboxes, parts),
+        Pipeline(rows, cols, problem.sum_type, stages, cluster, overlap, slabs, outboxes, parts),
         PANEL_BYTES // problem.a_type.itemsize,
         16 // cluster,
         problem.a_type,
@@ -170,14 +177,21 @@ def hopper_config(
         tma_store,
         tma_store and not d.row_major,
         form,
-        defers=fits_16_bits and has_time and waves > 1 and rows > SLAB and cols >= 2 * SLAB,
-        streams=_streams(problem, tile, parts, result_bytes * tma_store),
+        defers=fits_16_bits and has_time and waves > 1 and rows == 2 * SLAB <= cols,
+        streams=(False,) * 3 if b.ragged else _streams(problem, tile, parts, result_bytes * tma_store),
     )
-    groups = (paired if cluster > 1 else count) * parts
-    if parts == 1 and groups > processors:
-        return config, (processors - processors % cluster, 1, 1)
-    across = cdiv(problem.n, cols)  # a work-group with one tile finds it sooner in a grid of two axes
-    return config, (groups // across, across, 1)
+    return config, _hopper_grid(problem, config.pipeline, processors)
+
+
+def _hopper_grid(problem: Problem, shape: Pipeline, processors: int) -> Grid:
+    """If each work-group has one tile, the grid has the tiles' shape, which saves finding it by division."""
+    team = shape.cluster * shape.parts
+    down, across = problem.batches * cdiv(problem.m, shape.rows * shape.cluster), cdiv(problem.n, shape.cols)
+    if shape.parts == 1 and team * down * across > processors:
+        return processors - processors % team, 1, 1
+    # Neighbours should share the larger operand.
+    is_tall = problem.m >= 2 * problem.n and across > 1 and shape.parts == 1
+    return (team, across, down) if is_tall else (team * down, across, 1)
 
 
 def portable_config(

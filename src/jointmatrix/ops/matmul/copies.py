@@ -25,6 +25,8 @@ from jointmatrix.ops.matmul.shapes import as_matrix, without_repeats
 from jointmatrix.ops.matmul.tf32x3 import prepare_tripled
 from jointmatrix.runtime.streams import submit
 
+_LINE_BYTES = 128  # TMA is fastest on runs that start on a line of L2
+
 
 class Copy(NamedTuple):
     result: Operand  # as if at address 0
@@ -77,7 +79,8 @@ def k_major(
         source = PackedArray(source, sizes[axis], Packing(operand.dtype, axis))
 
     stored, length = uint8 if is_packed else dtype, cdiv(sizes[-1], dtype.per_byte)
-    padded = (*sizes[:-1], length + -length % (16 // stored.itemsize))
+    unit = _LINE_BYTES if length * stored.itemsize >= 8 * _LINE_BYTES else 16
+    padded = (*sizes[:-1], length + -length % (unit // stored.itemsize))
     rows = Geometry.dense(stored, padded)._replace(shape=(*sizes[:-1], length))
     target = like._replace(address=0, geometry=rows, writable=True)
     axes = (-1,) if ndim == 1 else (*range(ndim - 2), *((-1, -2) if turned else (-2, -1)))

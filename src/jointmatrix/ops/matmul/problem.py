@@ -7,6 +7,7 @@ from typing import NamedTuple
 from jointmatrix.arrays.view import View
 from jointmatrix.dtypes import DType
 
+SECTOR_BYTES = 32
 _TMA_MAX_AXES, _TMA_MAX_LENGTH, _TMA_MAX_STRIDE = 5, 2**31 - 2**10, 2**40
 
 
@@ -36,6 +37,7 @@ class Storage(NamedTuple):
     row_major: bool  # neighbours along a row are nearer than those along a column
     aligned: bool  # they touch, and each run of them starts on 16 bytes
     tma: bool  # the copy engine can address it
+    ragged: bool = False  # its runs are not whole sectors of L2 apart, which slows that engine
 
     @staticmethod
     def of(view: View) -> Storage:
@@ -53,4 +55,6 @@ class Storage(NamedTuple):
             length < _TMA_MAX_LENGTH and (length == 1 or 0 < stride < _TMA_MAX_STRIDE)
             for length, stride in zip(shape, strides)
         )
-        return Storage(row_major, is_aligned, is_aligned and in_reach and len(shape) <= _TMA_MAX_AXES)
+        tma = is_aligned and in_reach and len(shape) <= _TMA_MAX_AXES
+        across = last - 1 if row_major else last
+        return Storage(row_major, is_aligned, tma, shape[across] > 1 and strides[across] % SECTOR_BYTES != 0)
