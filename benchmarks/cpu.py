@@ -3,7 +3,7 @@
 import argparse
 import os
 import time
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 import numpy as np
 import torch
@@ -19,11 +19,13 @@ THIN = [(m, 4096, 4096) for m in (1, 4, 16, 64)] + [(4096, 1, 4096), (8, 768, 76
 
 
 def warm_seconds(function):
-    """The other library's threads first go to sleep, and this one's wake. Short calls are repeated."""
+    """The other library's threads first go to sleep. The first call wakes this one's, and is left out."""
     if torch.get_num_threads() > 1:
         time.sleep(0.15)
     once = wall_seconds(function)
-    return once if once > 0.2 else wall_seconds(function, int(0.02 / once) + 1)
+    if once > 0.5:
+        return once
+    return median(wall_seconds(function, int(0.005 / once) + 1) for _ in range(1 if once > 0.04 else 5))
 
 
 def numpy_peer(a, b):
@@ -52,8 +54,9 @@ def product(shape, dtype, peer=numpy_peer, order="C"):
     rng, (m, n, k) = np.random.default_rng(0), shape
 
     def draw(*size):
-        values = rng.integers(-128, 128, size) if dtype is np.int8 else rng.standard_normal(size, np.float32)
-        return values.astype(dtype)
+        if dtype is np.int8:
+            return rng.integers(-128, 128, size, dtype)
+        return rng.standard_normal(size, np.float32).astype(dtype)
 
     a, b = draw(m, k), draw(k, n) if order == "C" else draw(n, k).T
     check(a, b, TOLERANCES[dtype], rng)
