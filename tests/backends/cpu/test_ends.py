@@ -9,9 +9,11 @@ import jointmatrix as jm
 
 # With and without a ragged edge on each side, in no step, one, and several.
 SIZES = [(48, 64, 1100), (37, 64, 256), (28, 75, 257), (45, 9, 3), (34, 33, 512), (40, 70, 0)]
+# Several strips of A, and a last panel of B that is half as wide: whole, and ragged.
+SIZES += [(134, 96, 270), (137, 80, 40), (50, 555, 300)]
 
 
-@pytest.mark.thorough(but="avx2-float32|neon-float64|avx512vnni-int8|amx-bfloat16")
+@pytest.mark.thorough(but="avx2-float32|neon-float64|avx512popcnt-float64|avx512vnni-int8|amx-bfloat16")
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, bfloat16, np.int8], ids=lambda x: x.__name__)
 def test_each_element_is_written_and_no_other(instruction_set, rng, dtype):
     sum_type = {bfloat16: np.float32, np.int8: np.int32}.get(dtype, dtype)

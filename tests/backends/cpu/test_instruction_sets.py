@@ -131,7 +131,16 @@ def test_assembly_has_the_vector_instructions(monkeypatch, name, floats, integer
     asm = mixed.compile(*(np.zeros((8, 8), dtype) for dtype in "ebe"), target="cpu").asm
     assert re.search(floats, asm) and re.search(integers, asm)
     called = set(re.findall(r"^\s+(?:callq|bl)\s+_?([a-z_]\w*)", asm, re.MULTILINE))
-    assert called <= {"read", "write", "multiply_block", "subgroup", "memset", "memcpy", "memmove"}
+    assert called <= {
+        "read",
+        "write",
+        "multiply_block",
+        "sum_excess",
+        "subgroup",
+        "memset",
+        "memcpy",
+        "memmove",
+    }
 
 
 def test_code_does_not_grow_with_the_matrices():

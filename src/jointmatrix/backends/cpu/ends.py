@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from jointmatrix.backends.cpu import transfer
 from jointmatrix.backends.cpu.matrices import Extent, Rows, Tile
-from jointmatrix.backends.cpu.vectors import VectorBuilder, round_up
+from jointmatrix.backends.cpu.packing import Plan
+from jointmatrix.backends.cpu.vectors import VectorBuilder
 from jointmatrix.backends.llvm.builder import Condition, Index, Val
 from jointmatrix.backends.llvm.memory import Strided
 
@@ -25,17 +26,17 @@ class Ends(NamedTuple):
     rows: Index = 0
     cols: Index = 0
 
-    def from_column(self, col: Index, size: int) -> Ends:
+    def part(self, row: Index, col: Index, size: int) -> Ends:
         if self.base is None:
             return self
-        return self._replace(base=self.base.code.offset(self.base, col * size), cols=self.cols - col)
+        base = self.base.code.offset(self.base, row * self.pitch + col * size)
+        return self._replace(base=base, rows=self.rows - row, cols=self.cols - col)
 
     def source(self, code: VectorBuilder, block: Rows) -> Rows:
         if self.is_first is False:
             return block
-        code.globals["zeros"] = (
-            f"@zeros = internal constant [{code.isa.panel_bytes} x i8] zeroinitializer, align 64"
-        )
+        row_bytes = code.isa.long_block[1] * code.isa.vector_bytes
+        code.globals["zeros"] = f"@zeros = internal constant [{row_bytes} x i8] zeroinitializer, align 64"
         return either(code, self.is_first, (Val(code, "ptr", "@zeros"), 0), block)
 
     def target(self, code: VectorBuilder, block: Rows, row: Val, col: Val, size: int) -> Rows:
@@ -63,22 +64,19 @@ def takes_vectors(
 
 
 def direct_part(
-    code: VectorBuilder,
-    sums: Tile,
-    is_last: Condition,
-    array: Strided,
-    corner: Extent,
-    block: tuple[int, int],
+    code: VectorBuilder, plan: Plan, sums: Tile, is_last: Condition, array: Strided, corner: Extent
 ) -> Ends:
-    """Whole register blocks can be written to an array whose rows are contiguous.
-
-    `block` is their height, and the step in which a last one's shrinks.
-    """
-    (rows, cols), (height, step), size = sums.extent, block, sums.dtype.itemsize
+    """Whole register blocks can be written to an array whose rows are contiguous."""
+    (rows, cols), size = sums.extent, sums.dtype.itemsize
     fits = code.all(is_last, takes_vectors(code, sums, array, corner))
-    rest, panel = code.value(rows % height), code.isa.panel_bytes // size
-    rows = rows - code.select(code.compare("eq", round_up(rest, step), rest), code.const("i64", 0), rest)
-    rows, cols = (code.select(fits, code.value(x), 0) for x in (rows, cols // panel * panel))
+
+    def covered(length: Index, block: int, step: int) -> Val:
+        """Leaves out a last block that reaches past the end. It shrinks only in steps."""
+        rest = code.value(length % block)
+        return code.select(fits, length - code.select(code.compare("ne", rest % step, 0), rest, 0), 0)
+
+    rows = covered(rows, plan.height, plan.height_step)
+    cols = covered(cols, plan.b_layout.panel, code.isa.panel_bytes // size)
     return Ends(False, array.address(*corner), array.strides[0], rows, cols)
 
 

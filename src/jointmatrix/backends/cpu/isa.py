@@ -24,6 +24,7 @@ class InstructionSet:
     needs: tuple[str, ...]  # LLVM's names of the features
     vector_bytes: int
     block: tuple[int, int]  # the accumulators that `mad` keeps in registers: rows, and vectors in a row
+    long_block: tuple[int, int]  # those of `mad_step`, whose wide tiles gain by loading less for each product
     b_block_bytes: int  # how much of B stays in the second-level cache while A passes by
     ticks_per_us: int  # of the cycle counter, roughly; it only paces the threads
     pair_dot: str = ""  # the intrinsic that sums two products of int16 into each int32
@@ -41,7 +42,7 @@ class InstructionSet:
 
     @property
     def panel_bytes(self) -> int:
-        """One row of the register block."""
+        """One row of `block`. A row of `long_block` is a multiple, and shrinks to this at a matrix's edge."""
         return self.block[1] * self.vector_bytes
 
     def machine(self) -> Machine:
@@ -52,7 +53,7 @@ class InstructionSet:
 
 AVX2 = InstructionSet(
     "avx2", "x86_64", "x86-64-v3", ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"),
-    vector_bytes=32, block=(6, 2), b_block_bytes=256 * KIB, ticks_per_us=2500,
+    vector_bytes=32, block=(6, 2), long_block=(6, 2), b_block_bytes=256 * KIB, ticks_per_us=2500,
     pair_dot="llvm.x86.avx2.pmadd.wd", byte_lookup="llvm.x86.avx2.pshuf.b",
 )  # fmt: skip
 AVX_VNNI = replace(
@@ -60,7 +61,7 @@ AVX_VNNI = replace(
 )
 AVX512 = InstructionSet(
     "avx512", "x86_64", "x86-64-v4", (*AVX2.needs, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"),
-    vector_bytes=64, block=(12, 2), b_block_bytes=512 * KIB, ticks_per_us=2500,
+    vector_bytes=64, block=(12, 2), long_block=(6, 4), b_block_bytes=512 * KIB, ticks_per_us=2500,
     pair_dot="llvm.x86.avx512.pmaddw.d.512", byte_lookup="llvm.x86.avx512.pshuf.b.512",
 )  # fmt: skip
 AVX512_VNNI = replace(
@@ -79,7 +80,7 @@ AMX = replace(
 # Arm's counter runs at anything from 24 MHz to 1 GHz.
 NEON = InstructionSet(
     "neon", "aarch64", "generic", ("neon",),
-    vector_bytes=16, block=(6, 4), b_block_bytes=512 * KIB, ticks_per_us=150,
+    vector_bytes=16, block=(6, 4), long_block=(6, 4), b_block_bytes=512 * KIB, ticks_per_us=150,
 )  # fmt: skip
 
 # The best first. AMX's code has run only in a model of its instructions, so it must be asked for by name.

@@ -325,7 +325,7 @@ class CpuLowering(Lowering):
             product.multiply(code, plan, x, y, total, self.packed, ends.Ends(is_first))
             return total
         is_last, array, corner = self.scalars.truth(last[0]), last[1], last[2:]
-        direct = ends.direct_part(code, total, is_last, array, corner, product.block_heights(code, plan))
+        direct = ends.direct_part(code, plan, total, is_last, array, corner)
         product.multiply(code, plan, x, y, total, self.packed, direct._replace(is_first=is_first))
         with code.when(is_last):
             ends.write_rest(code, total, direct, array, corner)

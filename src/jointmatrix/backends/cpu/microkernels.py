@@ -62,6 +62,7 @@ class TileDot(Microkernel):
     instruction: str = "tdpbf16ps"
 
     stride = 16
+    block = 32, 2  # 2 × 2 tiles, as rows and vectors
 
 
 def choose(isa: InstructionSet, a: DType, b: DType, c: DType) -> Microkernel:

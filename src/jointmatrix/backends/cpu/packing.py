@@ -14,6 +14,7 @@ from jointmatrix.dtypes import DType
 
 # An A with so few rows, and so long, uses B too little to pay for packing it.
 THIN_ROWS, THIN_DEPTH = 8, 1024
+STRIP_BLOCKS = 4
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,19 @@ class Plan:
     b_layout: Layout
     a_bytes: int
     block_cols: int
+    height: int  # of the register block
+    height_step: int  # by which a last one shrinks
+    vectors: int  # in a row of it
     thin_rows: int  # those of A, if B is read where it lies; else 0
 
     @property
     def packed_bytes(self) -> int:
         return self.a_bytes + self.block_cols // self.b_layout.panel * self.b_layout.panel_pitch
+
+    @property
+    def strip_rows(self) -> int:
+        """How many rows of A are packed at a time."""
+        return STRIP_BLOCKS * self.height
 
     @property
     def excess_offset(self) -> int:
@@ -59,8 +68,11 @@ def plan(
     isa = replace(isa, quad_dot="" if is_thin else isa.quad_dot, has_tiles=isa.has_tiles and has_ends)
     kernel = microkernels.choose(isa, a.dtype, b.dtype, c.dtype) if op == "mul" else counting.choose(isa, op)
     word, group = kernel.sum_type.itemsize, kernel.group
-    steps, panel = round_up(depth, group * kernel.stride) // group, isa.panel_bytes // word
-    a_pitch, panel_pitch = row_pitch(steps * word, isa), (steps + 1) * isa.panel_bytes
+    long_block = kernel.block if isinstance(kernel, microkernels.TileDot) else isa.long_block
+    (height, vectors), height_step = (long_block, 2) if has_ends else (isa.block, HEIGHT_STEP)
+    panel_bytes = vectors * isa.vector_bytes
+    steps, panel = round_up(depth, group * kernel.stride) // group, panel_bytes // word
+    a_pitch, panel_pitch = row_pitch(steps * word, isa), (steps + 1) * panel_bytes
     return Plan(
         kernel,
         c.dtype,
@@ -68,8 +80,11 @@ def plan(
         depth,
         has_ends or depth % step > 0,
         Layout(a_pitch, word // group, isa.lanes, toggle=kernel.a_toggle),
-        Layout(isa.panel_bytes, word, isa.vector_bytes // word, group, panel, panel_pitch),
+        Layout(panel_bytes, word, isa.vector_bytes // word, group, panel, panel_pitch),
         (rows + HEIGHT_STEP - 1) * a_pitch,
-        min(round_up(cols, panel), max(1, isa.b_block_bytes // (steps * isa.panel_bytes)) * panel),
+        min(round_up(cols, panel), max(1, isa.b_block_bytes // (steps * panel_bytes)) * panel),
+        height,
+        height_step,
+        vectors,
         rows if is_thin else 0,
     )
