@@ -52,12 +52,13 @@ def test_sparse_and_bit_products_assemble_cleanly(monkeypatch, op, instruction):
     assert_fast(asm)
 
 
-def test_a_deep_sparse_product_assembles_cleanly(monkeypatch):
+@pytest.mark.parametrize(("dtype", "shape"), [(np.float16, "m64n192k32"), (np.int8, "m64n256k64")])
+def test_a_deep_sparse_product_assembles_cleanly(monkeypatch, dtype, shape):
     def operands(a, b):
-        return jm.compress(np.zeros((512, 4096), np.float16)), np.empty((12672, 4096), np.float16).T
+        return jm.compress(np.zeros((512, 8192), dtype)), np.empty((12672, 8192), dtype).T
 
-    asm = ptx_of(monkeypatch, "sm_90", np.float16, 1, operands=operands)
-    assert "sp.sync.aligned.m64n192k32" in asm
+    asm = ptx_of(monkeypatch, "sm_90", dtype, 1, operands=operands)
+    assert f"sp.sync.aligned.{shape}" in asm
     assert_fast(asm)
 
 

@@ -114,7 +114,9 @@ def _hopper_tiles(problem: Problem, b: Storage, is_common: bool, form: Form, par
     if not is_common:
         return [tile for tile in choices if tile in _RARE_TILES]
     if form.sparse:
-        return [*_SPARSE_TILES, *[_DEEP_SPARSE_TILE] * (costs.steps(problem) >= _DEEP_STEPS)]
+        # For bytes, that tile's metadata is more than one copy can bring.
+        is_deep = costs.steps(problem) >= _DEEP_STEPS and problem.a_type.itemsize > 1
+        return [*_SPARSE_TILES, *[_DEEP_SPARSE_TILE] * is_deep]
     return [tile for tile in choices if tile[1] % SLAB == 0 or not b.row_major]
 
 

@@ -6,6 +6,7 @@ through the asynchronous proxy: they go on after the call returns, until somethi
 
 from __future__ import annotations
 
+from math import prod
 from typing import Any
 
 from jointmatrix.backends.simt.shared import PANEL_BYTES
@@ -18,6 +19,7 @@ from jointmatrix.isa.table import instructions
 WARPGROUP = 4  # sub-groups, starting at a multiple of four
 # What the fields of a tensor map and of the instruction hold, for `tma_load_pixels`.
 BOX_CORNERS, BOX_STRIDES, PIXEL_OFFSETS = range(-128, 128), range(1, 9), range(256)
+_BOX_SIDE = 256
 
 
 def _emit(name: str, *operands: Any, writes: ir.Value | None = None, **attrs: Any) -> None:
@@ -97,6 +99,9 @@ def tma_load(
     """
     if not whole_rows:
         _check_tile(tile if tile.type.ndim == 2 else arrays.get(tile, 0))
+    *rows, width = tile.type.shape
+    if prod(rows) * (width * tile.type.dtype.itemsize // 8 if whole_rows else 1) > _BOX_SIDE:
+        raise CompileError(f"TMA copies at most {_BOX_SIDE} rows, or words of whole rows, not {tile.type}")
     _emit(
         "tma_load",
         tile,
