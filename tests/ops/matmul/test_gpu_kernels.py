@@ -52,7 +52,7 @@ def test_sparse_and_bit_products_assemble_cleanly(monkeypatch, op, instruction):
     assert_fast(asm)
 
 
-@pytest.mark.parametrize(("dtype", "shape"), [(np.float16, "m64n192k32"), (np.int8, "m64n256k64")])
+@pytest.mark.parametrize(("dtype", "shape"), [(np.float16, "m64n192k32"), (np.int8, "m64n128k64")])
 def test_a_deep_sparse_product_assembles_cleanly(monkeypatch, dtype, shape):
     def operands(a, b):
         return jm.compress(np.zeros((512, 8192), dtype)), np.empty((12672, 8192), dtype).T
