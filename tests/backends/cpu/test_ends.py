@@ -27,6 +27,15 @@ def test_each_element_is_written_and_no_other(instruction_set, rng, dtype):
             assert_margin_intact(out)
 
 
+@pytest.mark.parametrize("filters", [32, 75])
+def test_a_convolution_writes_each_groups_own_columns(rng, filters):
+    x = whole_numbers(rng, (3, 11, 13, 2 * 48), np.float32).transpose(0, 3, 1, 2)
+    w = whole_numbers(rng, (2 * filters, 3, 3, 48), np.float32).transpose(0, 3, 1, 2)
+    windows = np.lib.stride_tricks.sliding_window_view(x.reshape(3, 2, 48, 11, 13), (3, 3), (3, 4))
+    expected = np.einsum("ngcpqrs,gkcrs->ngkpq", windows, w.reshape(2, filters, 48, 3, 3))
+    assert_same(jm.conv2d(x, w, groups=2), expected.reshape(3, -1, 9, 11) + 0.0)
+
+
 def test_rows_of_the_result_may_run_backwards(rng):
     a, b = whole_numbers(rng, (50, 300), np.float32), whole_numbers(rng, (300, 70), np.float32)
     out = poisoned((50, 70), np.float32)

@@ -49,9 +49,9 @@ def multiply_block(
         target = ends.target(code, (sums, plan.c_pitch), row, col, size)
         fetches = []
         if shape[0] == plan.height and ahead.pays(code, plan):
-            # A first step reads no sums, but the lines that it writes must come too.
-            wanted = either(code, ends.is_first, target, ahead.next_sums(code, plan, sums, col, cols))
-            fetches = [ahead.Fetch(wanted, shape[1] * lanes * size)]
+            # The lines that this block writes, and those that the next one reads, unless it starts from zero.
+            following = either(code, ends.is_first, target, ahead.next_sums(code, plan, sums, col, cols))
+            fetches = [ahead.Fetch(x, shape[1] * lanes * size) for x in (target, following)]
             fetches += ahead.of_a(code, plan, a, strip, row, col)
         _multiply_registers(code, plan, shape, x, y, source, target, steps, short, fetches)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from jointmatrix.backends.cpu.language import empty_part, fill_part, gather_part, mad_step
 from jointmatrix.compiler.language import Const, convert, group_count, group_id, load, mad
-from jointmatrix.ops.conv.sums import add_tap, after_products, tap_weights, write
+from jointmatrix.ops.conv.sums import Output, add_tap, after_products, tap_weights, write
 from jointmatrix.ops.conv.windows import tap_offset, window_corner, within_window
 from jointmatrix.ops.matmul.cpu import COLUMN_UNIT, ROW_UNIT, tile_side
 from jointmatrix.ops.matmul.tiles import without_negative_zeros
@@ -20,12 +20,17 @@ def _my_tile(d: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     return (group_id(2), row, col), (min(rows, m - row), min(cols, n - col))
 
 
+def _takes_sums_as_they_are(out: Output) -> bool:
+    return out.planes is None and out.bias is None and out.epilogue is None
+
+
 def cpu_conv(x: Any, w: Any, out: Any, windows: Any, config: Const, run: Const) -> None:
     tile_m, tile_n, tile_k = config.tile
     corner, extent = _my_tile(out.d)
     group, row, col = corner
     room = (tile_m, tile_n), config.sum_type, extent
     sums = empty_part(*room) if config.stepped else fill_part(0, *room)
+    is_direct = config.stepped and out.d.dtype is config.sum_type and _takes_sums_as_they_are(out)
     for k in range(0, max(windows.depth, config.stepped), tile_k):
         patches = gather_part(
             x,
@@ -37,9 +42,14 @@ def cpu_conv(x: Any, w: Any, out: Any, windows: Any, config: Const, run: Const) 
         )
         filters = load(w[group].T, (k, col), (tile_k, tile_n), "b", config.b_type)
         patches = convert(patches, config.a_type)
-        sums = mad_step(patches, filters, sums, k == 0) if config.stepped else mad(patches, filters, sums)
+        if config.stepped:
+            last = (k + tile_k >= windows.depth, out.d[group], (row, col)) if is_direct else None
+            sums = mad_step(patches, filters, sums, k == 0, last)
+        else:
+            sums = mad(patches, filters, sums)
         sums = after_products(sums, out, windows, corner, k + tile_k)
-    write(sums if config.stepped else without_negative_zeros(sums), out, windows, corner)
+    if not is_direct:
+        write(sums if config.stepped else without_negative_zeros(sums), out, windows, corner)
 
 
 def cpu_depthwise(x: Any, w: Any, out: Any, windows: Any, config: Const, run: Const) -> None:
