@@ -48,7 +48,7 @@ ROW_UNIT, COLUMN_UNIT = 8, 32  # a tile is a whole number of register blocks, an
 
 # The costs that tiles are sized by, each as the number of multiply-adds that take as long.
 PACK_COST = 24  # of one element of an operand
-WAKE_COST = 4_000_000  # of using other threads at all
+WAKE_COST = 2_000_000  # of using other threads at all, if sums have 32 bits
 STRAGGLE = 0.1  # the part of a tile by which the last thread ends late
 
 
@@ -180,6 +180,7 @@ def split(problem: Problem, side: int, threads: int) -> tuple[int, int]:
         if tiles == 1 or threads == 1:
             return tiles * each
         rounds: int = cdiv(tiles, threads)
-        return (rounds + STRAGGLE) * each + WAKE_COST
+        return (rounds + STRAGGLE) * each + WAKE_COST * 32 / problem.sum_type.bits
 
-    return min(((x, y) for x in counts(m, ROW_UNIT) for y in counts(n, COLUMN_UNIT)), key=cost)
+    # On a tie, fewer tiles across: threads then share fewer lines of the result.
+    return min(((x, y) for y in counts(n, COLUMN_UNIT) for x in counts(m, ROW_UNIT)), key=cost)
