@@ -108,7 +108,7 @@ def forget_code():
 def instruction_set(request, monkeypatch):
     """Kernels run as each set: natively if this processor has it, and as a model if not."""
     chosen = isa.BY_NAME[request.param]
-    if isa.missing(chosen) or (chosen.has_tiles and not request.config.getoption("thorough")):
+    if isa.missing(chosen):
         chosen = Modelled(*(getattr(chosen, field.name) for field in fields(chosen)))
         monkeypatch.setattr(isa, "require", lambda _: None)
     monkeypatch.setattr(isa, "selected", lambda: chosen)

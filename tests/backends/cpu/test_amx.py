@@ -1,4 +1,4 @@
-"""The ops on AMX: in a model of its instructions, and with --thorough on the processor if it has them."""
+"""The ops on AMX: on the processor if it has it, and else in a model of its instructions."""
 
 import re
 
@@ -45,6 +45,13 @@ def test_a_nan_stays_in_its_row_and_column(instruction_set):
     a, b = np.ones((41, 50), bfloat16), np.ones((50, 45), bfloat16)
     a[40, 49] = b[0, 44] = np.nan
     assert_same(np.isnan(jm.matmul(a, b, out_dtype=np.float32)), np.isnan(a.astype(float) @ b.astype(float)))
+
+
+def test_subnormal_operands_and_sums_are_zeros_unless_the_product_is_thin(instruction_set):
+    for x, y in (2.0**-130, 2.0**100), (2.0**-70, 2.0**-70):
+        a, b = np.full((9, 32), x, bfloat16), np.full((32, 9), y, bfloat16)
+        assert_same(jm.matmul(a, b, out_dtype=np.float32), 0.0)
+        assert_same(jm.matmul(a[:8], b, out_dtype=np.float32), 32 * x * y)
 
 
 def test_convolution(instruction_set, tile_products, rng):

@@ -156,6 +156,14 @@ def test_code_does_not_grow_with_the_matrices():
     assert large < 1.2 * small
 
 
+@pytest.mark.parametrize(("permitted", "name"), [(True, "amx"), (False, "avx512popcnt")])
+def test_amx_is_chosen_only_if_linux_permits(monkeypatch, permitted, name):
+    monkeypatch.delenv("JOINTMATRIX_CPU", raising=False)
+    monkeypatch.setattr(isa, "host", lambda: ("x86_64", frozenset(isa.AMX.needs)))
+    monkeypatch.setattr(isa, "_may_use_tiles", lambda: permitted)
+    assert isa.selected().name == name
+
+
 def test_a_processor_without_the_features_is_refused(monkeypatch):
     @jm.kernel
     def unheard_of(x):

@@ -117,7 +117,8 @@ def module(instruction_set: isa.InstructionSet) -> str:
 
 @cache
 def routines() -> Routines:
-    native = next(x for x in isa.BY_NAME.values() if not isa.missing(x))
+    # Not AMX, whose registers the process should ask for only if its kernels may use them.
+    native = next(x for x in isa.BY_NAME.values() if not x.has_tiles and not isa.missing(x))
     post, serve = link(native.machine().object(module(native)), *Routines._fields)
     board, number, pointer = ctypes.POINTER(Board), ctypes.c_int64, ctypes.c_void_p
     return Routines(

@@ -83,8 +83,8 @@ NEON = InstructionSet(
     vector_bytes=16, block=(6, 4), long_block=(6, 4), b_block_bytes=512 * KIB, ticks_per_us=150,
 )  # fmt: skip
 
-# The best first. AMX's code has run only in a model of its instructions, so it must be asked for by name.
-BY_NAME = {isa.name: isa for isa in (AVX512_POPCNT, AVX512_VNNI, AVX512, AVX_VNNI, AVX2, NEON, AMX)}
+# The best first.
+BY_NAME = {isa.name: isa for isa in (AMX, AVX512_POPCNT, AVX512_VNNI, AVX512, AVX_VNNI, AVX2, NEON)}
 
 _ARCH_PRCTL, _REQUEST_STATE, _TILE_DATA = 158, 0x1023, 18  # from Linux's headers for x86-64
 
@@ -100,12 +100,22 @@ def host() -> tuple[str, frozenset[str]]:
     return machine, frozenset()
 
 
+@cache
+def _may_use_tiles() -> bool:
+    """Linux gives a process AMX's registers on request, from 5.16 on."""
+    request = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_STATE, _TILE_DATA))
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*request)
+
+
 def missing(isa: InstructionSet) -> list[str]:
     """What this processor lacks to run `isa`."""
     architecture, features = host()
     if architecture != isa.architecture:
         return [f"the {isa.architecture} architecture"]
-    return [feature for feature in isa.needs if feature not in features]
+    lacks = [feature for feature in isa.needs if feature not in features]
+    if isa.has_tiles and not lacks and not _may_use_tiles():
+        return ["Linux's permission to use AMX"]
+    return lacks
 
 
 def selected() -> InstructionSet:
@@ -123,10 +133,3 @@ def require(isa: InstructionSet) -> None:
             f"this processor ({host()[0]}) cannot run {isa.name} code: it lacks {', '.join(lacks)}. The CPU "
             "back end needs AArch64, or x86-64 with AVX2, FMA and F16C; if JOINTMATRIX_CPU is set, unset it"
         )
-    if isa.has_tiles and sys.platform == "linux":
-        request = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_STATE, _TILE_DATA))
-        if ctypes.CDLL(None, use_errno=True).syscall(*request):
-            raise DeviceError(
-                f"Linux refused this process AMX's registers ({os.strerror(ctypes.get_errno())}); "
-                "use Linux 5.16 or later, or unset JOINTMATRIX_CPU"
-            )

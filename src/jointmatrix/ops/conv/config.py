@@ -14,7 +14,7 @@ from jointmatrix.backends.interface import Grid
 from jointmatrix.backends.nvidia.hopper.language import BOX_CORNERS, BOX_STRIDES, PIXEL_OFFSETS
 from jointmatrix.backends.simt.shared import CHUNK_BYTES, PANEL_BYTES
 from jointmatrix.compiler.language import cdiv
-from jointmatrix.dtypes import DType
+from jointmatrix.dtypes import DType, bfloat16
 from jointmatrix.isa.targets import CPU, Target
 from jointmatrix.ops.conv.blocks import LINE, block_grid
 from jointmatrix.ops.conv.depthwise import Staging
@@ -165,5 +165,7 @@ def cpu_config(
     side = 64 if depthwise else 256
     depth = step or 1024 // max(problem.a_type.itemsize, 4 * problem.a_type.is_float)
     down, across = cpu.split(problem, side, threads)
-    chosen = CpuConfig((side, side, depth), True, False, *problem[4:], stepped=target is CPU and step is None)
+    # AMX sums two steps of bfloat16 at once, so with it `on_accumulator` would change the bits.
+    stepped = target is CPU and step is None and problem.a_type is not bfloat16
+    chosen = CpuConfig((side, side, depth), True, False, *problem[4:], stepped=stepped)
     return chosen, (across, down, problem.batches)
