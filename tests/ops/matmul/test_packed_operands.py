@@ -161,3 +161,12 @@ ONES = np.ones((8, 8), np.uint8)
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call(jm.pack(ONES, jm.bit))
+
+
+def test_a_packed_results_spare_bits_are_zero_whatever_is_added(matmul):
+    a, w, ones = np.zeros((128, 512), np.int8), np.zeros((65, 512), np.int8), np.ones((128, 1), np.int32)
+    assert_same(matmul(a, w.T, ones, out_dtype=jm.int4).data[:, -1], 1)
+    x, y = np.zeros((128, 4096), np.uint8), np.zeros((4096, 65), np.uint8)
+    x[:, 0] = 1
+    result = matmul(packed(x, jm.bit), packed(y, jm.bit, 0), op="xor", out_dtype=jm.uint4)
+    assert_same(result.data[:, -1], 1)

@@ -89,6 +89,8 @@ def finish(sums: Any, d: Any, batch: tuple[Any, ...], row: Any, col: Any, tail: 
         x = x + (c if tail.beta is None else c * tail.beta)
     if tail.saturate:
         x = convert(min(max(x, -(2**31)), 2**31 - 1), int32)
+    if tail.epilogue is None and d.dtype.per_byte > 1:  # as a hook, it leaves the spare bits zero
+        return apply_hook(lambda value: value, (), x, d, (*batch, row, col))
     if tail.epilogue is None:
         return convert(x, d.dtype)
     return apply_hook(tail.epilogue, tail.hook_axes, x, d, (*batch, row, col))
