@@ -9,14 +9,14 @@ from math import prod
 from typing import Any, NamedTuple
 
 from jointmatrix.arrays.view import Geometry, View
-from jointmatrix.backends.simt.shared import PANEL_BYTES
+from jointmatrix.backends.simt.shared import CHUNK_BYTES, PANEL_BYTES
 from jointmatrix.compiler.ir import Options
 from jointmatrix.compiler.language import cdiv, fill, group_id, load, store, unrolled
 from jointmatrix.dtypes import DType
 from jointmatrix.isa.targets import CPU, Target
 from jointmatrix.ops.matmul import costs
-from jointmatrix.ops.matmul.config import has_wgmma
-from jointmatrix.ops.matmul.problem import Problem
+from jointmatrix.ops.matmul.config import has_wgmma, hopper_repacks
+from jointmatrix.ops.matmul.problem import Problem, Storage
 from jointmatrix.ops.matmul.tiles import finish, place
 from jointmatrix.runtime.kernel import Kernel
 
@@ -33,7 +33,7 @@ _CLUSTER, _CLUSTER_STEPS = 8, 384  # the largest, and how much of K it sums befo
 class Parts(NamedTuple):
     number: int
     length: int  # of all but the last
-    fit_cluster: bool = False
+    fit_cluster: bool = False  # the Hopper kernel can add them itself
 
     def runs(self, k: int) -> list[tuple[int, int, int]]:
         """The parts of each length: the first of them, their number, and that length."""
@@ -43,9 +43,16 @@ class Parts(NamedTuple):
 
 def cut(problem: Problem, target: Target) -> Parts:
     """How a target cuts the K of plain operands."""
-    number = 1 if target is CPU else _equal_parts(problem)
+    number, k = 1 if target is CPU else _equal_parts(problem), problem.k
+    equal = Parts(number, k // number)
     if not has_wgmma(problem, target) or (number >= _CLUSTER and costs.steps(problem) > _CLUSTER_STEPS):
-        return Parts(number, problem.k // number)
+        return equal
+    # Off the Hopper kernel, a cluster's parts take up to three launches. Strides may not decide, so the
+    # guess is that the operands are dense.
+    is_aligned = k * problem.a_type.itemsize % CHUNK_BYTES == 0
+    a, b = (Storage(row_major, is_aligned, is_aligned) for row_major in (True, False))
+    if hopper_repacks(problem, target, a, b) is None and (number > 1 or k < 2 * _MIN_SAVED):
+        return equal
     number = costs.best_parts(problem)
     return Parts(number, costs.steps(problem, number) * PANEL_BYTES // problem.a_type.itemsize, True)
 
