@@ -189,9 +189,9 @@ def tile_writer(
 ) -> tuple[Any, Any]:
     """Two functions, to write bands of `width` columns into `d`, through shared memory if `by_tma`.
 
-    The first takes a band's batch, row and column, and a function from (start, count) to those columns of
-    it; and perhaps the number of the only chunk to write. The second is called at the kernel's end.
-    With `turned`, `d` is a 2-D transpose that TMA writes.
+    The first takes a band's batch and row, a function from a column of the band to that of `d`, and one
+    from (start, count) to those columns' values; and perhaps the number of the only chunk to write.
+    The second is called at the kernel's end. With `turned`, `d` is a 2-D transpose that TMA writes.
     """
     chunk = chunk_width(d.dtype, width, by_tma)
     boxes = 1 if width // chunk % shape.outboxes else shape.outboxes

@@ -1,7 +1,7 @@
 """Picks a GPU kernel and its tiles. These are pure functions: nothing is timed.
 
 Every choice sums K in ascending order with instructions that give the same bits, so it may depend on
-strides and on the number of processors.
+strides and on the number of processors. The parts of K, which do fix the bits, come from `split.py`.
 """
 
 from __future__ import annotations
@@ -164,7 +164,11 @@ def hopper_config(
     each = stage_bytes(rows, cols, problem.a_type, form.sparse)
     more, fewer = (stage_count(room, each, tma_store * rows // SLAB // slabs, boxes) for boxes in (1, 2))
     stages, outboxes = (more, 1) if fewer < more <= _ENOUGH_STAGES else (fewer, 2)
-    fits_16_bits = 8 * problem.k < 2**16 if problem.a_type is bit else d_type.bits == 16 and is_common
+    fits_16_bits = (
+        8 * problem.k < 2**16 and d_type.bits <= 32
+        if problem.a_type is bit
+        else d_type.bits == 16 and is_common
+    )
     has_time = costs.steps(problem) >= cols // chunk_width(d_type, cols, tma_store)
     result_bytes = problem.batches * problem.m * problem.n * d_type.itemsize
     overlap = slabs > 1 or not form.sparse

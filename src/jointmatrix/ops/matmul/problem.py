@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jointmatrix.arrays.view import View
 from jointmatrix.dtypes import DType
 
-SECTOR_BYTES = 32
+_SECTOR_BYTES = 32
 _TMA_MAX_AXES, _TMA_MAX_LENGTH, _TMA_MAX_STRIDE = 5, 2**31 - 2**10, 2**40
 
 
@@ -57,4 +57,4 @@ class Storage(NamedTuple):
         )
         tma = is_aligned and in_reach and len(shape) <= _TMA_MAX_AXES
         across = last - 1 if row_major else last
-        return Storage(row_major, is_aligned, tma, shape[across] > 1 and strides[across] % SECTOR_BYTES != 0)
+        return Storage(row_major, is_aligned, tma, shape[across] > 1 and strides[across] % _SECTOR_BYTES != 0)
