@@ -3,6 +3,8 @@
 import io
 import os
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -111,3 +113,15 @@ def test_bad_input_gives_one_line_and_loses_nothing(command, content, options, m
 def test_a_pipe_is_refused_before_it_is_opened(command):
     os.mkfifo("pipe.npy")
     assert "pipe.npy is a pipe" in command.error("matmul pipe.npy b.npy")
+
+
+@pytest.mark.parametrize("line", ["matmul a.npy a.npy --device cpu", "--version"])
+def test_a_reader_that_has_gone_ends_it_quietly(line, command, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    np.save("a.npy", np.ones((2, 2), np.float32))
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        words = [sys.executable, "-m", "jointmatrix", *line.split()]
+        ended = subprocess.run(words, stdout=pipe, stderr=subprocess.PIPE, text=True, check=False)
+    assert ended.returncode == 1 and "Error" not in ended.stderr

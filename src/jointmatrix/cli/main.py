@@ -22,7 +22,7 @@ for command in info, instructions, layout, matmul, nearest, bench:
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print("jointmatrix", version("jointmatrix"))
+        print("jointmatrix", version("jointmatrix"), flush=True)
         raise typer.Exit
 
 

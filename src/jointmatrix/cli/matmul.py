@@ -83,7 +83,7 @@ def matmul(
             facts = {"shape": product.shape, "dtype": name, "device": device, "emulated": emulate}
             terminal.show_json(facts | ({"output": str(output)} if output else {"values": _values(product)}))
         elif not output:
-            print(np.array2string(product, floatmode="unique"))
+            print(np.array2string(product, floatmode="unique"), flush=True)
             if product.size > np.get_printoptions()["threshold"]:
                 terminal.say(
                     f"This is a summary of shape {product.shape}; -o FILE.npy or --json gives it all."
