@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.testing import assert_close
 
 import jointmatrix as jm
-from jointmatrix.torch import ops
+from jointmatrix.torch import convert, ops
 
 MATMULS = [
     ((3, 4), (4, 5), (5,)),
@@ -170,3 +171,43 @@ def test_forward_mode_raises(options):
         assert jm.matmul(x, x, **options)[0, 0] == 4
         with pytest.raises(NotImplementedError, match="forward-mode"):
             jm.matmul(x, forward_ad.make_dual(x, x), **options)
+
+
+@pytest.mark.parametrize(
+    "after",
+    [lambda y: y.sgn(), lambda y: (torch.complex(y.detach(), y).conj() * (1 + 2j)).real],
+    ids=["zeros", "negated"],
+)
+def test_a_gradient_whose_values_are_not_in_memory(after):
+    for ours, theirs, shapes in [
+        (jm.matmul, torch.matmul, [(3, 4), (4, 5)]),
+        (jm.conv2d, functional.conv2d, [(2, 3, 6, 5), (4, 3, 3, 2)]),
+    ]:
+        inputs = leaves(*shapes)
+        assert_close(*[torch.autograd.grad(after(op(*inputs)).sum(), inputs) for op in (ours, theirs)])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: jm.matmul(x, x),
+        lambda x: jm.matmul(x, x, epilogue=lambda v: v),
+        lambda x: jm.conv2d(x[None], x[None, None]),
+    ],
+    ids=["matmul", "epilogue", "conv2d"],
+)
+def test_a_traced_program_refuses_forward_mode(call):
+    program = make_fx(call)(x := torch.ones(4, 4))
+    assert torch.equal(program(x), call(x))
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(program, (x,), (x,))
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        program(forward_ad.make_dual(x, x))
+
+
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.jacrev])
+def test_a_model_in_training_refuses_a_transform_by_name(transform):
+    layer, x = convert(torch.nn.Linear(4, 4)), torch.ones(2, 4)
+    layer(x)
+    with pytest.raises(NotImplementedError, match=r"jointmatrix's ops do not run under torch\.func"):
+        transform(layer)(x)

@@ -22,7 +22,7 @@ from jointmatrix.torch import gradients, opaque, ops, plain
 from jointmatrix.torch.operands import packed_of, sparse_of, sparse_parts
 from jointmatrix.torch.ops import is_traced
 from jointmatrix.torch.recipes import Ingredients, at_trace_time
-from jointmatrix.torch.refusal import refusing
+from jointmatrix.torch.refusal import NO_FORWARD_MODE, refusing
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 _MATMUL_OPTIONS = ("alpha", "beta", "precision", "out_dtype")
@@ -135,7 +135,7 @@ def _needs_op(*tensors: Tensor | None) -> bool:
 def _refuse_tangents(tensors: list[Tensor]) -> None:
     unpack: Any = forward_ad.unpack_dual
     if forward_ad._current_level >= 0 and any(unpack(x).tangent is not None for x in tensors):
-        raise NotImplementedError("jointmatrix's ops have no forward-mode gradient; use backward mode")
+        raise NotImplementedError(NO_FORWARD_MODE)
 
 
 def _autocast(first: Any, second: Any) -> tuple[Any, Any]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from jointmatrix.torch import ops
+from jointmatrix.torch.refusal import refuse_transforms
 
 _PART_IMAGES = 8  # become the channels of a group, which are read 16 bytes at a time
 _BUSY_SUMS = 2**21  # 512 tiles of 64 × 64
@@ -22,6 +23,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(first if second.requires_grad else None, second if first.requires_grad else None)
     ctx.shapes = first.shape, second.shape, None if addend is None else addend.shape
     ctx.dtypes = first.dtype, second.dtype, None if addend is None else addend.dtype
+
+
+def _in_memory(grad: Tensor) -> Tensor:
+    """Autograd may only mark a gradient as negated or as all zeros, as after `conj` and `sgn`."""
+    return grad.clone() if grad.is_neg() or grad._is_zerotensor() else grad
 
 
 def _summed(grad: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -47,6 +53,7 @@ def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (a, b), (alpha, beta, precision, _) = ctx.saved_tensors, ctx.options
     (a_shape, b_shape, c_shape), (a_type, b_type, c_type) = ctx.shapes, ctx.dtypes
     grad_a = grad_b = grad_c = None
+    grad = _in_memory(grad)
     matrix = grad if len(b_shape) > 1 else grad.unsqueeze(-1)
     matrix = matrix if len(a_shape) > 1 else matrix.unsqueeze(-2)
     if ctx.needs_input_grad[0]:
@@ -105,7 +112,7 @@ def _weight_gradient(
 
 def _conv2d_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (x, w), shapes, dtypes = ctx.saved_tensors, ctx.shapes, ctx.dtypes
-    needed = ctx.needs_input_grad
+    needed, grad = ctx.needs_input_grad, _in_memory(grad)
     return (
         _input_gradient(grad, w, shapes[0], dtypes[0], ctx.options) if needed[0] else None,
         _weight_gradient(grad, x, shapes[1], dtypes[1], ctx.options) if needed[1] else None,
@@ -131,6 +138,7 @@ def _differentiable(
     def call(*inputs: Any) -> Any:
         if ops.is_traced():
             return op(*inputs)
+        refuse_transforms()
         return Product.apply(*inputs) if torch.is_grad_enabled() else run(*inputs)  # type: ignore[no-untyped-call]
 
     return call

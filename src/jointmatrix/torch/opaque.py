@@ -14,7 +14,7 @@ from torch.types import Number
 from jointmatrix.dtypes import as_dtype
 from jointmatrix.torch import plain
 from jointmatrix.torch.recipes import Recipe, at_trace_time, cook, spelled
-from jointmatrix.torch.refusal import refuse_gradient
+from jointmatrix.torch.refusal import refuse_forward_mode, refuse_gradient
 
 _calls: dict[str, tuple[str, Recipe]] = {}
 
@@ -45,6 +45,7 @@ def call(
     dtype: torch.dtype,
     channels_last: bool,
 ) -> Tensor:
+    refuse_forward_mode()
     if key not in _calls:
         raise RuntimeError(
             "a traced call with hooks, or with packed or sparse operands, runs only in the process that "

@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._library.custom_ops import CustomOpDef
 from torch.types import Number
 
 from jointmatrix.ops.conv.shapes import Sliding
 from jointmatrix.torch import plain
+from jointmatrix.torch.refusal import refuse_forward_mode
+
+
+def _custom_op(name: str, run: Callable[..., Tensor]) -> CustomOpDef:
+    @wraps(run)
+    def call(*inputs: Any) -> Tensor:
+        refuse_forward_mode()
+        return run(*inputs)
+
+    return torch.library.custom_op(f"jointmatrix::{name}", call, mutates_args=())
 
 
 def run_matmul(
@@ -26,7 +38,7 @@ def run_matmul(
     return plain.OPS["matmul"](a, b, c, **options)  # type: ignore[no-any-return]
 
 
-matmul = torch.library.custom_op("jointmatrix::matmul", run_matmul, mutates_args=())
+matmul = _custom_op("matmul", run_matmul)
 
 
 @matmul.register_fake
@@ -55,7 +67,7 @@ def run_conv2d(
     return plain.laid_out(result, channels_last)
 
 
-conv2d = torch.library.custom_op("jointmatrix::conv2d", run_conv2d, mutates_args=())
+conv2d = _custom_op("conv2d", run_conv2d)
 
 
 @conv2d.register_fake
