@@ -138,3 +138,30 @@ def test_pytorchs_encoder_does_not_skip_the_converted_layers():
     assert_close(model(x, src_key_padding_mask=padding)[0], expected[0])
     model.layers[0].linear1.on_weight = lambda v: 0
     assert not torch.allclose(model(x), expected)
+
+
+@pytest.mark.parametrize("weights", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    "image",
+    [
+        lambda: torch.randn(5, 6, 3).permute(2, 0, 1),
+        lambda: torch.randn(5, 6, 3).permute(2, 0, 1)[None],
+        lambda: torch.randn(1, 5, 6, 3).permute(0, 3, 1, 2),
+        lambda: torch.randn(2, 5, 6, 3).permute(0, 3, 2, 1),
+        lambda: torch.randn(2, 5, 3, 6).transpose(1, 2),
+    ],
+    ids=["HWC", "HWC as a batch", "NHWC", "NWHC", "NHCW"],
+)
+def test_a_convolutions_result_has_pytorchs_layout(image, weights):
+    layer, x = nn.Conv2d(3, 4, 3).to(memory_format=weights), image()
+    expected = layer(x)
+    assert_close(convert(layer)(x), expected, check_stride=True)
+
+
+@pytest.mark.parametrize("name", ["on_input", "on_weight"])
+def test_a_hook_is_never_ignored(name):
+    for layer in nn.Linear(4, 4, bias=False), nn.Conv2d(4, 4, 1, bias=False):
+        setattr(layer, name, lambda v: 0)
+        assert not convert(layer)(torch.ones(4, 4, 4)).any()
+        with pytest.raises(TypeError, match=f"{name} must be a function .* not the module ReLU"):
+            setattr(layer, name, nn.ReLU())

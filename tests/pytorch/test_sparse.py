@@ -183,3 +183,19 @@ def test_the_first_releases_state_dict_still_loads():
     )
     weight = torch.tensor([[0, 5, 0, 7, 0, 0, 3, 0, 9], [1, 2, 0, 0, 0, 0, 4, 6, 0.0]])
     assert torch.equal(layer(torch.eye(9)), weight.T + torch.tensor([10, 20]))
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_layers_that_assignment_unties_get_their_own_patterns(sparse):
+    model = convert(pruned(tied_model())[1:3], sparse)
+    for _ in range(2):
+        untied = convert(pruned(tied_model())[2:4], sparse=True)
+        model.load_state_dict(nn.ModuleDict(zip("12", untied)).state_dict(), assign=True)
+        assert torch.equal(model(x := torch.randn(3, 8)), untied(x))
+
+
+def test_a_functional_call_never_pairs_values_with_another_pattern(model, x, device):
+    other, expected = convert(pruned(new_model().to(device)), sparse=True), model(x)
+    with pytest.raises(TypeError, match="weight_metadata cannot be assigned; use load_state_dict"):
+        torch.func.functional_call(model, other.state_dict(), x)
+    assert torch.equal(model(x), expected)

@@ -34,6 +34,8 @@ def convert(model: Model, sparse: bool = False) -> Model:
                 left[f"not converted, since {reason}"].append(name)
             else:
                 module.__class__ = _CLASSES[type(module)]
+                if "on_weight" in vars(module):  # a Linear's property would hide it
+                    module.on_weight = vars(module).pop("on_weight")
         _keep_calling_layers(module)
     if sparse:
         for reason, module in _compress_all(list(names)):

@@ -31,7 +31,18 @@ _loaded: Any = WeakIdKeyDictionary()
 _patterns: Any = WeakIdKeyDictionary()
 
 
-class Conv2d(nn.Conv2d):
+class _Hooked(nn.Module):
+    def __setattr__(self, name: str, value: Any) -> None:
+        """PyTorch would keep a module as a child, and the hook would still read as None."""
+        if name in ("on_input", "on_weight") and isinstance(value, nn.Module):
+            raise TypeError(
+                f"{name} must be a function in the kernel language or a jm.BitMask, not the module "
+                f"{type(value).__name__}; write it as a function, such as lambda x: max(x, 0)"
+            )
+        super().__setattr__(name, value)
+
+
+class Conv2d(_Hooked, nn.Conv2d):
     on_input: Hook = None
     on_weight: Hook = None
 
@@ -41,13 +52,22 @@ class Conv2d(nn.Conv2d):
             input = nn.functional.pad(input, self._reversed_padding_repeated_twice, self.padding_mode)
             padding = (0, 0)
         sliding: Any = self.stride, padding, self.dilation, self.groups
-        return conv2d(input, weight, bias, *sliding, on_input=self.on_input, on_weight=self.on_weight)
+        result = conv2d(input, weight, bias, *sliding, on_input=self.on_input, on_weight=self.on_weight)
+        return result if _is_channels_last(input) or _is_channels_last(weight) else result.contiguous()
 
     def _get_name(self) -> str:
         return "jointmatrix.Conv2d"
 
 
-class _Product(nn.Module):
+def _is_channels_last(x: Tensor) -> bool:
+    """To PyTorch, whose layout a model's `view` relies on. `image.permute(2, 0, 1)[None]` is not."""
+    if x.ndim != 4:
+        return False
+    image, channel, row, col = x.stride()
+    return 0 < channel < row <= image and channel <= col <= row
+
+
+class _Product(_Hooked):
     """The product reads the weight's transpose, but `on_weight` gets the weight's own coordinates."""
 
     in_features: int
@@ -114,6 +134,12 @@ class SparseLinear(_Product):
     def weight(self) -> Sparse:
         return self._sparse(self.weight_values, transposed=False)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`functional_call` sets each key of a state dict, and would pair new values with the old pattern."""
+        if name == METADATA:
+            raise TypeError(f"a sparse layer's {METADATA} cannot be assigned; use load_state_dict")
+        super().__setattr__(name, value)
+
     def _sparse(self, values: Tensor, transposed: bool) -> Sparse:
         shape = self.out_features, self.in_features
         return sparse_of(values, self._kept, shape, type_name(values.dtype), transposed, is_traced())
@@ -155,7 +181,10 @@ class SparseLinear(_Product):
         elif (kept := _validated(self, self.weight_values, state, prefix, errors)) is None:
             return
         state.pop(prefix + METADATA, None)
+        values = self.weight_values
         super()._load_from_state_dict(state, prefix, *rest)
+        if self.weight_values is not values:  # `assign=True` has untied it from any other layer
+            self._kept = self._kept.clone()
         self._kept = _beside(self.weight_values, self._kept)
         if kept is not None:
             self._kept.copy_(kept)  # in place, since a CUDA graph may hold its address
