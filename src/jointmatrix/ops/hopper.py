@@ -36,7 +36,7 @@ from jointmatrix.compiler.language import (
     unrolled,
 )
 from jointmatrix.compiler.packed import in_whole_bytes, with_item
-from jointmatrix.dtypes import DType, int32, uint32, uint64
+from jointmatrix.dtypes import DType, boolean, int32, uint32, uint64
 
 BAND = 16  # the rows of a slab that one sub-group holds
 SLAB = BAND * WARPGROUP  # the rows of one `wgmma`
@@ -58,6 +58,7 @@ class Pipeline(NamedTuple):
     slabs: int = 1  # for each of the warpgroups that multiply, which are the consumers
     outboxes: int = 2  # for each of their sub-groups: one is filled while TMA reads the other
     parts: int = 1  # like `cluster`, for work-groups that share no loads
+    run: int = 1  # how many tile numbers in a row a work-group takes
 
     @property
     def options(self) -> Options:
@@ -87,18 +88,20 @@ def main_loop(
     source: Any,
     product: Any,
     epilogue: Any,
-    held: tuple[Any, ...] = (),
+    held: tuple[Any, tuple[Any, ...]] = ((), ()),
     release: Any = None,
+    together: bool = False,
 ) -> None:
     """Shares out the tile numbers below `tiles`, as uint32. Each tile takes `steps` stages.
 
     `source(tile)` gives a function `(step, stage, full)` that starts the TMA loads of one stage, which
     bring `stage_bytes` to the mbarrier `full[stage]`. `product(stage, slab, sums)` calls `wgmma` once.
     `epilogue(tile)` gives a function `(row, sums)` that takes the sums of 16 rows, from `row` of the tile.
+    With `together`, it takes the sums of all of a consumer's slabs at once, and the first one's row.
 
-    Writing a tile can go on behind the next one's products. The epilogue's function then returns matrices
-    like those in `held`, and `release(tile)` gives a function `(row, i, matrix)` that takes each, at steps
-    of its own. This needs one slab for each consumer, and as many steps as matrices.
+    Writing a tile can go on behind the next one's products. The epilogue's function then returns a pair
+    like `held`: scalars that say where the tile goes, and matrices. `release(spot, row, i, matrix)` takes
+    each matrix, at a step of its own. This needs one slab for each consumer, and as many steps as matrices.
     """
     stages, cluster, slabs, groups = shape.stages, shape.cluster, shape.slabs, consumers(shape)
     full, empty = shared((stages,), uint64), shared((stages,), uint64)
@@ -114,7 +117,11 @@ def main_loop(
     steps = int(max(convert(steps, uint32), 1))
     # A `range` would begin with a division, which a small product cannot afford.
     tile, stride = (convert(x, uint32) // (cluster * shape.parts) for x in (group_id(0), group_count(0)))
-    tiles = convert(tiles, uint32)
+    tile, tiles = tile * shape.run, convert(tiles, uint32)
+
+    def after(tile: Any) -> Any:
+        return tile + 1 + (0 if (tile + 1) % shape.run else (stride - 1) * shape.run)
+
     stage, parity = convert(0, int32), convert(0, int32)
 
     if warp < WARPGROUP:
@@ -128,7 +135,7 @@ def main_loop(
                     mbarrier_arrive(full, stage, expect_bytes=stage_bytes)
                     fetch(step, stage, full)
                     stage, parity = advance(stage, parity, stages)
-                tile += stride
+                tile = after(tile)
             if cluster > 1:
                 # The neighbour's last releases land in this work-group's memory, which must still exist.
                 for _ in range(stages):
@@ -139,16 +146,16 @@ def main_loop(
             set_registers(REGISTERS[groups][1], grow=True)
         first = (warp // WARPGROUP - 1) * slabs
         top = first * SLAB + warp % WARPGROUP * BAND
-        last, spacing = convert(-1, int32), convert(steps // len(held), int32)
+        (spot, matrices), holds = held, convert(False, boolean)
+        spacing = convert(steps // len(matrices), int32)
         while tile < tiles:
             sums = tuple(fill(0, (BAND, shape.cols), shape.sum_type) for _ in range(slabs))
             previous = stage
-            send: Any = None if release is None else release(convert(last, uint32))
 
             def release_one(step: Any) -> None:
-                for i, matrix in enumerate(held):
-                    if last >= 0 and convert(step, int32) == i * spacing:
-                        send(top, i, not_before(matrix))
+                for i, matrix in enumerate(matrices):
+                    if holds and convert(step, int32) == i * spacing:
+                        release(spot, top, i, not_before(matrix))
 
             for step in range(steps):
                 mbarrier_wait(full, stage, parity)
@@ -169,14 +176,15 @@ def main_loop(
             if shape.overlap:
                 sums = tuple(wgmma_wait(x, pending=0) for x in sums)
                 mbarrier_arrive(empty, previous, cluster=cluster > 1)
-            results = [finish(top + i * SLAB, x) for i, x in enumerate(sums)]
+            results = (
+                [finish(top, *sums)] if together else [finish(top + i * SLAB, x) for i, x in enumerate(sums)]
+            )
             if release is not None:
-                held, last = results[0], convert(tile, int32)
-            tile += stride
-        if release is not None and last >= 0:
-            send = release(convert(last, uint32))
-            for i, matrix in enumerate(held):
-                send(top, i, matrix)
+                (spot, matrices), holds = results[0], convert(True, boolean)
+            tile = after(tile)
+        if release is not None and holds:
+            for i, matrix in enumerate(matrices):
+                release(spot, top, i, matrix)
 
 
 def chunk_width(dtype: DType, width: int, by_tma: bool) -> int:

@@ -41,7 +41,8 @@ def ptx_of(monkeypatch, target, dtype, side, b_order="F", operands=lambda *x: x,
 
 
 @pytest.mark.parametrize(
-    ("op", "instruction"), [("mul", "sp.sync.aligned.m64n256k32"), ("and", "k256.s32.b1")]
+    ("op", "instruction"),
+    [("mul", "sp.sync.aligned.m64n256k32"), ("and", "k256.s32.b1"), ("xor", "k256.s32.b1.b1.and")],
 )
 def test_sparse_and_bit_products_assemble_cleanly(monkeypatch, op, instruction):
     def operands(a, b):

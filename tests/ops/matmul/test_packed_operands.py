@@ -34,11 +34,11 @@ def test_other_targets(rng, target, check):
 
 
 @pytest.mark.thorough(but="cpu|2136")
-@pytest.mark.parametrize(("op", "k"), [("and", 2048), ("xor", 2136), ("xor", 2045)])
-def test_a_large_product_with_a_tail(matmul, rng, op, k):
+@pytest.mark.parametrize(("op", "k", "n"), [("and", 2048, 136), ("xor", 2136, 135), ("xor", 2045, 136)])
+def test_a_large_product_with_a_tail(matmul, rng, op, k, n):
     """On Hopper, it is large enough for the main loop."""
-    a, b = bits(rng, (2, 70, k), (2, k, 136))
-    c = whole_numbers(rng, (136,), np.int32)
+    a, b = bits(rng, (2, 70, k), (2, k, n))
+    c = whole_numbers(rng, (n,), np.int32)
     result = matmul(packed(a, jm.bit), packed(b, jm.bit, 1), c, op=op, alpha=-2)
     assert_same(result, c - 2 * counts(a, b, op))
 

@@ -48,16 +48,17 @@ def counting(a: View, b: View, like: View) -> tuple[tuple[View, View], Callable[
     for x in a, swapped(b):
         _, (*rows, length), strides = x.geometry
         words = x._replace(geometry=Geometry(uint64, (*rows, length // 8), (*strides[:-1], 8)))
-        parts.append((words, x, x._replace(geometry=Geometry.dense(int32, (*rows, 1)), writable=True)))
-        sizes.append((prod(rows), prod(rows[:-1]) * cdiv(rows[-1], _TILE[0])))
-    count = prepare(Kernel(_count, Options(trusted=True, leads=True)), sizes[0][1] + sizes[1][1], *parts)
-    a_size = sizes[0][0] + -sizes[0][0] % 4
-    allocate = allocator((a_size + sizes[1][0],), int32, like)
+        # In whole tiles, so that each batch's counts are aligned.
+        padded = Geometry.dense(int32, (*rows[:-1], cdiv(rows[-1], _TILE[0]) * _TILE[0], 1))
+        parts.append((words, x, x._replace(geometry=padded._replace(shape=(*rows, 1)), writable=True)))
+        sizes.append(prod(padded.shape))
+    count = prepare(Kernel(_count, Options(trusted=True, leads=True)), sum(sizes) // _TILE[0], *parts)
+    allocate = allocator((sum(sizes),), int32, like)
 
     def wrap(launch: Launch) -> Launch:
         def both(values: Sequence[Any], stream: int) -> None:
             _memory, first = allocate()
-            second = first + a_size * int32.itemsize
+            second = first + sizes[0] * int32.itemsize
             assert count is not None
             count([values[0], values[0], first, values[1], values[1], second], stream)
             launch([*values, first, second], stream)

@@ -8,6 +8,7 @@ from jointmatrix.backends.nvidia.hopper.language import WARPGROUP, not_before, t
 from jointmatrix.backends.simt.shared import PANEL_BYTES
 from jointmatrix.compiler.language import (
     Const,
+    aligned,
     columns,
     convert,
     fill,
@@ -18,7 +19,7 @@ from jointmatrix.compiler.language import (
     subgroup_id,
     unrolled,
 )
-from jointmatrix.dtypes import DType, bit, int32, uint8, uint16, uint32
+from jointmatrix.dtypes import DType, bit, int32, int64, uint8, uint16, uint32
 from jointmatrix.ops.hopper import BAND, SLAB, chunk_width, main_loop, tile_writer
 from jointmatrix.ops.matmul.inbox import part_adder
 from jointmatrix.ops.matmul.tiles import (
@@ -45,7 +46,6 @@ def _span(first: Any, length: int, size: Any, unit: int) -> tuple[Any, Any]:
     TMA takes twice as long for a row outside the array. So a last tile moves back, in steps of `unit`, and
     what it then shares with the one before it gets a place outside the result.
     """
-    first = convert(first, int32)
     start = min(first, max(pieces(size, unit, int32) * unit - length, 0))
 
     def in_result(offset: Any) -> Any:
@@ -86,17 +86,16 @@ def hopper_matmul(
             batch, row, col = (), (int(tile) + group_id(2)) * tall[0], group_id(1) * tall[1]
         else:
             batch, row, col = place(tile, d, tall, config.swath)
-        row += group_id(0) % shape.cluster * shape.rows
+        return batch, convert(row + group_id(0) % shape.cluster * shape.rows, int32), convert(col, int32)
+
+    def spans(row: Any, col: Any) -> tuple[Any, Any]:
         row_unit = BAND if config.a_k_major and not sparse else SLAB
         col_unit = chunk if config.b_k_major else max(chunk, SLAB)
-        return (
-            batch,
-            _span(row, shape.rows, d.shape[-2], row_unit),
-            _span(col, shape.cols, d.shape[-1], col_unit),
-        )
+        return _span(row, shape.rows, d.shape[-2], row_unit), _span(col, shape.cols, d.shape[-1], col_unit)
 
     def source(tile: Any) -> Any:
-        batch, (row, _), (col, _) = corner(tile)
+        batch, first_row, first_col = corner(tile)
+        (row, _), (col, _) = spans(first_row, first_col)
         a_batch, b_batch = batch_index(a, batch), batch_index(b, batch)
 
         def fetch(step: Any, stage: Any, full: Any) -> None:
@@ -135,10 +134,17 @@ def hopper_matmul(
     starts = [i * chunk for i in unrolled(shape.cols // chunk if config.defers else 0)]
     held = tuple(fill(0, (BAND, chunk), uint16 if holds_counts else d.dtype) for _ in starts)
 
+    nowhere = tuple(convert(0, int64) for _ in d.shape[:-2]), convert(0, int32), convert(0, int32)
+
+    def pinned(spot: Any) -> tuple[Any, Any, Any]:
+        """A corner is found while products run, and what follows from it only where that is used."""
+        return tuple(not_before(x) for x in spot[0]), not_before(spot[1]), not_before(spot[2])
+
     def epilogue(tile: Any) -> Any:
-        batch, (top, row_at), (col, col_at) = corner(tile)
+        spot = pinned(corner(tile))
+        batch, ((top, row_at), (col, col_at)) = spot[0], spans(*spot[1:])
         if counts is not None:  # they arrive while the last products run
-            of_a, of_b = (x[batch_index(x, batch)] for x in counts)
+            of_a, of_b = (aligned(x[batch_index(x, batch)], axis) for axis, x in enumerate(counts))
             of_a = load(of_a, (top + (subgroup_id() - WARPGROUP) * BAND, 0), (BAND, 1))
             of_b = load(of_b, (0, col), (1, shape.cols))
 
@@ -152,25 +158,22 @@ def hopper_matmul(
                 return finish(x, d, batch, row_at(row), col_at(start), tail)
 
             return (
-                tuple(part(x, chunk) for x in starts)
+                (spot, tuple(part(x, chunk) for x in starts))
                 if config.defers
                 else write(batch, row_at(row), col_at, part)
             )
 
         return summed(band)
 
-    def release(tile: Any) -> Any:
-        batch, (_, row_at), (_, col_at) = corner(tile)
+    def release(spot: Any, row: Any, i: int, m: Any) -> None:
+        batch, first_row, first_col = pinned(spot)
+        (_, row_at), (_, col_at) = spans(first_row, first_col)
+        row, left = row_at(row), col_at(i * chunk)
 
-        def band(row: Any, i: int, m: Any) -> None:
-            row, left = not_before(row_at(row)), not_before(col_at(i * chunk))
+        def part(start: int, count: int) -> Any:
+            return finish(convert(m, int32), d, batch, row, left, tail) if holds_counts else m
 
-            def part(start: int, count: int) -> Any:
-                return finish(convert(m, int32), d, batch, row, left, tail) if holds_counts else m
-
-            write(batch, row, lambda _: left, part, only=i)
-
-        return band
+        write(batch, row, lambda _: left, part, only=i)
 
     size = stage_bytes(shape.rows, shape.cols, config.a_type, sparse)
     main_loop(
@@ -183,7 +186,7 @@ def hopper_matmul(
         source,
         product,
         epilogue,
-        held,
+        (nowhere, held),
         release if config.defers else None,
     )
     drain()
