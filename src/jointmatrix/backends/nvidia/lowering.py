@@ -188,7 +188,7 @@ class NvidiaLowering(CopyLowering):
             with code.loop(self.lane, rows * lines, 32, type="i32") as i:
                 cursor = Cursor(array, corner, (i // lines, i % lines * width))
                 self.asm(
-                    "@$0 prefetch.global.L2 [$1];", code.value(cursor.inside(0, 0)), cursor.address(0, 0)
+                    "@$0 prefetch.global.L1 [$1];", code.value(cursor.inside(0, 0)), cursor.address(0, 0)
                 )
 
         code.choose(

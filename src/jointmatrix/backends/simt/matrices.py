@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
+from functools import partial, reduce
 from itertools import product
 
 from jointmatrix import dtypes
@@ -217,6 +218,8 @@ class MatrixLowering(LaneLowering):
                 )
                 for i in layout.offsets(axis, matrix.shape[axis])
             }
+            if not dtype.is_float:  # any order is exact, and this one takes the fewest shuffles
+                line = {0: reduce(partial(self.scalars.compute, kind, dtype), line.values())}
             for bit in reversed(range(max(matrix.shape[axis] - 1, layout.mask(axis)).bit_length())):
                 if (axis, bit) in layout.lane_bits:
                     partner = self.lane ^ 1 << layout.lane_bits.index((axis, bit))

@@ -11,10 +11,10 @@ from jointmatrix.backends.simt.shared import PANEL_BYTES
 from jointmatrix.compiler.ir import Options
 from jointmatrix.compiler.language import cdiv
 from jointmatrix.dtypes import DType, bit, int32, int64, uint32, uint64
-from jointmatrix.ops.hopper import SLAB, Pipeline, stage_count
+from jointmatrix.ops.hopper import SLAB, Pipeline, consumers, stage_count
 from jointmatrix.ops.matmul.config import PortableConfig
 from jointmatrix.ops.matmul.problem import Form
-from jointmatrix.ops.search import scan
+from jointmatrix.ops.search import hopper, scan
 from jointmatrix.ops.search.ranks import Metric
 from jointmatrix.runtime.places import Place
 
@@ -24,14 +24,16 @@ MIN_BLOCK, MAX_BLOCK = 16, 256
 
 _HOPPER = "sm_90"
 _COPIED_BYTES = 32 << 20  # the most in all copies of pieces
-_SCANNED_ROWS = 1 << 20  # the most in a piece for many queries, so that a batch has room for many
+_SCANNED_ROWS = 1 << 20  # the most in a piece if the queries need several batches
 _MAX_PIECE_ROWS = 1 << 26
 _CPU_WORKSPACE_BYTES = WORKSPACE_BYTES // 2  # the rest is for the threads' own tiles
 _USUAL_BYTES = (32, 48, 64, 96, 128, 256)  # the widths for which the CPU's plain loops are unrolled
 _CPU_HEIGHT = 264  # of a tile: a whole number of register blocks
-_PORTABLE_BLOCK = 64  # the most that a sub-group's registers hold
+_PORTABLE_BLOCK, _HOPPER_BLOCK = 64, 128  # the most that a sub-group's registers hold
 _BATCH_UNIT = 128  # queries: fewer would leave the product's tiles partly empty
-_FEW_ON_CPU, _FEW_ON_GPU = 2, 4  # queries, for which counting with plain instructions is faster
+_FEW, _FEW_ON_PORTABLE = 2, 4  # queries, for which counting with plain instructions is faster
+_SCAN_COUNTS = 384  # the most queries for which a second product is faster than a pass that counts
+_MIN_DEPTH = 32  # the bytes of a row in one `wgmma`
 _MINIMUM_COST = 32  # of storing and selecting a block's rank, as bytes of rows that take as long to rescan
 
 
@@ -41,7 +43,8 @@ class Sizes(NamedTuple):
     piece: int
     batch: int
     block: int
-    few: bool
+    few: bool  # the scan uses plain instructions
+    counts: bool  # it needs the number of bits in each row
 
 
 class Problem(NamedTuple):
@@ -68,7 +71,7 @@ def list_bytes(problem: Problem, piece: int, block: int) -> tuple[int, int, int,
 def workspace(problem: Problem, sizes: Sizes) -> list[int]:
     """The bytes of each part: the four lists, the rows' counts, and the copies of pieces."""
     lists = (sizes.batch * pitch for pitch in list_bytes(problem, sizes.piece, sizes.block))
-    counts = 0 if sizes.few else round_up(sizes.piece, MAX_BLOCK) * int32.itemsize
+    counts = round_up(sizes.piece, MAX_BLOCK) * int32.itemsize * sizes.counts
     return [
         round_up(x, ALIGNMENT) for x in (*lists, counts, *[sizes.piece * problem.row_bytes] * problem.copies)
     ]
@@ -76,25 +79,27 @@ def workspace(problem: Problem, sizes: Sizes) -> list[int]:
 
 def choose_sizes(problem: Problem, place: Place) -> Sizes:
     on_cpu = place.runs_cpu_kernels
-    few = problem.queries <= (_FEW_ON_CPU if on_cpu else _FEW_ON_GPU)
-    most = _MAX_PIECE_ROWS if problem.queries <= _BATCH_UNIT else _SCANNED_ROWS
-    widest = MAX_BLOCK if few or on_cpu or place.target.name == _HOPPER else _PORTABLE_BLOCK
-    piece = min(
-        problem.rows, most, _COPIED_BYTES // problem.copies // problem.row_bytes if problem.copies else most
-    )
+    on_hopper = place.target.name == _HOPPER and not on_cpu
+    few = problem.queries <= (_FEW if on_cpu or on_hopper else _FEW_ON_PORTABLE)
+    scan_counts = on_hopper and problem.queries <= _SCAN_COUNTS
+    counts = not (few or scan_counts or (on_cpu and not problem.metric.tanimoto))
+    widest = MAX_BLOCK if few or on_cpu else _HOPPER_BLOCK if on_hopper else _PORTABLE_BLOCK
+    piece = min(problem.rows, _MAX_PIECE_ROWS)
+    if problem.copies:
+        piece = min(piece, _COPIED_BYTES // problem.copies // problem.row_bytes)
     while True:
         balance = (piece * _MINIMUM_COST / (problem.k * problem.row_bytes)) ** 0.5
         block = min(max(2 ** round(log2(balance)), MIN_BLOCK), widest)
         room = (_CPU_WORKSPACE_BYTES if on_cpu else WORKSPACE_BYTES) - 8 * ALIGNMENT
-        room -= sum(workspace(problem, Sizes(piece, 0, block, few)))
+        room -= sum(workspace(problem, Sizes(piece, 0, block, few, counts)))
         fit = room // (sum(list_bytes(problem, piece, block)))
         if fit >= problem.queries:
-            return Sizes(piece, problem.queries, block, few)
-        if fit >= _BATCH_UNIT:
+            return Sizes(piece, problem.queries, block, few, counts)
+        if fit >= _BATCH_UNIT and piece <= _SCANNED_ROWS:
             unit = 2 * _BATCH_UNIT if fit >= 4 * _BATCH_UNIT else _BATCH_UNIT
             batches = cdiv(problem.queries, fit - fit % unit)
-            return Sizes(piece, round_up(cdiv(problem.queries, batches), unit), block, few)
-        piece = cdiv(piece, 2)
+            return Sizes(piece, round_up(cdiv(problem.queries, batches), unit), block, few, counts)
+        piece = max(cdiv(piece, 2), _SCANNED_ROWS * (piece > _SCANNED_ROWS))
 
 
 class Counting(NamedTuple):
@@ -124,6 +129,16 @@ def counting(metric: Metric | None, block: int, row_bytes: int, on_cpu: bool) ->
     if on_cpu:
         return Counting(metric, block, (1024, row_bytes // 8 if row_bytes in _USUAL_BYTES else 2), 1)
     return Counting(metric, block, (min(block, 32), 16 if row_bytes % 128 == 0 else 8), 4)
+
+
+class CpuCopy(NamedTuple):
+    tile: tuple[int, int] = (256, 64)
+    options: Options = Options(trusted=True)
+
+
+class GpuCopy(NamedTuple):
+    share: int = 512  # the words of a work-group
+    options: Options = Options(4, trusted=True)
 
 
 class Selection(NamedTuple):
@@ -169,6 +184,7 @@ class HopperScan(NamedTuple):
     metric: Metric
     fold: int
     block: int
+    tile: tuple[int, int, int]  # queries; parts, each of the pipeline's columns; bytes
     pipeline: Pipeline
     one_step: bool  # a row fits one stage, so the sums need no zeros to start from
 
@@ -177,9 +193,11 @@ class HopperScan(NamedTuple):
         return self.pipeline.options
 
 
-def scanning(problem: Problem, block: int, place: Place) -> tuple[Callable[..., None], tuple[int, ...], Any]:
+def scanning(
+    problem: Problem, sizes: Sizes, place: Place
+) -> tuple[Callable[..., None], tuple[int, ...], Any]:
     """The kernel, grid and configuration for one batch and one piece."""
-    queries, rows, row_bytes, _, metric, _ = problem
+    (queries, rows, _, _, metric, _), block = problem, sizes.block
     if place.runs_cpu_kernels:
         height, run = _CPU_HEIGHT, 1024 // block
         grid = cdiv(queries, height), cdiv(rows, block * run)
@@ -192,11 +210,27 @@ def scanning(problem: Problem, block: int, place: Place) -> tuple[Callable[..., 
         product = PortableConfig(tile, (32, block, 32), stages, 1, *types, *layouts, Form("and"))
         grid = cdiv(queries, tile[0]), cdiv(rows, tile[1])
         return scan.portable_scan, grid, PortableScan(metric, fold, product)
-    # The epilogue takes longer than the product, and more sub-groups hide its latencies better.
-    tall = cdiv(queries, 2 * SLAB) % 2 == 0 and block < MAX_BLOCK
-    height, width = (4 * SLAB, MAX_BLOCK // 2) if tall else (SLAB if queries <= SLAB else 2 * SLAB, MAX_BLOCK)
-    pipeline = Pipeline(
-        height, width, int32, stage_count(target.shared_bytes, (height + width) * PANEL_BYTES, 0)
-    )
-    groups = min(cdiv(queries, height) * cdiv(rows, width), place.processors())
-    return scan.hopper_scan, (groups,), HopperScan(metric, fold, block, pipeline, row_bytes <= PANEL_BYTES)
+    return _hopper_scanning(problem, sizes, fold, place)
+
+
+def _hopper_scanning(
+    problem: Problem, sizes: Sizes, fold: int, place: Place
+) -> tuple[Callable[..., None], tuple[int], HopperScan]:
+    (queries, rows, row_bytes, _, metric, _), block = problem, sizes.block
+    depth = min(max(1 << (row_bytes - 1).bit_length(), _MIN_DEPTH), PANEL_BYTES)
+    room = place.target.shared_bytes
+    if not sizes.counts:
+        height, parts, shape = SLAB, 2, Pipeline(4 * SLAB, _HOPPER_BLOCK, int32, 0, slabs=2)
+        room -= SLAB * depth
+    elif cdiv(queries, 2 * SLAB) % 2 == 0:
+        # The epilogue takes longer than the product, and more sub-groups hide its latencies better.
+        height, parts, shape = 4 * SLAB, 1, Pipeline(4 * SLAB, _HOPPER_BLOCK, int32, 0)
+    else:
+        height, parts, shape = 2 * SLAB, 1, Pipeline(2 * SLAB, 2 * _HOPPER_BLOCK, int32, 0)
+    run = cdiv(hopper.STORED_BLOCKS * block, shape.cols)
+    room -= consumers(shape) * SLAB * hopper.STORED_BLOCKS * metric.rank_type.itemsize
+    stages = stage_count(room, (height + parts * shape.cols) * depth, 0)
+    shape = shape._replace(stages=stages, run=run)
+    groups = min(cdiv(queries, height) * cdiv(rows, parts * run * shape.cols), place.processors())
+    config = HopperScan(metric, fold, block, (height, parts, depth), shape, row_bytes <= depth)
+    return hopper.hopper_scan if sizes.counts else hopper.counting_scan, (groups,), config

@@ -9,13 +9,10 @@ from __future__ import annotations
 from typing import Any
 
 from jointmatrix.backends.cpu.language import fill_part
-from jointmatrix.backends.nvidia.hopper.language import WARPGROUP, tma_load, wgmma
-from jointmatrix.backends.simt.shared import PANEL_BYTES
 from jointmatrix.compiler.language import (
     Const,
     aligned,
     apply,
-    cdiv,
     columns,
     copy,
     fill,
@@ -23,13 +20,9 @@ from jointmatrix.compiler.language import (
     load,
     mad_bits,
     reduce,
-    shared,
     store,
-    subgroup_id,
-    unrolled,
 )
-from jointmatrix.dtypes import int32, uint8
-from jointmatrix.ops.hopper import BAND, SLAB, main_loop
+from jointmatrix.dtypes import int32
 from jointmatrix.ops.ring import my_part, ring_product
 from jointmatrix.ops.search.ranks import WORST, rank_of
 
@@ -40,7 +33,7 @@ def _larger_fraction(top: Any, bottom: Any, other_top: Any, other_bottom: Any) -
     return (top, bottom) if top * other_bottom > other_top * bottom else (other_top, other_bottom)
 
 
-def _best_rank(both: Any, query_bits: Any, row_bits: Any, config: Any) -> Any:
+def best_rank(both: Any, query_bits: Any, row_bits: Any, config: Any) -> Any:
     """A column with the best rank in each row of `both`."""
     if not config.metric.tanimoto:
         return reduce(row_bits - 2 * both, "min", 1)
@@ -73,7 +66,7 @@ def cpu_scan(queries: Any, rows: Any, query_bits: Any, row_bits: Any, minima: An
             y = load(aligned(rows, 1).T, (k, left), (depth, width), "b")
             sums = mad_bits(x, y, sums, "and" if tanimoto else "xor")
         if tanimoto:
-            best = _best_rank(sums, own_bits, load(row_bits.T, (0, left), (1, width)), config)
+            best = best_rank(sums, own_bits, load(row_bits.T, (0, left), (1, width)), config)
         else:
             if not config.fitted:
                 sums = apply(lambda x, _, col: x if col < extent[1] else WORST, sums, coords=True)
@@ -95,55 +88,5 @@ def portable_scan(
     both, (down, across) = ring_product(config.product, rows.shape[1], fetch), my_part(config.product)
     own_bits = None if query_bits is None else load(query_bits, (top + down, 0), (height, 1))
     their_bits = load(aligned(row_bits, 0).T, (0, left + across), (1, width))
-    best = _best_rank(both, own_bits, their_bits, config)
+    best = best_rank(both, own_bits, their_bits, config)
     store(minima, (top + down, (left + across) // width), best)
-
-
-def hopper_scan(queries: Any, rows: Any, query_bits: Any, row_bits: Any, minima: Any, config: Const) -> None:
-    """Tiles that run at the same time share their rows, which so come from memory once."""
-    shape, block = config.pipeline, config.block
-    x_tiles = shared((shape.stages, shape.rows // SLAB, SLAB, PANEL_BYTES), uint8)
-    y_tiles = shared((shape.stages, shape.cols, PANEL_BYTES), uint8)
-    down = cdiv(queries.shape[0], shape.rows)
-    inverse = cdiv(1 << 40, down)  # a division would hold up each tile; the workspace bounds their number
-
-    def corner(tile: Any) -> tuple[Any, Any]:
-        across = int(tile) * inverse >> 40
-        return (int(tile) - across * down) * shape.rows, across * shape.cols
-
-    def source(tile: Any) -> Any:
-        top, left = corner(tile)
-
-        def fetch(step: Any, stage: Any, full: Any) -> None:
-            k = step * PANEL_BYTES
-            for slab in unrolled(shape.rows // SLAB):
-                tma_load(x_tiles[stage, slab], queries, (top + slab * SLAB, k), full, stage)
-            tma_load(y_tiles[stage], rows, (left, k), full, stage)
-
-        return fetch
-
-    def product(stage: Any, slab: Any, both: Any) -> Any:
-        return wgmma(x_tiles[stage, slab], y_tiles[stage].T, both, not config.one_step, bits=True)
-
-    def epilogue(tile: Any) -> Any:
-        """The counts are on their way while the product runs."""
-        top, left = corner(tile)
-        their_bits = load(aligned(row_bits, 0).T, (0, left), (1, shape.cols))
-        own_corner = top + (subgroup_id() - WARPGROUP) * BAND, 0
-        own_bits = None if query_bits is None else load(query_bits, own_corner, (BAND, 1))
-
-        def band(row: Any, both: Any) -> None:
-            results = fill(0, (BAND, shape.cols // block), minima.dtype)
-            for i in unrolled(shape.cols // block):
-                x, y = columns(both, i * block, block), columns(their_bits, i * block, block)
-                best = _best_rank(x, own_bits, y, config)
-                results = apply(lambda old, new, _, col: new if col == i else old, results, best, coords=True)
-            store(aligned(minima, 1), (top + row, left // block), results)
-
-        return band
-
-    tiles, steps = (
-        down * cdiv(rows.shape[0], shape.cols),
-        1 if config.one_step else cdiv(rows.shape[1], PANEL_BYTES),
-    )
-    main_loop(shape, tiles, steps, (shape.rows + shape.cols) * PANEL_BYTES, source, product, epilogue)

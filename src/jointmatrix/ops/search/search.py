@@ -34,7 +34,7 @@ class Search:
         self.queries, row_bytes = queries.cleaned(), queries.clean_bytes
         self.word_type = config.word_type(row_bytes, self.on_cpu)
         self.problem = problem = config.Problem(queries.length, rows, row_bytes, k, metric, copies)
-        self.sizes = piece, _, block, _ = config.choose_sizes(problem, self.place)
+        self.sizes = piece, _, block, _, _ = config.choose_sizes(problem, self.place)
         self.counting = config.counting(metric, block, row_bytes, self.on_cpu)
 
         self.scores, self.indices = (
@@ -54,9 +54,9 @@ class Search:
 
     def add(self, rows: View, progress: Progress | None) -> None:
         """Takes the next piece of the database: clean rows, on this device."""
-        length, (_, batch, block, few) = rows.geometry.shape[0], self.sizes
+        length, (_, batch, block, _, counts) = rows.geometry.shape[0], self.sizes
         row_bits = None
-        if not few and length > self.k * block and (self.metric.tanimoto or not self.on_cpu):
+        if counts and length > self.k * block:
             padded = config.round_up(length, config.MAX_BLOCK)
             row_bits = table(self.memory, int32, padded, 1, int32.itemsize, self.offsets[4])
             count_bits(rows, row_bits, 0 if self.metric.tanimoto else scan.PAST_THE_END)
@@ -67,7 +67,7 @@ class Search:
         self.seen += length
 
     def _add_to_batch(self, start: int, rows: View, row_bits: View | None) -> None:
-        (_, batch, block, few), k, rank_type = self.sizes, self.k, self.metric.rank_type
+        (_, batch, block, few, _), k, rank_type = self.sizes, self.k, self.metric.rank_type
         queries, kernels = rows_of(self.queries, start, batch), cpu if self.on_cpu else gpu
         count, blocks = queries.geometry.shape[0], cdiv(rows.geometry.shape[0], block)
         shapes = (rank_type, blocks), (rank_type, k), (int64, k), (rank_type, min(blocks, k) * block)
@@ -82,7 +82,7 @@ class Search:
                 launch(kernels.scan_few, groups, *words, minima, config=self.counting)
             else:
                 part = self.problem._replace(queries=count, rows=rows.geometry.shape[0])
-                kernel, grid, shape = config.scanning(part, block, self.place)
+                kernel, grid, shape = config.scanning(part, self.sizes, self.place)
                 launch(kernel, grid, queries, rows, self._query_bits(start), row_bits, minima, config=shape)
             self._select(minima, None, (picked_ranks, picks), first=0, sign=1)
         chosen = picks if blocks > k else None
