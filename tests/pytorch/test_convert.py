@@ -109,6 +109,13 @@ class Doubled(nn.Linear):
         return 2 * super().forward(x)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_layer_that_is_parametrized_later_stays_converted():
+    layer = nn.utils.parametrizations.weight_norm(convert(nn.Linear(4, 4, bias=False)))
+    layer.on_weight = lambda v: 0
+    assert not convert(layer)(torch.ones(4)).any()
+
+
 def test_layers_that_are_left_are_named():
     layers = {
         "plain": nn.Linear(4, 4),

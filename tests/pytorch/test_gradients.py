@@ -211,3 +211,8 @@ def test_a_model_in_training_refuses_a_transform_by_name(transform):
     layer(x)
     with pytest.raises(NotImplementedError, match=r"jointmatrix's ops do not run under torch\.func"):
         transform(layer)(x)
+
+
+def test_a_plain_call_refuses_a_transform_by_name():
+    with pytest.raises(TypeError, match=r"torch\.func"):
+        torch.vmap(jm.matmul)(torch.ones(2, 4, 4), torch.ones(2, 4, 4))

@@ -146,7 +146,10 @@ class Torch(Library):
         except DeviceError:
             raise
         except RuntimeError as error:
-            raise TypeError(f"only dense tensors with memory of their own are supported: {error}") from None
+            raise TypeError(
+                "only dense tensors with memory of their own are supported, so none that is sparse, nested "
+                f"or under a transform of torch.func: {error}"
+            ) from None
         if array.is_neg() or (not address and 0 not in geometry.shape):
             raise TypeError("this tensor's values are not in its memory as they stand; pass a .clone() of it")
         return _new(View, (address, geometry, device, True, self, array))

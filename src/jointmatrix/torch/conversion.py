@@ -15,6 +15,7 @@ from jointmatrix.torch.operands import sparse_parts
 
 Model = TypeVar("Model", bound=nn.Module)
 _CLASSES: dict[type, Any] = {nn.Linear: layers.Linear, nn.Conv2d: layers.Conv2d}
+_CONVERTED = tuple(_CLASSES.values())
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -29,7 +30,7 @@ def convert(model: Model, sparse: bool = False) -> Model:
     names = {module: name or "the model" for name, module in model.named_modules()}
     left: dict[str, list[str]] = defaultdict(list)
     for module, name in names.items():
-        if isinstance(module, nn.Linear | nn.Conv2d) and type(module) not in _CLASSES.values():
+        if isinstance(module, nn.Linear | nn.Conv2d) and not isinstance(module, _CONVERTED):
             if reason := _obstacle(module):
                 left[f"not converted, since {reason}"].append(name)
             else:
