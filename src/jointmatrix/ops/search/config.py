@@ -131,16 +131,6 @@ def counting(metric: Metric | None, block: int, row_bytes: int, on_cpu: bool) ->
     return Counting(metric, block, (min(block, 32), 16 if row_bytes % 128 == 0 else 8), 4)
 
 
-class CpuCopy(NamedTuple):
-    tile: tuple[int, int] = (256, 64)
-    options: Options = Options(trusted=True)
-
-
-class GpuCopy(NamedTuple):
-    share: int = 512  # the words of a work-group
-    options: Options = Options(4, trusted=True)
-
-
 class Selection(NamedTuple):
     slots: int
     block: int  # of the picks, if the list has any

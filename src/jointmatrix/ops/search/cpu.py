@@ -4,18 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from jointmatrix.compiler.language import (
-    Const,
-    aligned,
-    apply,
-    convert,
-    group_id,
-    load,
-    popcount,
-    shared,
-    store,
-)
-from jointmatrix.dtypes import int32, int64, uint8
+from jointmatrix.compiler.language import Const, aligned, convert, group_id, popcount, shared
+from jointmatrix.dtypes import int32, int64
 from jointmatrix.ops.search.ranks import WORST, pair_counts, picked_row, precedes, rank_of
 
 
@@ -35,19 +25,6 @@ def _rank(queries: Any, query: Any, rows: Any, row: Any, config: Any) -> Any:
 
 def _my_range(length: Any, share: int) -> Any:
     return range(group_id(0) * share, min((group_id(0) + 1) * share, length))
-
-
-def copy_rows(target: Any, source: Any, bits: Any, config: Const) -> None:
-    corner = group_id(0) * config.tile[0], group_id(1) * config.tile[1]
-    last = bits // 8 - corner[1]  # the byte with spare bits, if there are any
-    mask = convert((1 << bits % 8) - 1, uint8)
-    x = load(source, corner, config.tile, "a")
-    if bits % 8 and 0 <= last < config.tile[1]:
-        store(
-            target, corner, apply(lambda byte, _, col: byte & mask if col == last else byte, x, coords=True)
-        )
-    else:
-        store(target, corner, x)
 
 
 def count_bits(rows: Any, counts: Any, padding: Any, config: Const) -> None:

@@ -1,4 +1,4 @@
-"""The GPU's kernels that copy rows and count bits with plain instructions, at the speed of memory.
+"""The GPU's kernels that count bits with plain instructions, at the speed of memory.
 
 Rows come as words. A sub-group reads a tile of them at once, which keeps 4 KiB of loads in flight.
 """
@@ -15,14 +15,12 @@ from jointmatrix.compiler.language import (
     fill,
     group_id,
     load,
-    parallel,
     popcount,
     reduce,
     store,
     subgroup_id,
-    unrolled,
 )
-from jointmatrix.dtypes import int32, uint64
+from jointmatrix.dtypes import int32
 from jointmatrix.ops.search.ranks import WORST, pair_counts, picked_row, rank_of
 
 
@@ -40,19 +38,6 @@ def _tile_ranks(queries: Any, query: Any, rows: Any, top: Any, config: Any) -> A
         sums = [total + more for total, more in zip(sums, pair_counts(x, y, metric))]
     ranks, count = rank_of([reduce(total, "sum", 1) for total in sums], metric), rows.shape[0] - top
     return apply(lambda rank, row, _: rank if row < count else WORST, ranks, coords=True)
-
-
-def copy_rows(target: Any, source: Any, bits: Any, config: Const) -> None:
-    """`target` is 64-bit words. Neighbouring lanes take neighbouring words, however short the rows are."""
-    for i in parallel(config.share):
-        row, col = divmod(group_id(0) * config.share + i, target.shape[1])
-        if row < target.shape[0]:
-            word, kept = convert(0, uint64), bits - 64 * col
-            if kept > 0:
-                for byte in unrolled(8):
-                    word |= convert(source[row, min(8 * col + byte, source.shape[1] - 1)], uint64) << 8 * byte
-                word &= (convert(1, uint64) << convert(kept, uint64)) - 1
-            target[row, col] = word
 
 
 def count_bits(rows: Any, counts: Any, padding: Any, config: Const) -> None:

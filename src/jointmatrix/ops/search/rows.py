@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from math import prod
 from typing import Any, NamedTuple
 
 from jointmatrix.arrays.libraries import as_view
-from jointmatrix.arrays.view import View
-from jointmatrix.compiler.language import cdiv
-from jointmatrix.dtypes import uint8, uint64
+from jointmatrix.arrays.view import HOST, View
+from jointmatrix.compiler.ir import Options
+from jointmatrix.compiler.language import Const, apply, cdiv, convert, group_id, load, store
+from jointmatrix.dtypes import uint8
 from jointmatrix.operands.array import scratch
 from jointmatrix.ops.search import config, cpu, gpu
 from jointmatrix.ops.search.launch import launch, retyped
@@ -16,6 +16,24 @@ from jointmatrix.ops.search.ranks import MAX_BITS
 from jointmatrix.runtime.places import place_of
 
 _CHUNK_BITS = 128
+
+
+class _Copying(NamedTuple):
+    tile: tuple[int, int]
+    options: Options = Options(trusted=True)
+
+
+def _copy_rows(target: Any, source: Any, bits: Any, config: Const) -> None:
+    corner = group_id(0) * config.tile[0], group_id(1) * config.tile[1]
+    last = bits // 8 - corner[1]  # the byte with spare bits, if there are any
+    mask = convert((1 << bits % 8) - 1, uint8)
+    x = load(source, corner, config.tile, "a")
+    if bits % 8 and 0 <= last < config.tile[1]:
+        store(
+            target, corner, apply(lambda byte, _, col: byte & mask if col == last else byte, x, coords=True)
+        )
+    else:
+        store(target, corner, x)
 
 
 class Rows(NamedTuple):
@@ -46,14 +64,9 @@ class Rows(NamedTuple):
 
     def copy_to(self, target: View) -> View:
         """Fills `target` with clean rows, whose padding and spare bits are 0."""
-        if place_of([target]).runs_cpu_kernels:
-            shape = config.CpuCopy()
-            grid = tuple(cdiv(size, side) for size, side in zip(target.geometry.shape, shape.tile))
-            launch(cpu.copy_rows, grid, target, self.view, self.bits, config=shape)
-        else:
-            plan, words = config.GpuCopy(), retyped(target, uint64)
-            groups = cdiv(prod(words.geometry.shape), plan.share)
-            launch(gpu.copy_rows, groups, words, self.view, self.bits, config=plan)
+        tile = (256, 64) if target.device == HOST else (32, 64) if self.clean_bytes > 32 else (32, 32)
+        grid = tuple(cdiv(size, side) for size, side in zip(target.geometry.shape, tile))
+        launch(_copy_rows, grid, target, self.view, self.bits, config=_Copying(tile))
         return target
 
     def cleaned(self) -> View:
