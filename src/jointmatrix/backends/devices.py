@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from functools import cache
 
+from jointmatrix import ir
 from jointmatrix.arrays.libraries import device_index
 from jointmatrix.backends.gpu import Gpu
 from jointmatrix.backends.interface import Compiled, Executable
-from jointmatrix.compiler import ir
 
 
 def count(kind: str) -> int:

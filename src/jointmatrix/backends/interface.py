@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any, Protocol
 
+from jointmatrix import ir
 from jointmatrix.arrays.view import Geometry
-from jointmatrix.compiler import ir
 from jointmatrix.dtypes import uint64
 
 Grid = tuple[int, int, int]

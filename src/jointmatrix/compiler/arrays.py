@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from jointmatrix.compiler import ir, scalars
+from jointmatrix import ir
+from jointmatrix.compiler import scalars
 from jointmatrix.compiler.compound import Compound
 from jointmatrix.compiler.tracing import describe, emit, emit_effect
 from jointmatrix.dtypes import int64

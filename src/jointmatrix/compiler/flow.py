@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from jointmatrix.compiler import ir, scalars
+from jointmatrix import ir
+from jointmatrix.compiler import scalars
 from jointmatrix.compiler.compound import Compound
 from jointmatrix.compiler.tracing import (
     NeedsUnrolling,

@@ -1,4 +1,4 @@
-"""From the key of a call to a checked program."""
+"""From the key of a call to a program."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
-from jointmatrix.compiler import checks, ir, scalars, source
+from jointmatrix import ir
+from jointmatrix.compiler import scalars, source
 from jointmatrix.compiler.builtins import BUILTINS
 from jointmatrix.compiler.capture import Capture, Key
 from jointmatrix.compiler.flow import Frame, List, Unusable
@@ -126,9 +127,7 @@ def build(
         error.location = error.location or _start(function)
         raise CompileError(error.args[0], error.location) from error.__cause__
     tracer.region.params = thaw.params
-    program = ir.Program(closure.__name__, target, options, tracer.region, [*names], _start(function))
-    checks.complete(program)
-    return program
+    return ir.Program(closure.__name__, target, options, tracer.region, [*names], _start(function))
 
 
 def result_type(function: Key, use: Callable[[Any], Any]) -> ir.Scalar:

@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from jointmatrix.compiler import elementary, frontend, ir, language, matrices, scalars
+from jointmatrix import ir
+from jointmatrix.compiler import elementary, frontend, language, matrices, scalars
 from jointmatrix.compiler.tracing import intrinsic
 from jointmatrix.dtypes import float32, float64
 

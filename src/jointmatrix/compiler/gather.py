@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from jointmatrix.compiler import flow, interpreter, ir, scalars
+from jointmatrix import ir
+from jointmatrix.compiler import flow, interpreter, scalars
 from jointmatrix.compiler.tracing import collective, emit_many, intrinsic
 from jointmatrix.dtypes import int32
 

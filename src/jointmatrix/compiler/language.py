@@ -8,8 +8,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, TypeAlias
 
-from jointmatrix import dtypes
-from jointmatrix.compiler import arrays, interpreter, ir, matrices, narrow, operators, product, scalars
+from jointmatrix import dtypes, ir
+from jointmatrix.compiler import arrays, interpreter, matrices, narrow, operators, product, scalars
 from jointmatrix.compiler.compound import Compound, Packing
 from jointmatrix.compiler.tracing import (
     collective,

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from jointmatrix.compiler import flow, ir, scalars
+from jointmatrix import ir
+from jointmatrix.compiler import flow, scalars
 from jointmatrix.compiler.tracing import collective, constant_int, current, describe, emit, emit_many, one_of
 from jointmatrix.dtypes import DType, float32, float64, int64
 from jointmatrix.errors import CompileError

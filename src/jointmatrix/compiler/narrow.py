@@ -9,7 +9,8 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from jointmatrix.compiler import ir, matrices, operators, scalars
+from jointmatrix import ir
+from jointmatrix.compiler import matrices, operators, scalars
 from jointmatrix.compiler.tracing import current, emit
 from jointmatrix.dtypes import DType, bit, int8, int32, uint8
 from jointmatrix.isa.instruction import Instruction

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from jointmatrix.compiler import arrays, flow, ir, matrices, scalars
+from jointmatrix import ir
+from jointmatrix.compiler import arrays, flow, matrices, scalars
 from jointmatrix.compiler.compound import Compound
 from jointmatrix.compiler.scalars import Number
 from jointmatrix.compiler.tracing import NeedsUnrolling, constant, constant_int, current, describe

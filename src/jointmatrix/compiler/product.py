@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from jointmatrix import dtypes
-from jointmatrix.compiler import ir, matrices, narrow, scalars
+from jointmatrix import dtypes, ir
+from jointmatrix.compiler import matrices, narrow, scalars
 from jointmatrix.compiler.compound import Compound
 from jointmatrix.compiler.tracing import constant, current, describe, emit
 from jointmatrix.dtypes import (

@@ -8,8 +8,7 @@ from typing import Any
 
 import ml_dtypes
 
-from jointmatrix import dtypes
-from jointmatrix.compiler import ir
+from jointmatrix import dtypes, ir
 from jointmatrix.compiler.tracing import describe, emit
 from jointmatrix.dtypes import DType, bfloat16, bit, boolean, float32, float64, int64, uint8, uint64
 from jointmatrix.errors import CompileError

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jointmatrix.compiler import arrays, ir, matrices, operators, scalars
+from jointmatrix import ir
+from jointmatrix.compiler import arrays, matrices, operators, scalars
 from jointmatrix.compiler.compound import Compound, Packing
 from jointmatrix.compiler.frontend import inline
 from jointmatrix.compiler.language import convert

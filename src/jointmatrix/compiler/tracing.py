@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from jointmatrix.compiler import ir
+from jointmatrix import ir
 from jointmatrix.compiler.compound import Compound
 from jointmatrix.errors import CompileError, Location
 from jointmatrix.isa.targets import Target

@@ -10,7 +10,6 @@ import numpy as np
 from jointmatrix.arrays.libraries import as_view
 from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.compiler.compound import Packing
-from jointmatrix.compiler.ir import FIRST_SLOTS
 from jointmatrix.compiler.language import cdiv
 from jointmatrix.compiler.packed import PackedArray
 from jointmatrix.compiler.scalars import container
@@ -30,6 +29,7 @@ from jointmatrix.dtypes import (
     uint4,
     uint8,
 )
+from jointmatrix.ir import FIRST_SLOTS
 from jointmatrix.operands import pickles
 from jointmatrix.operands.array import scratch, to_device
 from jointmatrix.operands.elements import Index, computed, first_where, for_each, transposed

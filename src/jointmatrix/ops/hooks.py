@@ -6,7 +6,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from jointmatrix.compiler import frontend, interpreter, ir, scalars
+from jointmatrix import ir
+from jointmatrix.compiler import frontend, interpreter, scalars
 from jointmatrix.compiler.capture import Capture, Hook
 from jointmatrix.compiler.language import apply, convert
 from jointmatrix.compiler.tracing import current, describe, intrinsic

@@ -23,7 +23,6 @@ from jointmatrix.backends.nvidia.hopper.language import (
     wgmma_wait,
 )
 from jointmatrix.backends.simt.shared import PANEL_BYTES
-from jointmatrix.compiler.ir import Options
 from jointmatrix.compiler.language import (
     cdiv,
     convert,
@@ -37,6 +36,7 @@ from jointmatrix.compiler.language import (
 )
 from jointmatrix.compiler.packed import in_whole_bytes, with_item
 from jointmatrix.dtypes import DType, boolean, int32, uint32, uint64
+from jointmatrix.ir import Options
 
 BAND = 16  # the rows of a slab that one sub-group holds
 SLAB = BAND * WARPGROUP  # the rows of one `wgmma`

@@ -10,13 +10,15 @@ from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any, overload
 
+from jointmatrix import ir
 from jointmatrix.arrays.interception import outside_graphs
 from jointmatrix.arrays.view import View
 from jointmatrix.backends.interface import Compiled, Executable, Grid, Launch
-from jointmatrix.compiler import frontend, ir
+from jointmatrix.compiler import frontend
 from jointmatrix.compiler.capture import Capture, Key
 from jointmatrix.compiler.language import Const
 from jointmatrix.isa.targets import Target, as_target
+from jointmatrix.passes import checks
 from jointmatrix.runtime import places
 from jointmatrix.runtime.places import Place, place_of
 from jointmatrix.runtime.streams import submit
@@ -29,7 +31,9 @@ _KEPT_VARIANTS = 1024
 @functools.lru_cache(maxsize=_KEPT_VARIANTS)
 def _program(keys: tuple[Key, ...], target: Target, options: ir.Options) -> ir.Program:
     function, arguments, names = keys
-    return frontend.build(function, dict(arguments), names, target, options)
+    program = frontend.build(function, dict(arguments), names, target, options)
+    checks.complete(program)
+    return program
 
 
 @functools.lru_cache(maxsize=_KEPT_VARIANTS)

@@ -8,10 +8,10 @@ from contextvars import ContextVar
 from functools import cache
 from typing import NamedTuple
 
+from jointmatrix import ir
 from jointmatrix.arrays.view import HOST, View
 from jointmatrix.backends import devices
 from jointmatrix.backends.interface import Compiled, Executable
-from jointmatrix.compiler import ir
 from jointmatrix.isa.targets import CPU, Target, as_target
 
 

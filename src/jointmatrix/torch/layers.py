@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from jointmatrix.compiler.ir import FIRST_SLOTS
 from jointmatrix.dtypes import as_dtype, uint64
+from jointmatrix.ir import FIRST_SLOTS
 from jointmatrix.operands.pruning import compress
 from jointmatrix.operands.sparse import Sparse, metadata_shape, stored_shape
 from jointmatrix.ops import bitmask, hooks

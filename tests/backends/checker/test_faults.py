@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jointmatrix as jm
-from jointmatrix.compiler import ir
+from jointmatrix import ir
 from jointmatrix.compiler.language import aligned, pipelined_barrier
 from jointmatrix.runtime.kernel import Kernel
 

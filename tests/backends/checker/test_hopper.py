@@ -5,6 +5,7 @@ import pytest
 from support import arranged, whole_numbers
 
 import jointmatrix as jm
+from jointmatrix import ir
 from jointmatrix.backends.nvidia.hopper.language import (
     cluster_barrier,
     fence_shared,
@@ -17,7 +18,6 @@ from jointmatrix.backends.nvidia.hopper.language import (
     wgmma,
     wgmma_wait,
 )
-from jointmatrix.compiler import ir
 from jointmatrix.runtime.kernel import Kernel
 
 TILE_BYTES = 64 * 64 * 2

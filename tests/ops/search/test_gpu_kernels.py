@@ -8,7 +8,7 @@ from search_reference import assert_nearest, exact_scores, random_rows
 from support import BACKENDS, assert_same, ptxas
 
 import jointmatrix as jm
-from jointmatrix.compiler.ir import Options
+from jointmatrix.ir import Options
 from jointmatrix.ops.search import config, rows, scan, search, selection
 from jointmatrix.ops.search.ranks import WORST, Metric
 from jointmatrix.runtime.kernel import Kernel

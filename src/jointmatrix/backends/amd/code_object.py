@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from jointmatrix import ir
 from jointmatrix.backends.amd.linker import link
 from jointmatrix.backends.amd.lowering import AmdLowering
 from jointmatrix.backends.interface import Compiled
 from jointmatrix.backends.llvm.codegen import Machine
-from jointmatrix.compiler import ir
 
 
 def machine(chip: str) -> Machine:

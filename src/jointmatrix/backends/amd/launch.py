@@ -7,11 +7,11 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
+from jointmatrix import ir
 from jointmatrix.arrays.view import Geometry
 from jointmatrix.backends.amd import code_object, driver, hip
 from jointmatrix.backends.amd.lowering import ENTRY
 from jointmatrix.backends.interface import Grid, Launch, pack_sizes, pack_values, split_grid
-from jointmatrix.compiler import ir
 
 _MAX_LANES, _MAX_GROUPS = 2**32 - 1, 65535  # along the first axis, and along each other
 

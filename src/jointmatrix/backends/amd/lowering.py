@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from jointmatrix import ir
 from jointmatrix.backends.llvm.builder import Builder, Condition, Index, Val, vector
 from jointmatrix.backends.llvm.lowering import Variable
 from jointmatrix.backends.llvm.scalars import llvm_type
@@ -12,7 +13,6 @@ from jointmatrix.backends.simt.copies import CopyLowering
 from jointmatrix.backends.simt.fragments import Fragment
 from jointmatrix.backends.simt.matrices import MatrixVariable
 from jointmatrix.backends.simt.shared import SHARED_POINTER
-from jointmatrix.compiler import ir
 from jointmatrix.dtypes import DType, bfloat16, float16, float32, tf32, uint8
 from jointmatrix.errors import CompileError
 from jointmatrix.isa import amd

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from jointmatrix import ir
 from jointmatrix.arrays.view import Geometry
 from jointmatrix.backends.checker import scalars
 from jointmatrix.backends.checker.groups import SubGroup
@@ -19,7 +20,6 @@ from jointmatrix.backends.checker.interpreter import anywhere, merge, only, oper
 from jointmatrix.backends.checker.memory import EitherView, Key, Storage, View
 from jointmatrix.backends.checker.ordering import Actor
 from jointmatrix.backends.checker.races import ATOMIC, READ, WRITE, Access, LaneAccess, race
-from jointmatrix.compiler import ir
 from jointmatrix.errors import KernelFault
 
 ALIGNMENT = 16

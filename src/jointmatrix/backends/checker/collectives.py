@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from jointmatrix import ir
 from jointmatrix.backends.checker.arrays import check_aligned, read_scattered, read_tile, write_tile
 from jointmatrix.backends.checker.groups import Lanes, SubGroup, Suspending
 from jointmatrix.backends.checker.interpreter import operation, run_lanes
 from jointmatrix.backends.checker.memory import View
 from jointmatrix.backends.checker.ordering import NEVER, Actor, common, join
-from jointmatrix.compiler import ir
 from jointmatrix.errors import KernelFault
 
 _ITERATIONS_AT_ONCE = 1 << 16  # bounds the memory that a long `parallel` takes

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from jointmatrix import ir
 from jointmatrix.arrays.view import Geometry
 from jointmatrix.backends.checker.memory import Storage
 from jointmatrix.backends.checker.ordering import Actor, Clock, join
 from jointmatrix.backends.checker.races import LaneAccess, Shadow
 from jointmatrix.backends.interface import Grid
-from jointmatrix.compiler import ir
 from jointmatrix.errors import Location
 
 T = TypeVar("T")

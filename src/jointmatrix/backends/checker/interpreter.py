@@ -13,11 +13,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from jointmatrix import ir
 from jointmatrix.backends.checker import scalars
 from jointmatrix.backends.checker.groups import Lanes, SubGroup, Suspending, Wait
 from jointmatrix.backends.checker.memory import EitherView, View
 from jointmatrix.backends.checker.races import check_lanes
-from jointmatrix.compiler import ir
 from jointmatrix.dtypes import float16
 from jointmatrix.isa.arithmetic import NAN_MAKERS, has_one_nan
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from jointmatrix import ir
 from jointmatrix.arrays.view import Geometry
 from jointmatrix.backends.checker import arrays, collectives, hopper, matrices  # noqa: F401 (they register)
 from jointmatrix.backends.checker.groups import Cluster, SubGroup, Wait, WorkGroup
@@ -18,7 +19,6 @@ from jointmatrix.backends.checker.memory import Storage, View
 from jointmatrix.backends.checker.races import UnwrittenRead, watch
 from jointmatrix.backends.checker.scalars import cast
 from jointmatrix.backends.interface import Executable, Grid, Launch
-from jointmatrix.compiler import ir
 from jointmatrix.dtypes import DType
 from jointmatrix.errors import KernelFault, Location
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jointmatrix import ir
 from jointmatrix.backends.checker import scalars
 from jointmatrix.backends.checker.arrays import read_tile, write_tile
 from jointmatrix.backends.checker.groups import Lanes, SubGroup, Suspending
@@ -14,7 +15,6 @@ from jointmatrix.backends.checker.memory import View
 from jointmatrix.backends.checker.narrow import Elements, packed, unpacked
 from jointmatrix.backends.checker.ordering import Actor
 from jointmatrix.backends.checker.products import product
-from jointmatrix.compiler import ir
 from jointmatrix.errors import KernelFault, Location
 
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jointmatrix import ir
 from jointmatrix.backends.checker.fused import fma
 from jointmatrix.backends.checker.narrow import Elements, counts, unpacked
 from jointmatrix.backends.checker.scalars import bits_of, canonical, cast
-from jointmatrix.compiler import ir
 from jointmatrix.dtypes import DType, float16, float32, limits, sparse_group, tf32
 from jointmatrix.isa import arithmetic
 from jointmatrix.isa.arithmetic import MIN_EXPONENT, TF32_DROPPED_BITS

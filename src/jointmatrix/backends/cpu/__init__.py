@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from jointmatrix import ir
 from jointmatrix.backends.cpu import entry, isa
 from jointmatrix.backends.cpu.executable import CpuExecutable
 from jointmatrix.backends.cpu.threads import thread_count
 from jointmatrix.backends.interface import Compiled, Executable
-from jointmatrix.compiler import ir
 
 __all__ = ["inspect", "load", "thread_count"]
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from jointmatrix import ir
 from jointmatrix.backends.cpu import rules, transfer
 from jointmatrix.backends.cpu.isa import CACHE_LINE, InstructionSet
 from jointmatrix.backends.cpu.matrices import HEIGHT_STEP, Extent, Tile, Window
@@ -18,7 +19,6 @@ from jointmatrix.backends.cpu.vectors import Step, VectorBuilder, round_up
 from jointmatrix.backends.llvm.builder import Index, Val, vector
 from jointmatrix.backends.llvm.lowering import ScalarVariable
 from jointmatrix.backends.llvm.scalars import llvm_type
-from jointmatrix.compiler import ir
 from jointmatrix.dtypes import DType, float16, float32
 from jointmatrix.isa.arithmetic import Chain, Rule, products_in, rule_of
 from jointmatrix.isa.instruction import Instruction

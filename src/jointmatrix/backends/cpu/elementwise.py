@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from jointmatrix import ir
 from jointmatrix.backends.cpu.lanes import Lanes, can_vectorise
 from jointmatrix.backends.cpu.matrices import Formula, Matrix, Rows, Tile
 from jointmatrix.backends.cpu.transfer import vector_width
@@ -11,7 +12,6 @@ from jointmatrix.backends.cpu.vectors import Step, VectorBuilder
 from jointmatrix.backends.llvm.builder import Index, Val, mangle, vector
 from jointmatrix.backends.llvm.lowering import Lowering, ScalarVariable
 from jointmatrix.backends.llvm.scalars import llvm_type
-from jointmatrix.compiler import ir
 from jointmatrix.dtypes import DType, float32, limits, tf32
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from jointmatrix import ir
 from jointmatrix.backends.cpu import interrupts
 from jointmatrix.backends.cpu.coroutine import Scheduler
 from jointmatrix.backends.cpu.isa import CACHE_LINE, InstructionSet
@@ -17,7 +18,6 @@ from jointmatrix.backends.cpu.lowering import SUBGROUP, CpuLowering
 from jointmatrix.backends.cpu.vectors import VectorBuilder, round_up
 from jointmatrix.backends.llvm.builder import Val
 from jointmatrix.backends.llvm.lowering import ScalarVariable
-from jointmatrix.compiler import ir
 
 ENTRY = "run_groups"
 CLAIM_US = 10  # a claim doubles until it holds this much work, which hides the atomic's cost

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
+from jointmatrix import ir
 from jointmatrix.arrays.view import Geometry
 from jointmatrix.backends.cpu import entry
 from jointmatrix.backends.cpu.linker import link
 from jointmatrix.backends.cpu.threads import Job
 from jointmatrix.backends.interface import Grid, Launch, pack_sizes, pack_values
-from jointmatrix.compiler import ir
 
 WORKSPACE_BYTES = 64 << 20  # what the library's own kernels may use, over all threads
 MAX_GROUPS = 1 << 62  # the count of claimed work-groups runs a little past the grid, and must not wrap

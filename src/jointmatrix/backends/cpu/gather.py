@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from itertools import pairwise
 
+from jointmatrix import ir
 from jointmatrix.backends.cpu.matrices import Tile
 from jointmatrix.backends.cpu.vectors import VectorBuilder
 from jointmatrix.backends.llvm.builder import Condition, Val, mangle, vector, with_element
 from jointmatrix.backends.llvm.lowering import Lowering, ScalarVariable
 from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.backends.llvm.scalars import llvm_type
-from jointmatrix.compiler import ir
 
 _UNROLL = '!"llvm.loop.unroll.count", i32 4'
 _JOINED, _PAIR = 4, vector(2, "i64")

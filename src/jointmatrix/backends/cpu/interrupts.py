@@ -11,11 +11,11 @@ from collections.abc import Generator
 from math import prod
 from typing import Any
 
+from jointmatrix import ir
 from jointmatrix.backends.cpu.isa import CACHE_LINE
 from jointmatrix.backends.cpu.vectors import VectorBuilder
 from jointmatrix.backends.llvm.builder import Val
 from jointmatrix.backends.llvm.lowering import ScalarVariable
-from jointmatrix.compiler import ir
 
 STOPPED = 3 << 61  # as the count of claimed work-groups, it is past the end of every grid
 ASK_US = 100_000  # between calls into Python, each of which may have to wait for the GIL

@@ -9,12 +9,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from jointmatrix import ir
 from jointmatrix.backends.cpu.vectors import VectorBuilder, length
 from jointmatrix.backends.llvm.builder import Val, mangle, vector
 from jointmatrix.backends.llvm.lowering import Lowering
 from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.backends.llvm.scalars import llvm_type
-from jointmatrix.compiler import ir
 
 _UNIFORM = frozenset({"size", "transpose", "aligned", "shared", "group_id", "group_count", "subgroup_id"})
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from jointmatrix.compiler import ir
+from jointmatrix import ir
 
 
 def _matrices(values: Iterable[ir.Value]) -> set[ir.Value]:

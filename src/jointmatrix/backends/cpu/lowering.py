@@ -8,6 +8,7 @@ from functools import reduce
 from math import prod
 from typing import Any
 
+from jointmatrix import ir
 from jointmatrix.backends.cpu import (
     blockwise,
     elementwise,
@@ -30,7 +31,6 @@ from jointmatrix.backends.cpu.vectors import VectorBuilder
 from jointmatrix.backends.llvm.builder import Index, Val
 from jointmatrix.backends.llvm.lowering import Lowering, Variable
 from jointmatrix.backends.llvm.memory import Strided
-from jointmatrix.compiler import ir
 from jointmatrix.dtypes import DType, int8, uint8
 from jointmatrix.isa.arithmetic import Chain, has_one_nan
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from jointmatrix import ir
 from jointmatrix.backends.cpu.isa import CACHE_LINE, InstructionSet
 from jointmatrix.backends.cpu.vectors import Step, round_up
 from jointmatrix.backends.llvm.builder import Index, Val
 from jointmatrix.backends.llvm.memory import Strided
-from jointmatrix.compiler import ir
 from jointmatrix.dtypes import DType
 
 # Register blocks come in heights at most this far apart, so the last one may reach past a matrix.

@@ -8,8 +8,8 @@ from jointmatrix.backends.cpu.matrices import Extent, Tile
 from jointmatrix.backends.cpu.vectors import VectorBuilder
 from jointmatrix.backends.llvm.builder import Index, Val, vector
 from jointmatrix.backends.llvm.scalars import llvm_type
-from jointmatrix.compiler.ir import FIRST_SLOTS
 from jointmatrix.dtypes import DType
+from jointmatrix.ir import FIRST_SLOTS
 
 
 def along(extent: Extent, axis: int, size: Index) -> Extent:

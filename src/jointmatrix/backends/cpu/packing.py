@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from jointmatrix import ir
 from jointmatrix.backends.cpu import counting, microkernels
 from jointmatrix.backends.cpu.isa import InstructionSet
 from jointmatrix.backends.cpu.matrices import HEIGHT_STEP, Tile, row_pitch
 from jointmatrix.backends.cpu.transfer import Layout
 from jointmatrix.backends.cpu.vectors import round_up
-from jointmatrix.compiler import ir
 from jointmatrix.dtypes import DType
 
 # An A with so few rows, and so long, uses B too little to pay for packing it.

@@ -7,6 +7,7 @@ loaded, taken through every k in ascending order, and stored.
 
 from __future__ import annotations
 
+from jointmatrix import ir
 from jointmatrix.backends.cpu import amx, registers, thin, transfer
 from jointmatrix.backends.cpu.ahead import NextStrip
 from jointmatrix.backends.cpu.ends import Ends
@@ -15,7 +16,6 @@ from jointmatrix.backends.cpu.microkernels import TileDot
 from jointmatrix.backends.cpu.packing import Plan
 from jointmatrix.backends.cpu.vectors import VectorBuilder, round_up
 from jointmatrix.backends.llvm.builder import Condition, Index, Val
-from jointmatrix.compiler import ir
 
 FEW_ROWS = 64  # packing B then takes much of the time, and goes faster in smaller blocks
 

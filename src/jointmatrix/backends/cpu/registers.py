@@ -5,6 +5,7 @@ from __future__ import annotations
 from itertools import product
 from typing import Any
 
+from jointmatrix import ir
 from jointmatrix.backends.cpu import ahead, counting
 from jointmatrix.backends.cpu.ends import Ends, either
 from jointmatrix.backends.cpu.isa import CACHE_LINE
@@ -14,7 +15,6 @@ from jointmatrix.backends.cpu.vectors import VectorBuilder, round_up
 from jointmatrix.backends.llvm.builder import Index, Val, vector
 from jointmatrix.backends.llvm.lowering import ScalarVariable
 from jointmatrix.backends.llvm.scalars import llvm_type
-from jointmatrix.compiler import ir
 from jointmatrix.dtypes import DType
 
 B_AHEAD = 512  # bytes; the processor's own prefetcher brings a panel into the first-level cache too late

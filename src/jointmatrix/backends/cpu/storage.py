@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from jointmatrix import ir
 from jointmatrix.backends.cpu import transfer
 from jointmatrix.backends.cpu.matrices import HEIGHT_STEP, Buffer, Extent, Tile, Window, row_pitch
 from jointmatrix.backends.cpu.vectors import VectorBuilder
 from jointmatrix.backends.llvm.builder import Val
 from jointmatrix.backends.llvm.lowering import ScalarVariable
-from jointmatrix.compiler import ir
 from jointmatrix.dtypes import DType
 
 

@@ -9,10 +9,10 @@ from dataclasses import replace
 from itertools import count
 from typing import Any, Protocol
 
+from jointmatrix import ir
 from jointmatrix.backends.llvm.builder import Builder, Condition, Index, Val
 from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.backends.llvm.scalars import Scalars, llvm_type
-from jointmatrix.compiler import ir
 from jointmatrix.dtypes import DType, float32, float64, int64
 from jointmatrix.errors import CompileError
 

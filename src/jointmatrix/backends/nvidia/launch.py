@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from jointmatrix import ir
 from jointmatrix.arrays.view import Geometry
 from jointmatrix.backends.interface import Grid, pack_sizes, pack_values, split_grid
 from jointmatrix.backends.nvidia import driver, ptx
 from jointmatrix.backends.nvidia.hopper.tensor_maps import encode
 from jointmatrix.backends.nvidia.lowering import ENTRY
-from jointmatrix.compiler import ir
 
 _MAX_GRID = (2**31 - 2, 65535, 65535)  # even on axis 0, so that a larger grid splits between clusters
 _CAPTURES_EARLY_LAUNCHES = 12030  # the first driver that can record one in a graph

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
+from jointmatrix import ir
 from jointmatrix.backends.llvm.builder import Builder, Condition, Index, Val
 from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.backends.llvm.scalars import Scalars, llvm_type
@@ -12,7 +13,6 @@ from jointmatrix.backends.simt.copies import CopyLowering
 from jointmatrix.backends.simt.fragments import Fragment, sweep
 from jointmatrix.backends.simt.shared import CHUNK_BYTES, SHARED_POINTER, SharedArray
 from jointmatrix.backends.simt.tiles import Corner, Cursor, Path
-from jointmatrix.compiler import ir
 from jointmatrix.dtypes import DType, float16
 from jointmatrix.isa import nvidia
 from jointmatrix.isa.instruction import Instruction

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from jointmatrix import ir
 from jointmatrix.backends.interface import Compiled
 from jointmatrix.backends.llvm.codegen import Machine
 from jointmatrix.backends.nvidia.hopper.lowering import OPERATIONS, HopperLowering, TensorMap
 from jointmatrix.backends.nvidia.lowering import NvidiaLowering
-from jointmatrix.compiler import ir
 from jointmatrix.errors import CompileError
 
 # The oldest PTX that has the chip and what we use of it. CUDA 12.0's driver (525) reads PTX 8.0.

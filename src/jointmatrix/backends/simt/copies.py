@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from jointmatrix import ir
 from jointmatrix.backends.llvm.builder import Condition, Index, Val
 from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.backends.simt.fragments import sweep
 from jointmatrix.backends.simt.shared import CHUNK_BYTES, SharedArray
 from jointmatrix.backends.simt.tiles import Corner, Cursor, TileLowering
-from jointmatrix.compiler import ir
 from jointmatrix.dtypes import DType
 from jointmatrix.isa.layouts import COL, ROW
 

@@ -6,11 +6,11 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from jointmatrix import ir
 from jointmatrix.backends.llvm.builder import Index, Val, vector
 from jointmatrix.backends.llvm.lowering import Lowering
 from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.backends.simt.shared import SharedArray
-from jointmatrix.compiler import ir
 from jointmatrix.dtypes import DType
 from jointmatrix.errors import CompileError
 from jointmatrix.isa.layouts import Layout

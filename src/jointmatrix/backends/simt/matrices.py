@@ -8,12 +8,11 @@ from collections.abc import Sequence
 from functools import partial, reduce
 from itertools import product
 
-from jointmatrix import dtypes
+from jointmatrix import dtypes, ir
 from jointmatrix.backends.llvm.builder import Condition, Index, Val
 from jointmatrix.backends.llvm.lowering import ScalarVariable, Variable
 from jointmatrix.backends.simt.fragments import Fragment
 from jointmatrix.backends.simt.lanes import LaneLowering
-from jointmatrix.compiler import ir
 from jointmatrix.dtypes import DType
 from jointmatrix.isa.layouts import COL, ROW, Layout
 

@@ -6,10 +6,10 @@ import math
 from abc import abstractmethod
 from itertools import product
 
+from jointmatrix import ir
 from jointmatrix.backends.llvm.builder import Index, Val
 from jointmatrix.backends.simt.fragments import Fragment, sweep
 from jointmatrix.backends.simt.matrices import MatrixLowering
-from jointmatrix.compiler import ir
 from jointmatrix.dtypes import float16, float32
 from jointmatrix.isa.instruction import Instruction
 from jointmatrix.isa.layouts import COL, ROW

@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Self
 
+from jointmatrix import ir
 from jointmatrix.backends.llvm.builder import Index, Val
 from jointmatrix.backends.llvm.memory import Strided
-from jointmatrix.compiler import ir
 
 PANEL_BYTES, CHUNK_BYTES, PERIOD_ROWS = 128, 16, 8
 SHARED_POINTER = "ptr addrspace(3)"

@@ -11,12 +11,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 
+from jointmatrix import ir
 from jointmatrix.backends.llvm.builder import Condition, Index, Val, vector
 from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.backends.simt.fragments import Fragment
 from jointmatrix.backends.simt.products import ProductLowering
 from jointmatrix.backends.simt.shared import CHUNK_BYTES, SHARED_POINTER, SharedArray
-from jointmatrix.compiler import ir
 from jointmatrix.isa.layouts import COL, ROW
 
 Corner = Sequence[Index]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.interface import Launch
 from jointmatrix.backends.simt.shared import CHUNK_BYTES
-from jointmatrix.compiler.ir import Options
+from jointmatrix.ir import Options
 from jointmatrix.ops import hooks
 from jointmatrix.ops.conv.cpu import reorder_filters
 from jointmatrix.ops.conv.rewrite import prepare_rewrite

@@ -12,9 +12,9 @@ from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.interface import Grid, Launch
 from jointmatrix.backends.simt.shared import CHUNK_BYTES, PANEL_BYTES
 from jointmatrix.compiler.capture import Capture, Hook, Known
-from jointmatrix.compiler.ir import Options
 from jointmatrix.compiler.language import cdiv
 from jointmatrix.dtypes import BY_NUMPY, DType, as_dtype, float32, tf32, uint8
+from jointmatrix.ir import Options
 from jointmatrix.operands.array import allocator
 from jointmatrix.ops import hooks
 from jointmatrix.ops.conv import config, cpu, depthwise, operands

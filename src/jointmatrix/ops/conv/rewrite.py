@@ -12,9 +12,9 @@ from typing import Any
 from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.interface import Launch
 from jointmatrix.compiler.capture import Hook
-from jointmatrix.compiler.ir import Options
 from jointmatrix.compiler.language import Const, aligned, bitcast, cdiv, convert, group_id, parallel, unrolled
 from jointmatrix.dtypes import uint64, unsigned
+from jointmatrix.ir import Options
 from jointmatrix.ops.conv.windows import Divisor, divide
 from jointmatrix.ops.hooks import call_pure
 from jointmatrix.runtime.kernel import Kernel, prepare

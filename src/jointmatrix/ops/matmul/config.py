@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from jointmatrix.backends.interface import Grid
 from jointmatrix.backends.simt.shared import CHUNK_BYTES, PANEL_BYTES
-from jointmatrix.compiler.ir import Options
 from jointmatrix.compiler.language import cdiv
 from jointmatrix.dtypes import DType, bit, float32, float64, int8, int64
+from jointmatrix.ir import Options
 from jointmatrix.isa.table import fastest
 from jointmatrix.isa.targets import Target
 from jointmatrix.ops.hopper import SLAB, Pipeline, chunk_width, stage_count

@@ -10,10 +10,10 @@ from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.interface import Launch
 from jointmatrix.compiler.capture import Capture, Hook
 from jointmatrix.compiler.compound import Packing
-from jointmatrix.compiler.ir import FIRST_SLOTS
 from jointmatrix.compiler.language import cdiv, convert
 from jointmatrix.compiler.packed import PackedArray, with_item
 from jointmatrix.dtypes import DType, sparse_group, uint8
+from jointmatrix.ir import FIRST_SLOTS
 from jointmatrix.operands.array import allocator
 from jointmatrix.operands.elements import Index, computed
 from jointmatrix.ops import bitmask, hooks

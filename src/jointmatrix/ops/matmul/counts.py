@@ -8,7 +8,6 @@ from typing import Any
 
 from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.interface import Launch
-from jointmatrix.compiler.ir import Options
 from jointmatrix.compiler.language import (
     aligned,
     cdiv,
@@ -21,6 +20,7 @@ from jointmatrix.compiler.language import (
     store,
 )
 from jointmatrix.dtypes import int32, uint64
+from jointmatrix.ir import Options
 from jointmatrix.operands.array import allocator
 from jointmatrix.ops.matmul.repack import swapped
 from jointmatrix.ops.matmul.tiles import place, tile_count

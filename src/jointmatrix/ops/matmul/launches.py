@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jointmatrix.arrays.view import View
 from jointmatrix.backends.interface import Launch
-from jointmatrix.compiler.ir import Options
+from jointmatrix.ir import Options
 from jointmatrix.operands.sparse import by_block
 from jointmatrix.ops.matmul import config, cpu
 from jointmatrix.ops.matmul.counts import counting

@@ -9,7 +9,6 @@ from typing import Any
 from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.interface import Launch
 from jointmatrix.compiler.capture import Hook
-from jointmatrix.compiler.ir import Options
 from jointmatrix.compiler.language import (
     Const,
     apply,
@@ -23,6 +22,7 @@ from jointmatrix.compiler.language import (
     store,
 )
 from jointmatrix.compiler.packed import in_whole_bytes, with_item
+from jointmatrix.ir import Options
 from jointmatrix.ops.hooks import apply_hook
 from jointmatrix.ops.matmul.problem import Storage
 from jointmatrix.ops.matmul.tiles import place

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.simt.shared import CHUNK_BYTES, PANEL_BYTES
-from jointmatrix.compiler.ir import Options
 from jointmatrix.compiler.language import cdiv, fill, group_id, load, store, unrolled
 from jointmatrix.dtypes import DType
+from jointmatrix.ir import Options
 from jointmatrix.isa.targets import CPU, Target
 from jointmatrix.ops.matmul import costs
 from jointmatrix.ops.matmul.config import has_wgmma, hopper_repacks

@@ -11,7 +11,6 @@ from typing import Any
 
 from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.interface import Launch
-from jointmatrix.compiler.ir import Options
 from jointmatrix.compiler.language import (
     Const,
     apply,
@@ -24,6 +23,7 @@ from jointmatrix.compiler.language import (
 )
 from jointmatrix.compiler.product import TF32_BITS
 from jointmatrix.dtypes import float32, uint32
+from jointmatrix.ir import Options
 from jointmatrix.ops.matmul.problem import Storage
 from jointmatrix.ops.matmul.repack import staged
 from jointmatrix.ops.matmul.shapes import Shape, Shapes

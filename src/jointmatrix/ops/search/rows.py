@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from jointmatrix.arrays.libraries import as_view
 from jointmatrix.arrays.view import HOST, View
-from jointmatrix.compiler.ir import Options
 from jointmatrix.compiler.language import Const, apply, cdiv, convert, group_id, load, store
 from jointmatrix.dtypes import uint8
+from jointmatrix.ir import Options
 from jointmatrix.operands.array import scratch
 from jointmatrix.ops.search import config, cpu, gpu
 from jointmatrix.ops.search.launch import launch, retyped

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jointmatrix import ir
 from jointmatrix.backends.checker.arrays import (
     ALIGNMENT,
     check_aligned,
@@ -24,7 +25,6 @@ from jointmatrix.backends.checker.memory import View
 from jointmatrix.backends.checker.ordering import NEVER, Actor, Clock, fenced, knows
 from jointmatrix.backends.checker.products import product
 from jointmatrix.backends.nvidia.hopper.language import BOX_CORNERS, BOX_STRIDES, PIXEL_OFFSETS, WARPGROUP
-from jointmatrix.compiler import ir
 from jointmatrix.dtypes import int32, limits
 from jointmatrix.errors import KernelFault, Location
 

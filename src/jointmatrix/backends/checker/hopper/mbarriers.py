@@ -9,13 +9,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from jointmatrix import ir
 from jointmatrix.backends.checker.arrays import check_range, record
 from jointmatrix.backends.checker.groups import Cluster, SubGroup, Suspending, Wait, WorkGroup
 from jointmatrix.backends.checker.interpreter import operation
 from jointmatrix.backends.checker.memory import View
 from jointmatrix.backends.checker.ordering import NEVER, Actor, Clock, join, knows
 from jointmatrix.backends.checker.races import WRITE
-from jointmatrix.compiler import ir
 from jointmatrix.errors import KernelFault, Location
 
 _CLUSTER_BARRIERS = "cluster barriers"  # the counter of those that have been passed

@@ -9,8 +9,9 @@ from __future__ import annotations
 from math import prod
 from typing import Any
 
+from jointmatrix import ir
 from jointmatrix.backends.simt.shared import PANEL_BYTES
-from jointmatrix.compiler import arrays, ir, scalars
+from jointmatrix.compiler import arrays, scalars
 from jointmatrix.compiler.tracing import current, emit, emit_effect, intrinsic
 from jointmatrix.dtypes import bit, boolean
 from jointmatrix.errors import CompileError

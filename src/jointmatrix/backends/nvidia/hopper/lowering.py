@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
+from jointmatrix import ir
 from jointmatrix.backends.llvm.builder import Val
 from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.backends.nvidia.lowering import NvidiaLowering, registers
 from jointmatrix.backends.simt.fragments import Fragment
 from jointmatrix.backends.simt.shared import PANEL_BYTES, SharedArray
-from jointmatrix.compiler import ir
 from jointmatrix.dtypes import uint64
 from jointmatrix.isa.instruction import Instruction
 from jointmatrix.isa.layouts import COL, ROW, Layout

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from jointmatrix.compiler import ir
+from jointmatrix import ir
 from jointmatrix.errors import CompileError
 
 _ALL = 64

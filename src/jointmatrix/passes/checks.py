@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from jointmatrix.compiler import ir, multiples, simplify
+from jointmatrix import ir
 from jointmatrix.errors import CompileError
+from jointmatrix.passes import divisibility, simplify
 
 MAX_ALIGNMENT = 1024  # the period of the widest swizzle
 MAX_LANES = 1024  # of a work-group, on every GPU
@@ -23,7 +24,7 @@ def complete(program: ir.Program) -> None:
         )
     if any(op.name == "multiple" for op in ops):
         control = (op for op in ops if op.name in ("if", "for", "while"))
-        multiples.prove(program, (pair for op in control for pair in _carried(op)))
+        divisibility.prove(program, (pair for op in control for pair in _carried(op)))
     _place_shared(program, [op for op in ops if op.name == "shared"])
     program.written = _written(program, ops)
     if any(op.name in _OF_THE_GROUP for op in ops):

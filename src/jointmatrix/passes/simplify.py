@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from jointmatrix.compiler import ir
+from jointmatrix import ir
 
 _MOVES = ("relabel", "flip")
 
