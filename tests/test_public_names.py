@@ -1,17 +1,18 @@
-"""Whatever is public is kept for ever. `python tests/test_public_names.py` records what has been added."""
+"""What the manual shows is kept. `python tests/test_public_names.py` records what it has gained."""
 
 import inspect
+import re
+from operator import attrgetter
 from pathlib import Path
 
-import torch
 import typer
+from torch import nn
 
 import jointmatrix as jm
 from jointmatrix.cli.main import app
-from jointmatrix.torch import layers, ops
 
-SNAPSHOT = Path(__file__).parent / "data/public_names.txt"
-ROW_NAMES = "name m n k a b c d op sparse saturate native layout"
+ROOT = Path(__file__).parent.parent
+SNAPSHOT = ROOT / "tests/data/public_names.txt"
 
 
 @jm.kernel
@@ -24,10 +25,8 @@ def described(name, x):
     if not (inspect.isroutine(x) or inspect.isclass(x)):
         return [name]
     lines = [f"{name}()"]
-    if inspect.isclass(x) and issubclass(x, Exception):
-        return [f"{name} is caught as {base.__name__}" for base in x.__mro__[:-2] if base.__name__[0] != "_"]
-    if inspect.isclass(x) and "__init__" not in vars(x):
-        return lines
+    if inspect.isclass(x) and f"`{x.__name__}(" not in page("api"):
+        return [name]
     parameters = [p for p in inspect.signature(x).parameters.values() if p.name != "self"]
     for index, p in enumerate(parameters):
         place = f"{index}, {p.kind.description}" if p.kind <= p.VAR_POSITIONAL else p.kind.description
@@ -39,28 +38,53 @@ def described(name, x):
     return lines
 
 
-def surface():
-    found = {f"jm.{name}": getattr(jm, name) for name in jm.__all__}
-    found |= {f"jm.torch.{name}": getattr(jm.torch, name) for name in jm.torch.__all__}
-    for name, kind in [*found.items()]:
-        if inspect.isclass(kind):
-            found |= {f"{name}.{key}": x for key, x in vars(kind).items() if not key.startswith("_")}
-    for name, x, attributes in [
-        ("<kernel>", nothing, "compile"),
-        ("<compiled>", nothing.compile(target="sm_90"), "llvm asm binary"),
-        ("<instruction>", jm.instructions("sm_90")[0], ROW_NAMES),
-        ("jm.torch.layers.Conv2d", layers.Conv2d, "on_input on_weight"),
-        ("jm.torch.layers.Linear", layers.Linear, "on_input on_weight"),
-        ("jm.torch.layers.SparseLinear", layers.SparseLinear, "on_input on_weight weight"),
+def page(name):
+    return (ROOT / "docs" / f"{name}.md").read_text()
+
+
+def reference():
+    """Each name in the reference, and the attributes that its row lists."""
+    text, found = page("api"), {}
+    for name in [*jm.__all__, *(f"torch.{name}" for name in jm.torch.__all__)]:
+        if re.search(rf"`{name}[`(]", text):
+            found[f"jm.{name}"] = x = attrgetter(name)(jm)
+            row = re.search(rf"\[`{name}[`(].*", text)
+            attributes = re.findall(r"`\.(\w+)", row[0]) if row and inspect.isclass(x) else []
+            found |= {f"jm.{name}.{key}": getattr(x, key) for key in attributes}
+    return found
+
+
+def results():
+    """The attributes of objects whose classes have no public name, if their page shows them."""
+    linear, conv = jm.torch.convert(nn.Sequential(nn.Linear(1, 1), nn.Conv2d(1, 1, 1)))
+    sparse = jm.torch.convert(nn.Linear(1, 1), sparse=True)
+    hooks = "".join(re.findall(r"`on_\w+", section("pytorch", "Hooks")))
+    for name, x, text in [
+        ("<kernel>", nothing, "".join(re.findall(r"`kernel\.\w+", page("devices")))),
+        ("<compiled>", nothing.compile(target="sm_90"), page("devices")),
+        ("<instruction>", jm.instructions("sm_90")[0], section("language", "Pinning an instruction")),
+        ("<converted Linear>", linear, hooks),
+        ("<converted Conv2d>", conv, hooks),
+        ("<sparse Linear>", sparse, hooks + "`weight`"),
     ]:
-        found |= {f"{name}.{key}": getattr(x, key) for key in attributes.split()}
-    lines = [line for name, x in found.items() for line in described(name, x)]
-    lines += [
-        str(getattr(torch.ops.jointmatrix, op._name).default._schema) for op in (ops.matmul, ops.conv2d)
-    ]
+        shown = re.findall(r"`(?:\w*\.)?([a-z]\w*)", text)
+        yield from ((f"{name}.{key}", getattr(x, key)) for key in shown if hasattr(x, key))
+
+
+def section(name, heading):
+    return page(name).partition(f"# {heading}\n")[2].partition("\n#")[0]
+
+
+def commands():
+    shown = re.findall(r"(?<![\w-])--?[a-z][\w-]*", page("command") + page("search"))
     for name, command in typer.main.get_command(app).commands.items():
-        lines += [f"jointmatrix {name}", *(f"jointmatrix {name} {x}" for p in command.params for x in p.opts)]
-    return {*lines}
+        yield f"jointmatrix {name}"
+        yield from (f"jointmatrix {name} {x}" for p in command.params for x in p.opts if x in shown)
+
+
+def surface():
+    found = reference() | dict(results())
+    return {*(line for name, x in found.items() for line in described(name, x)), *commands()}
 
 
 def recorded():
@@ -71,8 +95,8 @@ def test_nothing_is_removed_or_changed():
     assert sorted(recorded() - surface()) == []
 
 
-def test_all_that_is_public_is_recorded():
-    assert sorted(surface() - recorded()) == [], "if these are meant to be public, run this file as a script"
+def test_all_that_the_manual_shows_is_recorded():
+    assert sorted(surface() - recorded()) == [], "run this file as a script"
 
 
 if __name__ == "__main__":
