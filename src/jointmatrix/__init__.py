@@ -49,7 +49,7 @@ from jointmatrix.dtypes import (
     uint32,
     uint64,
 )
-from jointmatrix.errors import CompileError, DeviceError, KernelFault
+from jointmatrix.errors import CompileError, DeviceError, KernelFault, PerformanceWarning
 from jointmatrix.isa.table import instructions
 from jointmatrix.operands.array import Array, to_device
 from jointmatrix.operands.packed import Packed, pack
@@ -63,13 +63,13 @@ from jointmatrix.runtime.kernel import kernel
 from jointmatrix.runtime.places import emulate
 
 __all__ = [
-    "Array", "BitMask", "CompileError", "Const", "DeviceError", "KernelFault", "Packed", "Sparse", "apply",
-    "atomic_add", "atomic_max", "atomic_min", "barrier", "bfloat16", "bit", "bitcast", "cdiv", "compress",
-    "conv2d", "convert", "copy", "emulate", "erf", "exp", "fill", "float16", "float32", "float64", "fma",
-    "group_count", "group_id", "instructions", "int4", "int8", "int16", "int32", "int64", "kernel", "load",
-    "log", "mad", "matmul", "nearest", "pack", "pairwise", "parallel", "popcount", "prefetch", "prune",
-    "reduce", "rint", "round_to_tf32", "shared", "sqrt", "store", "subgroup_id", "tanh", "tf32", "to_device",
-    "uint4", "uint8", "uint16", "uint32", "uint64",
+    "Array", "BitMask", "CompileError", "Const", "DeviceError", "KernelFault", "Packed", "PerformanceWarning",
+    "Sparse", "apply", "atomic_add", "atomic_max", "atomic_min", "barrier", "bfloat16", "bit", "bitcast",
+    "cdiv", "compress", "conv2d", "convert", "copy", "emulate", "erf", "exp", "fill", "float16", "float32",
+    "float64", "fma", "group_count", "group_id", "instructions", "int4", "int8", "int16", "int32", "int64",
+    "kernel", "load", "log", "mad", "matmul", "nearest", "pack", "pairwise", "parallel", "popcount",
+    "prefetch", "prune", "reduce", "rint", "round_to_tf32", "shared", "sqrt", "store", "subgroup_id", "tanh",
+    "tf32", "to_device", "uint4", "uint8", "uint16", "uint32", "uint64",
 ]  # fmt: skip
 
 if not _TYPE_CHECKING:  # to a type checker, it would make every name valid

@@ -1,4 +1,4 @@
-"""The exceptions that the library raises beside TypeError and ValueError."""
+"""The exceptions that the library raises beside TypeError and ValueError, and its warning."""
 
 from __future__ import annotations
 
@@ -38,3 +38,7 @@ class KernelFault(_KernelError):
 
 class DeviceError(RuntimeError):
     """A GPU or its driver is missing, unsupported or failed."""
+
+
+class PerformanceWarning(UserWarning):
+    """A call is right, but far slower than it need be. The message says what to change."""

@@ -12,7 +12,6 @@ from typing import Any, overload
 
 from jointmatrix import ir
 from jointmatrix.arrays.interception import outside_graphs
-from jointmatrix.arrays.view import View
 from jointmatrix.backends.interface import Compiled, Executable, Grid, Launch
 from jointmatrix.compiler import frontend
 from jointmatrix.compiler.capture import Capture, Key
@@ -22,6 +21,8 @@ from jointmatrix.passes import checks
 from jointmatrix.runtime import places
 from jointmatrix.runtime.places import Place, place_of
 from jointmatrix.runtime.streams import submit
+from jointmatrix.runtime.variants import note_compilation
+from jointmatrix.runtime.writes import Write, note_writes, writes_of
 
 MAX_SUBGROUPS = 32
 MAX_GROUPS = 2**63 - 1
@@ -29,11 +30,14 @@ _KEPT_VARIANTS = 1024
 
 
 @functools.lru_cache(maxsize=_KEPT_VARIANTS)
-def _program(keys: tuple[Key, ...], target: Target, options: ir.Options) -> ir.Program:
+def _program(
+    keys: tuple[Key, ...], target: Target, options: ir.Options
+) -> tuple[ir.Program, Sequence[Write]]:
     function, arguments, names = keys
     program = frontend.build(function, dict(arguments), names, target, options)
     checks.complete(program)
-    return program
+    note_compilation(function, arguments)
+    return program, writes_of(program)
 
 
 @functools.lru_cache(maxsize=_KEPT_VARIANTS)
@@ -71,7 +75,7 @@ class Kernel:
         """The code for these arguments' types on `target`. It needs no GPU, and runs nothing."""
         capture = Capture()
         keys = self._freeze(capture, args, kwargs)
-        return places.inspect(_program(keys, as_target(target), self._options))
+        return places.inspect(_program(keys, as_target(target), self._options)[0])
 
     def _freeze(self, capture: Capture, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         varies = self._varies
@@ -91,38 +95,32 @@ class Kernel:
     @outside_graphs
     def _launch(self, grid: Grid, /, *args: Any, **kwargs: Any) -> None:
         capture = Capture()
-        launch = self._prepare(capture, grid, args, kwargs)
+        launch, writes = self._prepare(capture, grid, args, kwargs)
         if launch:
+            note_writes(writes, capture.views)
             submit(launch, capture.values, capture.views)
 
     def _prepare(
         self, capture: Capture, grid: Grid, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> Launch | None:
+    ) -> tuple[Launch | None, Sequence[Write]]:
         """The launch that takes `capture.values`, or others of the same geometry. None for an empty grid."""
         keys = self._freeze(capture, args, kwargs)
         place = place_of(capture.views)
-        program = _program(keys, place.target, self._options)
-        if not all(view.writable for view in capture.views):
-            _refuse_read_only(program, capture.views)
+        program, writes = _program(keys, place.target, self._options)
+        for index, name in writes:
+            if not capture.views[index].writable:
+                raise ValueError(f"{program.name} writes to {name}, which is read-only; pass a copy")
         for demand in program.demands:
             if (number := capture.values[demand.param]) % demand.size:
                 need = f"{program.names[demand.param]} must be a multiple of {demand.size}"
                 raise ValueError(f"{demand.rule}, so {need}, but is {number}\n{demand.location}")
-        return None if 0 in grid else _bound(program, place, grid, tuple([x.geometry for x in capture.views]))
+        geometries = tuple([x.geometry for x in capture.views])
+        return None if 0 in grid else _bound(program, place, grid, geometries), writes
 
 
 def prepare(kernel: Kernel, grid: int | Grid, *args: Any) -> Launch | None:
     """A launch for an op to keep. It takes the run-time values of `args`, in order."""
-    return kernel._prepare(Capture(), _as_grid(grid), args, {})
-
-
-def _refuse_read_only(program: ir.Program, views: Sequence[View]) -> None:
-    arrays = [index for index, param in enumerate(program.body.params) if isinstance(param.type, ir.Global)]
-    for index, view in zip(arrays, views):
-        if index in program.written and not view.writable:
-            raise ValueError(
-                f"{program.name} writes to {program.names[index]}, which is read-only; pass a copy"
-            )
+    return kernel._prepare(Capture(), _as_grid(grid), args, {})[0]
 
 
 def _is_const(annotation: object) -> bool:
