@@ -288,7 +288,7 @@ class Kernel:
         axis, op = self.pick(*(i for i in (0, 1) if shape[i] == 1)), self.pick("sum", "sum", "max", "min")
         whole = tuple(self.pick(*self.sides) if i == axis else shape[i] for i in (0, 1))
         text = f"jm.reduce({self.value(dtype, whole, use, depth)}, {op!r}, {axis})"
-        return text if dtype in NUMBERS else self.converted(text, T.int32, dtype)
+        return text if dtype.kind == "f" or dtype.bits >= 32 else self.converted(text, T.int32, dtype)
 
     def elements(self, shape, use, depth):
         """The operands of an `apply`, and the names of its function's parameters."""

@@ -179,7 +179,7 @@ def fma(x, y, z):
 
 
 def reduce(m, op, axis):
-    dtype = T.int32 if op == "sum" and m.dtype in (T.bool, T.bit) else m.dtype
+    dtype = T.int32 if op == "sum" and m.dtype.kind != "f" and m.dtype.bits < 32 else m.dtype
     wide = T.float32 if dtype.kind == "f" and dtype.bits == 16 else dtype
     x = np.moveaxis(convert(m, wide).data, axis, 0).copy()
     while (n := len(x)) > 1:

@@ -207,3 +207,17 @@ def test_reduce_has_one_order(backend, rng, dtype, shape, use):
             assert_same(across[:, i], folded(x, combine, 2), f"{kind} along axis 1")
         assert_same(whole, folded(folded(x, np.add, 2), np.add, 1), "the sum of all")
         assert_same(centred, x - x.max(1, keepdims=True) - x.min(2, keepdims=True), "the broadcast results")
+
+
+@pytest.mark.thorough(but="-int8")
+@pytest.mark.parametrize(("dtype", "value"), [(np.int8, 100), (np.uint8, 255), (np.int16, -30000)])
+def test_a_sum_of_narrow_integers_does_not_wrap(backend, dtype, value):
+    @jm.kernel
+    def total(x, out):
+        m = jm.load(x, (0, 0), (8, 8))
+        jm.store(out, (0, 0), jm.reduce(m, "sum", 0))
+        jm.store(out, (1, 0), jm.reduce(m, "sum", 1).T)
+
+    out = poisoned((2, 8), np.int32)
+    backend.run(total, 1, np.full((8, 8), value, dtype), out)
+    assert_same(out, 8 * value)

@@ -111,8 +111,9 @@ def reduce(m: Any, op: str, axis: int) -> Any:
     kind = matrices.type_of(m, "what is reduced")
     name = {"sum": "add"}.get(one_of(op, "the reduction", "sum", "max", "min"), op)
     axis = one_of(axis, "axis", 0, 1, -1, -2) % 2
-    dtype = int32 if kind.dtype in (boolean, dtypes.bit) else kind.dtype
-    wide = float32 if dtype.is_float and dtype.bits == 16 else int32 if dtype.bits == 4 else dtype
+    is_widened = op == "sum" or kind.dtype is boolean or kind.dtype.bits < 8
+    dtype = int32 if is_widened and not kind.dtype.is_float and kind.dtype.bits < 32 else kind.dtype
+    wide = float32 if dtype.is_float and dtype.bits == 16 else dtype
     shape = (1, kind.shape[1]) if axis == 0 else (kind.shape[0], 1)
     total = emit("reduce", ir.Matrix(wide, shape, kind.use), matrices.convert(m, wide), kind=name, axis=axis)
     if op != "sum" and kind.dtype is dtypes.bit:
