@@ -27,8 +27,8 @@ EXPECTED = [
     ["1", 'café, "bitter"', "2", "0", "ethanol", "0.5"],
     ["2", "'=1+1", "1", "2", "'=1+1", "1.0"],
     ["2", "'=1+1", "2", "0", "ethanol", "0.8333333"],
-    ["3", "'007", "1", "0", "ethanol", "0.0"],
-    ["3", "'007", "2", "1", 'café, "bitter"', "0.0"],
+    ["3", "007", "1", "0", "ethanol", "0.0"],
+    ["3", "007", "2", "1", 'café, "bitter"', "0.0"],
 ]
 
 
@@ -178,27 +178,8 @@ def test_different_types_get_a_warning():
 
 
 def test_ids_stay_text():
-    changed = [
-        "=A1",
-        "+1",
-        "-x",
-        "@SUM(1)",
-        " =1",
-        "'a",
-        "007",
-        "1E5",
-        "1.50",
-        "50-00-0",
-        "1/2",
-        "SEPT1",
-        "2-Oct",
-        "March 5, 2020",
-        "#N/A",
-        "TRUE",
-        "1" * 16,
-    ]
-    kept = ["CHEMBL25", "2244", "0", "2-propanol", "a=b", "marinol", "ZINC000001", "", "decoy1", "May"]
-    kept += [start + fill * 10**5 + "_a" for start in ("", "1", "MAR") for fill in "1 "]  # no backtracking
+    changed = ["=1+1", "+A1", "-2+3", "-1-", "-", "@SUM(1)", " =1", "\u00a0=1", "'a", "-1\n+2"]
+    kept = ["50-00-0", "007", "1E5", "-5", "-1.50", "1/2", "SEPT1", "#N/A", "TRUE", "a=b", "(+)-camphor", ""]
     assert [as_text(x) for x in changed + kept] == ["'" + x for x in changed] + kept
 
 

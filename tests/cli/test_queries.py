@@ -149,6 +149,6 @@ def test_pictures(command):
 @pytest.mark.parametrize("line", [f"layout {MMA}", "bench"])
 def test_a_missing_extra_names_its_command_before_any_work(command, monkeypatch, line):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    assert "pip install 'jointmatrix[plot]'" in command.error(line + " -o x.svg")
+    assert "pip install matplotlib" in command.error(line + " -o x.svg")
     assert PROJECT["optional-dependencies"]["plot"][0].startswith("matplotlib")
     assert not [*Path().iterdir()]

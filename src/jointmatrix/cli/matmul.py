@@ -57,10 +57,8 @@ def matmul(
         if output:
             files.suffix(output, ".npy")
             files.refuse_input(output, (a, b))
-        with (
-            files.replacing(output) if output else nullcontext() as file,
-            nullcontext() if emulate is None else places.emulate(emulate),
-        ):
+            files.check_writable(output)
+        with nullcontext() if emulate is None else places.emulate(emulate):
             operands = [_read(path, as_dtype(dtype.value) if dtype else None) for path in (a, b)]
             _check_types(*operands)
             device = HOST if emulate else terminal.choose_device(device)
@@ -75,15 +73,15 @@ def matmul(
             name = product.dtype.name
             if product.dtype == bfloat16.numpy:  # .npy has no name for it, and float32 holds it exactly
                 product = product.astype(np.float32)
-            if file:
-                np.save(file, product)
         if output:
+            with files.replacing(output) as file:
+                files.write_npy(file, product)
             terminal.say(f"Wrote {output}: {product.dtype} of shape {product.shape}.")
         if as_json:
             facts = {"shape": product.shape, "dtype": name, "device": device, "emulated": emulate}
             terminal.show_json(facts | ({"output": str(output)} if output else {"values": _values(product)}))
         elif not output:
-            print(np.array2string(product, floatmode="unique"), flush=True)
+            terminal.show_text(np.array2string(product, floatmode="unique"))
             if product.size > np.get_printoptions()["threshold"]:
                 terminal.say(
                     f"This is a summary of shape {product.shape}; -o FILE.npy or --json gives it all."

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
+import codecs
 import csv
-import io
-import sys
-from contextlib import nullcontext
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -68,9 +66,9 @@ def nearest(
     """Find each query's nearest rows in a database of binary vectors, exactly."""
     with terminal.reporting_errors():
         write = _writer(output, (queries, database))
-        with files.replacing(output) if output else nullcontext(sys.stdout.buffer) as file:
-            result = _search((queries, database), k, metric.value, terminal.choose_device(device), bit_order)
-            if output or not as_json:
+        result = _search((queries, database), k, metric.value, terminal.choose_device(device), bit_order)
+        if output or not as_json:
+            with files.replacing(output) if output else terminal.standard_output() as file:
                 write(file, result)
         if as_json:
             terminal.show_json({name: array.tolist() for name, array in _arrays(result).items()})
@@ -83,6 +81,7 @@ def _writer(output: Path | None, inputs: tuple[Path, Path]) -> Any:
         return _write_csv
     suffix = files.suffix(output, ".csv", ".npz")
     files.refuse_input(output, inputs)
+    files.check_writable(output)
     return _write_csv if suffix == ".csv" else _write_npz
 
 
@@ -126,8 +125,7 @@ def _write_csv(file: BinaryIO, result: Result) -> None:
     def name(ids: list[str] | None, row: int) -> list[str]:
         return [files.as_text(ids[row])] if ids else []
 
-    text = io.TextIOWrapper(file, encoding="utf-8", newline="")
-    table = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    table = csv.writer(codecs.getwriter("utf-8")(file), quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     query_id, row_id = ["query_id"] * bool(result.query_ids), ["id"] * bool(result.ids)
     table.writerow(["query", *query_id, "rank", "index", *row_id, result.metric])
     for query, (scores, indices) in enumerate(zip(result.scores, result.indices)):
@@ -136,19 +134,16 @@ def _write_csv(file: BinaryIO, result: Result) -> None:
             [*own, rank, index, *name(result.ids, index), score]
             for rank, (index, score) in enumerate(zip(indices.tolist(), scores), 1)
         )
-    text.detach().flush()
 
 
 def _write_npz(file: BinaryIO, result: Result) -> None:
-    np.savez(file, **_arrays(result))
+    files.write_npz(file, _arrays(result))
 
 
 def _arrays(result: Result) -> dict[str, Any]:
     arrays: dict[str, Any] = {"scores": result.scores, "indices": result.indices}
     if result.query_ids:
-        arrays["query_ids"] = np.array(result.query_ids)
+        arrays["query_ids"] = np.array(result.query_ids, object)
     if result.ids:
-        arrays["ids"] = np.array(
-            [[result.ids[index] for index in row] for row in result.indices.tolist()], str
-        )
+        arrays["ids"] = np.array(result.ids, object)[result.indices]
     return arrays

@@ -30,11 +30,13 @@ def drawing(path: Path) -> Iterator[Figure]:
         from matplotlib.figure import Figure
     except ModuleNotFoundError:
         raise ModuleNotFoundError(
-            "a picture needs matplotlib; install it with: pip install 'jointmatrix[plot]'"
+            "a picture needs matplotlib; install it with: pip install matplotlib"
         ) from None
-    with files.replacing(path) as file, rc_context(_STYLE):  # type: ignore[arg-type]
+    files.check_writable(path)
+    with rc_context(_STYLE):  # type: ignore[arg-type]
         yield (figure := Figure())
-        figure.savefig(file, format=kind, dpi=150, bbox_inches="tight", metadata={"Date": None})
+        with files.replacing(path) as file:
+            figure.savefig(file, format=kind, dpi=150, bbox_inches="tight", metadata={"Date": None})
 
 
 def ratio_text(ratio: float) -> str:

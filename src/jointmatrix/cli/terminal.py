@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import BinaryIO
 
 import numpy as np
 import typer
@@ -14,6 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from jointmatrix.arrays.view import HOST
+from jointmatrix.cli import files
 from jointmatrix.errors import DeviceError
 from jointmatrix.operands.array import to_device
 
@@ -30,12 +33,32 @@ def width() -> int:
     return _console(stderr=False).width
 
 
-def show(result: RenderableType) -> None:
-    _console(stderr=False).print(result)
+@contextmanager
+def standard_output() -> Iterator[BinaryIO]:
+    try:
+        with files.naming("standard output"):
+            yield sys.stdout.buffer
+            sys.stdout.flush()
+    except BrokenPipeError:
+        raise
+    except OSError:
+        with suppress(OSError):
+            sys.stdout.close()  # or Python would try to write the rest at exit, and report that too
+        raise
+
+
+def show(result: RenderableType, soft_wrap: bool = False) -> None:
+    with standard_output():
+        _console(stderr=False).print(result, soft_wrap=soft_wrap)
+
+
+def show_text(text: str) -> None:
+    with standard_output():
+        print(text)
 
 
 def show_json(result: object) -> None:
-    print(json.dumps(result, allow_nan=False), flush=True)
+    show_text(json.dumps(result, allow_nan=False))
 
 
 def show_facts(facts: dict[str, str]) -> None:
@@ -52,7 +75,7 @@ def show_table(heads: Sequence[str], rows: Sequence[Sequence[str]], numbers: Col
     widths = [max(map(len, column)) for column in zip(heads, *rows)]
     forms = [f"{'>' if head in numbers else '<'}{width}" for head, width in zip(heads, widths)]
     head, *lines = ("  ".join(map(format, row, forms)).rstrip() for row in (heads, *rows))
-    _console(stderr=False).print(Text.assemble((head, "bold"), "\n", "\n".join(lines)), soft_wrap=True)
+    show(Text.assemble((head, "bold"), "\n", "\n".join(lines)), soft_wrap=True)
 
 
 def progress_bars() -> Progress:

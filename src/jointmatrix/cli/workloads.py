@@ -36,9 +36,7 @@ class Machine(NamedTuple):
         return self.torch.from_dlpack(moved) if self.torch and self.device != HOST else moved
 
     def beside_torch(self, name: str, make: Callable[[Any], Call]) -> tuple[str, Call | str]:
-        wanted = (
-            "PyTorch: pip install 'jointmatrix[torch]'" if self.device == HOST else "PyTorch for this GPU"
-        )
+        wanted = "PyTorch: pip install torch" if self.device == HOST else "PyTorch for this GPU"
         return name, make(self.torch) if self.torch else wanted
 
 
