@@ -103,6 +103,21 @@ def test_a_library_that_cannot_serve_is_a_device_error(runtime, monkeypatch, tmp
     assert (str(library) in hip._loaded()) == bool(source)
 
 
+@pytest.mark.parametrize("path", ["torch/lib/libamdhip64.so", "_rocm_sdk_core/lib/libamdhip64.so.7"])
+def test_pytorchs_library_is_used_without_importing_pytorch(monkeypatch, tmp_path, path):
+    for name in path, "rocm/lib/libamdhip64.so":
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).touch()
+    package = path.partition("/")[0]
+    (tmp_path / package / "__init__.py").write_text("raise AssertionError('it was imported')")
+    monkeypatch.delitem(sys.modules, package, raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path / "rocm"))
+    monkeypatch.setattr(hip, "_loaded", list)
+    with pytest.raises(jm.DeviceError, match=f"cannot be loaded.*{path}"):
+        hip.api.__wrapped__()
+
+
 def test_no_library_is_a_device_error(monkeypatch):
     monkeypatch.setattr(hip, "_candidates", lambda: iter(()))
     with pytest.raises(jm.DeviceError, match=r"libamdhip64\.so\) is not found"):

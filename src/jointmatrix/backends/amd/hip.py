@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import ctypes.util
+import importlib.util
 import os
 import re
 import sys
@@ -16,6 +17,7 @@ from typing import Any
 from jointmatrix.errors import DeviceError
 
 _LIBRARY = "libamdhip64.so"
+_PYTORCH_PACKAGES = "torch", "_rocm_sdk_core"  # a ROCm wheel has HIP in the lib/ of one
 
 # All of this is as in hip_runtime_api.h of ROCm 6 and 7.
 EVENT_DISABLE_TIMING = 2
@@ -57,9 +59,12 @@ def _loaded() -> list[str]:
 
 
 def _candidates() -> Iterator[str]:
-    """One that is loaded already comes first: PyTorch brings its own, and no other knows its streams."""
+    """One that is loaded already comes first, since no other knows its streams. Next comes the one that
+    PyTorch would load, which finds no GPU once another has started."""
     yield from _loaded()
-    for root in os.environ.get("ROCM_PATH"), sys.prefix, "/opt/rocm":
+    packages = filter(None, map(importlib.util.find_spec, _PYTORCH_PACKAGES))
+    bundled = [folder for package in packages for folder in package.submodule_search_locations or ()]
+    for root in *bundled, os.environ.get("ROCM_PATH"), sys.prefix, "/opt/rocm":
         yield from sorted(map(str, Path(root, "lib").glob(_LIBRARY + "*"))) if root else ()
     if found := ctypes.util.find_library("amdhip64"):
         yield found
