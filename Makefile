@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PACKAGE := .venv/.package
 READY := .venv/.installed
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 .PHONY: demo test test-all lint
 
-demo: $(READY)
-	$(BIN)/python benchmarks/demo.py
+demo: $(PACKAGE)
+	$(BIN)/jointmatrix bench matmul
 
 test: $(READY)
 	$(PYTEST)
@@ -19,6 +20,11 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+$(PACKAGE): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	touch $@
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,5 +1,6 @@
 """What is shipped, and what importing it loads. `tools/check_install.sh` installs it as a user would."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -45,6 +46,16 @@ def test_importing_loads_no_framework_driver_or_compiler():
     }
 
 
-def test_a_missing_pytorch_names_its_extra():
+def test_a_missing_pytorch_says_how_to_install_it():
     failed = python("-c", "import sys; sys.modules['torch'] = None; import jointmatrix as jm; jm.torch")
-    assert failed.stderr.rstrip().endswith("pip install 'jointmatrix[torch]'")
+    assert failed.stderr.rstrip().endswith("pip install torch")
+
+
+def test_nothing_says_to_install_the_package_from_an_index():
+    paths = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("src/**/*.py")]
+    assert not [path for path in paths if re.search(r"pip install ['\"]?jointmatrix", path.read_text())]
+
+
+def test_the_demo_installs_no_extra():
+    steps = subprocess.check_output(["make", "--dry-run", "--always-make", "demo"], cwd=ROOT, text=True)
+    assert re.findall(r"pip install .* (\S+)", steps) == ["."]

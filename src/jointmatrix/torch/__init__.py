@@ -6,7 +6,7 @@ except ModuleNotFoundError as error:
     if error.name != "torch":
         raise
     raise ModuleNotFoundError(
-        "jointmatrix.torch needs PyTorch; install it with: pip install 'jointmatrix[torch]'", name="torch"
+        "jointmatrix.torch needs PyTorch; install it with: pip install torch", name="torch"
     ) from None
 
 from jointmatrix.torch import dispatch  # noqa: F401  (an exported program needs the ops that it registers)
