@@ -1,4 +1,4 @@
-"""A write that fails or is interrupted loses nothing and leaves nothing; a file's size follows its content."""
+"""A failed or interrupted write loses nothing and leaves nothing; a file's size follows its content."""
 
 import os
 import resource
