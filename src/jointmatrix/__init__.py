@@ -31,6 +31,7 @@ from jointmatrix.compiler.language import (
     store,
     subgroup_id,
 )
+from jointmatrix.compiler.tiles import tiles
 from jointmatrix.dtypes import (
     bfloat16,
     bit,
@@ -59,7 +60,7 @@ from jointmatrix.ops.bitmask import BitMask
 from jointmatrix.ops.conv.api import conv2d
 from jointmatrix.ops.matmul.api import matmul
 from jointmatrix.ops.search.api import nearest, pairwise
-from jointmatrix.runtime.kernel import kernel
+from jointmatrix.runtime.kernel import kernel, persistent
 from jointmatrix.runtime.places import emulate
 
 __all__ = [
@@ -67,9 +68,9 @@ __all__ = [
     "Sparse", "apply", "atomic_add", "atomic_max", "atomic_min", "barrier", "bfloat16", "bit", "bitcast",
     "cdiv", "compress", "conv2d", "convert", "copy", "emulate", "erf", "exp", "fill", "float16", "float32",
     "float64", "fma", "group_count", "group_id", "instructions", "int4", "int8", "int16", "int32", "int64",
-    "kernel", "load", "log", "mad", "matmul", "nearest", "pack", "pairwise", "parallel", "popcount",
-    "prefetch", "prune", "reduce", "rint", "round_to_tf32", "shared", "sqrt", "store", "subgroup_id", "tanh",
-    "tf32", "to_device", "uint4", "uint8", "uint16", "uint32", "uint64",
+    "kernel", "load", "log", "mad", "matmul", "nearest", "pack", "pairwise", "parallel", "persistent",
+    "popcount", "prefetch", "prune", "reduce", "rint", "round_to_tf32", "shared", "sqrt", "store",
+    "subgroup_id", "tanh", "tf32", "tiles", "to_device", "uint4", "uint8", "uint16", "uint32", "uint64",
 ]  # fmt: skip
 
 if not _TYPE_CHECKING:  # to a type checker, it would make every name valid

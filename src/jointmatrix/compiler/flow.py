@@ -217,7 +217,7 @@ def branch(test: Any, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
     return usable(result, "the result")
 
 
-def _loop(name: str, operands: Sequence[ir.Value], body: Callable[[ir.Region], None]) -> None:
+def loop(name: str, operands: Sequence[ir.Value], body: Callable[[ir.Region], None], **attrs: Any) -> None:
     """`body` adds the region's own parameters and yields; the carried values follow those."""
     patterns: dict[_Slot, Any] = {}
     by_lane = "parallel" if name == "parallel" else None
@@ -238,7 +238,7 @@ def _loop(name: str, operands: Sequence[ir.Value], body: Callable[[ir.Region], N
         region.params += carried
         region.yields += _flatten(whole, [changes[slot] for slot in patterns])
     initial = _flatten(whole, [slot.read() for slot in patterns])
-    _write_all(patterns, iter(emit_many(name, _types(whole), *operands, *initial, regions=[region])))
+    _write_all(patterns, iter(emit_many(name, _types(whole), *operands, *initial, regions=[region], **attrs)))
 
 
 def counted_loop(name: str, bounds: Sequence[Any], body: Callable[[ir.Value], None]) -> None:
@@ -248,7 +248,7 @@ def counted_loop(name: str, bounds: Sequence[Any], body: Callable[[ir.Value], No
         region.params = [ir.Value(ir.Scalar(int64, weak=True))]
         body(region.params[0])
 
-    _loop(name, [scalars.index(bound, "a loop's bound") for bound in bounds], trace)
+    loop(name, [scalars.index(bound, "a loop's bound") for bound in bounds], trace)
 
 
 def while_loop(test: Callable[[], Any], body: Callable[[], None]) -> None:
@@ -258,7 +258,7 @@ def while_loop(test: Callable[[], Any], body: Callable[[], None]) -> None:
 
     first = scalars.truth(test())
     if first is not False:
-        _loop("while", [scalars.convert(first, boolean)], trace)
+        loop("while", [scalars.convert(first, boolean)], trace)
 
 
 @contextmanager

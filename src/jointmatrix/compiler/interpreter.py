@@ -14,6 +14,7 @@ from jointmatrix.compiler import arrays, flow, matrices, operators, scalars
 from jointmatrix.compiler.flow import Frame, List
 from jointmatrix.compiler.operators import MAX_UNROLLED, Parallel, Range, items
 from jointmatrix.compiler.source import Definition
+from jointmatrix.compiler.tiles import Tiles
 from jointmatrix.compiler.tracing import NeedsUnrolling, collective, constant, constant_int, current, describe
 from jointmatrix.dtypes import DType
 from jointmatrix.errors import CompileError, Location
@@ -234,6 +235,9 @@ class Interpreter:
             self.assign(node.target, index)
             self.run(node.body)
 
+        if isinstance(over, Tiles):
+            over.loop(body)
+            return None
         if isinstance(over, Parallel):
             collective("parallel")
             flow.counted_loop("parallel", [over.count], body)

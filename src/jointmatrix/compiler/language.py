@@ -15,6 +15,7 @@ from jointmatrix.compiler.tracing import (
     collective,
     constant,
     constant_int,
+    current,
     describe,
     emit,
     emit_effect,
@@ -223,6 +224,14 @@ def atomic_max(array: Any, index: Any, value: Any) -> Any:
 # Work-groups
 
 
+def _of_sub_groups(name: str, remedy: str) -> None:
+    if current().options.work_group:
+        raise CompileError(
+            f"jm.{name} cannot stand in a kernel with scope='work_group', where the compiler chooses the "
+            f"sub-groups, the shared memory and the waits; {remedy}, or use scope='sub_group'"
+        )
+
+
 @intrinsic
 def group_id(axis: int) -> Any:
     """This work-group's place on an axis of the grid."""
@@ -238,12 +247,14 @@ def group_count(axis: int) -> Any:
 @intrinsic
 def subgroup_id() -> Any:
     """This sub-group's number within its work-group."""
+    _of_sub_groups("subgroup_id", "use jm.apply with coords=True to tell elements apart")
     return emit("subgroup_id", _INDEX)
 
 
 @intrinsic
 def shared(shape: Any, dtype: Any) -> Any:
     """An array that the work-group shares. It holds nothing until it is written."""
+    _of_sub_groups("shared", "keep the values in a matrix")
     collective("shared")
     given = shape if isinstance(shape, tuple | list) else (shape,)
     sizes = tuple(constant_int(size, "a shared array's shape") for size in given)
@@ -261,18 +272,21 @@ def shared(shape: Any, dtype: Any) -> Any:
 @intrinsic
 def barrier() -> None:
     """Waits for the whole work-group, and for its writes and copies."""
+    _of_sub_groups("barrier", "remove it")
     pipelined_barrier(0)
 
 
 @intrinsic
 def parallel(n: Any) -> Any:
     """`for i in parallel(n)` spreads the turns over the work-group's lanes. It implies no barrier."""
+    _of_sub_groups("parallel", "use jm.apply on a matrix, or a range")
     return operators.Parallel(scalars.index(n, "the count of parallel"))
 
 
 @intrinsic
 def copy(dst: Any, src: Any, offset: Any) -> None:
     """The work-group fills shared `dst` from (row, col) of `src`. Read `dst` after the next barrier."""
+    _of_sub_groups("copy", "use jm.load")
     collective("copy")
     if isinstance(dst, Compound):
         return dst.fill_from(src, offset)

@@ -1,5 +1,8 @@
 """The typed IR: structured, in SSA form, and run once for each sub-group.
 
+A work-group kernel starts as a program of one sub-group that holds whole tiles. A CPU can run it so; for a
+GPU, the passes spread it over several.
+
 The frontend has already promoted types, so an operation's scalar operands have one type unless its line
 below says otherwise. Indices, sizes and coordinates are int64. `[x]` is an attribute.
 
@@ -22,6 +25,7 @@ Control. Results are the values that the last region to run yields.
     if(condition) then, else
     for(start, stop, step, *carried) body(i, *carried)      no turn if `step` is 0
     while(condition, *carried) body(*carried)               the body yields (condition, *carried)
+    tiles(*shape, *carried) body(*corner, *carried) [tile]  as `jm.tiles`; a pass makes it a `for`
     parallel(n) body(i)                                     spread over the work-group's lanes
     barrier [pending]               also completes each `copy` but those since the last `pending` barriers
 
@@ -182,14 +186,16 @@ class Region:
 
 @dataclass(frozen=True)
 class Options:
-    """How a kernel is launched. All but `subgroups` are for the library's own kernels."""
+    """How a kernel is launched. Users set `subgroups`, `work_group` and `stages`."""
 
     subgroups: int = 1
     cluster: int = 1  # how many work-groups, neighbours on axis 0, run together
     # Matrices may have any shape, and the kernel promises that it stays inside its shared arrays and
     # that its shared tiles start on multiples of 16 bytes. The checker holds it to that.
     trusted: bool = False
+    work_group: bool = False  # its matrices belong to the whole work-group
     # Hints, which change no result.
+    stages: int | None = None  # how many turns of a loop have their tiles in shared memory at once
     registers: int = 0  # the most that a lane should use; 0 leaves it to the assembler
     follows: bool = False  # it may be set up while the kernel before it still runs
     leads: bool = False  # a kernel that follows this one should be set up at once

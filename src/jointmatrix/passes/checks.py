@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from jointmatrix import ir
 from jointmatrix.errors import CompileError
+from jointmatrix.ir.analysis import CONTROL, carried, deciders, nested, reach
 from jointmatrix.passes import divisibility, simplify
 
 MAX_ALIGNMENT = 1024  # the period of the widest swizzle
@@ -22,13 +21,23 @@ def complete(program: ir.Program) -> None:
             f"not {program.options.subgroups}; use more work-groups",
             program.location,
         )
+    _refuse_nested_tiles(ops)
     if any(op.name == "multiple" for op in ops):
-        control = (op for op in ops if op.name in ("if", "for", "while"))
-        divisibility.prove(program, (pair for op in control for pair in _carried(op)))
+        divisibility.prove(program)
     _place_shared(program, [op for op in ops if op.name == "shared"])
     program.written = _written(program, ops)
     if any(op.name in _OF_THE_GROUP for op in ops):
         _refuse_divergence(program, ops)
+
+
+def _refuse_nested_tiles(ops: list[ir.Op]) -> None:
+    for outer in (op for op in ops if op.name == "tiles"):
+        for inner in (op for op in outer.regions[0].walk() if op.name == "tiles"):
+            raise CompileError(
+                f"jm.tiles shares out its turns among all work-groups, but only one runs each turn of line "
+                f"{outer.location.line}; give one jm.tiles all the axes, or use a range here",
+                inner.location,
+            )
 
 
 def _place_shared(program: ir.Program, allocations: list[ir.Op]) -> None:
@@ -49,52 +58,25 @@ def _place_shared(program: ir.Program, allocations: list[ir.Op]) -> None:
         )
 
 
-def _carried(op: ir.Op) -> Iterator[tuple[ir.Value, ir.Value]]:
-    """(from, to) for each way that a value passes unchanged through a branch or loop."""
-    count = len(op.results)
-    for region in op.regions if count else ():
-        sources = [region.yields[-count:]] + ([] if op.name == "if" else [op.operands[-count:]])
-        for values in sources:
-            yield from zip(values, op.results)
-            if op.name != "if":
-                yield from zip(values, region.params[-count:])
-
-
-def _reach(start: set[ir.Value], edges: dict[ir.Value, list[ir.Value]]) -> set[ir.Value]:
-    reached, todo = set(start), [*start]
-    while todo:
-        new = set(edges.get(todo.pop(), ())) - reached
-        reached |= new
-        todo += new
-    return reached
-
-
 def _written(program: ir.Program, ops: list[ir.Op]) -> frozenset[int]:
     origins: dict[ir.Value, list[ir.Value]] = {}
     for op in ops:
-        if op.name in ("if", "for", "while"):
-            for source, result in _carried(op):
+        if op.name in CONTROL:
+            for source, result in carried(op):
                 origins.setdefault(result, []).append(source)
         elif op.results and isinstance(op.results[0].type, ir.Global):
             origins[op.results[0]] = op.operands[:1]
-    written = _reach({op.writes for op in ops if op.writes}, origins)
+    written = reach({op.writes for op in ops if op.writes}, origins)
     return frozenset(index for index, param in enumerate(program.body.params) if param in written)
-
-
-def _deciders(op: ir.Op) -> list[ir.Value]:
-    """The values that decide whether, and how often, the operation's regions run."""
-    if op.name == "while":
-        return [op.operands[0], op.regions[0].yields[0]]
-    return op.operands[: {"if": 1, "for": 3, "parallel": 1}.get(op.name, 0)]
 
 
 def _refuse_divergence(program: ir.Program, ops: list[ir.Op]) -> None:
     users: dict[ir.Value, list[ir.Value]] = {}
     for op in ops:
-        if op.name in ("if", "for", "while"):
+        if op.name in CONTROL:
             edges = [
-                *_carried(op),
-                *((x, y) for x in _deciders(op) for y in op.results + op.regions[0].params),
+                *carried(op),
+                *((x, y) for x in deciders(op) for y in op.results + op.regions[0].params),
             ]
         else:
             inner = [value for region in op.regions for value in region.yields]
@@ -103,7 +85,7 @@ def _refuse_divergence(program: ir.Program, ops: list[ir.Op]) -> None:
             users.setdefault(source, []).append(user)
     # Each sub-group runs an atomic on its own, and so gets its own answer.
     sources = ("subgroup_id", "atomic") if program.options.subgroups > 1 else ("subgroup_id",)
-    varying = _reach({op.results[0] for op in ops if op.name in sources}, users)
+    varying = reach({op.results[0] for op in ops if op.name in sources}, users)
     for op in ops:
         if op.name == "copy" and not program.options.trusted and varying.intersection(op.operands):
             raise CompileError(
@@ -111,8 +93,8 @@ def _refuse_divergence(program: ir.Program, ops: list[ir.Op]) -> None:
                 "atomic's result; copy the tiles of all sub-groups, and let each load its own",
                 op.location,
             )
-        if varying.intersection(_deciders(op)):
-            for inner_op in (op, *(x for region in op.regions for x in region.walk())):
+        if varying.intersection(deciders(op)):
+            for inner_op in nested(op):
                 if inner_op.name in _OF_THE_GROUP:
                     raise CompileError(
                         f"{inner_op.name} needs the whole work-group, but the control flow of line "

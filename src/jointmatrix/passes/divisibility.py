@@ -3,42 +3,54 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from functools import partial
 
 from jointmatrix import ir
 from jointmatrix.errors import CompileError
+from jointmatrix.ir.analysis import CONTROL, carried, deciders
 
 _ALL = 64
 
 
-def prove(program: ir.Program, carried: Iterable[tuple[ir.Value, ir.Value]]) -> None:
-    """Checks and removes each `multiple`. `carried` is how values pass through branches and loops.
+def zeros_of(number: int) -> int:
+    return (number & -number).bit_length() - 1 if number else _ALL
+
+
+def trailing_zeros(program: ir.Program, assumed: dict[ir.Value, int]) -> dict[ir.Value, int]:
+    """The low bits of each integer that are sure to be 0: at first all, then fewer until none changes."""
+    ops, given = [*program.body.walk()], dict(assumed)
+    constants = {op.results[0]: op.attrs["value"] for op in ops if op.name == "const"}
+    makers = {op.results[0]: op for op in ops if op.name in ir.ARITHMETIC}
+    sources: dict[ir.Value, list[ir.Value]] = defaultdict(list)
+    for op in (op for op in ops if op.name in CONTROL):
+        for source, result in carried(op):
+            sources[result].append(source)
+        if op.name == "for":
+            sources[op.regions[0].params[0]] = op.operands[0:3:2]
+        if op.name == "tiles":
+            corner = op.regions[0].params[: len(deciders(op))]
+            given.update(zip(corner[::-1], map(zeros_of, op.attrs["tile"][::-1])))
+    zeros, before = dict.fromkeys([*makers, *sources], _ALL) | given, None
+
+    def known(value: ir.Value) -> int:
+        return zeros.get(value, 0)
+
+    while zeros != before:
+        before = dict(zeros)
+        zeros.update((value, _of(op, known, constants)) for value, op in makers.items())
+        zeros.update((value, min(map(known, items))) for value, items in sources.items())
+    return zeros
+
+
+def prove(program: ir.Program) -> None:
+    """Checks and removes each `multiple`.
 
     One that holds if some of the kernel's arguments are multiples adds those to `program.demands`.
     """
-    body, ops = program.body, [*program.body.walk()]
+    body, ops, solve = program.body, [*program.body.walk()], partial(trailing_zeros, program)
     constants = {op.results[0]: op.attrs["value"] for op in ops if op.name == "const"}
-    sources: dict[ir.Value, list[ir.Value]] = defaultdict(list)
-    for source, result in carried:
-        sources[result].append(source)
-    sources.update((op.regions[0].params[0], op.operands[0:3:2]) for op in ops if op.name == "for")
-    makers = {op.results[0]: op for op in ops if op.name in ir.ARITHMETIC}
     numbers = [x for x in body.params if isinstance(x.type, ir.Scalar) and x.type.dtype.is_integer]
-
-    def solve(assumed: dict[ir.Value, int]) -> dict[ir.Value, int]:
-        """The trailing zeros that each value is sure to have: at first all, then fewer until none changes."""
-        zeros = dict.fromkeys([*makers, *sources], _ALL) | assumed
-
-        def known(value: ir.Value) -> int:
-            return zeros.get(value, 0)
-
-        before = None
-        while zeros != before:
-            before = dict(zeros)
-            zeros.update((value, _of(op, known, constants)) for value, op in makers.items())
-            zeros.update((value, min(map(known, given))) for value, given in sources.items())
-        return zeros
-
     assumed = dict.fromkeys(numbers, 0)
     zeros = solve(assumed)
     for op in (op for op in ops if op.name == "multiple"):
@@ -70,8 +82,7 @@ def _of(op: ir.Op, known: Callable[[ir.Value], int], constants: dict[ir.Value, i
     zeros = [*map(known, op.operands)]
     match op.name:
         case "const":
-            number: int = op.attrs["value"]
-            return (number & -number).bit_length() - 1 if number else _ALL
+            return zeros_of(op.attrs["value"])
         case "mul":
             return min(_ALL, sum(zeros))
         case "shl":

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import inspect
 import linecache
 import operator
 from collections.abc import Callable, Sequence
 from types import FunctionType
-from typing import Any, overload
+from typing import Any, Final, overload
 
 from jointmatrix import ir
 from jointmatrix.arrays.interception import outside_graphs
@@ -18,6 +19,7 @@ from jointmatrix.compiler.capture import Capture, Key
 from jointmatrix.compiler.language import Const
 from jointmatrix.isa.targets import Target, as_target
 from jointmatrix.passes import checks
+from jointmatrix.passes.tile_order import order_tiles
 from jointmatrix.runtime import places
 from jointmatrix.runtime.places import Place, place_of
 from jointmatrix.runtime.streams import submit
@@ -27,6 +29,18 @@ from jointmatrix.runtime.writes import Write, note_writes, writes_of
 MAX_SUBGROUPS = 32
 MAX_GROUPS = 2**63 - 1
 _KEPT_VARIANTS = 1024
+
+
+class Persistent(enum.Enum):
+    """The grid of as many work-groups as the device runs at once."""
+
+    persistent = "persistent"
+
+    def __repr__(self) -> str:
+        return "jm.persistent"
+
+
+persistent: Final = Persistent.persistent
 
 
 @functools.lru_cache(maxsize=_KEPT_VARIANTS)
@@ -42,16 +56,17 @@ def _program(
 
 @functools.lru_cache(maxsize=_KEPT_VARIANTS)
 def _executable(program: ir.Program, place: Place) -> Executable:
-    return place.load(program)
+    return place.load(order_tiles(program))
 
 
 @functools.lru_cache(maxsize=_KEPT_VARIANTS)
-def _bound(program: ir.Program, place: Place, grid: Grid, geometries: tuple[Any, ...]) -> Launch:
-    return _executable(program, place).bind(grid, geometries)
+def _bound(program: ir.Program, place: Place, grid: Grid | Persistent, geometries: tuple[Any, ...]) -> Launch:
+    sizes = (place.processors(), 1, 1) if grid is persistent else grid
+    return _executable(program, place).bind(sizes, geometries)
 
 
 class Kernel:
-    """A function in the kernel language. `kernel[grid](*args)` runs it once for each sub-group."""
+    """A function in the kernel language. `kernel[grid](*args)` runs it on a grid of work-groups."""
 
     def __init__(self, function: Callable[..., Any], options: ir.Options) -> None:
         if not isinstance(function, FunctionType):
@@ -64,8 +79,8 @@ class Kernel:
         self._positional = all(x.kind <= x.POSITIONAL_OR_KEYWORD for x in parameters)
         linecache.getlines(function.__code__.co_filename, function.__globals__)  # before the file can change
 
-    def __getitem__(self, grid: int | Sequence[int]) -> Callable[..., None]:
-        return functools.partial(self._launch, _as_grid(grid))
+    def __getitem__(self, grid: int | Sequence[int] | Persistent) -> Callable[..., None]:
+        return functools.partial(self._launch, grid if grid is persistent else _as_grid(grid))
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         name = self._function.__name__
@@ -75,7 +90,7 @@ class Kernel:
         """The code for these arguments' types on `target`. It needs no GPU, and runs nothing."""
         capture = Capture()
         keys = self._freeze(capture, args, kwargs)
-        return places.inspect(_program(keys, as_target(target), self._options)[0])
+        return places.inspect(order_tiles(_program(keys, as_target(target), self._options)[0]))
 
     def _freeze(self, capture: Capture, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         varies = self._varies
@@ -93,7 +108,7 @@ class Kernel:
         return capture.freeze(self._function, "", vary=False), keys, tuple(capture.names)
 
     @outside_graphs
-    def _launch(self, grid: Grid, /, *args: Any, **kwargs: Any) -> None:
+    def _launch(self, grid: Grid | Persistent, /, *args: Any, **kwargs: Any) -> None:
         capture = Capture()
         launch, writes = self._prepare(capture, grid, args, kwargs)
         if launch:
@@ -101,7 +116,7 @@ class Kernel:
             submit(launch, capture.values, capture.views)
 
     def _prepare(
-        self, capture: Capture, grid: Grid, args: Sequence[Any], kwargs: dict[str, Any]
+        self, capture: Capture, grid: Grid | Persistent, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Launch | None, Sequence[Write]]:
         """The launch that takes `capture.values`, or others of the same geometry. None for an empty grid."""
         keys = self._freeze(capture, args, kwargs)
@@ -115,7 +130,8 @@ class Kernel:
                 need = f"{program.names[demand.param]} must be a multiple of {demand.size}"
                 raise ValueError(f"{demand.rule}, so {need}, but is {number}\n{demand.location}")
         geometries = tuple([x.geometry for x in capture.views])
-        return None if 0 in grid else _bound(program, place, grid, geometries), writes
+        is_empty = grid is not persistent and 0 in grid
+        return None if is_empty else _bound(program, place, grid, geometries), writes
 
 
 def prepare(kernel: Kernel, grid: int | Grid, *args: Any) -> Launch | None:
@@ -131,7 +147,7 @@ def _as_grid(grid: Any) -> Grid:
     try:
         sizes = [*map(operator.index, grid if isinstance(grid, tuple | list) else [grid])]
     except TypeError:
-        raise TypeError(f"a grid is one to three integers, not {grid!r}") from None
+        raise TypeError(f"a grid is one to three integers, or jm.persistent, not {grid!r}") from None
     x, y, z = [*sizes, 1, 1, 1][:3]
     if not 1 <= len(sizes) <= 3 or min(sizes) < 0 or x * y * z > MAX_GROUPS:
         raise ValueError(
@@ -143,10 +159,32 @@ def _as_grid(grid: Any) -> Grid:
 @overload
 def kernel(function: Callable[..., Any], /) -> Kernel: ...
 @overload
-def kernel(*, subgroups: int = 1) -> Callable[[Callable[..., Any]], Kernel]: ...
-def kernel(function: Callable[..., Any] | None = None, /, *, subgroups: int = 1) -> Any:
-    """Makes a function a kernel whose work-groups have `subgroups` sub-groups."""
+def kernel(
+    *, subgroups: int = 1, scope: str = "sub_group", stages: int | None = None
+) -> Callable[[Callable[..., Any]], Kernel]: ...
+def kernel(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    subgroups: int = 1,
+    scope: str = "sub_group",
+    stages: int | None = None,
+) -> Any:
+    """Makes a function a kernel. Its body runs once for each of a work-group's `subgroups` sub-groups.
+
+    With `scope="work_group"` it runs once for each work-group, and the compiler chooses the sub-groups, the
+    shared memory and the waits. `stages` then hints how many turns of a loop to keep in shared memory.
+    """
     if not isinstance(subgroups, int) or not 1 <= subgroups <= MAX_SUBGROUPS:
         raise ValueError(f"subgroups must be an integer from 1 to {MAX_SUBGROUPS}, not {subgroups!r}")
-    decorate = functools.partial(Kernel, options=ir.Options(subgroups))
+    if scope not in ("sub_group", "work_group"):
+        raise ValueError(f"scope must be 'sub_group' or 'work_group', not {scope!r}")
+    if stages is not None and (type(stages) is not int or stages < 1):
+        raise ValueError(f"stages must be a positive integer or None, not {stages!r}")
+    if scope == "work_group" and subgroups != 1:
+        raise ValueError("with scope='work_group' the compiler chooses the sub-groups; leave out subgroups")
+    if scope == "sub_group" and stages is not None:
+        raise ValueError("stages is for scope='work_group'; a sub-group kernel stages its own tiles")
+    options = ir.Options(subgroups, work_group=scope == "work_group", stages=stages)
+    decorate = functools.partial(Kernel, options=options)
     return decorate if function is None else decorate(function)
