@@ -16,6 +16,7 @@ from hunt.reading import TYPES, T, Type
 FLOATS = [x for x in TYPES.values() if x.kind == "f"]
 INTEGERS = [x for x in TYPES.values() if x.kind in "iu" and x is not T.bit]
 NUMBERS = FLOATS + INTEGERS
+NARROW = [x for x in NUMBERS if x.bits < 32]
 BYTES, NIBBLES = [T.int8, T.uint8], [T.int4, T.uint4]
 USES = ("a", "b", "accumulator")
 FLIPPED = {"a": "b", "b": "a", "accumulator": "accumulator"}
@@ -225,7 +226,7 @@ class Kernel:
     def value(self, dtype, shape=(), use=None, depth=2):
         if depth <= 0:
             return self.leaf(dtype, shape, use)
-        forms = [self.operation] * 4 + [self.conversion, self.choice]
+        forms = [self.operation] * 4 + [self.conversion, self.choice] + [self.meeting] * 2
         if shape:
             forms += [self.applied] * 3 + [self.relabelled] + [self.reduced] * 8 * (1 in shape)
             forms += [self.product] * 4 * (1 not in shape and dtype in NUMBERS and dtype is not T.tf32)
@@ -261,8 +262,23 @@ class Kernel:
         if not shape:
             self.random.shuffle(operands)
         symbol = pick(*"++--**", "min", "max", *("//" if floats else ["//", "<<", ">>", *"%&|^"]))
-        text = f"{symbol}({', '.join(operands)})" if symbol.isalpha() else f"({f' {symbol} '.join(operands)})"
-        return f"jm.convert({text}, {dtype})" if mixed else text
+        text, widens = self.combined(symbol, operands), not (floats or shape) and dtype in NARROW
+        return f"jm.convert({text}, {dtype})" if mixed or widens else text
+
+    def meeting(self, dtype, shape, use, depth):
+        """A narrow value and a Python number, which its type need not hold."""
+        pick, source = self.pick, self.some_type(NARROW)
+        floats, size = source.kind == "f", pick(4, 200, 1030, 2049, 70000, -3, -40000, 2**33)
+        constant = pick(size, 1e5, 1e-9, 0.1) if floats else size
+        number = pick(f"({constant})", f"int((n + {self.index()}) * {size} + 1)")
+        operands = [self.value(source, shape, use, depth), number]
+        if not shape:
+            self.random.shuffle(operands)
+        symbol = pick(*"+-**<", "min", "max", *("//" if floats else ["//", "%"]))
+        return self.converted(self.combined(symbol, operands), T.bool if symbol == "<" else source, dtype)
+
+    def combined(self, symbol, operands):
+        return f"{symbol}({', '.join(operands)})" if symbol.isalpha() else f"({f' {symbol} '.join(operands)})"
 
     def conversion(self, dtype, shape, use, depth):
         if dtype in NUMBERS and dtype.bits >= 8 and self.chance(0.3):

@@ -130,18 +130,35 @@ def promoted(x, y):
     return TYPES[f"int{min(64, 2 * y.bits)}"]
 
 
+def is_exact(function, x, y):
+    """Whether a narrow integer meets a Python integer, so that the result is Python's own."""
+    x, number = (x, y) if lift(y).weak else (y, x)
+    x, (low, high) = lift(x), lift(x).dtype.limits
+    if function in BIT_OPERATORS.values() or x.weak or x.dtype.kind not in "iu" or x.dtype.bits >= 32:
+        return False
+    if isinstance(number, int):
+        return x.data.ndim < 2 or not low <= number <= high
+    return lift(number).weak and lift(number).dtype.kind == "i"
+
+
 def arithmetic(function, x, y):
-    x, y = lift(x), lift(y)
-    dtype = promoted(x, y)
+    exact, x, y = is_exact(function, x, y), lift(x), lift(y)
+    dtype = T.int64 if exact else promoted(x, y)
     if function is np.divide and dtype.kind != "f":
         dtype = T.float32
-    return Value(function(convert(x, dtype).data, convert(y, dtype).data), dtype, x.weak and y.weak)
+    wide = at_least_single(dtype)
+    result = Value(function(convert(x, wide).data, convert(y, wide).data), wide)
+    return Value(result.data, dtype, x.weak and y.weak)
+
+
+def at_least_single(dtype):
+    return T.float32 if dtype.kind == "f" and dtype.bits == 16 else dtype
 
 
 def compare(x, function, y):
     x, y = lift(x), lift(y)
     if (dtype := promoted(x, y)).kind == "f":
-        x, y = convert(x, dtype), convert(y, dtype)
+        x, y = (convert(z, at_least_single(dtype)) for z in (x, y))
     return Value(function(x.data, y.data), T.bool)
 
 
@@ -153,10 +170,13 @@ def greatest(x, y):
     return np.where(x == y, np.where(np.signbit(x), y, x), np.maximum(x, y))
 
 
+BIT_OPERATORS = {
+    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "lshift": np.left_shift,
+    "rshift": np.right_shift,
+}  # fmt: skip
 for _name, _function in {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide, "floordiv": np.floor_divide,
-    "mod": np.mod, "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
-    "lshift": np.left_shift, "rshift": np.right_shift,
+    "mod": np.mod, **BIT_OPERATORS,
 }.items():  # fmt: skip
     setattr(Value, f"__{_name}__", lambda x, y, f=_function: arithmetic(f, x, y))
     setattr(Value, f"__r{_name}__", lambda x, y, f=_function: arithmetic(f, y, x))
@@ -180,7 +200,7 @@ def fma(x, y, z):
 
 def reduce(m, op, axis):
     dtype = T.int32 if op == "sum" and m.dtype.kind != "f" and m.dtype.bits < 32 else m.dtype
-    wide = T.float32 if dtype.kind == "f" and dtype.bits == 16 else dtype
+    wide = at_least_single(dtype)
     x = np.moveaxis(convert(m, wide).data, axis, 0).copy()
     while (n := len(x)) > 1:
         h = 1 << (n - 1).bit_length() - 1
@@ -319,6 +339,7 @@ class Run:
         names = {
             "jm": self,
             "np": np,
+            "int": lift,
             "min": partial(arithmetic, least),
             "max": partial(arithmetic, greatest),
         }

@@ -242,7 +242,7 @@ def test_promotion_is_pytorchs():
         for i, x in enumerate(arrays):
             for j, y in enumerate(arrays):
                 for f, formula in enumerate(formulas):
-                    dtype = formula(x[0], y[0]).dtype
+                    dtype = formula(jm.fill(1, (8, 8), x.dtype), y[0]).dtype
                     for n, array in enumerate(arrays):
                         if dtype == array.dtype:
                             out[f, i, j] = n
@@ -252,23 +252,6 @@ def test_promotion_is_pytorchs():
     for f, i, j in np.ndindex(out.shape):
         expected = formulas[f](tensors[i], tensors[j]).dtype
         assert out[f, i, j] == names.index(str(expected).removeprefix("torch.")), (f, names[i], names[j])
-
-
-def test_python_numbers_take_the_other_operands_type(backend):
-    @jm.kernel
-    def mix(byte, half, double, whole, real, out):
-        out[0] = byte[0] + 100
-        out[1] = byte[0] + whole
-        out[2] = half[0] + 1
-        out[3] = half[0] + real
-        out[4] = double[0] * 0.1
-        out[5] = double[0] * real
-        out[6] = byte[0] * 0.1
-        out[7] = jm.cdiv(whole, 7)
-
-    out = poisoned(8, np.float64)
-    backend.run(mix, 1, np.int8([100]), np.float16([2048]), np.float64([3]), 100, 0.1, out)
-    assert_same(out, [-56, -56, 2048, 2048, 3 * 0.1, 3 * 0.1, np.float32(100) * np.float32(0.1), 15])
 
 
 def test_scalar_arguments_keep_their_values(backend):

@@ -51,9 +51,9 @@ def test_a_const_is_compiled_in_and_another_argument_is_not(builds):
 def test_constants_that_are_equal_in_python_are_told_apart(builds):
     @jm.kernel
     def invert(out, x: jm.Const):
-        out[0] = 1 / x + (jm.convert(100, jm.int8) * (x + 2))
+        out[0] = 1 / x + jm.convert(2**30, jm.int32) * (x + 3)
 
-    assert [result_of(invert, x) for x in (0.0, -0.0, 1, 1.0)] == [math.inf, -math.inf, 45, 301]
+    assert [result_of(invert, x) for x in (0.0, -0.0, 1, 1.0)] == [math.inf, -math.inf, 1, 2**32]
     assert all(math.isnan(result_of(invert, float("nan"))) for _ in range(2))
     assert len(builds) == 5
 

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
+from jointmatrix import ir
 from jointmatrix.compiler import arrays, flow, matrices, operators, scalars
 from jointmatrix.compiler.operators import Range, items
 from jointmatrix.compiler.tracing import constant_int
-from jointmatrix.dtypes import DType, float64, int64
+from jointmatrix.dtypes import DType, float64, int64, uint64
 from jointmatrix.errors import CompileError
 
 
@@ -27,6 +28,8 @@ def _extreme(name: str, first: Any, /, *more: Any) -> Any:
 def _number(kind: type, dtype: DType, x: Any, /) -> Any:
     if isinstance(x, int | float | str):
         return kind(x)
+    if kind is int and isinstance(x, ir.Value) and x.type == ir.Scalar(uint64, weak=True):
+        return x
     return matrices.elementwise(lambda element: scalars.convert(element, dtype, weak=True), x)
 
 

@@ -21,7 +21,7 @@ from jointmatrix.compiler.tracing import (
     emit_many,
     inside,
 )
-from jointmatrix.dtypes import boolean, int64, wrap
+from jointmatrix.dtypes import boolean, int64, uint64, wrap
 from jointmatrix.errors import CompileError
 
 MAX_SPECULATED = 128  # a branch of up to this much plain arithmetic becomes a select
@@ -134,12 +134,10 @@ def _join(x: Any, y: Any, strict: bool) -> Any:
     first, second = _type(x), _type(y)
     if first is not None and first == second:
         return first
-    if (
-        isinstance(first, ir.Scalar)
-        and isinstance(second, ir.Scalar)
-        and (first.weak or second.weak or not strict)
-    ):
-        return scalars.common_type(first, second)
+    if isinstance(first, ir.Scalar) and isinstance(second, ir.Scalar):
+        widens = all(z.dtype.is_integer and z.dtype is not uint64 for z in (first, second))
+        if first.weak or second.weak or widens or not strict:
+            return scalars.joined_type(x, y)
     return Unusable(
         f"is {first or describe(items)} on one path and {second or describe(y)} on another; "
         "a run-time branch or loop must keep its type (see jm.convert)"

@@ -102,7 +102,8 @@ def binary(name: str, x: Any, y: Any) -> Any:
         return sequence(x, x * min(constant_int(y, "the number of repeats"), MAX_UNROLLED + 1))
     if name == "pow":
         return _power(x, y)
-    return matrices.elementwise(partial(scalars.binary, name), x, y)
+    in_matrix = matrices.is_matrix(x) or matrices.is_matrix(y)
+    return matrices.elementwise(partial(scalars.binary, name, in_matrix=in_matrix), x, y)
 
 
 def _power(x: Any, exponent: Any) -> Any:
@@ -150,6 +151,8 @@ def negate(x: Any) -> Any:
 
 
 def unary(name: str, x: Any) -> Any:
+    if name == "invert" and isinstance(x, bool):
+        return not x
     if isinstance(x, int if name == "invert" else Number):
         return getattr(operator, name)(+x)
     return matrices.elementwise(partial(scalars.unary, name), x)

@@ -10,13 +10,27 @@ import ml_dtypes
 
 from jointmatrix import dtypes, ir
 from jointmatrix.compiler.tracing import describe, emit
-from jointmatrix.dtypes import DType, bfloat16, bit, boolean, float32, float64, int64, uint8, uint64
+from jointmatrix.dtypes import (
+    DType,
+    bfloat16,
+    bit,
+    boolean,
+    float16,
+    float32,
+    float64,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint64,
+)
 from jointmatrix.errors import CompileError
 
 Number = bool | int | float
 BIT_OPERATORS = {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 # These give another result if a Python integer is first wrapped to a narrow type.
 _NEED_WHOLE_OPERANDS = {"floordiv", "mod", "shl", "shr", "min", "max"}
+_WIDE_NUMBER = ir.Scalar(uint64, weak=True)  # a Python integer of 2**63 or more, or what is computed from one
 
 
 def is_scalar(x: object) -> bool:
@@ -35,12 +49,40 @@ def type_of(x: Any) -> ir.Scalar:
 
 
 def common_type(x: ir.Scalar, y: ir.Scalar) -> ir.Scalar:
+    if x.weak and y.weak and {x.dtype, y.dtype} == {int64, uint64}:
+        return _WIDE_NUMBER
     if x.weak == y.weak:
         return ir.Scalar(dtypes.promote(x.dtype, y.dtype), x.weak)
     weak, strong = (x, y) if x.weak else (y, x)
     if dtypes.rank(weak.dtype) <= dtypes.rank(strong.dtype):
         return strong if strong.dtype is not bit or weak.dtype is boolean else ir.Scalar(weak.dtype)
     return ir.Scalar(float32 if weak.dtype.is_float else weak.dtype)
+
+
+def joined_type(x: Any, y: Any) -> ir.Scalar:
+    """The type of a variable that is `x` on one path and `y` on another. Each is a scalar, or its type.
+
+    A Python number stays one where a narrow type may not hold it.
+    """
+    kinds = [z if isinstance(z, ir.Scalar) else type_of(z) for z in (x, y)]
+    common = common_type(*kinds)
+    for z, kind in zip((x, y), kinds):
+        if not kind.weak or kind.dtype is boolean:
+            continue
+        if common.dtype is float16 and not (isinstance(z, Number) and _is_in_range(z, float16)):
+            return ir.Scalar(float32, weak=True)
+        if _is_narrow(common.dtype) and not isinstance(z, Number):
+            return kind
+    return common
+
+
+def _is_narrow(dtype: DType) -> bool:
+    return dtype.is_integer and dtype.bits < 32
+
+
+def _is_in_range(number: Number, dtype: DType) -> bool:
+    info = ml_dtypes.finfo(dtype.numpy)
+    return not (0 < abs(number) < float(info.tiny) or float(info.max) < abs(number) < math.inf)
 
 
 def _nearest(number: Number, dtype: DType) -> float:
@@ -189,13 +231,13 @@ def select(condition: ir.Value, x: Any, y: Any) -> ir.Value:
 
 def _compute(name: str, kind: ir.Scalar, *operands: Any) -> ir.Value:
     """float32 is wide enough that rounding its result again gives a 16-bit float's own result."""
+    if _is_half(kind.dtype):
+        return convert(_compute(name, ir.Scalar(float32), *operands), kind.dtype)
     values = [_operand(x, kind.dtype) for x in operands]
     if kind.dtype.bits == 4:
         wide = [binary("and", convert(x, uint8), 15) if name == "popcount" else widened(x) for x in values]
         return convert(emit(name, wide[0].type, *wide), kind.dtype)
-    if not _is_half(kind.dtype):
-        return emit(name, kind, *values)
-    return convert(emit(name, ir.Scalar(float32), *(convert(x, float32) for x in values)), kind.dtype)
+    return emit(name, kind, *values)
 
 
 def _wraps(x: Any, dtype: DType) -> bool:
@@ -226,7 +268,64 @@ def as_float(kind: ir.Scalar) -> ir.Scalar:
     return kind if kind.dtype.is_float else ir.Scalar(float64 if kind.weak else float32, kind.weak)
 
 
-def binary(name: str, x: Any, y: Any) -> ir.Value:
+def _with_number(name: str, dtype: DType, number: Any, in_matrix: bool) -> DType:
+    """The type of arithmetic on an integer of `dtype` and a Python integer."""
+    is_constant, own = isinstance(number, int), type_of(number).dtype
+    if dtype.bits == 64 or (dtype.bits == 32 and not is_constant and own is int64):
+        return dtype
+    if not _wraps(number, dtype):
+        may_overflow = name in ("add", "sub", "mul") or (name == "floordiv" and number < 0)
+        if in_matrix or dtype.bits == 32 or not may_overflow:
+            return dtype
+    return int32 if _is_narrow(dtype) and not _wraps(number, int16) else own
+
+
+def _integer_type(name: str, x: Any, y: Any, common: ir.Scalar, in_matrix: bool) -> ir.Scalar:
+    """The type of an operation on two integers, in which no Python integer among them is cut short."""
+    first, second = type_of(x), type_of(y)
+    if name in ("shl", "shr") and first.weak and first.dtype.is_integer:
+        is_kept = (common.dtype.bits >= 32 and first.dtype is int64) or (
+            in_matrix and not _wraps(x, common.dtype)
+        )
+        return common if is_kept and not common.weak else first
+    if common.weak:
+        return first if name == "sub" and first.dtype is int64 else common
+    numbers = [z for z, kind in ((x, first), (y, second)) if kind.weak and kind.dtype.is_integer]
+    if name in BIT_OPERATORS or not numbers:
+        return common
+    return ir.Scalar(_with_number(name, common.dtype, numbers[0], in_matrix))
+
+
+def _across_signs(name: str, x: Any, y: Any, weak: bool) -> ir.Value:
+    """min, max, floordiv or mod of a uint64 and a signed integer, which no one type holds."""
+    if name in ("min", "max"):
+        dtype, (low, high) = int64 if name == "min" else uint64, (convert(z, uint64) for z in (x, y))
+        in_order = compare("lt", x, y)
+        return convert(select(in_order, *((low, high) if name == "min" else (high, low))), dtype, weak)
+
+    def signed(is_negative: ir.Value, size: ir.Value) -> ir.Value:
+        return select(is_negative, unary("neg", size), size)
+
+    negative = [compare("lt", z, 0) for z in (x, y)]
+    top, bottom = (signed(sign, convert(z, uint64)) for sign, z in zip(negative, (x, y)))
+    differ, rest = binary("xor", negative[0], negative[1]), binary("mod", top, bottom)
+    is_lowered = binary("and", differ, compare("ne", rest, 0))
+    if name == "mod":
+        rest = signed(negative[1], select(is_lowered, binary("sub", bottom, rest), rest))
+        return convert(rest, uint64 if type_of(y).dtype is uint64 else int64, weak)
+    quotient = signed(differ, binary("add", binary("floordiv", top, bottom), is_lowered))
+    is_unsigned = type_of(x).dtype is uint64 and not (isinstance(y, int) and y != 1)
+    return convert(quotient, uint64 if is_unsigned else int64, weak)
+
+
+def _signs_differ(x: Any, y: Any) -> bool:
+    """Whether `x` is a uint64, `y` is signed, and one is a Python integer that the other's type lacks."""
+    if type_of(x).dtype is not uint64 or type_of(y).dtype.kind != "int":
+        return False
+    return type_of(x).weak or (isinstance(y, int) and y < 0)
+
+
+def binary(name: str, x: Any, y: Any, in_matrix: bool = False) -> ir.Value:
     x, y = _computable(x), _computable(y)
     kind = common_type(type_of(x), type_of(y))
     if name == "div":
@@ -240,6 +339,12 @@ def binary(name: str, x: Any, y: Any) -> ir.Value:
     if kind.dtype is boolean and name not in ("and", "or", "xor"):
         logical = {"mul": "and", "min": "and", "max": "or"} | ({} if kind.weak else {"add": "or"})
         name, kind = (logical[name], kind) if name in logical else (name, ir.Scalar(int64, weak=True))
+    if name in ("min", "max", "floordiv", "mod") and (_signs_differ(x, y) or _signs_differ(y, x)):
+        return _across_signs(name, x, y, kind.weak)
+    if kind.dtype.is_integer:
+        kind = _integer_type(name, x, y, kind, in_matrix)
+    if kind == _WIDE_NUMBER and isinstance(y, int) and 0 < y < 2**63 and name in ("shr", "and"):
+        return convert(_compute(name, kind, x, y), int64, weak=True)  # it fits, and may now go below zero
     if name in _NEED_WHOLE_OPERANDS and kind.dtype.bits < 64 and any(_wraps(z, kind.dtype) for z in (x, y)):
         return convert(_compute(name, ir.Scalar(int64), x, y), kind.dtype)
     return _compute(name, kind, x, y)
@@ -259,8 +364,7 @@ def compare(name: str, x: Any, y: Any) -> ir.Value:
         return plain
     if _wraps(x, dtype) or _wraps(y, dtype):
         dtype = int64
-    values = [_operand(z, dtype) for z in (x, y)]
-    return emit(name, result, *(convert(z, float32) if _is_half(dtype) else z for z in values))
+    return emit(name, result, *(_operand(z, float32 if _is_half(dtype) else dtype) for z in (x, y)))
 
 
 def unary(name: str, x: Any) -> ir.Value:
@@ -271,7 +375,7 @@ def unary(name: str, x: Any) -> ir.Value:
         _need_bits("~" if name == "invert" else "popcount", kind.dtype)
     if name == "sqrt":
         kind = as_float(kind)
-    if kind.dtype is boolean and (kind.weak or name != "invert"):
+    if (kind.dtype is boolean and name != "invert") or (name == "neg" and kind == _WIDE_NUMBER):
         kind = ir.Scalar(int64, weak=True)
     if name == "invert":
         return _compute("xor", kind, x, -1)
@@ -280,15 +384,19 @@ def unary(name: str, x: Any) -> ir.Value:
     return _compute(name, kind, x)
 
 
+def _at_least(x: Any, kind: ir.Scalar) -> Any:
+    return x if type_of(x).weak and _is_narrow(kind.dtype) else _operand(x, kind.dtype)
+
+
 def fma(x: Any, y: Any, z: Any) -> ir.Value:
     x, y, z = map(_computable, (x, y, z))
     kind = common_type(common_type(type_of(x), type_of(y)), type_of(z))
     if not kind.dtype.is_float:
-        return binary("add", binary("mul", _operand(x, kind.dtype), y), z)
+        return binary("add", binary("mul", _at_least(x, kind), y), z)
     if not _is_half(kind.dtype):
         return _compute("fma", kind, x, y, z)
     # The product is exact in float64. The sum's error (Knuth's two-sum) says how to round it to odd.
-    x, y, z = (convert(_operand(value, kind.dtype), float64) for value in (x, y, z))
+    x, y, z = (convert(_operand(value, float32), float64) for value in (x, y, z))
     product = binary("mul", x, y)
     total = binary("add", product, z)
     part = binary("sub", total, product)
