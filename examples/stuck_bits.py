@@ -60,10 +60,11 @@ def stuck_bit_errors(layer, dtype, device):
     if dtype is jm.int8:
         arrays = [np.rint(array * (127 / abs(array).max())) for array in arrays]
     x, w = (jm.to_device(array.astype(dtype.numpy), device) for array in arrays)
+    sums = jm.int32 if dtype is jm.int8 else jm.float32
 
     def output(mask):
-        y = jm.conv2d(x, w, None, stride, w.shape[2] // 2, on_weight=mask, out_dtype=jm.float64)
-        return jm.to_device(y, "cpu")
+        y = jm.conv2d(x, w, None, stride, w.shape[2] // 2, on_weight=mask, out_dtype=sums)
+        return jm.to_device(y, "cpu").astype(np.float64)
 
     clean = output(jm.BitMask())
     masks = [[jm.BitMask(**{part: 1 << bit}) for bit in range(dtype.bits)] for part in ("clear", "set")]

@@ -1,7 +1,8 @@
-"""Random calls of the ops, each compared with NumPy.
+"""Random calls of the ops, each compared with the exact result in Python's integers or in float64.
 
 A seed fixes the types and options, and so what is compiled. It then makes calls of several sizes, and each
-twice with new values, since a repeated call takes another path. Floats are small whole numbers.
+twice with new values, since a repeated call takes another path. Floats are whole numbers: small
+ones, or for a result of more than float32's digits, ones whose sums need those.
 """
 
 import random
@@ -18,6 +19,7 @@ from hunt.trial import find_backend, random_values, unpacked
 
 SIDES = (1, 1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 64, 65, 100, 129)
 LONG_SIDES = (256, 257, 300, 384, 520)  # enough for the Hopper kernels
+WIDE_RESULTS = (T.float64, T.int32, T.uint32, T.int64, T.uint64)  # they have more digits than float32
 
 
 def own(dtype):
@@ -35,6 +37,37 @@ def thinned_array(values):
 
 def is_odd(x):
     return jm.convert(x, jm.int32) % 2 == 1
+
+
+def meeting(number):
+    """A hook in which a number that no 16-bit type holds meets the element."""
+    return (lambda x: x / number * number) if type(number) is float else lambda x: min(x, number)
+
+
+def exact_product(product, x, y):
+    """`product(x, y)` of whole numbers, and of their magnitudes. It takes float64 limbs of 16 bits."""
+
+    def limbs(z):
+        z = z.astype(np.uint64 if z.dtype == np.uint64 else np.int64)
+        size = np.where(z < 0, -z, z).astype(np.uint64)
+        shifts = range(0, max(int(size.max(initial=1)).bit_length(), 1), 16)
+        return [(size >> np.uint64(i) & np.uint64(0xFFFF)) * np.where(z < 0, -1.0, 1.0) for i in shifts]
+
+    terms = ((product(p, q), 16 * (i + j)) for i, p in enumerate(limbs(x)) for j, q in enumerate(limbs(y)))
+    total = sum(np.array(term).astype(np.int64).astype(object) << shift for term, shift in terms)
+    return np.array(total, object), product(abs(x.astype(np.float64)), abs(y.astype(np.float64)))
+
+
+def whole(values):
+    return (values.astype(np.float64) if values.dtype.kind in "fV" else values).astype(object)
+
+
+def default_result(types):
+    """The first of int32, int64 and uint64 that holds both. None if none does."""
+    if types[0].kind == "f":
+        return stored(promoted(*(Value(0, x) for x in types)))
+    low, high = min(x.limits[0] for x in types), max(x.limits[1] for x in types)
+    return next((x for x in (T.int32, T.int64, T.uint64) if x.limits[0] <= low and high <= x.limits[1]), None)
 
 
 class Calls:
@@ -64,7 +97,14 @@ class Calls:
         return 0 if self.chance(0.03) else self.pick(*SIDES[: None if self.roomy else -2])
 
     def values(self, shape, dtype):
+        if dtype.kind == "f" and self.result in WIDE_RESULTS:
+            return np.asarray(support.whole_numbers(self.rng, shape, dtype, 1000))
         return np.asarray(random_values(self.rng, shape, dtype, small=dtype.kind == "f"))
+
+    def addend(self, shape, dtype):
+        values = self.values(shape, dtype)
+        is_large = dtype is T.float64 and self.result in WIDE_RESULTS
+        return np.asarray(values * self.pick(1, 10**6 + 1, 2**37 + 1)) if is_large else values
 
     def laid_out(self, values):
         """In any order of the axes, with gaps, misaligned or reversed."""
@@ -81,18 +121,32 @@ class Calls:
 
     def hook(self, kind, values, dtype, seen=True):
         """A hook, and what it makes of the values that it sees."""
+        if kind == "number" and dtype is not T.bit:
+            if dtype.kind == "f":
+                return meeting(2.0**17), values
+            return meeting(70_000), np.minimum(values, min(70_000, dtype.limits[1]))
         if kind == "mask":
             flip, word = 1 << dtype.bits - 1, getattr(T, f"uint{dtype.bits}", T.bit)
             changed = bitcast(bitcast(Value(values, dtype), word) ^ Value(np.uint64(flip), word), dtype)
             return jm.BitMask(flip=flip), np.where(seen, changed.data.astype(values.dtype), values)
         return (thinned, thinned_array(values)) if kind else (None, values)
 
-    def compare(self, result, expected, dtype, what):
-        result = jm.to_device(result, "cpu")
+    def compare(self, result, total, size, has_floats, dtype, what):
+        """Integers wrap. Floats are exact until `size`, the sum of magnitudes, nears the result's digits."""
+        result, total = jm.to_device(result, "cpu"), np.array(total, object)
         wanted = own(dtype) if dtype.bits < 8 else dtype.numpy
-        assert (result.shape, result.dtype) == (expected.shape, wanted), (result.shape, result.dtype, what)
-        zero = np.zeros((), dtype.numpy)  # the sign of a zero is the chip's
-        support.assert_same(unpacked(result).astype(dtype.numpy) + zero, expected + 0, what)
+        assert (result.shape, result.dtype) == (total.shape, wanted), (result.shape, result.dtype, what)
+        found = unpacked(result).astype(dtype.numpy)
+        if not has_floats and dtype.kind != "f":
+            return support.assert_same(found, Value(np.array(total % 2**64, np.uint64), dtype).data, what)
+        digits = 53 if dtype in WIDE_RESULTS else 24
+        slack = np.where(size < 2.0 ** (digits - 2), 0, size * 2.0 ** (10 - digits))
+        if self.epilogue and not has_floats:  # it is given integers, of which none is wider
+            slack = np.where(size < 2.0**63, slack, np.inf)
+        low, high = (
+            Value(total.astype(np.float64) + x, dtype).data.astype(dtype.numpy) for x in (-slack, slack)
+        )
+        support.assert_same(found, np.where((low <= found) & (found <= high), found, low), what)
 
 
 class Matmul(Calls):
@@ -110,13 +164,22 @@ class Matmul(Calls):
             self.options["op"] = pick("xor", "xor", "and", "mul")
         if max(a.bits, b.bits) <= 8 and chance(0.2):
             self.options["saturate"] = True
-        if chance(0.3):
-            self.options.update(alpha=pick(2, -3, 1), beta=pick(1, -1, 0, 2))
-        self.c = pick(None, None, pick(T.float32, stored(a)) if self.floats else pick(T.int32, T.int8))
-        self.hooks = [pick(*[None] * 5, "mask", "thin") for _ in "ab"]
+        self.hooks = [pick(*[None] * 5, "mask", "thin", "number") for _ in "ab"]
         self.epilogue = pick(None, None, None, thinned, is_odd)
-        results = [T.float32, T.float16, T.int32, T.int8, T.int4, T.uint4]
-        self.result = T.bit if self.epilogue is is_odd else pick(None, None, pick(*results))
+        results = [T.float32, T.float16, T.int8, T.int4, T.uint4, *WIDE_RESULTS]
+        self.result = T.bit if self.epilogue is is_odd else pick(None, pick(*results), pick(*results))
+        self.result = self.result or (None if default_result(self.types) else T.int64)
+        factors, addends = (
+            [2, -3, 1, 0],
+            [T.float32, T.float64, stored(a)] if self.floats else [T.int32, T.int8],
+        )
+        if "saturate" not in self.options and not self.floats:
+            factors, addends = [*factors, 300, 2**33 + 1], [*addends, T.uint32, T.int64, T.uint64]
+            if self.epilogue is not is_odd and chance(0.3):
+                factors, addends = [1.0, 0.5, -3.0, 0.0, 2], [*addends, T.float16, T.float64]
+        if chance(0.4):
+            self.options.update(alpha=pick(*factors), beta=pick(*factors))
+        self.c = pick(None, pick(*addends))
         self.ranks = pick(
             (2, 2), (2, 2), (2, 2), (3, 2), (3, 3), (2, 3), (4, 3), (1, 2), (2, 1), (3, 1), (1, 3)
         )
@@ -165,23 +228,24 @@ class Matmul(Calls):
             for rank, core in zip(self.ranks, [(m, k), (k, n)])
         ]
         (a, options["on_a"], x), (b, options["on_b"], y) = map(self.operand, (0, 1), shapes)
-        x, y = (
-            z.astype(np.float64 if max(t.bits for t in self.types) <= 8 or self.floats else np.int64)
-            for z in (x, y)
-        )
-        total = np.asarray(x @ (1 - y) + (1 - x) @ y if options.get("op") == "xor" else x @ y)
-        total, c = total.astype(np.float64 if self.floats else np.int64) * options.get("alpha", 1), None
+        product = (lambda x, y: x @ (1 - y) + (1 - x) @ y) if options.get("op") == "xor" else np.matmul
+        total, size = exact_product(product, x, y)
+        alpha, beta, c = options.get("alpha", 1), options.get("beta", 1), None
+        has_floats = self.floats or float in (type(alpha), type(beta)) or bool(self.c and self.c.kind == "f")
+        dtype = self.result or (T.float32 if has_floats and not self.floats else default_result(self.types))
+        if dtype.bits == 64 and dtype.kind != "f" and not self.epilogue and alpha % 1 == beta % 1 == 0:
+            alpha, beta = int(alpha), int(beta)  # no float holds such a result
+            has_floats = self.floats or bool(self.c and self.c.kind == "f")
+        total, size = np.array(total * alpha, object), size * abs(alpha)
         if self.c:
             shape = [pick(side, side, 1) for side in total.shape][self.random.randrange(total.ndim + 1) :]
-            c = self.laid_out(self.values(tuple(shape), self.c))
-            total = total + options.get("beta", 1) * c.astype(total.dtype)
-        if self.floats:
-            dtype = stored(promoted(*(Value(0, x) for x in self.types)))
-        else:
-            dtype = T.int64 if 64 in (x.bits for x in self.types) else T.int32
-            total = Value(np.clip(total, *dtype.limits) if "saturate" in options else total, dtype).data
+            c = self.laid_out(self.addend(tuple(shape), self.c))
+            total, size = total + beta * whole(c), size + abs(beta * c.astype(np.float64))
+            if beta == 0 and self.c.kind == "f":
+                c[...] = np.nan
+        total = np.array(np.clip(total, *T.int32.limits) if "saturate" in options else total, object)
         total = {None: total, thinned: thinned_array(total), is_odd: total % 2}[self.epilogue]
-        dtype, out = self.result or dtype, None
+        total, out = np.array(total, object), None
         if self.has_out:
             before = self.values(total.shape, dtype)
             out = self.packed(before, dtype, -1) if dtype.bits < 8 else self.laid_out(before)
@@ -190,17 +254,21 @@ class Matmul(Calls):
         what = f"{self.types} {shapes} sparse {self.sparse}, c {self.c}, {self.epilogue}, {options}"
         with self.backend.holding(a, b, c, out) as (a, b, c, out):
             result = jm.matmul(a, b, c, out=out, epilogue=self.epilogue, **options)
-            self.compare(result, Value(total, dtype).data, dtype, what)
+            self.compare(result, total, size, has_floats, dtype, what)
 
 
 class Conv2d(Calls):
     def choose_form(self):
         pick = self.pick
-        family = pick([T.float16], [T.bfloat16], [*map(stored, FLOATS)], BYTES, [*BYTES, T.int16, T.int32])
+        family = pick(
+            [T.float16], [T.bfloat16], [*map(stored, FLOATS)], BYTES, [x for x in INTEGERS if x.bits >= 8]
+        )
         self.types, self.floats = (pick(*family), pick(*family)), family[0].kind == "f"
-        self.bias = pick(None, self.types[0] if self.floats else T.int32)
-        self.hooks = [pick(*[None] * 4, "mask", "thin") for _ in "xw"]
-        self.epilogue, self.result = pick(None, None, thinned), pick(None, None, T.float32, T.int8)
+        self.bias = pick(None, self.types[0] if self.floats else T.int32, pick(T.float64, T.int64))
+        self.hooks = [pick(*[None] * 4, "mask", "thin", "number") for _ in "xw"]
+        self.epilogue = pick(None, None, thinned)
+        self.result = pick(None, T.float32, T.int8, pick(*WIDE_RESULTS), pick(*WIDE_RESULTS))
+        self.result = self.result or (None if default_result(self.types) else T.int64)
         self.groups, self.channels = pick(1, 1, 1, 2, 5, 16), pick(1, 1, 2, 3, 8, 16, 24, 33, 64)
 
     def call(self):
@@ -215,18 +283,22 @@ class Conv2d(Calls):
         shapes = (pick(1, 1, 2, 3), groups * channels, *size), (groups * filters, channels, *taps)
         given = [*map(self.values, shapes, self.types)]
         (on_input, x), (on_weight, w) = map(self.hook, self.hooks, given, self.types)
-        wide = np.float64 if self.floats else np.int64
-        x = np.pad(x.astype(wide), [(0, 0), (0, 0), *zip(padding, padding)])
-        x = np.lib.stride_tricks.sliding_window_view(x, reach, (2, 3))
-        x = x[:, :, :: stride[0], :: stride[1], :: dilation[0], :: dilation[1]]
-        x, w = x.reshape(len(x), groups, channels, *x.shape[2:]), w.reshape(groups, filters, *w.shape[1:])
-        total = np.einsum("ngcpqrs,gkcrs->ngkpq", x, w.astype(wide), optimize=True)
-        total = total.reshape(len(x), groups * filters, *total.shape[3:])
-        bias = self.bias and self.values((groups * filters,), self.bias)
-        total = total if bias is None else total + bias.astype(wide)[:, None, None]
-        dtype = promoted(*(Value(0, x) for x in self.types)) if self.floats else T.int32
-        total = total if self.floats else Value(total, dtype).data
-        total, dtype = thinned_array(total) if self.epilogue else total, self.result or dtype
+
+        def convolve(x, w):
+            x = np.pad(x, [(0, 0), (0, 0), *zip(padding, padding)])
+            x = np.lib.stride_tricks.sliding_window_view(x, reach, (2, 3))
+            x = x[:, :, :: stride[0], :: stride[1], :: dilation[0], :: dilation[1]]
+            x, w = x.reshape(len(x), groups, channels, *x.shape[2:]), w.reshape(groups, filters, *w.shape[1:])
+            sums = np.einsum("ngcpqrs,gkcrs->ngkpq", x, w, optimize=True)
+            return sums.reshape(len(x), groups * filters, *sums.shape[3:])
+
+        total, size = exact_product(convolve, x, w)
+        bias = self.bias and self.addend((groups * filters,), self.bias)
+        if bias is not None:
+            total, size = total + whole(bias)[:, None, None], size + abs(bias.astype(float))[:, None, None]
+        has_floats = self.floats or bool(self.bias and self.bias.kind == "f")
+        dtype = self.result or (T.float32 if has_floats and not self.floats else default_result(self.types))
+        total = thinned_array(total) if self.epilogue else total
         arrays = [
             np.moveaxis(np.moveaxis(z, 1, 3).copy(), 3, 1) if self.chance(0.5) else self.laid_out(z)
             for z in given
@@ -235,7 +307,8 @@ class Conv2d(Calls):
         more = {"on_input": on_input, "on_weight": on_weight, "epilogue": self.epilogue}
         with self.backend.holding(*arrays, self.bias and self.laid_out(bias)) as placed:
             result = jm.conv2d(*placed, *options, groups, out_dtype=self.result and own(dtype), **more)
-            self.compare(result, Value(total, dtype).data, dtype, f"{self.types} {shapes} {options} {more}")
+            what = f"{self.types} {shapes} bias {self.bias}, {options} {more}"
+            self.compare(result, total, size, has_floats, dtype, what)
 
 
 class Search(Calls):

@@ -16,7 +16,7 @@ from jointmatrix.compiler.language import (
     unrolled,
 )
 from jointmatrix.dtypes import int32, uint8
-from jointmatrix.ops.matmul.tiles import rows_per_metadata_byte, stage_tiles
+from jointmatrix.ops.matmul.tiles import factor_type, rows_per_metadata_byte, stage_tiles
 
 
 def ring(stages: int, steps: Any, fetch: Any, multiply: Any, sums: Any) -> Any:
@@ -56,6 +56,7 @@ def ring_product(config: Any, depth: Any, fetch: Any, watch: Any = None) -> Any:
     a_tiles = stage_tiles((config.stages,), tile_m, tile_k >> sparse, config.a_type, config.a_k_major)
     b_tiles = stage_tiles((config.stages,), tile_n, tile_k, config.b_type, config.b_k_major)
     top, left = my_part(config)
+    a_type, b_type = (factor_type(dtype, config.sum_type) for dtype in (config.a_type, config.b_type))
     span = rows_per_metadata_byte(config.a_type)
     metadata: Any = stage_tiles((config.stages,), tile_m, tile_k // span, uint8, True) if sparse else None
 
@@ -68,8 +69,8 @@ def ring_product(config: Any, depth: Any, fetch: Any, watch: Any = None) -> Any:
         for i in unrolled(tile_k // part_k):
             k = i * part_k
             slots = load(metadata[stage], (top, k // span), (part_m, part_k // span), "a") if sparse else None
-            a = as_operand(load(x, (top, k >> sparse), (part_m, part_k >> sparse), "a"), config.a_type, slots)
-            sums = mad(a, as_operand(load(y, (k, left), (part_k, part_n), "b"), config.b_type), sums, op=op)
+            a = as_operand(load(x, (top, k >> sparse), (part_m, part_k >> sparse), "a"), a_type, slots)
+            sums = mad(a, as_operand(load(y, (k, left), (part_k, part_n), "b"), b_type), sums, op=op)
             if i == 0:  # the copies are issued while the first products run
                 refill()
             if watch is not None:

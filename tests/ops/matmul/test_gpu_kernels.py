@@ -186,7 +186,11 @@ def test_sizes_that_fill_the_card(rng, dtype, size):
 @pytest.mark.parametrize("side", [48, 168])
 def test_the_card_gives_the_emulators_bits(rng, dtype, side):
     a, b = (rng.standard_normal((side, side)).astype(dtype) for _ in range(2))
-    options = {"precision": "tf32", "out_dtype": jm.float64, "epilogue": lambda x: x + jm.tanh(x)}
+    options = {
+        "precision": "tf32",
+        "out_dtype": np.promote_types(dtype, np.float32),
+        "epilogue": lambda x: x + jm.tanh(x),
+    }
     with jm.emulate("sm_{}{}".format(*torch.cuda.get_device_capability())):
         expected = jm.matmul(a, b.T, **options)
     result = jm.matmul(jm.to_device(a, "cuda"), jm.to_device(b.T, "cuda"), **options)

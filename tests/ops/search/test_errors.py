@@ -1,5 +1,6 @@
 """Bad arguments are refused with their numbers."""
 
+import re
 from functools import partial
 
 import numpy as np
@@ -18,7 +19,7 @@ WIDE = np.broadcast_to(np.uint8(0), (1, 2**21 + 1))
         (ROWS, ROWS[:, :3], ValueError, "32 bits.* 24"),
         (ROWS.astype(np.float32), ROWS, TypeError, "holds float32.*packbits"),
         (ROWS, ROWS.astype(bool), TypeError, "holds bool.*packbits"),
-        (ROWS, ROWS.astype(np.int8), TypeError, "holds int8.*view"),
+        (ROWS, ROWS.astype(np.int8), TypeError, "holds int8.*packbits minus 128"),
         (ROWS.view(np.uint32), ROWS, TypeError, "holds uint32; view it as uint8 if .* or else .*packbits"),
         (ROWS[0], ROWS, ValueError, r"\(4,\).*x\[None\]"),
         (ROWS, ROWS[None], ValueError, r"\(1, 20, 4\)"),
@@ -63,3 +64,12 @@ def test_host_queries_do_not_search_a_database_on_the_gpu():
     for call in jm.pairwise, partial(jm.nearest, k=1):
         with pytest.raises(ValueError, match="one device"):
             call(ROWS, jm.to_device(ROWS, "cuda"))
+
+
+def test_the_advice_on_int8_rows_gives_the_bits_of_sentence_transformers(rng):
+    bits = np.packbits(rng.standard_normal((5, 64)) > 0, axis=1)
+    x = (bits.astype(np.int16) - 128).astype(np.int8)
+    with pytest.raises(TypeError) as caught:
+        jm.nearest(x, bits, 1)
+    advice = re.search(r"; (x\..*?) gives the bits of sentence-transformers", str(caught.value))[1]
+    np.testing.assert_array_equal(eval(advice, {"x": x, "numpy": np}), bits, strict=True)

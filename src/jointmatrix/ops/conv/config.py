@@ -166,6 +166,11 @@ def cpu_config(
     depth = step or 1024 // max(problem.a_type.itemsize, 4 * problem.a_type.is_float)
     down, across = cpu.split(problem, side, threads)
     # AMX sums two steps of bfloat16 at once, so with it `on_accumulator` would change the bits.
-    stepped = target is CPU and step is None and problem.a_type is not bfloat16
+    stepped = (
+        target is CPU
+        and step is None
+        and problem.a_type is not bfloat16
+        and not cpu.sums_bytes_widely(problem)
+    )
     chosen = CpuConfig((side, side, depth), True, False, *problem[4:], stepped=stepped)
     return chosen, (across, down, problem.batches)

@@ -9,7 +9,7 @@ from jointmatrix.compiler.language import Const, convert, group_count, group_id,
 from jointmatrix.ops.conv.sums import Output, add_tap, after_products, tap_weights, write
 from jointmatrix.ops.conv.windows import tap_offset, window_corner, within_window
 from jointmatrix.ops.matmul.cpu import COLUMN_UNIT, ROW_UNIT, tile_side
-from jointmatrix.ops.matmul.tiles import without_negative_zeros
+from jointmatrix.ops.matmul.tiles import factor_type, without_negative_zeros
 
 
 def _my_tile(d: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
@@ -40,8 +40,10 @@ def cpu_conv(x: Any, w: Any, out: Any, windows: Any, config: Const, run: Const) 
             (tile_m, tile_k),
             (extent[0], min(tile_k, windows.depth - k)),
         )
-        filters = load(w[group].T, (k, col), (tile_k, tile_n), "b", config.b_type)
-        patches = convert(patches, config.a_type)
+        filters = load(
+            w[group].T, (k, col), (tile_k, tile_n), "b", factor_type(config.b_type, config.sum_type)
+        )
+        patches = convert(patches, factor_type(config.a_type, config.sum_type))
         if config.stepped:
             last = (k + tile_k >= windows.depth, out.d[group], (row, col)) if is_direct else None
             sums = mad_step(patches, filters, sums, k == 0, last)

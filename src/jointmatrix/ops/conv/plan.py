@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -13,7 +14,8 @@ from jointmatrix.backends.interface import Grid, Launch
 from jointmatrix.backends.simt.shared import CHUNK_BYTES, PANEL_BYTES
 from jointmatrix.compiler.capture import Capture, Hook, Known
 from jointmatrix.compiler.language import cdiv
-from jointmatrix.dtypes import BY_NUMPY, DType, as_dtype, float32, tf32, uint8
+from jointmatrix.compiler.scalars import container
+from jointmatrix.dtypes import DType, as_dtype, tf32, uint8
 from jointmatrix.ir import Options
 from jointmatrix.operands.array import allocator
 from jointmatrix.ops import hooks
@@ -27,7 +29,14 @@ from jointmatrix.ops.conv.thin import thin_conv
 from jointmatrix.ops.conv.windows import Divisor, Windows
 from jointmatrix.ops.matmul.costs import tiles as tile_count
 from jointmatrix.ops.matmul.problem import Problem, Storage
-from jointmatrix.ops.matmul.types import Types, choose_types, is_tripled
+from jointmatrix.ops.matmul.types import (
+    Types,
+    Wanted,
+    choose_types,
+    is_tripled,
+    largest_value,
+    types_with_epilogue,
+)
 from jointmatrix.runtime.kernel import Kernel, prepare
 from jointmatrix.runtime.places import Place
 
@@ -83,8 +92,7 @@ class Choice(NamedTuple):
 def make_plan(call: Call, place: Place) -> Plan:
     x, w, bias = call[:3]
     shapes = conv_shapes(x.geometry.shape, w.geometry.shape, bias and bias.geometry.shape, call.sliding)
-    float_bias = bool(bias and bias.geometry.dtype.is_float)
-    types = choose_types(x.geometry.dtype, w.geometry.dtype, shapes.depth, call.precision, False, float_bias)
+    types = _types(call, shapes.depth)
     batched = len(x.geometry.shape) == 4
     if not batched:
         x = x._replace(geometry=split(x.geometry, 0, 1, x.geometry.shape[0]))
@@ -157,22 +165,30 @@ def _is_channels_last(array: Geometry) -> bool:
     return 0 < abs(array.strides[1]) < abs(array.strides[2])
 
 
+def _epilogue_coordinates(call: Call) -> int:
+    return 0 if call.epilogue is None else hooks.coordinate_count(call.epilogue, "epilogue", 4, "n, k, p, q")
+
+
+def _types(call: Call, depth: int) -> Types:
+    asked = None if call.out_dtype is None else as_dtype(call.out_dtype)
+    if asked and asked.per_byte > 1:
+        raise TypeError(f"conv2d returns an array, so out_dtype cannot be {asked}; use jm.pack on its result")
+    x, w, bias = call.x.geometry.dtype, call.w.geometry.dtype, call.bias and call.bias.geometry.dtype
+    wanted = Wanted(
+        asked and container(asked),
+        largest_addend=largest_value(bias) if bias else 0,
+        on_accumulator=call.on_accumulator is not None,
+    )
+    choose = partial(choose_types, x, w, depth, call.precision, False, bool(bias and bias.is_float))
+    return types_with_epilogue(choose, wanted, call.epilogue, _epilogue_coordinates(call))
+
+
 def _output(call: Call, shapes: Shapes, types: Types, channels_last: bool) -> Output:
     """A new result is dense and aligned, and the launch does not depend on its address otherwise."""
-    dtype, counts = types.result, [0, 0]
-    if call.epilogue is not None:
-        counts[0] = hooks.coordinate_count(call.epilogue, "epilogue", 4, "n, k, p, q")
-        if hooks.result_type(call.epilogue, types.work, counts[0]).dtype.is_float and not dtype.is_float:
-            dtype = float32
+    dtype, counts = types.result, [_epilogue_coordinates(call), 0]
     if call.on_accumulator is not None:
         axes = "n, k, p, q, step"
         counts[1] = hooks.operand_coordinates(call.on_accumulator, "on_accumulator", types.sum, 5, axes)
-    if call.out_dtype is not None:
-        if (asked := as_dtype(call.out_dtype)).per_byte > 1:
-            raise TypeError(
-                f"conv2d returns an array, so out_dtype cannot be {asked}; use jm.pack on its result"
-            )
-        dtype = BY_NUMPY[asked.numpy]
 
     # A depthwise layer is one product, whose columns are all the channels.
     groups = (1, shapes.groups) if shapes.depthwise else (shapes.groups, shapes.filters)

@@ -12,6 +12,7 @@ from jointmatrix.arrays.libraries import LIBRARIES, Allocator, Library, as_view
 from jointmatrix.arrays.view import HOST, Geometry, View
 from jointmatrix.backends.interface import Launch
 from jointmatrix.compiler.capture import Capture, Hook
+from jointmatrix.dtypes import as_dtype, int64, uint64
 from jointmatrix.operands.packed import Packed
 from jointmatrix.operands.sparse import Sparse
 from jointmatrix.ops import bitmask
@@ -52,9 +53,9 @@ def matmul(
 ) -> Any:
     """`epilogue(alpha * (a @ b) + beta * c)`, with NumPy's rules for batches and vectors.
 
-    Floats are summed in float32 (float64 in float64) and return their own type; integers are summed in
-    int32 and return it. `precision="tf32"` lets float32 use tensor cores, and "tf32x3" does so with nearly
-    float32's accuracy. `on_a` and `on_b` change each element of an operand before it is multiplied.
+    Floats return their own type, and integers int32 or a type that holds them. Sums have at least 32 bits,
+    and are never narrower than the result. `precision="tf32"` lets float32 use tensor cores, and "tf32x3"
+    does so with nearly float32's accuracy. `on_a` and `on_b` change each element of an operand first.
     Operands may be `Packed`, and on bits `op` may be "and" or "xor". `a` may be `Sparse`, or `b` a
     transposed one. docs/matmul.md has the details.
     """
@@ -74,7 +75,7 @@ def matmul(
     target = None if out is None else Operand.of(out, "out")
     factors = _factor(alpha, "alpha", x), _factor(beta, "beta", x)
     call = Call(left, right, addend, *factors, epilogue, target, out_dtype, precision, bool(saturate), op)
-    result, plan = _run(call, x)
+    result, plan = _run(call if left.dtype.is_float else _with_whole_factors(call), x)
     if out is None and plan.dtype.per_byte > 1:
         return Packed(result, plan.dtype, plan.shape)
     if key and plan.launch:
@@ -119,6 +120,18 @@ def _factor(number: Any, name: str, a: View) -> float | None:
     return None if number == 1 and a.geometry.dtype.is_float else +number
 
 
+def _with_whole_factors(call: Call) -> Call:
+    """No float type holds a result of 64-bit integers, so there an alpha of 2.0 is taken as 2."""
+    factors, asked = (call.alpha, call.beta), call.out.dtype if call.out else call.out_dtype
+    if asked is None or float not in map(type, factors) or as_dtype(asked) not in (int64, uint64):
+        return call
+    are_whole = all(x is None or (abs(x) < 2**63 and x == int(x)) for x in factors)
+    if not are_whole or call.epilogue is not None or call.saturate:
+        return call
+    alpha, beta = (None if x is None else int(x) for x in factors)
+    return call._replace(alpha=alpha, beta=beta)
+
+
 def _run(call: Call, like: View) -> tuple[Any, Plan]:
     """Gives the result, in `like`'s library, unless it went to `call.out`."""
     a, b, c, alpha, beta, epilogue, out = call[:7]
@@ -128,7 +141,7 @@ def _run(call: Call, like: View) -> tuple[Any, Plan]:
         capture = Capture()
         hook = None if epilogue is None else Hook(bitmask.as_function(epilogue))
         tail = [capture.freeze(x, name, True) for x, name in zip((c, alpha, beta, hook), Call._fields[2:])]
-        key += (*tail, *[view.geometry for view in capture.views])
+        key += (*tail, alpha == 0, beta == 0, *[view.geometry for view in capture.views])
         views, values = views + capture.views, capture.values
     if metadata := a.metadata or b.metadata:
         views, values = [*views, metadata], [metadata.address, *values]
@@ -174,7 +187,7 @@ def _as_matrices(view: View) -> View:
 def _refuse_overflow(call: Call, plan: Plan) -> None:
     """The total is clamped once, so it must be exact in int64."""
     largest = abs(call.alpha or 1) * largest_sum(call.a.dtype, call.b.dtype, plan.shapes.k)
-    if call.c is not None:
+    if call.c is not None and call.beta != 0:
         largest += abs(call.beta or 1) * 2**call.c.geometry.dtype.bits
     if largest >= 2**63:
         raise ValueError(

@@ -29,6 +29,7 @@ from jointmatrix.ops.matmul.problem import PLAIN, Form, Problem
 from jointmatrix.ops.matmul.tiles import (
     Tail,
     batch_index,
+    factor_type,
     finish,
     place,
     rows_per_metadata_byte,
@@ -67,7 +68,7 @@ def tile_side(size: Any, parts: Any, unit: int) -> Any:
     return cdiv(cdiv(size, parts), unit) * unit
 
 
-def _sums_bytes_widely(types: Problem | CpuConfig) -> bool:
+def sums_bytes_widely(types: Problem | CpuConfig) -> bool:
     return types.sum_type is int64 and max(types.a_type.bits, types.b_type.bits) <= 8
 
 
@@ -96,19 +97,20 @@ def cpu_matmul(a: Any, b: Any, d: Any, metadata: Any, tail: Any, config: Const) 
     sums = empty_part(shape, config.sum_type, extent) if config.stepped else zeros(config.sum_type)
     is_direct = config.stepped and d.dtype is config.sum_type and _changes_nothing(tail)
     (op, sparse), span, slots = config.form, rows_per_metadata_byte(config.a_type), None
+    a_type, b_type = (factor_type(dtype, config.sum_type) for dtype in (config.a_type, config.b_type))
     for k in range(0, max(b.shape[0], config.stepped), tile_k):
         if sparse:
             slots = load(
                 metadata[batch_index(metadata, batch)], (row, k // span), (tile_m, tile_k // span), "a"
             )
-        x = as_operand(load(a, (row, k >> sparse), (tile_m, tile_k >> sparse), "a"), config.a_type, slots)
-        y = as_operand(load(b, (k, col), (tile_k, tile_n), "b"), config.b_type)
+        x = as_operand(load(a, (row, k >> sparse), (tile_m, tile_k >> sparse), "a"), a_type, slots)
+        y = as_operand(load(b, (k, col), (tile_k, tile_n), "b"), b_type)
         if config.transposed:
             x, y = y.T, x.T
         if config.stepped:
             last = (k + tile_k >= b.shape[0], d[batch], (row, col)) if is_direct else None
             sums = mad_step(x, y, sums, k == 0, last)
-        elif _sums_bytes_widely(config):
+        elif sums_bytes_widely(config):
             sums += mad(x, y, zeros(int32), op=op)  # one step's sum is exact in int32
         else:
             sums = mad(x, y, sums, op=op)
@@ -142,7 +144,7 @@ def configure(
     if is_plain and thin:
         narrow = problem.n < problem.m
         tile = (THIN_LENGTH, thin, THIN_LENGTH) if narrow else (thin, THIN_LENGTH, THIN_LENGTH)
-    stepped = is_plain and not (thin or _sums_bytes_widely(problem))
+    stepped = is_plain and not (thin or sums_bytes_widely(problem))
     config = CpuConfig(tile, True, narrow, *types, form, stepped)
     return config, (*split(problem, max(tile[:2]), threads), problem.batches)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -11,8 +12,9 @@ from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.interface import Launch
 from jointmatrix.compiler.capture import Hook, Known
 from jointmatrix.compiler.language import cdiv
+from jointmatrix.compiler.packed import with_item
 from jointmatrix.compiler.scalars import container
-from jointmatrix.dtypes import DType, as_dtype, bit, boolean, float32, uint8
+from jointmatrix.dtypes import DType, as_dtype, bit, boolean, uint8, uint64
 from jointmatrix.operands.array import allocator
 from jointmatrix.ops import hooks
 from jointmatrix.ops.bitmask import BitMask, as_function
@@ -23,7 +25,15 @@ from jointmatrix.ops.matmul.operand import Operand
 from jointmatrix.ops.matmul.problem import Form, Problem
 from jointmatrix.ops.matmul.shapes import Shapes, as_matrix, broadcast, merge_batches, without_repeats
 from jointmatrix.ops.matmul.tiles import Tail
-from jointmatrix.ops.matmul.types import Types, choose_types, is_tripled, operand_types
+from jointmatrix.ops.matmul.types import (
+    Types,
+    Wanted,
+    choose_types,
+    is_tripled,
+    largest_value,
+    operand_types,
+    types_with_epilogue,
+)
 from jointmatrix.runtime.kernel import prepare
 from jointmatrix.runtime.places import Place
 
@@ -62,15 +72,13 @@ class Plan(NamedTuple):
 def make_plan(call: Call, like: View, place: Place) -> Plan:
     """A new result is an array of `like`'s library."""
     shapes, form = Shapes.of(call.a.shape, call.b.shape), _form(call)
-    types = _types(call, shapes.k)
-    dtype, coordinates, epilogue = container(types.result), 0, as_function(call.epilogue)
+    epilogue = as_function(call.epilogue)
+    coordinates = 0 if epilogue is None else hooks.coordinate_count(epilogue, "epilogue", len(shapes.axes))
+    types = _types(call, shapes, coordinates)
+    dtype = types.result if types.result.per_byte > 1 else container(types.result)
     given = types.epilogue
     if epilogue is not None:
-        coordinates = hooks.coordinate_count(epilogue, "epilogue", len(shapes.axes))
-        given = hooks.result_type(epilogue, types.epilogue, coordinates).dtype
-        if given.is_float and not dtype.is_float:
-            dtype = float32
-    dtype = _result_type(call, shapes.result, dtype)
+        given = hooks.result_type(epilogue, given, coordinates).dtype
     stored = _stored(dtype, shapes.result)
     if dtype is bit and given not in (bit, boolean):
         raise TypeError(
@@ -81,6 +89,8 @@ def make_plan(call: Call, like: View, place: Place) -> Plan:
     c = call.c and call.c._replace(geometry=broadcast(call.c.geometry, plan.shape, "c"))
     if 0 in plan.shape:
         return plan
+    if call.alpha == 0 and shapes.k:
+        return plan._replace(launch=_without_product(call, like, place))
     if any(copies := _needed_copies(call, types)):
         return _copying(call, copies, like, place)
     if shapes.k and is_tripled(types, call.precision):
@@ -132,6 +142,21 @@ def make_plan(call: Call, like: View, place: Place) -> Plan:
     return plan._replace(launch=launch)
 
 
+def _without_product(call: Call, like: View, place: Place) -> Launch:
+    """As in BLAS, an alpha of 0 reads neither operand: K becomes 0."""
+
+    def empty(x: Operand, is_b: bool) -> Operand:
+        shape = with_item(x.shape, len(x.shape) + x.k_axis(is_b), 0)
+        return Operand.plain(x.view._replace(geometry=Geometry.dense(container(x.dtype), shape)))
+
+    launch = make_plan(
+        call._replace(a=empty(call.a, False), b=empty(call.b, True), op="mul"), like, place
+    ).launch
+    assert launch is not None
+    tail_start = 4 if call.a.metadata or call.b.metadata else 3
+    return lambda values, stream: launch([*values[:3], *values[tail_start:]], stream)
+
+
 def _parts(call: Call, shapes: Shapes, types: Types, place: Place) -> split.Parts:
     """They fix the bits, so they follow the call's shapes, and not the axes that its strides let merge."""
     batches, m = prod(shapes.batch), shapes.m
@@ -151,8 +176,11 @@ def _problem(arrays: Arrays, types: Types) -> Problem:
 
 
 def _tail(call: Call, arrays: Arrays, types: Types, hook_axes: tuple[int, ...]) -> Tail:
-    epilogue, (rows, cols) = as_function(call.epilogue), arrays.c.geometry.shape[-2:] if arrays.c else (0, 0)
-    flags = rows == 1, call.saturate, hook_axes, cols == 1
+    # A c that may be `out` is never broadcast, so that only the sub-group that writes an element reads it.
+    may_be_out = call.c and call.out and call.c.geometry == call.out.view.geometry
+    rows, cols = arrays.c.geometry.shape[-2:] if arrays.c and not may_be_out else (0, 0)
+    epilogue = as_function(call.epilogue)
+    flags = rows == 1, call.saturate, hook_axes, cols == 1, call.beta != 0
     return Tail(arrays.c, call.alpha, call.beta, epilogue and Hook(epilogue), types.work, *map(Known, flags))
 
 
@@ -188,7 +216,7 @@ def _in_parts(
         multiply = make_plan(inner, like, place).launch
         assert multiply
         products.append((multiply, a.address - arrays.a.address, b.address - arrays.b.address, d.address))
-    allocate = allocator(stack.geometry.shape, types.sum, like)
+    allocate = allocator((prod(stack.geometry.shape), types.sum.itemsize), uint8, like)
     add = prepare(split.ADD_PARTS, split.tile_total(shape), stack, arrays.d.view, tail)
 
     def launch(values: Sequence[Any], stream: int) -> None:
@@ -220,13 +248,15 @@ def _form(call: Call) -> Form:
     return Form("xor" if op == "xor" else "mul", bool(a.metadata or b.metadata))
 
 
-def _types(call: Call, k: int) -> Types:
+def _types(call: Call, shapes: Shapes, coordinates: int) -> Types:
     sparse = call.a if call.a.metadata else call.b if call.b.metadata else None
     a, b = operand_types(call.a.dtype, call.b.dtype, sparse and sparse.dtype, call.precision)
-    float_tail = float in (type(call.alpha), type(call.beta)) or bool(
-        call.c and call.c.geometry.dtype.is_float
-    )
-    return choose_types(a, b, k, call.precision, call.saturate, float_tail)
+    c = call.c and call.c.geometry.dtype
+    float_tail = float in (type(call.alpha), type(call.beta)) or bool(c and c.is_float)
+    alpha, beta = (1 if factor is None else largest_value(uint64) for factor in (call.alpha, call.beta))
+    wanted = Wanted(_asked_type(call, shapes.result), alpha, beta * largest_value(c) if c else 0)
+    choose = partial(choose_types, a, b, shapes.k, call.precision, call.saturate, float_tail)
+    return types_with_epilogue(choose, wanted, as_function(call.epilogue), coordinates)
 
 
 def _needed_copies(call: Call, types: Types) -> Copies:
@@ -295,11 +325,11 @@ def _kernel_arrays(call: Call, plan: Plan, c: View | None, d: View, merge: bool)
     )
 
 
-def _result_type(call: Call, shape: tuple[int, ...], default: DType) -> DType:
+def _asked_type(call: Call, shape: tuple[int, ...]) -> DType | None:
     asked = None if call.out_dtype is None else as_dtype(call.out_dtype)
     asked = container(asked) if asked and asked.per_byte == 1 else asked
     if (out := call.out) is None:
-        return asked or default
+        return asked
     if out.metadata or out.axis not in (None, -1):
         raise TypeError("out must be a plain array, or a Packed that is packed along its last axis")
     if out.shape != shape:

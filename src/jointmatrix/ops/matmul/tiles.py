@@ -22,6 +22,7 @@ class Tail(NamedTuple):
     saturate: Any
     hook_axes: Any
     c_is_column: Any = False
+    reads_c: Any = True  # as in BLAS, not if beta is 0
 
 
 def pieces(size: Any, side: int, dtype: DType) -> Any:
@@ -66,6 +67,11 @@ def stage_tiles(stages: tuple[int, ...], side: int, depth: int, dtype: DType, k_
     return shared(shape, uint8 if dtype.per_byte > 1 else dtype)
 
 
+def factor_type(dtype: DType, sum_type: DType) -> DType:
+    """As `mad` takes an operand. Integers whose sum could pass int64 may be summed as floats."""
+    return sum_type if sum_type.is_float and not dtype.is_float else dtype
+
+
 def rows_per_metadata_byte(dtype: DType) -> int:
     """Of B, as it is stored."""
     return 4 if dtype is tf32 else 8
@@ -82,7 +88,7 @@ def finish(sums: Any, d: Any, batch: tuple[Any, ...], row: Any, col: Any, tail: 
     x = convert(sums, tail.work_type)
     if tail.alpha is not None:
         x = x * tail.alpha
-    if tail.c is not None:
+    if tail.c is not None and tail.reads_c:
         corner = 0 if tail.c_is_row else row, 0 if tail.c_is_column else col
         shape = 1 if tail.c_is_row else rows, 1 if tail.c_is_column else cols
         c = load(tail.c[batch_index(tail.c, batch)], corner, shape, dtype=tail.work_type)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from jointmatrix.compiler.scalars import container
-from jointmatrix.dtypes import DType, boolean, float32, float64, int32, int64, limits, promote, tf32
+from jointmatrix.dtypes import DType, boolean, float32, float64, int32, int64, limits, promote, tf32, uint64
+from jointmatrix.ops import hooks
 
 PRECISIONS = (None, "tf32", "tf32x3")
 
@@ -16,16 +18,34 @@ class Types(NamedTuple):
     sum: DType
     work: DType  # of `alpha * (a @ b) + beta * c`
     epilogue: DType  # what the epilogue is given
-    result: DType  # unless the epilogue or the caller says otherwise
+    result: DType
+
+
+class Wanted(NamedTuple):
+    """What a call does with its sums."""
+
+    result: DType | None = None  # None for the default
+    largest_alpha: int = 1  # in magnitude, as far as the types tell
+    largest_addend: int = 0  # `beta * c`, likewise
+    epilogue: bool = False
+    on_accumulator: bool = False
+
+
+_DEFAULT = Wanted()
 
 
 def is_tripled(types: Types, precision: object) -> bool:
     """Whether the operands are to be copied as three tf32 terms each."""
-    return precision == "tf32x3" and types.a is types.b is float32
+    return precision == "tf32x3" and types.a is types.b is types.sum is float32
+
+
+def largest_value(dtype: DType) -> int:
+    """In magnitude, of an integer type."""
+    return max(map(abs, limits(dtype)))
 
 
 def largest_sum(a: DType, b: DType, k: int) -> int:
-    return k * max(map(abs, limits(a))) * max(map(abs, limits(b)))
+    return k * largest_value(a) * largest_value(b)
 
 
 def operand_types(a: DType, b: DType, sparse: DType | None, precision: object) -> tuple[DType, DType]:
@@ -48,8 +68,10 @@ def operand_types(a: DType, b: DType, sparse: DType | None, precision: object) -
     return container(a), container(b)
 
 
-def choose_types(a: DType, b: DType, k: int, precision: object, saturate: bool, float_tail: bool) -> Types:
-    """`float_tail` says whether alpha, beta or c is a float."""
+def choose_types(
+    a: DType, b: DType, k: int, precision: object, saturate: bool, float_tail: bool, wanted: Wanted = _DEFAULT
+) -> Types:
+    """`float_tail` says whether alpha, beta or c is a float. No step is narrower than the result."""
     if precision not in PRECISIONS:
         raise ValueError(f"precision must be None, 'tf32' or 'tf32x3', not {precision!r}")
     if a.is_float != b.is_float or boolean in (a, b):
@@ -60,11 +82,62 @@ def choose_types(a: DType, b: DType, k: int, precision: object, saturate: bool, 
         what = "a float alpha, beta or c" if float_tail and a.bits <= 8 else f"{a} by {b}"
         raise ValueError(f"saturate=True is for 8-bit integers with an integer alpha, beta and c, not {what}")
     if a.is_float:
-        total = float64 if float64 in (a, b) else float32
+        result = wanted.result or promote(a, b)
+        total = float64 if float64 in (a, b) else _float_for(result)
         operands = (tf32, tf32) if precision == "tf32" and a is b is float32 else (a, b)
-        return Types(*operands, total, total, total, promote(a, b))
+        return Types(*operands, total, total, total, result)
     if saturate:
-        return Types(a, b, int32 if largest_sum(a, b, k) < 2**31 else int64, int64, int32, int32)
-    total = int64 if 64 in (a.bits, b.bits) else int32
-    work = float32 if float_tail else total
-    return Types(a, b, total, work, work, work)
+        return Types(a, b, _holding(largest_sum(a, b, k)), int64, int32, wanted.result or int32)
+    result = wanted.result or (float32 if float_tail else _default_integer(a, b))
+    total, work = _integer_steps(a, b, k, float_tail, wanted._replace(result=result))
+    return Types(a, b, total, work, work, result)
+
+
+def types_with_epilogue(
+    choose: Callable[[Wanted], Types], wanted: Wanted, epilogue: Callable[..., Any] | None, coordinates: int
+) -> Types:
+    """An epilogue that returns a float makes the default result of an integer product float32."""
+    types = choose(wanted := wanted._replace(epilogue=epilogue is not None))
+    if epilogue is None or not hooks.result_type(epilogue, types.epilogue, coordinates).dtype.is_float:
+        return types
+    return types if wanted.result or types.result.is_float else choose(wanted._replace(result=float32))
+
+
+def _holds(wide: DType, narrow: DType) -> bool:
+    return limits(wide)[0] <= limits(narrow)[0] and limits(narrow)[1] <= limits(wide)[1]
+
+
+def _float_for(result: DType) -> DType:
+    """float32 has too few digits for an integer of 32 bits."""
+    return float64 if result is float64 or (result.is_integer and result.bits >= 32) else float32
+
+
+def _holding(size: int, may_round: bool = False) -> DType:
+    return int32 if size < 2**31 else float64 if may_round and size >= 2**63 else int64
+
+
+def _default_integer(a: DType, b: DType) -> DType:
+    for dtype in int32, int64, uint64:
+        if _holds(dtype, a) and _holds(dtype, b):
+            return dtype
+    raise TypeError(f"no integer type holds both {a} and {b}; choose the result's with out_dtype")
+
+
+def _integer_steps(a: DType, b: DType, k: int, float_tail: bool, wanted: Wanted) -> tuple[DType, DType]:
+    """The types of the sum, and of `alpha * (a @ b) + beta * c`.
+
+    An integer result is right modulo its range, so its steps may wrap. Those that end in a float must not.
+    A sum that cannot pass int32 stays there, where the matrix instructions are.
+    """
+    result, largest = wanted.result or int32, largest_sum(a, b, max(k, 1))
+    if float_tail:
+        total = _holding(largest, may_round=not wanted.on_accumulator)
+        return total, float64 if total is float64 else _float_for(result)
+    widest = uint64 if a.kind == b.kind == "uint" and uint64 in (a, b, result) else int64
+    if result.is_float:
+        may_round = not (wanted.epilogue or wanted.on_accumulator)  # hooks are given integers
+        work = _holding(largest * wanted.largest_alpha + wanted.largest_addend, may_round)
+        return _holding(largest, may_round), widest if work is int64 else work
+    if all(_holds(int32, dtype) for dtype in (a, b, result)):
+        return int32, int32
+    return int64 if wanted.on_accumulator else _holding(largest), widest

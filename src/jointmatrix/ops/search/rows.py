@@ -92,7 +92,13 @@ def count_bits(rows: View, counts: View, padding: int = 0) -> View:
 def check_bytes(name: str, dtype: Any, shape: tuple[Any, ...]) -> None:
     if str(dtype) != "uint8":
         remedy = "numpy.packbits(x > 0, axis=1) packs one bit for each element"
-        if "int" in str(dtype):
+        if str(dtype) == "int8":
+            remedy = (
+                "x.view(numpy.uint8) ^ 128 gives the bits of sentence-transformers' 'binary', which is "
+                "packbits minus 128; leave out the ^ 128 for packed bytes that were only cast to int8; "
+                f"or else {remedy}"
+            )
+        elif "int" in str(dtype):
             remedy = f"view it as uint8 if its bits are packed already, or else {remedy}"
         raise TypeError(f"{name} must hold bits packed into uint8, but it holds {dtype}; {remedy}")
     if len(shape) != 2:
