@@ -47,14 +47,14 @@ def find_ptxas():
     return next((str(path) for path in in_wheels if path.is_file()), None) or shutil.which("ptxas")
 
 
-def ptxas(asm):
+def ptxas(asm, program=None):
     """Assembles PTX for the chip on its `.target` line, and returns the report of `ptxas -v`."""
-    if find_ptxas() is None:
+    if (program := program or find_ptxas()) is None:
         pytest.skip("needs ptxas: install nvidia-cuda-nvcc")
     chip = re.search(r"^\.target\s+(\w+)", asm, re.MULTILINE)[1]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(asm)
-        command = [find_ptxas(), "-v", f"-arch={chip}", "kernel.ptx", "-o", "kernel.cubin"]
+        command = [program, "-v", f"-arch={chip}", "kernel.ptx", "-o", "kernel.cubin"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     report = done.stdout + done.stderr
     if done.returncode:

@@ -31,6 +31,7 @@ class Instruction:
     # The rest is for the compiler. Its operands count bytes where those hold bits or 4-bit values.
     _operands: dict[str, Operand] = field(default_factory=dict, repr=False, compare=False)
     _chips: tuple[int, int | None] = field(default=(0, None), repr=False)  # first and last generation
+    _ptx: int = field(default=0, repr=False)  # the oldest PTX that has it, if its chip's oldest does not
     _native_until: int | None = field(default=None, repr=False)  # later generations emulate it
     _subgroups: int = field(default=1, repr=False)  # how many issue it together
     _part_k: int | None = field(default=None, repr=False)  # set if it is made of rows with at most this K
@@ -67,4 +68,4 @@ class Instruction:
 
 def runs_on(row: Instruction, target: Target) -> bool:
     first, last = row._chips
-    return first <= target.generation <= (last or target.generation)
+    return first <= target.generation <= (last or target.generation) and row._ptx <= target.ptx

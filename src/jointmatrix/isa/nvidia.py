@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from itertools import product
 
 from jointmatrix.dtypes import (
@@ -167,14 +167,13 @@ def _wgmma_rows() -> Iterator[Instruction]:
     types += [(a, b, int32) for a, b in _BYTE_PAIRS]
     for (a, b, c), sparse in *product(types, (False, True)), ((bit, bit, int32), False):
         k, op = 256 // a.bits << sparse, "and" if a is bit else "mul"
+        ptx = 84 if a is not b else 82 if sparse else 80
+        row = partial(Instruction, _chips=(90, 90), _ptx=ptx, _subgroups=4)
         ending = f"k{k}.{_suffix(c, a, b)}" + ".and.popc" * (a is bit)
         for n in range(8, 257, 8):
             if c is float32 or n <= 24 or n % 16 == 0:
                 name = f"wgmma.mma_async{'.sp' * sparse}.sync.aligned.m64n{n}{ending}"
-                operands = _operands(64, n, k, a, sparse, 4)
-                yield Instruction(
-                    name, 64, n, k, a, b, c, c, op, sparse, _operands=operands, _chips=(90, 90), _subgroups=4
-                )
+                yield row(name, 64, n, k, a, b, c, c, op, sparse, _operands=_operands(64, n, k, a, sparse, 4))
 
 
 def rows() -> tuple[Instruction, ...]:

@@ -2,26 +2,47 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 
 from jointmatrix.errors import DeviceError
 
 KIB = 1024
+NEWEST_PTX = 87  # that any code of ours needs
+PORTABLE_CLUSTER = 8
+# The newest PTX that a driver reads, by its CUDA version.
+_PTX_OF_CUDA = {
+    12000: 80,
+    12010: 81,
+    12020: 82,
+    12030: 83,
+    12040: 84,
+    12050: 85,
+    12070: 86,
+    12080: NEWEST_PTX,
+}
 
 
 @dataclass(frozen=True, eq=False)
 class Target:
+    """A chip. The target of a device also has the limits of its driver, and of its share of the card."""
+
     name: str
     vendor: str
     generation: int  # orders one vendor's chips
     lanes: int  # of a sub-group
     shared_bytes: int  # the most that one work-group may use
+    cluster: int = 1  # the most work-groups in a cluster
+    ptx: int = NEWEST_PTX  # the newest version that NVIDIA's driver reads, as 82 for 8.2
 
 
 CPU = Target("cpu", "cpu", 0, lanes=1, shared_bytes=4096 * KIB)
 
 _NVIDIA_SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
-_NVIDIA = [Target(f"sm_{sm}", "nvidia", sm, 32, kib * KIB) for sm, kib in _NVIDIA_SHARED_KIB.items()]
+_NVIDIA = [
+    Target(f"sm_{sm}", "nvidia", sm, 32, kib * KIB, PORTABLE_CLUSTER if sm == 90 else 1)
+    for sm, kib in _NVIDIA_SHARED_KIB.items()
+]
 
 CDNA2, CDNA3 = 2, 3
 _AMD = [Target("gfx90a", "amd", CDNA2, 64, 64 * KIB), Target("gfx942", "amd", CDNA3, 64, 64 * KIB)]
@@ -41,6 +62,27 @@ def nvidia_target(major: int, minor: int) -> Target:
     if not older:
         raise _unsupported(f"sm_{major}{minor}")
     return older[-1]
+
+
+def ptx_of_driver(cuda_version: int) -> int:
+    """`cuda_version` is 12020 for CUDA 12.2."""
+    if cuda_version < min(_PTX_OF_CUDA):
+        raise DeviceError(
+            f"NVIDIA's driver is that of CUDA {cuda_version // 1000}.{cuda_version % 1000 // 10}, but the "
+            "oldest that works is 525, of CUDA 12.0; update it, or use CPU arrays"
+        )
+    return max(ptx for version, ptx in _PTX_OF_CUDA.items() if version <= cuda_version)
+
+
+@cache
+def limited(target: Target, ptx: int = NEWEST_PTX, cluster: int = PORTABLE_CLUSTER) -> Target:
+    """The target on a device that allows no more. Equal devices get the same object, and so share code."""
+    ptx, cluster = min(ptx, target.ptx), min(cluster, target.cluster)
+    return (
+        target
+        if (ptx, cluster) == (target.ptx, target.cluster)
+        else replace(target, ptx=ptx, cluster=cluster)
+    )
 
 
 def amd_target(chip: str) -> Target:

@@ -10,9 +10,10 @@ from typing import Any
 
 from jointmatrix.backends.gpu import Gpu
 from jointmatrix.errors import DeviceError
-from jointmatrix.isa.targets import nvidia_target
+from jointmatrix.isa.targets import Target, limited, nvidia_target, ptx_of_driver
 
 _LOG_BYTES, _NAME_BYTES = 4096, 256
+_EMPTY_KERNEL = ".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n"
 
 
 @cache
@@ -69,13 +70,23 @@ class CudaGpu(Gpu):
                 )
             )
 
-        self.target = nvidia_target(
-            attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
-        )
+        chip = nvidia_target(attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR"))
         self.processors = attribute("MULTIPROCESSOR_COUNT")
         self.has_pool = bool(attribute("MEMORY_POOLS_SUPPORTED"))
         self.context = call(cuda.cuDevicePrimaryCtxRetain, device)
         self.version = int(call(cuda.cuDriverGetVersion))
+        self.target = limited(chip, ptx_of_driver(self.version), self._largest_cluster(chip))
+
+    def _largest_cluster(self, chip: Target) -> int:
+        """Of work-groups that each fill a processor. A MIG slice may have room for fewer than the chip."""
+        if chip.cluster == 1:
+            return 1
+        function, config = self.load(_EMPTY_KERNEL, "empty", chip.shared_bytes), self.cuda.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = chip.cluster, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = chip.lanes, 1, 1
+        config.sharedMemBytes = chip.shared_bytes
+        with self.current() as cuda:
+            return max(1, int(call(cuda.cuOccupancyMaxPotentialClusterSize, function, config)))
 
     @contextmanager
     def current(self) -> Iterator[Any]:

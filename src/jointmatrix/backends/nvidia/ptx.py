@@ -10,12 +10,12 @@ from jointmatrix.backends.interface import Compiled
 from jointmatrix.backends.llvm.codegen import Machine
 from jointmatrix.backends.nvidia.hopper.lowering import OPERATIONS, HopperLowering, TensorMap
 from jointmatrix.backends.nvidia.lowering import NvidiaLowering
-from jointmatrix.errors import CompileError
+from jointmatrix.errors import CompileError, DeviceError
+from jointmatrix.isa.targets import NEWEST_PTX, ptx_of_driver
 
 # The oldest PTX that has the chip and what we use of it. CUDA 12.0's driver (525) reads PTX 8.0.
 _PTX_VERSIONS = {100: 86, 120: 87}
-_SPARSE_WGMMA, _MIXED_SIGN_WGMMA, _ORDERED_METADATA = 82, 84, 85
-_ORDERING_DRIVER = 12050  # the first that reads that PTX
+_ORDERED_METADATA = 85
 # ptxas 13 does not wrap the result of these two, so that -32768 becomes +32768 once it is widened or
 # compared. LLVM chooses them wherever it can, so they are replaced in its output.
 _SHORT_SIGN_CHANGE = re.compile(r"\b(neg|abs)\.s16\s+(%\w+), (%\w+);")
@@ -29,17 +29,22 @@ class Module(NamedTuple):
     tensor_maps: list[TensorMap]
 
 
-def translate(program: ir.Program, driver_version: int = _ORDERING_DRIVER) -> Module:
+def translate(program: ir.Program, driver_version: int | None = None) -> Module:
+    """In the oldest PTX that has what the program uses. The target says what its driver reads."""
+    newest = min(program.target.ptx, ptx_of_driver(driver_version) if driver_version else NEWEST_PTX)
     ops, chip = [*program.body.walk()], program.target.name
     version = _PTX_VERSIONS.get(program.target.generation, 80)
     if any(op.name in OPERATIONS for op in ops):
         hopper = HopperLowering(program)
         text, tensor_maps, chip = hopper.module(), hopper.tensor_maps, chip + "a"
-        for row in (op.attrs["row"] for op in ops if op.name == "wgmma"):
-            version = max(version, _SPARSE_WGMMA * row.sparse, _MIXED_SIGN_WGMMA * (row.a is not row.b))
+        version = max([version, *(op.attrs["row"]._ptx for op in ops if op.name == "wgmma")])
     else:
         text, tensor_maps = NvidiaLowering(program).module(), []
-    if '"mma.sp.' in text and driver_version >= _ORDERING_DRIVER:
+    if version > newest:
+        raise DeviceError(
+            f"{program.name} needs PTX {version / 10}, but the driver reads only {newest / 10}; update it"
+        )
+    if '"mma.sp.' in text and newest >= _ORDERED_METADATA:
         text, version = (
             text.replace('"mma.sp.', '"mma.sp::ordered_metadata.'),
             max(version, _ORDERED_METADATA),

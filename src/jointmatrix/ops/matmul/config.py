@@ -9,8 +9,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from jointmatrix.backends.interface import Grid
+from jointmatrix.backends.nvidia.hopper.language import WARPGROUP
 from jointmatrix.backends.simt.shared import CHUNK_BYTES, PANEL_BYTES
 from jointmatrix.compiler.language import cdiv
+from jointmatrix.compiler.scalars import container
 from jointmatrix.dtypes import DType, bit, float32, float64, int8, int64
 from jointmatrix.ir import Options
 from jointmatrix.isa.table import fastest
@@ -71,13 +73,14 @@ class PortableConfig(NamedTuple):
 def _has_instruction(problem: Problem, target: Target, form: Form = PLAIN) -> bool:
     """Bits and 4-bit values have one wherever bytes do."""
     a, b = (int8 if dtype.per_byte > 1 else dtype for dtype in (problem.a_type, problem.b_type))
-    return fastest(target.name, (16, 8, 32), (a, b, problem.sum_type), sparse=form.sparse) is not None
+    return fastest(target, (16, 8, 32), (a, b, problem.sum_type), sparse=form.sparse) is not None
 
 
 def has_wgmma(problem: Problem, target: Target, form: Form = PLAIN) -> bool:
-    return (
-        target.name == "sm_90" and problem.sum_type is not float64 and _has_instruction(problem, target, form)
-    )
+    """On this device, whose driver may be older than some forms. 4-bit values are widened to bytes."""
+    a, b = (container(dtype) if dtype.per_byte > 1 else dtype for dtype in (problem.a_type, problem.b_type))
+    types, shape = (a, b, problem.sum_type), (SLAB, 8, 32)
+    return fastest(target, shape, types, sparse=form.sparse, subgroups=WARPGROUP) is not None
 
 
 def hopper_repacks(
@@ -157,7 +160,11 @@ def hopper_config(
     count, paired = tiles(problem, rows, cols), 2 * tiles(problem, 2 * rows, cols)
     waves = cdiv(count, processors)
     helps = (tile in _LARGE_TILES and waves > 1) or (b.ragged and cols > NARROW and problem.m > rows)
-    fits = processors > 1 and parts == 1 and waves == cdiv(paired, processors - processors % 2)
+    fits = (
+        min(processors, target.cluster) > 1
+        and parts == 1
+        and waves == cdiv(paired, processors - processors % 2)
+    )
     cluster, slabs = 2 if helps and fits else 1, 2 if tile == _DEEP_SPARSE_TILE else 1
 
     room = target.shared_bytes - inbox_bytes(rows, cols, parts)

@@ -106,7 +106,8 @@ def make_plan(call: Call, like: View, place: Place) -> Plan:
     is_plain = call.a.axis is call.b.axis is arrays.d.axis is None and not call.saturate
     problem = _problem(arrays, types)
     parts = _parts(call, shapes, types, place) if is_plain else split.Parts(1, shapes.k)
-    if parts.number > 1 and not (parts.fit_cluster and _reaches_hopper(call, problem, arrays, place)):
+    in_cluster = parts.fit_cluster and parts.number <= place.target.cluster
+    if parts.number > 1 and not (in_cluster and _reaches_hopper(call, problem, arrays, place)):
         tail = _tail(call, arrays, types, hook_axes)
         return plan._replace(launch=_in_parts(call, arrays, tail, types, parts, like, place))
 

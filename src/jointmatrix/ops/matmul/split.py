@@ -13,7 +13,7 @@ from jointmatrix.backends.simt.shared import CHUNK_BYTES, PANEL_BYTES
 from jointmatrix.compiler.language import cdiv, fill, group_id, load, store, unrolled
 from jointmatrix.dtypes import DType
 from jointmatrix.ir import Options
-from jointmatrix.isa.targets import CPU, Target
+from jointmatrix.isa.targets import CPU, PORTABLE_CLUSTER, Target
 from jointmatrix.ops.matmul import costs
 from jointmatrix.ops.matmul.config import has_wgmma, hopper_repacks
 from jointmatrix.ops.matmul.problem import Problem, Storage
@@ -27,13 +27,13 @@ _IN_FLIGHT = 8  # parts that it loads at once
 _GROUPS, _TILE, _MAX_PARTS = 132, 64, 32
 _STEP = 16  # parts start on a whole instruction, and on 16 bytes
 _MIN_PART, _MIN_SAVED = 256, 1792  # values of K: what is worth a work-group, and what is worth a launch
-_CLUSTER, _CLUSTER_STEPS = 8, 384  # the largest, and how much of K it sums before a second kernel pays
+_CLUSTER_STEPS = 384  # how much of K the largest cluster sums before a second kernel pays
 
 
 class Parts(NamedTuple):
     number: int
     length: int  # of all but the last
-    fit_cluster: bool = False  # the Hopper kernel can add them itself
+    fit_cluster: bool = False  # the Hopper kernel can add them itself, if the device has clusters that large
 
     def runs(self, k: int) -> list[tuple[int, int, int]]:
         """The parts of each length: the first of them, their number, and that length."""
@@ -45,7 +45,9 @@ def cut(problem: Problem, target: Target) -> Parts:
     """How a target cuts the K of plain operands."""
     number, k = 1 if target is CPU else _equal_parts(problem), problem.k
     equal = Parts(number, k // number)
-    if not has_wgmma(problem, target) or (number >= _CLUSTER and costs.steps(problem) > _CLUSTER_STEPS):
+    if not has_wgmma(problem, target) or (
+        number >= PORTABLE_CLUSTER and costs.steps(problem) > _CLUSTER_STEPS
+    ):
         return equal
     # Off the Hopper kernel, a cluster's parts take up to three launches. Strides may not decide, so the
     # guess is that the operands are dense.

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
+from ctypes import c_int, c_uint32, c_uint64, c_void_p
+from functools import cache
 from typing import Any
 
 from jointmatrix.arrays.view import Geometry
@@ -13,6 +15,8 @@ from jointmatrix.backends.simt.shared import CHUNK_BYTES
 from jointmatrix.dtypes import uint64
 
 _PLACEHOLDER = 1 << 20  # each launch puts in the real address
+_MAP_BYTES, _MAP_ALIGNMENT = 128, 64
+_ABI_VERSION = 12000  # of the driver's functions, as they are called here
 
 
 def encode(gpu: driver.CudaGpu, array: Geometry, wanted: TensorMap, box: Sequence[int]) -> Any:
@@ -26,28 +30,54 @@ def encode(gpu: driver.CudaGpu, array: Geometry, wanted: TensorMap, box: Sequenc
     size, ndim = array.dtype.itemsize, len(array.shape)
     # The stride of an axis of length 1 is never used, but must still be a multiple of 16.
     strides = [stride if length > 1 else 16 for length, stride in zip(array.shape, array.strides)]
-    with gpu.current() as cuda:
-        if box:
-            first, last, steps = ([box[i + 1], box[i]] for i in (0, 2, 4))  # innermost first
-            function, extent = cuda.cuTensorMapEncodeIm2col, [first, last, width // size, rows]
-        else:
-            sides, steps = [width // size, rows, *[1] * (ndim - 2)], [1] * (ndim - 2)
-            function, extent = cuda.cuTensorMapEncodeTiled, [[*map(cuda.cuuint32_t, sides)]]
-        tensor_map = driver.call(
-            function,
-            getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"),
-            ndim,
-            _PLACEHOLDER,
-            [cuda.cuuint64_t(length) for length in array.shape[::-1]],
-            [cuda.cuuint64_t(stride) for stride in strides[-2::-1]],
-            *extent,
-            [cuda.cuuint32_t(step) for step in (1, *steps, 1)],
-            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    if box:
+        first, last, steps = ([box[i + 1], box[i]] for i in (0, 2, 4))  # innermost first
+        name, extent = (
+            "cuTensorMapEncodeIm2col",
+            [_array(c_int, first), _array(c_int, last), width // size, rows],
         )
+    else:
+        sides, steps = [width // size, rows, *[1] * (ndim - 2)], [1] * (ndim - 2)
+        name, extent = "cuTensorMapEncodeTiled", [_array(c_uint32, sides)]
+    with gpu.current() as cuda:
+        tensor_map = _aligned_map(cuda.CUtensorMap)
+        # The bindings' own wrappers encode into memory that is aligned to only 16 bytes.
+        function = ctypes.CFUNCTYPE(c_int)(driver.call(cuda.cuGetProcAddress, name.encode(), _ABI_VERSION, 0))
+        status = function(
+            c_void_p(tensor_map.getPtr()),
+            int(getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}")),
+            ndim,
+            c_void_p(_PLACEHOLDER),
+            _array(c_uint64, array.shape[::-1]),
+            _array(c_uint64, strides[-2::-1]),
+            *extent,
+            _array(c_uint32, (1, *steps, 1)),
+            int(cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+            int(getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}")),
+            int(cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
+            int(cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        )
+        if status:
+            raise driver.failure(name, cuda.CUresult(status))
     if gpu.version <= 13010 and array.span()[1] < 128 * 1024:
         # CUTLASS clears this bit for small tensors on these drivers.
-        ctypes.c_uint64.from_address(tensor_map.getPtr() + 8).value &= ~(1 << 21)
+        c_uint64.from_address(tensor_map.getPtr() + 8).value &= ~(1 << 21)
+    return tensor_map
+
+
+def _array(kind: Any, values: Sequence[int]) -> Any:
+    return (kind * len(values))(*values)
+
+
+@cache
+def _owning(kind: type) -> type:
+    """A subclass of the bindings' type whose objects can keep their memory alive."""
+    return type(kind.__name__, (kind,), {})
+
+
+def _aligned_map(kind: type) -> Any:
+    memory = ctypes.create_string_buffer(_MAP_BYTES + _MAP_ALIGNMENT)
+    start = ctypes.addressof(memory)
+    tensor_map = _owning(kind)(start + -start % _MAP_ALIGNMENT)
+    tensor_map.memory = memory
     return tensor_map

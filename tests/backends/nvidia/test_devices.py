@@ -1,0 +1,229 @@
+"""Old drivers, small slices of a card, and tensor maps, each with a stand-in for the driver."""
+
+import ctypes
+import dataclasses
+import gc
+import os
+import re
+import subprocess
+from functools import cache
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from cuda.bindings import driver as bindings
+from ml_dtypes import bfloat16
+from support import assert_same, ptxas, random_bits
+
+import jointmatrix as jm
+from jointmatrix.arrays.view import HOST, Geometry
+from jointmatrix.backends import devices
+from jointmatrix.backends.nvidia import driver, ptx
+from jointmatrix.backends.nvidia.hopper.tensor_maps import encode
+from jointmatrix.isa.targets import TARGETS
+from jointmatrix.ops.matmul import api, config, launches
+from jointmatrix.ops.matmul.problem import Problem, Storage
+from jointmatrix.runtime import kernel, places
+
+SUCCESS = bindings.CUresult.CUDA_SUCCESS
+
+
+class StandIn:
+    """The bindings' types, and a card that answers what `CudaGpu` asks at its start."""
+
+    def __init__(self, version, cluster, chip):
+        attributes = bindings.CUdevice_attribute
+        answers = {
+            attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: chip // 10,
+            attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: chip % 10,
+        }
+        self.cuDeviceGetAttribute = lambda attribute, device: (SUCCESS, answers.get(attribute, 1))
+        self.cuDeviceGetName = lambda *_: (SUCCESS, b"Stand-in")
+        self.cuDriverGetVersion = lambda: (SUCCESS, version)
+        self.cuOccupancyMaxPotentialClusterSize = lambda *_: (SUCCESS, cluster)
+
+    def __getattr__(self, name):
+        is_function = re.match("cu[A-Z]", name)
+        return (lambda *_: (SUCCESS, 1)) if is_function else getattr(bindings, name)
+
+
+def card(version=13000, cluster=8, chip=90):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(driver, "api", lambda: StandIn(version, cluster, chip))
+        return driver.CudaGpu(0)
+
+
+def running_as(gpu):
+    """The ops then choose as on that card, and the checker runs their kernels."""
+    return places._standing_in(places.Place(HOST, gpu.target, check=True))
+
+
+@cache
+def old_ptxas(release):
+    paths = filter(None, os.environ.get("JOINTMATRIX_OLD_PTXAS", "").split(os.pathsep))
+    found = {
+        re.search(r"release ([\d.]+),", subprocess.check_output([x, "-V"], text=True))[1]: x for x in paths
+    }
+    return found[release] if found else None
+
+
+def rows(count, depth, dtype):
+    return np.zeros((count, depth), dtype)
+
+
+def product(a, b=None, side=512, depth=1024, **options):
+    return lambda: jm.matmul(rows(side, depth, a), rows(512, depth, b or a).T, **options)
+
+
+def sparse_product(a, b=None, dtype=None):
+    with jm.emulate("cpu"):
+        w = jm.compress(rows(512, 1024, a), dtype)
+    x = (
+        jm.Packed(rows(512, 512, np.uint8), dtype, (512, 1024))
+        if dtype is jm.int4
+        else rows(512, 1024, b or a)
+    )
+    return jm.matmul(w, x.T)
+
+
+def packed_product(a, b, **options):
+    x, y = (jm.Packed(rows(512, 512, np.uint8), z, (512, 512 * z.per_byte)) for z in (a, b))
+    return lambda: jm.matmul(x, y.T, **options)
+
+
+def layer(a, b=None, channels=64, groups=1, **options):
+    x, w = np.zeros((2, 32, 32, channels), a), np.zeros((64, 3, 3, channels // groups), b or a)
+    return lambda: jm.conv2d(x.transpose(0, 3, 1, 2), w.transpose(0, 3, 1, 2), groups=groups, **options)
+
+
+def search(queries, metric):
+    return lambda: jm.nearest(rows(queries, 128, np.uint8), rows(4096, 128, np.uint8), 10, metric)
+
+
+CALLS = {
+    "mixed": product(np.uint8, np.int8),
+    "sparse": lambda: sparse_product(np.float16),
+    "conv-mixed": layer(np.uint8, np.int8),
+    "sparse-mixed": lambda: sparse_product(np.int8, np.uint8),
+    "sparse-int8": lambda: sparse_product(np.int8),
+    "sparse-tf32": lambda: sparse_product(np.float32, dtype=jm.tf32),
+    "sparse-int4": lambda: sparse_product(np.int8, dtype=jm.int4),
+    "nibbles-mixed": packed_product(jm.uint4, jm.int4),
+    "bits": packed_product(jm.bit, jm.bit, op="xor"),
+    "float16": product(np.float16, side=16384, epilogue=lambda v: v * jm.erf(v)),
+    "bfloat16-hooked": product(bfloat16, on_a=jm.BitMask(flip=1)),
+    "int8": product(np.int8),
+    "tf32x3": product(np.float32, precision="tf32x3"),
+    "float64": product(np.float64),
+    "cluster": product(np.float16, side=4, depth=8192),
+    "conv": layer(bfloat16, on_weight=jm.BitMask(flip=1)),
+    "conv-thin": layer(np.float16, channels=3),
+    "conv-depthwise": layer(np.float16, groups=64),
+    "search-few": search(1, "hamming"),
+    "search-some": search(100, "tanimoto"),
+    "search-many": search(512, "hamming"),
+}
+
+
+@pytest.mark.thorough(but=r"^(mixed-12\.2|sparse-12\.0)-90")
+@pytest.mark.parametrize("chip", [90, 80])
+@pytest.mark.parametrize("release", ["12.0", "12.2"])
+@pytest.mark.parametrize("call", CALLS)
+def test_an_old_driver_takes_what_each_op_emits(monkeypatch, call, release, chip):
+    minor, load, emitted = int(release[-1]), places.Place.load, []
+
+    def executable(program, place):
+        if place.target.vendor != "nvidia":
+            return load(place, program)
+        emitted.append(ptx.translate(program).ptx)
+        return SimpleNamespace(bind=lambda *_: lambda *_: None)
+
+    monkeypatch.setattr(kernel, "_executable", executable)
+    monkeypatch.setattr(kernel, "_bound", kernel._bound.__wrapped__)
+    monkeypatch.setattr(places.Place, "processors", lambda place: 132)
+    gpu = card(12000 + 10 * minor, chip=chip)
+    gpu.target = dataclasses.replace(gpu.target)  # a new one, so that no other test meets these launches
+    with running_as(gpu):
+        CALLS[call]()
+    assert emitted
+    for asm in emitted:
+        assert float(re.search(r"^\.version (\S+)", asm, re.MULTILINE)[1]) <= 8 + minor / 10
+        if old_ptxas(release):
+            ptxas(asm, old_ptxas(release))
+
+
+def test_the_table_says_what_a_driver_takes():
+    def forms(version):
+        taken = (row for row in jm.instructions(card(version).target) if row.name.startswith("wgmma"))
+        return {(row.sparse, row.a is not row.b) for row in taken}
+
+    assert forms(12010) == {(False, False)}
+    assert forms(12030) == {(False, False), (True, False)}
+    assert len(forms(12040)) == 4 and card(12080).target is TARGETS["sm_90"]
+    with pytest.raises(jm.DeviceError, match=r"CUDA 11\.8.*525"):
+        card(11080)
+
+
+def test_an_old_driver_gets_the_same_bits(rng):
+    w = jm.compress(jm.prune(rng.standard_normal((128, 512)).astype(np.float16)))
+    x = rng.standard_normal((128, 512)).astype(np.float16).T
+    a, b = random_bits(rng, (128, 256), np.uint8), random_bits(rng, (128, 256), np.int8).T
+    with jm.emulate("sm_90", check=True):
+        expected = jm.matmul(w, x, out_dtype=jm.float32)
+    with running_as(card(12000)):
+        assert_same(jm.matmul(w, x, out_dtype=jm.float32), expected)
+        assert_same(jm.matmul(a, b), a.astype(int) @ b)
+
+
+def test_smaller_clusters_keep_the_bits(monkeypatch, rng):
+    def prepare(function, *args):
+        clusters.append(function._options.cluster)
+        return kernel.prepare(function, *args)
+
+    monkeypatch.setattr(launches, "prepare", prepare)
+    monkeypatch.setattr(api, "_plans", {})
+    monkeypatch.setattr(api, "_repeats", {})
+    (m, n, k), results = (3, 64, 2056), []
+    a, w = (rng.standard_normal((side, k)).astype(np.float16) for side in (m, n))
+    for most in 8, 2:
+        clusters = []
+        with running_as(card(cluster=most)):
+            results.append(jm.matmul(a, w.T, out_dtype=jm.float32))
+        assert 2 < max(clusters) <= 8 if most == 8 else max(clusters) == 1
+    assert_same(*results)
+
+
+def test_work_groups_pair_up_only_where_two_fit():
+    problem = Problem(1, 4096, 4096, 4096, jm.float16, jm.float16, jm.float32)
+    storages = [Storage(row_major, True, True) for row_major in (True, False, True)]
+    for most in 1, 2:
+        chosen, _ = config.hopper_config(problem, card(cluster=most).target, 132, *storages, jm.float16)
+        assert chosen.pipeline.cluster == most
+
+
+def test_the_question_about_clusters_is_valid_ptx():
+    ptxas(driver._EMPTY_KERNEL, old_ptxas("12.0"))
+
+
+def test_a_tensor_map_is_encoded_and_kept_on_64_bytes():
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_uint32, *[ctypes.c_void_p] * 2)
+    def encode_tiled(address, dtype, ndim, data, sizes):
+        seen.append(address)
+        ctypes.memmove(address + 64, sizes, 8 * ndim)
+        return 0
+
+    gpu, seen = card(), []
+    gpu.cuda.cuGetProcAddress = lambda *_: (SUCCESS, ctypes.cast(encode_tiled, ctypes.c_void_p).value)
+    wanted = SimpleNamespace(rows=64, width=128, whole_rows=False)
+    maps = [encode(gpu, Geometry.dense(jm.float16, (i + 1, 64)), wanted, []) for i in range(20)]
+    gc.collect()
+    assert [x.getPtr() for x in maps] == seen and {address % 64 for address in seen} == {0}
+    assert [[*(ctypes.c_uint64 * 2).from_address(x + 64)] for x in seen] == [[64, i + 1] for i in range(20)]
+
+
+@pytest.mark.gpu
+def test_a_whole_card_has_its_chips_clusters():
+    gpu = devices.gpu("cuda:0")
+    if "MIG" in gpu.name:
+        pytest.skip("this is a slice of a card")
+    assert gpu.target.cluster == TARGETS[gpu.target.name].cluster
