@@ -53,6 +53,10 @@ def exp(name, dtype, count):
     fit(name, dtype, count, (-reach, reach), lambda r: (mp.expm1(r) - r) / r**2, lambda r: r**2 / mp.exp(r))
 
 
+def exp2(name, dtype, count):
+    fit(name, dtype, count, (-0.5, 0.5), lambda r: mp.powm1(2, r) / r, lambda r: r / 2**r)
+
+
 def log32(name, count):
     interval = (mp.sqrt(0.5) - 1, mp.sqrt(2) - 1)
     fit(name, np.float32, count, interval, lambda f: (mp.log1p(f) - f) / f**2, lambda f: f**2 / mp.log1p(f))
@@ -99,6 +103,8 @@ def erf_far(name, dtype, count, end):
 def main():
     exp("EXP32", np.float32, 5)
     exp("EXP64", np.float64, 10)
+    exp2("EXP2_32", np.float32, 6)
+    exp2("EXP2_64", np.float64, 11)
     log32("LOG32", 9)
     log64("LOG64", 7)
     tanh_near("TANH32_NEAR", np.float32, 5, 0.6875)

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from jointmatrix.compiler.functions import erf, exp, log, tanh
+from jointmatrix.compiler.functions import erf, exp, exp2, log, tanh
 from jointmatrix.compiler.language import (
     Const,
     apply,
@@ -66,11 +66,12 @@ from jointmatrix.runtime.places import emulate
 __all__ = [
     "Array", "BitMask", "CompileError", "Const", "DeviceError", "KernelFault", "Packed", "PerformanceWarning",
     "Sparse", "apply", "atomic_add", "atomic_max", "atomic_min", "barrier", "bfloat16", "bit", "bitcast",
-    "cdiv", "compress", "conv2d", "convert", "copy", "emulate", "erf", "exp", "fill", "float16", "float32",
-    "float64", "fma", "group_count", "group_id", "instructions", "int4", "int8", "int16", "int32", "int64",
-    "kernel", "load", "log", "mad", "matmul", "nearest", "pack", "pairwise", "parallel", "persistent",
-    "popcount", "prefetch", "prune", "reduce", "rint", "round_to_tf32", "shared", "sqrt", "store",
-    "subgroup_id", "tanh", "tf32", "tiles", "to_device", "uint4", "uint8", "uint16", "uint32", "uint64",
+    "cdiv", "compress", "conv2d", "convert", "copy", "emulate", "erf", "exp", "exp2", "fill", "float16",
+    "float32", "float64", "fma", "group_count", "group_id", "instructions", "int4", "int8", "int16", "int32",
+    "int64", "kernel", "load", "log", "mad", "matmul", "nearest", "pack", "pairwise", "parallel",
+    "persistent", "popcount", "prefetch", "prune", "reduce", "rint", "round_to_tf32", "shared", "sqrt",
+    "store", "subgroup_id", "tanh", "tf32", "tiles", "to_device", "uint4", "uint8", "uint16", "uint32",
+    "uint64",
 ]  # fmt: skip
 
 if not _TYPE_CHECKING:  # to a type checker, it would make every name valid

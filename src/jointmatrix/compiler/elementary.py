@@ -1,4 +1,4 @@
-"""`exp`, `log`, `tanh` and `erf`, written in the kernel language so that every target gives the same bits.
+"""`exp`, `exp2`, `log`, `tanh` and `erf`, written in the kernel language so that targets agree on the bits.
 
 None has a branch or a table, and the float32 ones have no division, since they run in matmul's epilogue.
 The coefficients, highest power first, are the output of `tools/fit_elementary.py`.
@@ -21,6 +21,16 @@ EXP64 = (
     2.5005890274175966e-08, 2.763054108471972e-07, 2.75575682778788e-06, 2.4801492254629784e-05,
     0.00019841269526586978, 0.0013888888944483136, 0.00833333333348526, 0.04166666666652666,
     0.16666666666666427, 0.5000000000000011,
+)  # fmt: skip
+# The fit's own error is at most 0.07 ulp.
+EXP2_32 = (
+    0.00015197099, 0.0013391305, 0.009619001, 0.05550359, 0.24022643, 0.6931472,
+)  # fmt: skip
+# The fit's own error is at most 0.05 ulp.
+EXP2_64 = (
+    4.450471043269723e-10, 7.0737628489786535e-09, 1.0178083178659716e-07, 1.321543541240134e-06,
+    1.525273381451004e-05, 0.00015403530456821097, 0.0013333558146371184, 0.009618129107594384,
+    0.0555041086648223, 0.2402265069591013, 0.6931471805599453,
 )  # fmt: skip
 # The fit's own error is at most 0.07 ulp.
 LOG32 = (
@@ -129,6 +139,27 @@ def exp64(x: Any) -> Any:
     both = bitcast(shifted, int64)
     half = both >> 1
     mantissa = polynomial(r, (*EXP64, 1.0, 1.0))
+    return mantissa * bitcast(half << 52, float64) * bitcast((both - half) << 52, float64)
+
+
+def exp2_32(x: Any) -> Any:
+    """2^n 2^r, where n is the nearest whole number. No result is subnormal, so n is added to the exponent."""
+    x = 128.0 if x > 128.0 else x
+    shifted = x + ROUNDER32
+    mantissa = polynomial(x - (shifted - ROUNDER32), (*EXP2_32, 1.0))
+    result = bitcast(bitcast(mantissa, int32) + (bitcast(shifted, int32) << 23), float32)
+    zero_or_nan = 0.0 if x < 0.0 else x
+    return result if x >= -126.0 else zero_or_nan
+
+
+def exp2_64(x: Any) -> Any:
+    """2^n 2^r, with 2^n in two factors as in `exp32`."""
+    x = min(max(x, -1076.0), 1024.0)
+    rounder = ROUNDER64 + 2 * 1023
+    shifted = x + rounder
+    both = bitcast(shifted, int64)
+    half = both >> 1
+    mantissa = polynomial(x - (shifted - rounder), (*EXP2_64, 1.0))
     return mantissa * bitcast(half << 52, float64) * bitcast((both - half) << 52, float64)
 
 

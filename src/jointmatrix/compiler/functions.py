@@ -1,4 +1,4 @@
-"""The math functions of the kernel language. Each is computed the same way on every target."""
+"""The math functions of the kernel language. All but `exp2` give the same bits on every target."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 from jointmatrix import ir
 from jointmatrix.compiler import elementary, frontend, language, matrices, scalars
-from jointmatrix.compiler.tracing import intrinsic
+from jointmatrix.compiler.tracing import current, emit, intrinsic
 from jointmatrix.dtypes import float32, float64
 
 
@@ -30,6 +30,22 @@ def exp(x: Any) -> Any:
 
 
 @intrinsic
+def _native_exp2(x: ir.Value) -> ir.Value:
+    return emit("exp2", x.type, x)
+
+
+def _exp2_32(x: Any) -> Any:
+    return _native_exp2(x)
+
+
+@intrinsic
+def exp2(x: Any) -> Any:
+    """2 to the power `x`. A float32 result below 2 ** -126 is 0. NVIDIA's chips use their own instruction."""
+    native = current().target.vendor == "nvidia"
+    return _evaluate(_exp2_32 if native else elementary.exp2_32, elementary.exp2_64, x)
+
+
+@intrinsic
 def log(x: Any) -> Any:
     """The natural logarithm."""
     return _evaluate(elementary.log32, elementary.log64, x)
@@ -48,5 +64,12 @@ def erf(x: Any) -> Any:
 
 
 frontend.ALIASES.update(
-    {math.exp: exp, math.log: log, math.tanh: tanh, math.erf: erf, math.sqrt: language.sqrt}
+    {
+        math.exp: exp,
+        math.exp2: exp2,
+        math.log: log,
+        math.tanh: tanh,
+        math.erf: erf,
+        math.sqrt: language.sqrt,
+    }
 )

@@ -10,6 +10,7 @@ Scalars. Float arithmetic is on float32, tf32 (as float32) and float64 only. Non
     const [value]                   a Python number that the result's type holds exactly
     add sub mul neg abs min max     integers wrap; float min and max pass NaN on, and order -0 below +0
     div sqrt rint fma               floats
+    exp2                            float32, on NVIDIA targets; as in `isa/ex2.py`
     floordiv mod                    integers; as in Python, but 0 for a zero divisor
     shl shr                         integers; a count that is negative or too large gives 0, or the sign
     and or xor                      integers and booleans
@@ -93,7 +94,7 @@ FIRST_SLOTS = 0x44  # a byte of sparse metadata that is valid for every type
 # The operations that only compute a scalar from scalars.
 ARITHMETIC = frozenset({
     "const", "add", "sub", "mul", "neg", "abs", "min", "max", "div", "sqrt", "rint", "fma", "floordiv", "mod",
-    "shl", "shr", "and", "or", "xor", "popcount", "lt", "le", "eq", "ne", "select", "cast", "bitcast",
+    "shl", "shr", "and", "or", "xor", "popcount", "lt", "le", "eq", "ne", "select", "cast", "bitcast", "exp2",
 })  # fmt: skip
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from jointmatrix.backends.checker.fused import fma
 from jointmatrix.dtypes import DType, bfloat16, float16, float32, limits, unsigned
+from jointmatrix.isa import ex2
 
 _BFLOAT16_NAN = np.uint16(0x7FFF)
 
@@ -51,6 +52,17 @@ def _popcount(x: Any) -> Any:
     return np.bitwise_count(bits_of(x)).astype(x.dtype)
 
 
+def _exp2(x: Any) -> Any:
+    fixed = (np.fmin(np.abs(x), 256) * 2**23).astype(np.int64)
+    fixed = np.where(np.signbit(x), -fixed - (fixed % 2**23 != 0), fixed)
+    c0, c1, c2 = np.array([ex2.C0, ex2.C1, ex2.C2])[:, fixed >> 17 & 63]
+    t = fixed % 2**17
+    fraction = (c0 << 13) + ex2.BIAS + c1 * t + c2 * ex2.truncated_square(t) >> 15
+    bits = fraction + ((fixed >> 23) + 127 << 23)
+    bits = np.where(bits < 2**23, 0, np.minimum(bits, 0x7F800000))
+    return np.where(x != x, 0x7FFFFFFF, bits).astype(np.int32).view(np.float32)[()]
+
+
 # NumPy's own rules for a zero divisor and for a shift count out of range are the IR's.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg, "abs": operator.abs,
@@ -58,6 +70,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "floordiv": operator.floordiv, "mod": operator.mod, "shl": operator.lshift, "shr": operator.rshift,
     "and": operator.and_, "or": operator.or_, "xor": operator.xor, "popcount": _popcount,
     "lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne, "select": select,
+    "exp2": _exp2,
 }  # fmt: skip
 
 

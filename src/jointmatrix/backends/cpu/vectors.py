@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from itertools import count
 from typing import Any
 
+from jointmatrix.backends.cpu import ex2
 from jointmatrix.backends.cpu.isa import InstructionSet
 from jointmatrix.backends.llvm.builder import Builder, Index, Val, element_type, mangle, vector, with_element
 from jointmatrix.backends.llvm.scalars import Scalars, llvm_type
@@ -39,6 +40,8 @@ class HostScalars(Scalars):
         return code.cast("bitcast", code.select(is_number, bits, 2 ** (size - 1) - 1), x.type)
 
     def compute(self, name: str, dtype: DType, *args: Val) -> Val:
+        if name == "exp2":
+            return ex2.exp2(self.code, *args)
         result = super().compute(name, dtype, *args)
         return self.computed(result) if name in NAN_MAKERS else result
 

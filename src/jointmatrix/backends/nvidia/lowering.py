@@ -36,6 +36,11 @@ class NvidiaScalars(Scalars):
         super().__init__(code)
         self.narrowed: dict[str, tuple[Val, str]] = {}  # what each 16-bit float was rounded from, and to
 
+    def compute(self, name: str, dtype: DType, *args: Val) -> Val:
+        if name == "exp2":
+            return self.code.call("llvm.nvvm.ex2.approx.ftz.f", "float", *args)
+        return super().compute(name, dtype, *args)
+
     def narrow(self, x: Val, dtype: DType) -> Val:
         type = "half" if dtype is float16 else "bfloat"
         result = self.code.cast("bitcast", self.code.cast("fptrunc", x, type), "i16")
