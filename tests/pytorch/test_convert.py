@@ -172,3 +172,17 @@ def test_a_hook_is_never_ignored(name):
         assert not convert(layer)(torch.ones(4, 4, 4)).any()
         with pytest.raises(TypeError, match=f"{name} must be a function .* not the module ReLU"):
             setattr(layer, name, nn.ReLU())
+
+
+@pytest.mark.parametrize("name", ["on_accumulator", "epilogue", "on_a", "on_b", "on_output", "on_weights"])
+@pytest.mark.parametrize("hook", [jm.BitMask(flip=1), lambda x: 0], ids=["mask", "function"])
+def test_a_hook_that_a_layer_lacks_is_refused(name, hook):
+    for layer in convert(nn.Linear(4, 4)), convert(nn.Conv2d(1, 1, 1)), convert(nn.Linear(1, 1), sparse=True):
+        with pytest.raises(AttributeError, match=f"no hook {name}, only on_input and on_weight"):
+            setattr(layer, name, hook)
+        layer.on_loan = True
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    setattr(model[1], name, hook)
+    with pytest.raises(AttributeError, match=f"no hook {name}"):
+        convert(model)
+    assert type(model[0]) is nn.Linear

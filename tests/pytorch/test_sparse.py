@@ -199,3 +199,19 @@ def test_a_functional_call_never_pairs_values_with_another_pattern(model, x, dev
     with pytest.raises(TypeError, match="weight_metadata cannot be assigned; use load_state_dict"):
         torch.func.functional_call(model, other.state_dict(), x)
     assert torch.equal(model(x), expected)
+
+
+@pytest.mark.parametrize("part", ["", "model.layers.0.mlp"], ids=["whole", "part"])
+@torch.no_grad()
+def test_a_hugging_face_model_survives_save_pretrained(part, device, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, **sizes))
+    model, tokens = pruned(model).to(device).eval(), torch.arange(8, device=device)[None]
+    expected = model(tokens).logits
+    convert(model.get_submodule(part), sparse=True)
+    model.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(device)
+    assert torch.equal(loaded(tokens).logits, expected)
+    assert_close(model(tokens).logits, expected)
+    assert "model.layers.0.mlp.up_proj.weight_metadata" in model.state_dict()

@@ -28,6 +28,10 @@ def convert(model: Model, sparse: bool = False) -> Model:
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise TypeError(f"convert takes a torch.nn.Module that is not scripted, not {type(model).__name__}")
     names = {module: name or "the model" for name, module in model.named_modules()}
+    for module in names:
+        if type(module) in _CLASSES:
+            for name, value in (vars(module) | module._modules).items():
+                layers.check_attribute(name, value)
     left: dict[str, list[str]] = defaultdict(list)
     for module, name in names.items():
         if isinstance(module, nn.Linear | nn.Conv2d) and not isinstance(module, _CONVERTED):

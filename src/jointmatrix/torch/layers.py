@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -23,6 +25,8 @@ from jointmatrix.torch.operands import sparse_of, sparse_parts
 from jointmatrix.torch.ops import is_traced
 
 Hook = Callable[..., Any] | BitMask | None
+HOOKS = "on_input", "on_weight"
+_OTHER_HOOKS = "on_a", "on_b", "on_accumulator", "epilogue"  # of the ops
 # A sparse layer's keys in a state dict. They hold `Sparse.values` and `Sparse.metadata`, in every release.
 VALUES, METADATA = "weight_values", "weight_metadata"
 # What a dense weight was replaced by during a load, so that layers which shared it share that too.
@@ -31,14 +35,26 @@ _loaded: Any = WeakIdKeyDictionary()
 _patterns: Any = WeakIdKeyDictionary()
 
 
-class _Hooked(nn.Module):
-    def __setattr__(self, name: str, value: Any) -> None:
-        """PyTorch would keep a module as a child, and the hook would still read as None."""
-        if name in ("on_input", "on_weight") and isinstance(value, nn.Module):
+def check_attribute(name: str, value: Any) -> None:
+    """Refuses what is meant as a hook, and would have no effect."""
+    if name in HOOKS:
+        if isinstance(value, nn.Module):  # PyTorch would keep it as a child, and the hook would read as None
             raise TypeError(
                 f"{name} must be a function in the kernel language or a jm.BitMask, not the module "
                 f"{type(value).__name__}; write it as a function, such as lambda x: max(x, 0)"
             )
+    elif value is not None and (
+        name in _OTHER_HOOKS or (name.startswith("on_") and (callable(value) or isinstance(value, BitMask)))
+    ):
+        raise AttributeError(
+            f"a converted layer has no hook {name}, only {' and '.join(HOOKS)}; for the ops' other hooks, "
+            "call jm.matmul or jm.conv2d in a module of your own"
+        )
+
+
+class _Hooked(nn.Module):
+    def __setattr__(self, name: str, value: Any) -> None:
+        check_attribute(name, value)
         super().__setattr__(name, value)
 
 
@@ -164,7 +180,12 @@ class SparseLinear(_Product):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[prefix + METADATA] = self._metadata()
+        if _is_saving_pretrained():
+            with torch.no_grad():
+                destination[prefix + "weight"] = self.weight.to_dense().cpu()
+            del destination[prefix + VALUES]
+        else:
+            destination[prefix + METADATA] = self._metadata()
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         *_, missing, _, errors = rest
@@ -198,6 +219,15 @@ class SparseLinear(_Product):
         metadata = state.pop(METADATA)
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._buffers["_kept"] = _beside(self.weight_values, _kept_form(self, self.weight_values, metadata))
+
+
+def _is_saving_pretrained() -> bool:
+    """Hugging Face's `from_pretrained` builds dense layers, and leaves random the weights that it misses.
+
+    Its libraries have no hook for saving, and `convert` may have seen only a part of the model that is saved.
+    """
+    callers = traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_code.co_name == "save_pretrained" for frame, _ in callers)
 
 
 def make_sparse(layer: nn.Module, values: nn.Parameter, kept: Tensor) -> None:
