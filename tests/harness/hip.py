@@ -22,7 +22,8 @@ from jointmatrix.backends.llvm.codegen import binding
 CHIPS = ("gfx90a", "gfx942", "gfx1100")  # of hip:0, hip:1 and hip:2
 COMPUTE_UNITS = 4
 MEMORY_BYTES = 1 << 32
-OUT_OF_MEMORY, NOT_READY, FAILED = 2, 600, 719
+OUT_OF_MEMORY, FAILED = 2, 719
+RELAXED = 2
 _NAMES = {OUT_OF_MEMORY: b"hipErrorOutOfMemory", FAILED: b"hipErrorLaunchFailure"}
 _OUT, _INT = POINTER(c_void_p), POINTER(c_int)
 
@@ -55,8 +56,7 @@ class Hip:
         self.sources = {}  # the IR of each code object
         self.memory = {}  # address -> (device, size, buffer); the host's pinned memory has no device
         self.functions, self.events, self.log = {}, set(), []
-        self.busy = False  # events have not passed
-        self.capturing = set()
+        self.capturing = {}  # stream -> the launches of its graph
         self.failure = None  # the exception behind the last error
         self._handles, self._thread, self._lock = count(1 << 40), threading.local(), threading.RLock()
 
@@ -134,11 +134,14 @@ class Hip:
             start, size = argument[".offset"], argument[".size"]
             assert argument[".value_kind"] == "by_value"
             arguments[start : start + size] = ctypes.string_at(params[index], size)
-        reach = [
-            (at, at + size) for at, (owner, size, _) in [*self.memory.items()] if owner in (device, None)
-        ]
         self.log.append(("launch", stream or 0))
-        kernel.run(arguments, (x, y, z), threads, notes[".group_segment_fixed_size"] + shared, reach)
+
+        def run():
+            memory = [*self.memory.items()]
+            reach = [(at, at + size) for at, (owner, size, _) in memory if owner in (device, None)]
+            kernel.run(arguments, (x, y, z), threads, notes[".group_segment_fixed_size"] + shared, reach)
+
+        self.capturing[stream].append(run) if stream in self.capturing else run()
 
     # Memory
 
@@ -151,10 +154,12 @@ class Hip:
 
     @_takes(_OUT, c_size_t)
     def hipMalloc(self, result, size):
+        assert not self.capturing or getattr(self._thread, "mode", 0) == RELAXED
         return self._allocate(result, size, self.device)
 
     @_takes(c_void_p)
     def hipFree(self, address):
+        assert not self.capturing
         del self.memory[address]
 
     @_takes(_OUT, c_size_t, c_uint)
@@ -190,6 +195,10 @@ class Hip:
     def hipStreamIsCapturing(self, stream, status):
         status[0] = stream in self.capturing
 
+    @_takes(_INT)
+    def hipThreadExchangeStreamCaptureMode(self, mode):
+        mode[0], self._thread.mode = getattr(self._thread, "mode", 0), mode[0]
+
     @_takes(c_void_p, c_void_p, c_uint)
     def hipStreamWaitEvent(self, stream, event, flags):
         assert event in self.events and not flags
@@ -204,11 +213,6 @@ class Hip:
     def hipEventRecord(self, event, stream):
         assert event in self.events
         self.log.append(("record", stream or 0))
-
-    @_takes(c_void_p)
-    def hipEventQuery(self, event):
-        assert event in self.events
-        return NOT_READY * self.busy
 
     @_takes(c_void_p)
     def hipEventDestroy(self, event):

@@ -15,7 +15,7 @@ CPU, CUDA, CUDA_HOST, ROCM, ROCM_HOST, CUDA_MANAGED = 1, 2, 3, 10, 11, 13
 LEGACY_STREAM = 1
 _DEVICES = {CPU: HOST, CUDA_HOST: HOST, ROCM_HOST: HOST, CUDA: "cuda", CUDA_MANAGED: "cuda", ROCM: "hip"}
 _DEFAULT_STREAMS = {HOST: None, "cuda": LEGACY_STREAM, "hip": 0}  # as the protocol numbers them
-_READ_ONLY = 1
+_READ_ONLY, _IS_COPIED = 1, 2
 _VERSIONED = b"dltensor_versioned"
 
 
@@ -88,7 +88,8 @@ def read(array: Any) -> tuple[int, Geometry, str, bool, Any]:
     if tensor.strides:
         geometry = geometry._replace(strides=tuple(s * dtype.itemsize for s in tensor.strides[: tensor.ndim]))
     device = HOST if _DEVICES[kind] == HOST else f"{_DEVICES[kind]}:{index}"
-    return tensor.data + tensor.byte_offset, geometry, device, not flags & _READ_ONLY, capsule
+    writable = not flags & (_READ_ONLY | _IS_COPIED)  # a write to a copy would be lost
+    return tensor.data + tensor.byte_offset, geometry, device, writable, capsule
 
 
 class _Memory:

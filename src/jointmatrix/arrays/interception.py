@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import wraps
 from typing import Any, ParamSpec
 
 P = ParamSpec("P")
@@ -14,16 +14,21 @@ class NeedsGradient(TypeError):
     """An op met a tensor that autograd is recording. It has written nothing yet."""
 
 
-@cache
-def _watchers() -> Callable[[], object]:
+def _first_question() -> object:
     """Tells if autocast, a mode such as export's, the JIT's tracer or forward differentiation is on.
 
-    Every call asks, and the public forms of these questions cost several times as much.
+    Every call asks, and the public forms of these questions cost several times as much. So this looks the
+    private ones up once, and puts a quicker function in its own place.
     """
+    global _is_watched
     torch: Any = sys.modules["torch"]
     state, forward = torch._C, torch.autograd.forward_ad
     autocast, modes, jit = state._is_any_autocast_enabled, state._len_torch_dispatch_stack, state._is_tracing
-    return lambda: autocast() or modes() or jit() or forward._current_level >= 0
+    _is_watched = lambda: autocast() or modes() or jit() or forward._current_level >= 0  # noqa: E731
+    return _is_watched()
+
+
+_is_watched: Callable[[], object] = _first_question
 
 
 def interceptable(op: Callable[P, Any]) -> Callable[P, Any]:
@@ -33,7 +38,7 @@ def interceptable(op: Callable[P, Any]) -> Callable[P, Any]:
     @wraps(op)
     def call(*args: P.args, **kwargs: P.kwargs) -> Any:
         torch = sys.modules.get("torch")
-        if torch is None or not (torch.compiler.is_dynamo_compiling() or _watchers()()):
+        if torch is None or not (torch.compiler.is_dynamo_compiling() or _is_watched()):
             try:
                 return op(*args, **kwargs)
             except NeedsGradient:

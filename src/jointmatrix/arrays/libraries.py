@@ -17,7 +17,7 @@ import numpy as np
 from jointmatrix.arrays import dlpack
 from jointmatrix.arrays.interception import NeedsGradient, without_gradient
 from jointmatrix.arrays.view import HOST, Geometry, View
-from jointmatrix.dtypes import BY_NUMPY, DType, as_dtype, uint8
+from jointmatrix.dtypes import BY_NUMPY, DType, as_dtype, int64, uint8
 from jointmatrix.errors import DeviceError
 
 DEFAULT_STREAM = 0
@@ -29,6 +29,8 @@ _new = tuple.__new__  # three times as fast as calling a NamedTuple
 class Library(ABC):
     # Whether memory that is freed after a launch is reused only by later work on `stream`.
     frees_in_stream_order = True
+    # Whether memory that is allocated during a graph's capture lasts as long as the graph.
+    allocates_for_graphs = False
 
     @abstractmethod
     def view(self, array: Any) -> View: ...
@@ -50,8 +52,8 @@ class Library(ABC):
         return None
 
     def stream(self, device: str) -> int:
-        """The stream on which the library now works."""
-        return DEFAULT_STREAM
+        """The stream on which the library's arrays are now worked on."""
+        return capturing_stream(device)
 
     def refuse_gradients(self, array: Any) -> None:  # noqa: B027
         """Raises if the library expects the result of an op on `array` to have a gradient."""
@@ -111,25 +113,33 @@ class CuPy(Library):
         return _on_gpu(View(array.data.ptr, geometry, f"{self.gpus}:{array.device.id}", True, self, array))
 
     def allocator(self, shape: tuple[int, ...], dtype: DType, device: str, axes: Axes = None) -> Allocator:
+        index, current_device = device_index(device), self.cupy.cuda.runtime.getDevice
+
         def allocate() -> tuple[Any, int]:
-            with self.cupy.cuda.Device(device_index(device)):
+            if current_device() == index:
                 array = self.cupy.empty(shape, dtype.numpy)
+            else:
+                with self.cupy.cuda.Device(index):
+                    array = self.cupy.empty(shape, dtype.numpy)
             return array.transpose(axes) if axes else array, array.data.ptr
 
         return allocate
 
     def stream(self, device: str) -> int:
-        return int(self.cupy.cuda.get_current_stream(device_index(device)).ptr)
+        return _torch_capture(device) or int(self.cupy.cuda.get_current_stream(device_index(device)).ptr)
 
 
 class Torch(Library):
+    allocates_for_graphs = True
+
     def __init__(self) -> None:
         self.torch = sys.modules["torch"]
         # torch.cuda.current_stream costs as much as the rest of a launch; Triton and Inductor call this too.
         self.raw_stream: Any = getattr(self.torch._C, "_cuda_getCurrentRawStream", None)
         self.describe = lru_cache(maxsize=1024)(self._describe)
 
-    def _describe(self, dtype: Any, shape: Any, strides: Any, device: Any) -> tuple[Geometry, str]:
+    def _describe(self, dtype: Any, shape: Any, strides: Any, device: Any) -> tuple[Geometry, str, int]:
+        """The geometry, the device, and the bytes that the elements span."""
         if device.type not in ("cpu", "cuda"):
             raise DeviceError(
                 f"a tensor is on {device}, but only the CPU and NVIDIA and AMD GPUs are supported"
@@ -137,12 +147,12 @@ class Torch(Library):
         element = _plain_type(dtype)
         geometry = Geometry(element, tuple(shape), tuple(stride * element.itemsize for stride in strides))
         gpus = "hip" if self.torch.version.hip else "cuda"  # PyTorch calls both "cuda"
-        return geometry, HOST if device.type == "cpu" else f"{gpus}:{device.index}"
+        return geometry, HOST if device.type == "cpu" else f"{gpus}:{device.index}", geometry.span()[1]
 
     def view(self, array: Any) -> View:
         try:
-            geometry, device = self.describe(array.dtype, array.shape, array.stride(), array.device)
-            address = array.data_ptr()
+            geometry, device, span = self.describe(array.dtype, array.shape, array.stride(), array.device)
+            address, size = array.data_ptr(), array.untyped_storage().nbytes()
         except DeviceError:
             raise
         except RuntimeError as error:
@@ -150,29 +160,42 @@ class Torch(Library):
                 "only dense tensors with memory of their own are supported, so none that is sparse, nested "
                 f"or under a transform of torch.func: {error}"
             ) from None
-        if array.is_neg() or (not address and 0 not in geometry.shape):
+        if span and size < (needed := span + array.storage_offset() * geometry.dtype.itemsize):
+            raise TypeError(
+                f"a tensor of shape {geometry.shape} needs {needed:,} bytes of storage, but its storage was "
+                f"resized to {size:,}; restore it before the call"
+            )
+        if array.is_neg() or (span and not address):
             raise TypeError("this tensor's values are not in its memory as they stand; pass a .clone() of it")
         return _new(View, (address, geometry, device, True, self, array))
 
     def identify(self, array: Any) -> tuple[int, Hashable]:
         try:
-            address, strides = array.data_ptr(), array.stride()
+            address, shape, strides = array.data_ptr(), array.shape, array.stride()
+            room = len(array.untyped_storage())
         except RuntimeError:
             return 0, None
+        if offset := array.storage_offset():
+            room = _room(room // array.itemsize - offset, shape, strides)
         if array.requires_grad:
             self.refuse_gradients(array)
         if not address or array.is_neg():
             return 0, None
-        return address, (array.dtype, array.shape, strides, array.device, address & 15)
+        return address, (array.dtype, shape, strides, array.device, address & 15, room)
 
     def identify_both(self, a: Any, b: Any, options: Hashable, place: Hashable) -> tuple[Hashable, list[int]]:
         """A small product's time goes here, and one flat key is quicker to make and to find than two."""
         try:
-            x, y = a.data_ptr(), b.data_ptr()
-            key = (a.dtype, a.shape, a.stride(), a.device, x & 15, options,
-                   b.dtype, b.shape, b.stride(), b.device, y & 15, place)  # fmt: skip
+            x, a_shape, a_strides, a_room = a.data_ptr(), a.shape, a.stride(), len(a.untyped_storage())
+            y, b_shape, b_strides, b_room = b.data_ptr(), b.shape, b.stride(), len(b.untyped_storage())
         except RuntimeError:
             return None, []
+        if offset := a.storage_offset():
+            a_room = _room(a_room // a.itemsize - offset, a_shape, a_strides)
+        if offset := b.storage_offset():
+            b_room = _room(b_room // b.itemsize - offset, b_shape, b_strides)
+        key = (a.dtype, a_shape, a_strides, a_room, a.device, x & 15, options,
+               b.dtype, b_shape, b_strides, b_room, b.device, y & 15, place)  # fmt: skip
         is_recorded = (a.requires_grad or b.requires_grad) and self.torch.is_grad_enabled()
         if is_recorded or not (x and y) or a.is_neg() or b.is_neg():
             return super().identify_both(a, b, options, place)
@@ -205,6 +228,19 @@ class Torch(Library):
         return self.raw_stream(device_index(device))  # type: ignore[no-any-return]
 
 
+def _room(elements: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """Stands for a storage's size in the key of a view with an offset, so that all slices have one key.
+
+    It is -1 if the view fits in so many elements. Otherwise it is 0, which no call that passed has had.
+    """
+    return -(_elements_spanned(shape, strides) <= elements)
+
+
+@lru_cache(maxsize=1024)
+def _elements_spanned(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    return Geometry(uint8, shape, strides).span()[1]
+
+
 class DLPack(Library):
     """Any other library. Its arrays are asked to be ready on the default stream."""
 
@@ -212,8 +248,6 @@ class DLPack(Library):
 
     def view(self, array: Any) -> View:
         address, geometry, device, writable, capsule = dlpack.read(array)
-        # JAX's arrays are immutable, but its capsules do not say so.
-        writable = writable and not type(array).__module__.startswith("jax")
         view = View(address, geometry, device, writable, self, (array, capsule))
         return view if device == HOST else _on_gpu(view)
 
@@ -225,6 +259,59 @@ class DLPack(Library):
             return array
         namespace = like.owner[0].__array_namespace__()
         return namespace.asarray(array) if like.device == HOST else namespace.from_dlpack(array)
+
+
+class Jax(DLPack):
+    def view(self, array: Any) -> View:
+        if isinstance(array, sys.modules["jax"].core.Tracer):
+            raise TypeError(
+                "a JAX tracer has no values, so jointmatrix does not run under jax.jit, grad or vmap; "
+                "call it outside them, or through jax.pure_callback"
+            )
+        return super().view(array)._replace(writable=False)  # its capsules do not say so
+
+    def adopt(self, array: Any, like: View) -> Any:
+        """A search's indices, the int64 result of rows of bytes, are narrowed as JAX's own indices are."""
+        dtype, (given, shape, _) = as_dtype(array.dtype), like.geometry
+        is_index = dtype is int64 and given is uint8 and len(shape) == 2
+        if dtype.bits == 64 and not is_index and not sys.modules["jax"].config.jax_enable_x64:
+            raise TypeError(
+                f"the result is {dtype}, which JAX would narrow to 32 bits; set jax_enable_x64, "
+                "or pass a narrower out_dtype"
+            )
+        return super().adopt(array, like)
+
+
+def capturing_stream(device: str) -> int:
+    """The stream on which this thread captures a graph with PyTorch or CuPy; else the default stream."""
+    return _torch_capture(device) or _cupy_capture(device)
+
+
+# A finaliser may call these two while their library is only half imported.
+
+
+def _torch_capture(device: str) -> int:
+    cuda: Any = sys.modules.get("torch.cuda")
+    if cuda is None or not getattr(cuda, "is_initialized", bool)():
+        return DEFAULT_STREAM
+    library: Any = _library(Torch)
+    stream = (library.torch.version.hip is None) == (device[0] == "c") and library.stream(device)
+    is_capturing = (
+        stream and cuda.is_current_stream_capturing() and cuda.current_device() == device_index(device)
+    )
+    return stream if is_capturing else DEFAULT_STREAM
+
+
+def _cupy_capture(device: str) -> int:
+    current = getattr(sys.modules.get("cupy.cuda"), "get_current_stream", None)
+    if current is None:
+        return DEFAULT_STREAM
+    try:
+        stream = current(device_index(device))
+        is_capturing = stream.ptr and stream.is_capturing() and device.startswith(_library(CuPy).gpus)  # type: ignore[attr-defined]
+    except (RuntimeError, IndexError):  # CuPy cannot reach this GPU, or cannot capture on it
+        return DEFAULT_STREAM
+    return int(stream.ptr) if is_capturing else DEFAULT_STREAM
 
 
 def _on_gpu(view: View) -> View:
@@ -256,6 +343,11 @@ def _library_for(kind: type) -> Library | None:
         return NUMPY
     if "torch.Tensor" in bases or "cupy.ndarray" in bases:
         return _library(Torch if "torch.Tensor" in bases else CuPy)
+    if any(
+        base.startswith(("jax.", "jaxlib.")) and base.endswith(("Array", "ArrayImpl", ".Tracer"))
+        for base in bases
+    ):
+        return _library(Jax)
     return _library(DLPack) if hasattr(kind, "__dlpack__") and not issubclass(kind, np.generic) else None
 
 

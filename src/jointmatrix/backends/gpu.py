@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
+from jointmatrix.errors import DeviceError
 from jointmatrix.isa.targets import Target
 
 
@@ -18,8 +18,9 @@ class Gpu(ABC):
     processors: int
 
     def __init__(self) -> None:
-        self._kept: deque[tuple[Any, Any]] = deque()
-        self._lock = threading.Lock()
+        # By the capture's number: the test of whether its graph is gone, and what it keeps alive.
+        self.graphs: dict[int, tuple[Callable[[], bool], list[Any]]] = {}
+        self._lock = threading.RLock()  # a finaliser may ask for it again
 
     @abstractmethod
     def current(self) -> AbstractContextManager[Any]:
@@ -28,7 +29,8 @@ class Gpu(ABC):
     # Memory, in the order of the default stream
 
     @abstractmethod
-    def allocate(self, size: int) -> int: ...
+    def allocate(self, size: int, pooled: bool = True) -> int:
+        """Unless it is `pooled`, this leaves the default stream alone, as a capture may need."""
 
     @abstractmethod
     def free(self, address: int, used_elsewhere: bool) -> None:
@@ -80,14 +82,7 @@ class Gpu(ABC):
     def _wait(self, stream: int, event: Any) -> None: ...
 
     @abstractmethod
-    def _has_passed(self, event: Any) -> bool: ...
-
-    @abstractmethod
     def _destroy(self, event: Any) -> None: ...
-
-    @abstractmethod
-    def _capturing(self, stream: int) -> bool:
-        """Whether work on `stream` goes into a graph."""
 
     # Streams
 
@@ -95,16 +90,43 @@ class Gpu(ABC):
         """Makes later work on `then` wait for the work now on `first`. A graph that is being captured
         cannot wait for work outside it: there, as in PyTorch, the caller orders the replay."""
         with self.current():
-            if not self._capturing(first) and not self._capturing(then):
-                event = self._mark(first)
-                self._wait(then, event)
-                self._destroy(event)
-
-    def keep_until_done(self, owners: Any, stream: int) -> None:
-        """Holds `owners` at least until the work now on `stream` has finished."""
-        with self.current(), self._lock:
-            if self._capturing(stream):
+            if self._capturing(then):
                 return
-            while self._kept and self._has_passed(self._kept[0][0]):
-                self._destroy(self._kept.popleft()[0])
-            self._kept.append((self._mark(stream), owners))
+            if self._capturing(first):
+                raise DeviceError(
+                    "a graph cannot capture a copy from the host; move the array with jm.to_device"
+                )
+            event = self._mark(first)
+            self._wait(then, event)
+            self._destroy(event)
+
+    # Graphs
+
+    @abstractmethod
+    def _capturing(self, stream: int) -> bool:
+        """Whether work on `stream` goes into a graph."""
+
+    @abstractmethod
+    def relaxed(self) -> AbstractContextManager[None]:
+        """Lets this thread allocate memory while a graph is being captured."""
+
+    @abstractmethod
+    def _capture_of(self, stream: int) -> tuple[int, Any]:
+        """The capture's number, and its graph."""
+
+    @abstractmethod
+    def _watch(self, graph: Any) -> Callable[[], bool]:
+        """A test that passes after the graph can no longer run."""
+
+    def keep_for_graph(self, owner: Any, stream: int) -> None:
+        """Holds `owner` for as long as the graph that is being captured on `stream` can run."""
+        with self.current(), self._lock:
+            number, graph = self._capture_of(stream)
+            entry = self.graphs.get(number) or self.graphs.setdefault(number, (self._watch(graph), []))
+            entry[1].append(owner)
+
+    def release_graphs(self) -> None:
+        """Lets go of what was held for graphs that are gone."""
+        with self._lock:
+            for number in [number for number, (is_gone, _) in [*self.graphs.items()] if is_gone()]:
+                del self.graphs[number]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from jointmatrix.arrays.libraries import (
     Library,
     NumPy,
     as_view,
+    capturing_stream,
 )
 from jointmatrix.arrays.view import HOST, Geometry, View
 from jointmatrix.backends import devices
@@ -24,18 +27,35 @@ from jointmatrix.dtypes import DType
 
 
 class _Allocation:
+    """Memory that is allocated or dropped while a graph is captured lasts as long as that graph."""
+
     def __init__(self, device: str, size: int) -> None:
-        self.address, self.used_elsewhere = 0, False
-        self.gpu = devices.gpu(device)
-        self.address = self.gpu.allocate(max(size, 1))
+        self.address, self.device, self.used_elsewhere = 0, device, False
+        self.gpu = gpu = devices.gpu(device)
+        if stream := capturing_stream(device):
+            with gpu.relaxed():
+                self.address = gpu.allocate(size or 1, pooled=False)
+            gpu.keep_for_graph(self, stream)
+        else:
+            if gpu.graphs:
+                gpu.release_graphs()
+            self.address = gpu.allocate(size or 1)
 
     def __del__(self) -> None:
-        if self.address:
+        if not self.address:
+            return
+        if stream := capturing_stream(self.device):
+            heir = object.__new__(_Allocation)  # an object is finalised only once
+            vars(heir).update(vars(self))
+            self.gpu.keep_for_graph(heir, stream)
+        else:
             self.gpu.free(self.address, self.used_elsewhere)
 
 
 class Array:
-    """An array on a GPU, made by `jm.to_device` or by an op. Work on it goes on the default stream."""
+    """An array on a GPU, made by `jm.to_device` or by an op. Work on it goes on the default stream, or into
+    the graph that is being captured.
+    """
 
     __slots__ = ("_address", "_device", "_geometry", "_memory")
     _address: int
@@ -101,6 +121,11 @@ def _allocate(geometry: Geometry, device: str) -> Array:
 
 
 class _Own(Library):
+    allocates_for_graphs = True
+
+    def identify(self, array: Array) -> tuple[int, Hashable]:
+        return array._address, (array._geometry, array._device, array._address & 15)
+
     def view(self, array: Array) -> View:
         return View(array._address, array._geometry, array._device, True, self, array)
 
@@ -116,7 +141,23 @@ def allocator(shape: tuple[int, ...], dtype: DType, like: View, axes: Axes = Non
     """For arrays beside `like`: of its library if that can make them, else NumPy's or ours."""
     stand_in: NumPy | _Own = NUMPY if like.device == HOST else _OWN
     wanted = shape, dtype, like.device, axes
-    return like.library.allocator(*wanted) or stand_in.allocator(*wanted)
+    allocate = like.library.allocator(*wanted)
+    if allocate and like.device != HOST and not like.library.allocates_for_graphs:
+        return partial(_outlasting_graphs, allocate, like.device)
+    return allocate or stand_in.allocator(*wanted)
+
+
+def _outlasting_graphs(allocate: Allocator, device: str) -> tuple[Any, int]:
+    """The library's pool would hand out again the memory that each replay writes to."""
+    gpu = devices.gpu(device)
+    if stream := capturing_stream(device):
+        with gpu.relaxed():
+            made = allocate()
+        gpu.keep_for_graph(made, stream)
+        return made
+    if gpu.graphs:
+        gpu.release_graphs()
+    return allocate()
 
 
 def scratch(shape: tuple[int, ...], dtype: DType, like: View) -> View:

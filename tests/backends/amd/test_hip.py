@@ -52,7 +52,7 @@ def test_signatures_and_constants_are_those_of_the_header(tmp_path):
         "hipEventDisableTiming": hip.EVENT_DISABLE_TIMING,
         "hipStreamNonBlocking": hip.STREAM_NON_BLOCKING,
         "hipMemcpyDefault": hip.MEMCPY_DEFAULT,
-        "hipErrorNotReady": hip.NOT_READY,
+        "hipStreamCaptureModeRelaxed": hip.CAPTURE_MODE_RELAXED,
         "sizeof(hipDeviceProp_tR0600)": hip.PROPERTIES_BYTES,
         "offsetof(hipDeviceProp_tR0600, multiProcessorCount)": hip.PROCESSORS_OFFSET,
         "offsetof(hipDeviceProp_tR0600, gcnArchName)": hip.CHIP_OFFSET,
@@ -169,21 +169,16 @@ class Foreign:
         return self.array.__dlpack__(stream=stream, **options)
 
 
-def test_dlpack_in_both_directions(runtime, monkeypatch):
+def test_dlpack_in_both_directions(runtime):
     array = jm.to_device(np.zeros((1, 1, 1), np.int64), "hip:1")
     foreign, address = Foreign(array), array._address
     assert array.__dlpack_device__() == (dlpack.ROCM, 1) == (10, 1)
     array.__dlpack__(stream=77)
     assert runtime.log[-2:] == [("record", 0), ("wait", 77)]
-    monkeypatch.setattr(runtime, "busy", True)
     count[1](foreign)
+    assert runtime.log[-2:] == [("launch", 0), ("synchronise", 0)]
     assert foreign.streams == [0] and jm.to_device(array, "cpu").item() == 1
-
     del array, foreign
-    count[1](Foreign(jm.to_device(np.zeros((1, 1, 1), np.int64), "hip:1")))
-    assert address in runtime.memory, "it was freed while the kernel ran"
-    runtime.busy = False
-    count[1](Foreign(jm.to_device(np.zeros((1, 1, 1), np.int64), "hip:1")))
     assert address not in runtime.memory
 
 
@@ -208,7 +203,7 @@ def test_pytorchs_rocm_tensors_run_on_its_current_stream(runtime, monkeypatch, r
 
     monkeypatch.setattr(torch.version, "hip", "7.0")
     monkeypatch.setattr(torch, "empty", allocate)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", {1: 1234}.get, raising=False)
+    monkeypatch.setattr(_library(Torch), "raw_stream", {1: 1234}.get)
     request.addfinalizer(_library(Torch).describe.cache_clear)
     a, b = whole_numbers(rng, (19, 23), np.float32), whole_numbers(rng, (23, 29), np.float32)
     x, y, own = tensor(a), tensor(b), jm.to_device(b, "hip:1")

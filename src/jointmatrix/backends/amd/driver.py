@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import ctypes
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
@@ -41,7 +42,7 @@ class HipGpu(Gpu):
             module = hip.new_handle("hipModuleLoadData", image)
             return hip.new_handle("hipModuleGetFunction", module, entry.encode())
 
-    def allocate(self, size: int) -> int:
+    def allocate(self, size: int, pooled: bool = True) -> int:
         with self.current():
             return hip.new_handle("hipMalloc", size)
 
@@ -77,19 +78,27 @@ class HipGpu(Gpu):
     def _wait(self, stream: int, event: int) -> None:
         hip.call("hipStreamWaitEvent", stream, event, 0)
 
-    def _has_passed(self, event: int) -> bool:
-        status = hip.api().hipEventQuery(event)
-        if status == hip.NOT_READY:
-            hip.api().hipGetLastError()
-            return False
-        hip.check("hipEventQuery", status)
-        return True
-
     def _destroy(self, event: int) -> None:
         hip.call("hipEventDestroy", event)
 
     def _capturing(self, stream: int) -> bool:
         return bool(stream and hip.number("hipStreamIsCapturing", stream))
+
+    @contextmanager
+    def relaxed(self) -> Iterator[None]:
+        mode = ctypes.byref(ctypes.c_int(hip.CAPTURE_MODE_RELAXED))
+        hip.call("hipThreadExchangeStreamCaptureMode", mode)
+        try:
+            yield
+        finally:
+            hip.call("hipThreadExchangeStreamCaptureMode", mode)
+
+    def _capture_of(self, stream: int) -> tuple[int, None]:
+        return 0, None
+
+    def _watch(self, graph: None) -> Callable[[], bool]:
+        """What any graph uses is held until the process ends."""
+        return lambda: False
 
 
 @cache

@@ -20,9 +20,9 @@ _LIBRARY = "libamdhip64.so"
 _PYTORCH_PACKAGES = "torch", "_rocm_sdk_core"  # a ROCm wheel has HIP in the lib/ of one
 
 # All of this is as in hip_runtime_api.h of ROCm 6 and 7.
+CAPTURE_MODE_RELAXED = 2
 EVENT_DISABLE_TIMING = 2
 MEMCPY_DEFAULT = 4
-NOT_READY = 600
 STREAM_NON_BLOCKING = 1
 PROPERTIES_BYTES, PROCESSORS_OFFSET, CHIP_OFFSET = 1472, 388, 1160  # in hipDeviceProp_t
 _PROPERTIES = "hipGetDevicePropertiesR0600"
@@ -46,9 +46,9 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "hipStreamSynchronize": (c_void_p,),
     "hipStreamWaitEvent": (c_void_p, c_void_p, c_uint),
     "hipStreamIsCapturing": (c_void_p, POINTER(c_int)),
+    "hipThreadExchangeStreamCaptureMode": (POINTER(c_int),),
     "hipEventCreateWithFlags": (POINTER(c_void_p), c_uint),
     "hipEventRecord": (c_void_p, c_void_p),
-    "hipEventQuery": (c_void_p,),
     "hipEventDestroy": (c_void_p,),
 }
 

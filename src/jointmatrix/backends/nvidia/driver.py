@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 from jointmatrix.backends.gpu import Gpu
+from jointmatrix.backends.nvidia.semaphore import Semaphore
 from jointmatrix.errors import DeviceError
 from jointmatrix.isa.targets import Target, limited, nvidia_target, ptx_of_driver
 
@@ -56,6 +57,7 @@ class CudaGpu(Gpu):
     def __init__(self, index: int) -> None:
         super().__init__()
         self.cuda = cuda = api()
+        self._relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         if index >= count():
             raise DeviceError(f"there is no cuda:{index}; the GPUs are cuda:0 to cuda:{count() - 1}")
         device = call(cuda.cuDeviceGet, index)
@@ -110,15 +112,28 @@ class CudaGpu(Gpu):
             call(cuda.cuFuncSetAttribute, function, limit, shared_bytes)
             return function
 
-    def allocate(self, size: int) -> int:
-        with self.current() as cuda:
-            return int(call(cuda.cuMemAllocAsync, size, 0) if self.has_pool else call(cuda.cuMemAlloc, size))
+    # Each result of an op takes these two, so they do without the cost of `current` and `relaxed`.
+
+    def allocate(self, size: int, pooled: bool = True) -> int:
+        cuda = self.cuda
+        call(cuda.cuCtxPushCurrent, self.context)
+        try:
+            pooled = pooled and self.has_pool
+            return int(call(cuda.cuMemAllocAsync, size, 0) if pooled else call(cuda.cuMemAlloc, size))
+        finally:
+            cuda.cuCtxPopCurrent()
 
     def free(self, address: int, used_elsewhere: bool) -> None:
-        with self.current() as cuda:
+        cuda = self.cuda
+        call(cuda.cuCtxPushCurrent, self.context)
+        _, mode = cuda.cuThreadExchangeStreamCaptureMode(self._relaxed)  # another thread may be capturing
+        try:
             if used_elsewhere:
                 cuda.cuCtxSynchronize()
             cuda.cuMemFreeAsync(address, 0) if self.has_pool else cuda.cuMemFree(address)
+        finally:
+            cuda.cuThreadExchangeStreamCaptureMode(mode)
+            cuda.cuCtxPopCurrent()
 
     def start_copy(self, target: int, source: int, size: int, stream: int) -> None:
         with self.current() as cuda:
@@ -151,11 +166,36 @@ class CudaGpu(Gpu):
     def _wait(self, stream: int, event: Any) -> None:
         call(self.cuda.cuStreamWaitEvent, stream, event, 0)
 
-    def _has_passed(self, event: Any) -> bool:
-        return not self.cuda.cuEventQuery(event)[0]
-
     def _destroy(self, event: Any) -> None:
         call(self.cuda.cuEventDestroy, event)
+
+    @contextmanager
+    def relaxed(self) -> Iterator[None]:
+        with self.current() as cuda:
+            mode = call(cuda.cuThreadExchangeStreamCaptureMode, self._relaxed)
+            try:
+                yield
+            finally:
+                cuda.cuThreadExchangeStreamCaptureMode(mode)
+
+    def _capture_of(self, stream: int) -> tuple[int, Any]:
+        """One that has failed has 0 and None."""
+        status, state, number, graph, *_ = self.cuda.cuStreamGetCaptureInfo(stream)
+        if status:
+            raise failure("cuStreamGetCaptureInfo", status)
+        is_active = state == self.cuda.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE
+        return (int(number), graph) if is_active else (0, None)
+
+    def _watch(self, graph: Any) -> Callable[[], bool]:
+        """A user object is destroyed after the graph and its executables, once their work is done."""
+        if graph is None:
+            return lambda: True
+        cuda, gone = self.cuda, Semaphore()
+        no_sync = int(cuda.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)
+        move = int(cuda.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE)
+        handle = call(cuda.cuUserObjectCreate, gone.address, cuda.CUhostFn(gone.post), 1, no_sync)
+        call(cuda.cuGraphRetainUserObject, graph, handle, 1, move)
+        return gone.take
 
 
 @cache
