@@ -5,23 +5,42 @@ import __future__
 
 import ast
 import dis
+import gc
+import inspect
 import linecache
+import os
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
-from types import CodeType
+from types import CellType, CodeType, FunctionType
 
 from jointmatrix.errors import CompileError, Location
 
 Definition = ast.FunctionDef | ast.Lambda
 Attributes = dict[str, "Attributes"]
 _POSTPONED_ANNOTATIONS = __future__.annotations.compiler_flag
+_PARSER = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_PARSER.acquire, after_in_parent=_PARSER.release, after_in_child=_PARSER.release
+    )
 
 
-@lru_cache(maxsize=32)
-def _parsed(text: str) -> tuple[ast.Module, list[Definition]]:
-    tree = ast.parse(text)
+def _parse(text: str) -> tuple[ast.Module, list[Definition]]:
+    """Python 3.11 raises SystemError if two threads build trees at once, as a finaliser lets them."""
+    with _PARSER:
+        collects = gc.isenabled()
+        try:
+            gc.disable()
+            tree = ast.parse(text)
+        finally:
+            if collects:
+                gc.enable()
     return tree, [node for node in ast.walk(tree) if isinstance(node, Definition)]
+
+
+_parsed = lru_cache(maxsize=32)(_parse)
 
 
 def _first_line(node: Definition) -> int:
@@ -35,12 +54,14 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(item)
 
 
-@lru_cache(maxsize=32)
-def _compiled(tree: ast.Module, flags: int, apart: bool) -> list[CodeType]:
+def _compile(tree: ast.Module, flags: int, apart: bool) -> list[CodeType]:
     """A notebook compiles a cell's statements apart, which gives other bytecode than a file's."""
     units = [ast.Module([statement], []) for statement in tree.body] if apart else [tree]
     flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     return [code for unit in units for code in _nested(compile(unit, "", "exec", flags, dont_inherit=True))]
+
+
+_compiled = lru_cache(maxsize=32)(_compile)
 
 
 def _meaning(code: CodeType) -> tuple[object, ...]:
@@ -53,11 +74,24 @@ def _find(code: CodeType, text: str) -> Definition | None:
     """The definition in `text` that compiles to this very code. The file may have been edited since."""
     (tree, nodes), start = _parsed(text), (code.co_name, code.co_firstlineno)
     named = [node for node in nodes if (getattr(node, "name", "<lambda>"), _first_line(node)) == start]
+    flags = code.co_flags & _POSTPONED_ANNOTATIONS
     for apart in False, True:
-        for twin in _compiled(tree, code.co_flags & _POSTPONED_ANNOTATIONS, apart):
-            if (twin.co_name, twin.co_firstlineno) == start and _meaning(twin) == _meaning(code):
+        for twin in _compiled(tree, flags, apart):
+            if (twin.co_name, twin.co_firstlineno) != start or _meaning(twin) != _meaning(code):
+                continue
+            if len(named) == 1 or any(column is not None for _, _, column, _ in twin.co_positions()):
                 return next((node for node in reversed(named) if _holds(node, twin)), None)  # the innermost
+            return next(
+                (x for x in named if _meaning(code) in _meanings(text, nodes.index(x), flags, apart)), None
+            )
     return None
+
+
+def _meanings(text: str, index: int, flags: int, apart: bool) -> list[tuple[object, ...]]:
+    """What one definition compiles to. Where code has no columns, a line of its own tells it from others."""
+    tree, nodes = _parse(text)
+    nodes[index].lineno = nodes[index].end_lineno = line = len(text) + 1
+    return [_meaning(twin) for twin in _compile(tree, flags, apart) if twin.co_firstlineno == line]
 
 
 def _holds(node: Definition, code: CodeType) -> bool:
@@ -68,14 +102,30 @@ def _holds(node: Definition, code: CodeType) -> bool:
     return isinstance(node, ast.FunctionDef) or all(inner <= first and last <= end for first, last in spans)
 
 
+def _texts(code: CodeType, file: str) -> Iterator[str]:
+    yield "".join(linecache.getlines(file))
+    linecache.checkcache(file)
+    yield "".join(linecache.getlines(file))
+    # `inspect` also asks a module's loader, and for a function of `__main__` the interactive prompt.
+    cells = tuple(CellType() for _ in code.co_freevars)
+    subject = FunctionType(code, {"__name__": "__main__"}, closure=cells) if file.startswith("<") else code
+    with suppress(OSError):
+        yield "".join(inspect.findsource(subject)[0])
+
+
 @lru_cache(maxsize=1024)
 def definition(code: CodeType, file: str) -> Definition:
     """`file` is part of the key because equal code objects may come from different files."""
-    for _ in range(2):
+    for text in _texts(code, file):
         with suppress(SyntaxError):
-            if node := _find(code, "".join(linecache.getlines(file))):
+            if node := _find(code, text):
                 return node
-        linecache.checkcache(file)
+    if file.startswith(os.path.dirname(os.path.dirname(_find.__code__.co_filename)) + os.sep):
+        raise CompileError(
+            "jointmatrix compiles its kernels from its own .py files, which are missing or have changed "
+            "since it was imported; install it with its sources, and restart Python",
+            Location(file, code.co_firstlineno),
+        )
     raise CompileError(
         f"the source of {code.co_name} cannot be read, or has changed since it was run; "
         "define it in a file or a notebook cell, and run that again",
