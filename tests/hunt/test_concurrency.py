@@ -54,7 +54,7 @@ def run_all(seed, turns=1, place=lambda x: x):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_threads_compile_and_call_each_op_at_once(monkeypatch, device):
     interval, optimise, built = sys.getswitchinterval(), Machine._optimise, []
-    monkeypatch.setattr(Machine, "_optimise", lambda *args: built.append(args[1]) or optimise(*args))
+    monkeypatch.setattr(Machine, "_optimise", lambda *args: built.append(str(args[1])) or optimise(*args))
     sys.setswitchinterval(1e-5)
     try:
         with ThreadPoolExecutor(3) as pool:

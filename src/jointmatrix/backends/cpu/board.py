@@ -119,9 +119,11 @@ def module(instruction_set: isa.InstructionSet) -> str:
 def routines() -> Routines:
     # Not AMX, whose registers the process should ask for only if its kernels may use them.
     native = next(x for x in isa.BY_NAME.values() if not x.has_tiles and not isa.missing(x))
-    post, serve = link(native.machine().object(module(native)), *Routines._fields)
+    library = link(native.machine().object(module(native)), *Routines._fields)
     board, number, pointer = ctypes.POINTER(Board), ctypes.c_int64, ctypes.c_void_p
     return Routines(
-        ctypes.CFUNCTYPE(None, board, number)(post),
-        ctypes.CFUNCTYPE(None, board, number, ctypes.POINTER(number), pointer, number)(serve),
+        library.function("post", ctypes.CFUNCTYPE(None, board, number)),
+        library.function(
+            "serve", ctypes.CFUNCTYPE(None, board, number, ctypes.POINTER(number), pointer, number)
+        ),
     )

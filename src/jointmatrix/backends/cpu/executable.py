@@ -25,7 +25,7 @@ _SIGNATURE = ctypes.CFUNCTYPE(
 
 class CpuExecutable:
     def __init__(self, program: ir.Program, binary: bytes, scratch_bytes: int) -> None:
-        self.entry = _SIGNATURE(*link(binary, entry.ENTRY))
+        self.entry = link(binary, entry.ENTRY).function(entry.ENTRY, _SIGNATURE)
         self.pack = pack_values(program).pack
         self.scratch_bytes = scratch_bytes
         within_workspace = max(1, WORKSPACE_BYTES // max(1, scratch_bytes))

@@ -16,6 +16,7 @@ import numpy as np
 from jointmatrix.backends.cpu.board import FOREVER_US, Board, routines
 from jointmatrix.backends.cpu.interrupts import ASK, STOPPED, Listener
 from jointmatrix.backends.cpu.isa import CACHE_LINE
+from jointmatrix.backends.cpu.quota import usable_cpus
 
 BRIEF_US = 150  # less work than this does not pay for waking a thread
 SIGNAL_US = 20_000  # how often the calling thread returns to Python, which then sees Ctrl-C
@@ -28,7 +29,9 @@ def thread_count() -> int:
         if not (text.strip().isdecimal() and int(text) > 0):
             raise ValueError(f"JOINTMATRIX_THREADS is {text!r}; unset it, or give a positive whole number")
         return int(text)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # OpenMP's is a list, outermost level first. It is another library's to refuse a bad one.
+    shared, cpus = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip(), usable_cpus()
+    return min(int(shared) or cpus, cpus) if shared.isdecimal() else cpus
 
 
 class _Scratch(threading.local):
@@ -55,7 +58,7 @@ class Job:
 
     def __init__(self, entry: Any, scratch_bytes: int, groups: int, max_threads: int) -> None:
         self.entry, self.scratch_bytes, self.groups = entry, scratch_bytes, groups
-        self.address = ctypes.cast(entry, ctypes.c_void_p).value
+        self.address = ctypes.c_void_p.from_buffer(entry).value  # `cast` would tie `entry` into a cycle
         self.max_threads = min(groups, max_threads)
         self.brief = False  # whether the last run was
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import llvmlite
 
-from jointmatrix.backends.llvm.cache import cached
+from jointmatrix.backends.llvm.cache import cached, read
 
-# LLVM's context is shared, and a child of fork must not inherit it half used.
+# LLVM has state of its own, and a child of fork must not inherit it half used.
 LOCK = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
@@ -54,25 +54,29 @@ class Machine:
         key = f"{llvmlite.__version__} {self} {form}\n{text}"
 
         def build() -> bytes:
-            machine = self.target_machine()
-            module = self._optimise(text, machine)
-            return bytes(
-                machine.emit_object(module) if form == "object" else machine.emit_assembly(module).encode()
-            )
+            llvm = binding()
+            # A context never forgets a constant, so each module has its own.
+            with self.target_machine() as machine, llvm.create_context() as context:
+                header = f'target triple = "{self.triple}"\ntarget datalayout = "{machine.target_data}"\n'
+                with llvm.parse_assembly(header + text, context) as module:
+                    self._optimise(module, machine)
+                    if form == "object":
+                        return bytes(machine.emit_object(module))
+                    return str(machine.emit_assembly(module)).encode()
 
-        def in_turn() -> bytes:
-            with LOCK:
-                return cached(key, build)  # the thread that had the lock may have built the same code
+        if (code := read(key)) is not None:
+            return code
+        with LOCK:
+            return cached(key, build)  # the thread that had the lock may have built the same code
 
-        return cached(key, in_turn)
-
-    def _optimise(self, text: str, machine: Any) -> Any:
+    def _optimise(self, module: Any, machine: Any) -> None:
         llvm = binding()
-        header = f'target triple = "{self.triple}"\ntarget datalayout = "{machine.target_data}"\n'
-        module = llvm.parse_assembly(header + text)
         module.verify()
         tuning = llvm.create_pipeline_tuning_options(speed_level=self.level)
         tuning.loop_vectorization = tuning.slp_vectorization = self.vectorize
-        passes = llvm.create_pass_builder(machine, tuning)
-        passes.getModulePassManager().run(module, passes)
-        return module
+        with llvm.create_pass_builder(machine, tuning) as builder:
+            passes = builder.getModulePassManager()
+            passes.run(module, builder)
+            # llvmlite's `close` misses this method of the second base class, and leaks 100 KB.
+            llvm.NewPassManager._dispose(passes)
+            passes.detach()
