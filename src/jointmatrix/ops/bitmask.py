@@ -82,6 +82,10 @@ def as_function(hook: Any) -> Any:
     return hook._function if type(hook) is BitMask else hook
 
 
+def is_its_function(hook: Any) -> bool:
+    return type(hook) is partial and hook.func in (_masked, _masked_at)
+
+
 def identify(hook: Any, array_type: type) -> tuple[Hashable, list[int]]:
     """For a `BitMask` of integers and arrays of that type: a key for all that `check` and the compiler read
     from it, short of the arrays' elements; and its run-time values. The key is None for any other hook."""

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 from jointmatrix import ir
 from jointmatrix.compiler import frontend, interpreter, scalars
-from jointmatrix.compiler.capture import Capture, Hook
+from jointmatrix.compiler.capture import Capture, Hook, Key
 from jointmatrix.compiler.language import apply, convert
 from jointmatrix.compiler.tracing import current, describe, intrinsic
 from jointmatrix.dtypes import DType, bit, boolean, int64, unsigned
 from jointmatrix.errors import CompileError
+from jointmatrix.ops.caches import KEPT
 
 _EACH_AXIS = "one for each axis of its tensor, batch axes first"
 _OF_THE_LAUNCH = ("group_id", "group_count", "subgroup_id", "shared")
@@ -38,9 +40,17 @@ def coordinate_count(hook: Callable[..., Any], name: str, ndim: int, axes: str =
 
 
 def result_type(hook: Callable[..., Any], dtype: DType, coordinates: int) -> ir.Scalar:
-    arguments = [ir.Value(ir.Scalar(dtype)), *(ir.Value(ir.Scalar(int64, True)) for _ in range(coordinates))]
-    key = Capture().freeze(Hook(hook), "the hook", vary=True)
-    return frontend.result_type(key, lambda function: call_pure(function, *arguments))
+    return _result_type(Capture().freeze(Hook(hook), "the hook", vary=True), dtype, coordinates)
+
+
+@lru_cache(maxsize=KEPT)
+def _result_type(hook: Key, dtype: DType, coordinates: int) -> ir.Scalar:
+    return frontend.result_type(hook, lambda function: call_pure(function, *arguments(dtype, coordinates)))
+
+
+def arguments(dtype: DType, coordinates: int) -> list[ir.Value]:
+    """Stand-ins for an element and its coordinates."""
+    return [ir.Value(ir.Scalar(dtype)), *(ir.Value(ir.Scalar(int64, True)) for _ in range(coordinates))]
 
 
 def operand_coordinates(

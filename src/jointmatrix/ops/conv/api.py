@@ -12,9 +12,10 @@ from jointmatrix.arrays.view import HOST, View
 from jointmatrix.compiler.capture import Capture, Hook
 from jointmatrix.ops import bitmask
 from jointmatrix.ops.bitmask import BitMask
+from jointmatrix.ops.caches import keep
 from jointmatrix.ops.conv.plan import HOOKS, Call, Plan, make_plan
 from jointmatrix.ops.conv.shapes import Sliding
-from jointmatrix.ops.matmul.api import identify, keep
+from jointmatrix.ops.matmul.api import identify
 from jointmatrix.runtime.places import place_of
 from jointmatrix.runtime.streams import submit
 
@@ -88,6 +89,13 @@ def _plan(call: Call) -> tuple[Plan, list[list[Any]], list[View]]:
     if plan is None:
         plan = make_plan(call, place)
         keep(_plans, whole_key, plan)
+    for index, check in plan.checks:
+        if index < 2:
+            check(captures[index])
+        else:  # the other two share a capture, in which a function that both call appears once
+            own, name = Capture(), HOOKS[index]
+            own.freeze(Hook(getattr(call, name)), name, vary=True)
+            check(own)
     return plan, [capture.values for capture in captures], views
 
 

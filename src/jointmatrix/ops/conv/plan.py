@@ -27,6 +27,7 @@ from jointmatrix.ops.conv.shapes import Shape, Shapes, Sliding, conv_shapes
 from jointmatrix.ops.conv.sums import Output
 from jointmatrix.ops.conv.thin import thin_conv
 from jointmatrix.ops.conv.windows import Divisor, Windows
+from jointmatrix.ops.hook_checks import Check, prepare_check
 from jointmatrix.ops.matmul.costs import tiles as tile_count
 from jointmatrix.ops.matmul.problem import Problem, Storage
 from jointmatrix.ops.matmul.types import (
@@ -75,6 +76,7 @@ class Plan(NamedTuple):
     copies: tuple[Copy, ...] = ()
     writes: int = 1
     sizes: tuple[int, ...] = ()
+    checks: tuple[tuple[int, Check], ...] = ()  # each with its hook's place in `HOOKS`
 
 
 class Choice(NamedTuple):
@@ -118,6 +120,7 @@ def make_plan(call: Call, place: Place) -> Plan:
     if 0 in shapes.result:
         return plan
 
+    given = [getattr(call, name) for name in HOOKS]
     earlier: list[tuple[int, operands.Operand]] = []
     if triples:
         earlier = [*_tripling(0, x, call, place), *_tripling(1, w, call, place)]
@@ -143,7 +146,19 @@ def make_plan(call: Call, place: Place) -> Plan:
         if copy
     ]
     writes = 1 + (choice.out.planes is not None)
-    return plan._replace(launch=launch, copies=tuple(copies), writes=writes, sizes=_values(choice.sizes))
+    return plan._replace(
+        launch=launch,
+        copies=tuple(copies),
+        writes=writes,
+        sizes=_values(choice.sizes),
+        checks=tuple(_checks(given, tensors, types.result)),
+    )
+
+
+def _checks(given: list[Any], tensors: Any, result: DType) -> Iterator[tuple[int, Check]]:
+    for index, (hook, name, (dtype, shape)) in enumerate(zip(given, HOOKS, tensors)):
+        if check := prepare_check(hook, name, dtype, shape, result if name == "epilogue" else dtype):
+            yield index, check
 
 
 def _tripling(index: int, view: View, call: Call, place: Place) -> Iterator[tuple[int, operands.Operand]]:

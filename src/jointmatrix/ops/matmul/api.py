@@ -17,6 +17,7 @@ from jointmatrix.operands.packed import Packed
 from jointmatrix.operands.sparse import Sparse
 from jointmatrix.ops import bitmask
 from jointmatrix.ops.bitmask import BitMask
+from jointmatrix.ops.caches import keep
 from jointmatrix.ops.matmul.copies import hooked
 from jointmatrix.ops.matmul.operand import Operand
 from jointmatrix.ops.matmul.plan import Call, Plan, make_plan
@@ -26,7 +27,6 @@ from jointmatrix.ops.matmul.types import largest_sum
 from jointmatrix.runtime.places import host_place, place_of
 from jointmatrix.runtime.streams import submit
 
-_KEPT_PLANS = 1024
 _ONE = 1  # to be told from 1.0, which makes an integer product a float
 _STORED = {Packed, Sparse}
 _plans: dict[Hashable, Plan] = {}
@@ -75,7 +75,9 @@ def matmul(
     target = None if out is None else Operand.of(out, "out")
     factors = _factor(alpha, "alpha", x), _factor(beta, "beta", x)
     call = Call(left, right, addend, *factors, epilogue, target, out_dtype, precision, bool(saturate), op)
-    result, plan = _run(call if left.dtype.is_float else _with_whole_factors(call), x)
+    if type(alpha) is not int or type(beta) is not int:
+        call = _with_whole_factors(call)
+    result, plan = _run(call, x)
     if out is None and plan.dtype.per_byte > 1:
         return Packed(result, plan.dtype, plan.shape)
     if key and plan.launch:
@@ -104,12 +106,6 @@ def _identify_stored(a: Any, b: Any, c: Any, options: Any) -> tuple[Hashable, li
     return key, addresses
 
 
-def keep(table: dict[Any, Any], key: Hashable, value: Any) -> None:
-    if len(table) >= _KEPT_PLANS:
-        table.clear()
-    table[key] = value
-
-
 def _factor(number: Any, name: str, a: View) -> float | None:
     if type(number) is int and number == 1:
         return None
@@ -122,9 +118,10 @@ def _factor(number: Any, name: str, a: View) -> float | None:
 
 def _with_whole_factors(call: Call) -> Call:
     """No float type holds a result of 64-bit integers, so there an alpha of 2.0 is taken as 2."""
-    factors, asked = (call.alpha, call.beta), call.out.dtype if call.out else call.out_dtype
-    if asked is None or float not in map(type, factors) or as_dtype(asked) not in (int64, uint64):
+    asked = call.out.dtype if call.out else call.out_dtype
+    if asked is None or call.a.dtype.is_float or as_dtype(asked) not in (int64, uint64):
         return call
+    factors = call.alpha, call.beta
     are_whole = all(x is None or (abs(x) < 2**63 and x == int(x)) for x in factors)
     if not are_whole or call.epilogue is not None or call.saturate:
         return call
@@ -157,6 +154,8 @@ def _run(call: Call, like: View) -> tuple[Any, Plan]:
         plan = make_plan(call, like, place)
         keep(_plans, (place, key), plan)
     bitmask.check(epilogue, "epilogue", plan.epilogue_type, plan.shape)
+    if plan.check_epilogue:
+        plan.check_epilogue(capture)
     if call.saturate:
         _refuse_overflow(call, plan)
 

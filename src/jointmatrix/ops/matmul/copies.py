@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from jointmatrix.arrays.libraries import Allocator, as_view
@@ -18,6 +18,8 @@ from jointmatrix.operands.array import allocator
 from jointmatrix.operands.elements import Index, computed
 from jointmatrix.ops import bitmask, hooks
 from jointmatrix.ops.bitmask import BitMask
+from jointmatrix.ops.caches import keep
+from jointmatrix.ops.hook_checks import Check, prepare_check
 from jointmatrix.ops.hooks import call_pure
 from jointmatrix.ops.matmul.operand import Operand
 from jointmatrix.ops.matmul.repack import prepare_copy, swapped
@@ -26,6 +28,7 @@ from jointmatrix.ops.matmul.tf32x3 import prepare_tripled
 from jointmatrix.runtime.streams import submit
 
 _LINE_BYTES = 128  # TMA is fastest on runs that start on a line of L2
+_hooks: dict[Hashable, tuple[int, Check | None]] = {}  # how many coordinates each takes, and its check
 
 
 class Copy(NamedTuple):
@@ -38,9 +41,14 @@ def hooked(operand: Operand, is_b: bool, hook: Callable[..., Any] | BitMask, nam
     view, dtype, shape = operand[:3]
     bitmask.check(hook, name, dtype, shape)
     function = bitmask.as_function(hook)
-    count = hooks.operand_coordinates(function, name, dtype, len(shape))
     capture = Capture()
-    capture.freeze(Hook(function), name, True)
+    key = capture.freeze(Hook(function), name, True), name, dtype, shape, *[x.geometry for x in capture.views]
+    if (facts := _hooks.get(key)) is None:
+        count = hooks.operand_coordinates(function, name, dtype, len(shape))
+        keep(_hooks, key, facts := (count, prepare_check(function, name, dtype, shape, dtype)))
+    count, check = facts
+    if check:
+        check(capture)
     for read in view, *capture.views:
         read.library.refuse_gradients(read.owner)
     if operand.metadata:

@@ -18,6 +18,7 @@ from jointmatrix.dtypes import DType, as_dtype, bit, boolean, uint8, uint64
 from jointmatrix.operands.array import allocator
 from jointmatrix.ops import hooks
 from jointmatrix.ops.bitmask import BitMask, as_function
+from jointmatrix.ops.hook_checks import Check, prepare_check
 from jointmatrix.ops.matmul import config, split, tf32x3
 from jointmatrix.ops.matmul.copies import Copy, after_copies, k_major, tripled
 from jointmatrix.ops.matmul.launches import Arrays, prepare_product
@@ -64,6 +65,7 @@ class Plan(NamedTuple):
     shape: tuple[int, ...]
     dtype: DType
     epilogue_type: DType  # what the epilogue is given
+    check_epilogue: Check | None
     allocate: Allocator  # the result, or its bytes
     # It takes the addresses of a, b, the result and any metadata, then the tail's values.
     launch: Launch | None = None  # None if the result is empty
@@ -85,7 +87,10 @@ def make_plan(call: Call, like: View, place: Place) -> Plan:
             f"only a boolean becomes a bit, but the result is {given}; compare it, as in "
             "epilogue=lambda x: x > 0"
         )
-    plan = Plan(shapes, shapes.result, dtype, types.epilogue, allocator(stored.shape, stored.dtype, like))
+    check = prepare_check(epilogue, "epilogue", types.epilogue, shapes.result, dtype)
+    plan = Plan(
+        shapes, shapes.result, dtype, types.epilogue, check, allocator(stored.shape, stored.dtype, like)
+    )
     c = call.c and call.c._replace(geometry=broadcast(call.c.geometry, plan.shape, "c"))
     if 0 in plan.shape:
         return plan

@@ -11,13 +11,13 @@ from typing import Any
 from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.interface import Launch
 from jointmatrix.dtypes import DType
+from jointmatrix.ops.caches import keep
 from jointmatrix.runtime.kernel import Kernel, prepare
 from jointmatrix.runtime.places import place_of
 from jointmatrix.runtime.streams import submit
 
 Made = tuple[Launch, list[View | int]]  # a launch and its arguments
 
-_KEPT_LAUNCHES = 1024
 _launches: dict[Hashable, Launch | None] = {}
 _record: ContextVar[deque[Made] | None] = ContextVar("record", default=None)
 
@@ -45,9 +45,8 @@ def launch(function: Callable[..., None], grid: Any, *args: View | int | None, c
     )
     prepared = _launches.get(key)
     if prepared is None:
-        if len(_launches) >= _KEPT_LAUNCHES:
-            _launches.clear()
-        prepared = _launches[key] = prepare(Kernel(function, config.options), grid, *args, config)
+        prepared = prepare(Kernel(function, config.options), grid, *args, config)
+        keep(_launches, key, prepared)
     if prepared:
         given = [x for x in args if x is not None]
         submit(prepared, [x.address if isinstance(x, View) else x for x in given], views)

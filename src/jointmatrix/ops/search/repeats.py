@@ -8,13 +8,14 @@ from typing import Any
 from jointmatrix.arrays.libraries import as_view
 from jointmatrix.arrays.view import HOST, View
 from jointmatrix.operands.array import allocator
+from jointmatrix.ops.caches import keep
 from jointmatrix.ops.search.launch import Made, recording
 from jointmatrix.ops.search.ranks import Metric
 from jointmatrix.ops.search.rows import Rows
 from jointmatrix.ops.search.streaming import search_all
 from jointmatrix.runtime.places import host_place
 
-_KEPT, _MOST_LAUNCHES = 256, 32
+_MOST_LAUNCHES = 32
 _replays: dict[Hashable, _Replay] = {}
 
 
@@ -57,7 +58,5 @@ def search_again(queries: Rows, database: Rows, k: int, metric: Metric) -> tuple
     with recording(_MOST_LAUNCHES + 1) as made:
         results = search_all(queries, database, k, metric)
     if len(made) <= _MOST_LAUNCHES:
-        if len(_replays) >= _KEPT:
-            _replays.clear()
-        _replays[key] = _Replay([*made], (x, y), results)
+        keep(_replays, key, _Replay([*made], (x, y), results))
     return results
