@@ -53,7 +53,7 @@ class CuPy:
 
     def replay(self):
         with self.stream:
-            litter = [self.cupy.full(size, 7, np.uint8) for size in (512, 8192, 2**16, 2**19)]
+            litter = [self.put(np.full(size, 7, np.uint8)) for size in (512, 8192, 2**16, 2**19)]
             self.graph.launch(self.stream)
             self.stream.synchronize()
             assert all((x.get() == 7).all() for x in litter), "a replay wrote to memory that was freed"

@@ -29,11 +29,11 @@ class Gpu(ABC):
     # Memory, in the order of the default stream
 
     @abstractmethod
-    def allocate(self, size: int, pooled: bool = True) -> int:
+    def allocate(self, size: int, pooled: bool) -> int:
         """Unless it is `pooled`, this leaves the default stream alone, as a capture may need."""
 
     @abstractmethod
-    def free(self, address: int, used_elsewhere: bool) -> None:
+    def free(self, address: int, pooled: bool, used_elsewhere: bool) -> None:
         """`used_elsewhere` says that other streams may still work on it."""
 
     @abstractmethod

@@ -32,14 +32,16 @@ class _Allocation:
     def __init__(self, device: str, size: int) -> None:
         self.address, self.device, self.used_elsewhere = 0, device, False
         self.gpu = gpu = devices.gpu(device)
-        if stream := capturing_stream(device):
+        stream = capturing_stream(device)
+        self.pooled = not stream
+        if stream:
             with gpu.relaxed():
                 self.address = gpu.allocate(size or 1, pooled=False)
             gpu.keep_for_graph(self, stream)
         else:
             if gpu.graphs:
                 gpu.release_graphs()
-            self.address = gpu.allocate(size or 1)
+            self.address = gpu.allocate(size or 1, pooled=True)
 
     def __del__(self) -> None:
         if not self.address:
@@ -49,7 +51,7 @@ class _Allocation:
             vars(heir).update(vars(self))
             self.gpu.keep_for_graph(heir, stream)
         else:
-            self.gpu.free(self.address, self.used_elsewhere)
+            self.gpu.free(self.address, self.pooled, self.used_elsewhere)
 
 
 class Array:

@@ -42,11 +42,11 @@ class HipGpu(Gpu):
             module = hip.new_handle("hipModuleLoadData", image)
             return hip.new_handle("hipModuleGetFunction", module, entry.encode())
 
-    def allocate(self, size: int, pooled: bool = True) -> int:
+    def allocate(self, size: int, pooled: bool) -> int:
         with self.current():
             return hip.new_handle("hipMalloc", size)
 
-    def free(self, address: int, used_elsewhere: bool) -> None:
+    def free(self, address: int, pooled: bool, used_elsewhere: bool) -> None:
         with self.current():
             hip.api().hipFree(address)  # it waits for every stream
 

@@ -114,7 +114,7 @@ class CudaGpu(Gpu):
 
     # Each result of an op takes these two, so they do without the cost of `current` and `relaxed`.
 
-    def allocate(self, size: int, pooled: bool = True) -> int:
+    def allocate(self, size: int, pooled: bool) -> int:
         cuda = self.cuda
         call(cuda.cuCtxPushCurrent, self.context)
         try:
@@ -123,14 +123,14 @@ class CudaGpu(Gpu):
         finally:
             cuda.cuCtxPopCurrent()
 
-    def free(self, address: int, used_elsewhere: bool) -> None:
+    def free(self, address: int, pooled: bool, used_elsewhere: bool) -> None:
         cuda = self.cuda
         call(cuda.cuCtxPushCurrent, self.context)
         _, mode = cuda.cuThreadExchangeStreamCaptureMode(self._relaxed)  # another thread may be capturing
         try:
             if used_elsewhere:
                 cuda.cuCtxSynchronize()
-            cuda.cuMemFreeAsync(address, 0) if self.has_pool else cuda.cuMemFree(address)
+            cuda.cuMemFreeAsync(address, 0) if pooled and self.has_pool else cuda.cuMemFree(address)
         finally:
             cuda.cuThreadExchangeStreamCaptureMode(mode)
             cuda.cuCtxPopCurrent()
