@@ -118,6 +118,11 @@ class Hip:
             Kernel(self.sources[binary], chip),
         )
 
+    @_takes(c_void_p)
+    def hipModuleUnload(self, module):
+        assert self.functions.pop(module)[0] == self.device
+        self.log.append(("unload", 0))
+
     @_takes(_OUT, c_void_p, c_char_p)
     def hipModuleGetFunction(self, function, module, name):
         assert self.functions[module][1][".name"] == name.decode()

@@ -8,6 +8,7 @@ from jointmatrix import ir
 from jointmatrix.arrays.libraries import device_index
 from jointmatrix.backends.gpu import Gpu
 from jointmatrix.backends.interface import Compiled, Executable
+from jointmatrix.backends.modules import bounded
 
 
 def count(kind: str) -> int:
@@ -37,10 +38,10 @@ def load(program: ir.Program, device: str) -> Executable:
     if program.target.vendor == "amd":
         from jointmatrix.backends.amd.launch import Function
 
-        return Function(program, device_index(device))
+        return bounded(Function(program, device_index(device)), gpu(device))
     from jointmatrix.backends.nvidia import launch
 
-    return launch.load(program, device_index(device))
+    return bounded(launch.load(program, device_index(device)), gpu(device))
 
 
 def inspect(program: ir.Program) -> Compiled:

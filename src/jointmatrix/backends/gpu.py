@@ -26,6 +26,10 @@ class Gpu(ABC):
     def current(self) -> AbstractContextManager[Any]:
         """Makes this the thread's device."""
 
+    @abstractmethod
+    def unload(self, function: Any) -> None:
+        """Unloads a function's module, which no launch or graph may need. The device is current."""
+
     # Memory, in the order of the default stream
 
     @abstractmethod

@@ -3,7 +3,6 @@
 import gc
 import sys
 import tracemalloc
-from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -16,12 +15,6 @@ from jointmatrix.runtime import kernel
 @jm.kernel
 def put(out, value: jm.Const):
     out[jm.group_id(0)] = value
-
-
-@pytest.fixture
-def small_caches(monkeypatch):
-    for name in "_program", "_executable", "_bound":
-        monkeypatch.setattr(kernel, name, lru_cache(2)(getattr(kernel, name).__wrapped__))
 
 
 def mappings():

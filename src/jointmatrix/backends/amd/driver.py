@@ -24,7 +24,7 @@ class HipGpu(Gpu):
             raise DeviceError(f"there is no hip:{index}; the GPUs are hip:0 to hip:{count() - 1}")
         chip, self.processors = hip.properties(index)
         self.index, self.name, self.target = index, f"AMD {chip}", amd_target(chip)
-        self._images: list[bytes] = []
+        self._modules: dict[int, tuple[int, bytes]] = {}  # by function; HIP may refer to the image
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -36,11 +36,15 @@ class HipGpu(Gpu):
             hip.call("hipSetDevice", before)
 
     def load(self, image: bytes, entry: str) -> int:
-        """The module is never unloaded, since a captured graph may refer to it. HIP may refer to `image`."""
-        self._images.append(image)
         with self.current():
             module = hip.new_handle("hipModuleLoadData", image)
-            return hip.new_handle("hipModuleGetFunction", module, entry.encode())
+            function = hip.new_handle("hipModuleGetFunction", module, entry.encode())
+        self._modules[function] = module, image
+        return function
+
+    def unload(self, function: int) -> None:
+        module, _image = self._modules.pop(function)
+        hip.call("hipModuleUnload", module)
 
     def allocate(self, size: int, pooled: bool) -> int:
         with self.current():

@@ -34,6 +34,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "hipGetErrorName": (c_int,),
     "hipGetLastError": (),
     "hipModuleLoadData": (POINTER(c_void_p), c_void_p),
+    "hipModuleUnload": (c_void_p,),
     "hipModuleGetFunction": (POINTER(c_void_p), c_void_p, c_char_p),
     "hipModuleLaunchKernel": (c_void_p, *7 * [c_uint], c_void_p, c_void_p, c_void_p),
     "hipMalloc": (POINTER(c_void_p), c_size_t),

@@ -99,7 +99,6 @@ class CudaGpu(Gpu):
             self.cuda.cuCtxPopCurrent()
 
     def load(self, ptx: str, entry: str, shared_bytes: int) -> Any:
-        """The module is never unloaded, since a captured graph may refer to it."""
         with self.current() as cuda:
             log, jit = bytearray(_LOG_BYTES), cuda.CUjit_option
             options = [jit.CU_JIT_ERROR_LOG_BUFFER, jit.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
@@ -111,6 +110,9 @@ class CudaGpu(Gpu):
             limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             call(cuda.cuFuncSetAttribute, function, limit, shared_bytes)
             return function
+
+    def unload(self, function: Any) -> None:
+        call(self.cuda.cuModuleUnload, call(self.cuda.cuFuncGetModule, function))
 
     # Each result of an op takes these two, so they do without the cost of `current` and `relaxed`.
 
