@@ -24,7 +24,9 @@ class InstructionSet:
     needs: tuple[str, ...]  # LLVM's names of the features
     vector_bytes: int
     block: tuple[int, int]  # the accumulators that `mad` keeps in registers: rows, and vectors in a row
-    long_block: tuple[int, int]  # those of `mad_step`, whose wide tiles gain by loading less for each product
+    long_block: tuple[
+        int, int
+    ]  # those of a work-group, whose wide tiles gain by loading less for each product
     b_block_bytes: int  # how much of B stays in the second-level cache while A passes by
     ticks_per_us: int  # of the cycle counter, roughly; it only paces the threads
     pair_dot: str = ""  # the intrinsic that sums two products of int16 into each int32

@@ -15,6 +15,7 @@ from jointmatrix.backends.cpu import (
     ends,
     gather,
     narrow,
+    overlap,
     packing,
     product,
     rules,
@@ -33,6 +34,7 @@ from jointmatrix.backends.llvm.lowering import Lowering, Variable
 from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.dtypes import DType, int8, uint8
 from jointmatrix.isa.arithmetic import Chain, has_one_nan
+from jointmatrix.isa.targets import CPU
 
 SUBGROUP = "subgroup"
 MAX_FUSED = 16  # `apply`s in a chain; it bounds the recursion, and the tiles that are held for them
@@ -50,7 +52,7 @@ class CpuLowering(Lowering):
         self.scalars = code.scalars
         code.scalars.one_nan = has_one_nan(program.target)
         names = {op.name for op in program.body.walk()}
-        self.trimmed = not names.isdisjoint(("fill_part", "empty_part"))
+        self.trimmed = not names.isdisjoint(("fill_part", "empty_part", "part"))
         # An atomic in a `while` may be waiting for another sub-group, which must then get its turn.
         loops = (op.regions[0] for op in program.body.walk() if op.name == "while")
         self.polls = {body for body in loops if any(op.name == "atomic" for op in body.walk())}
@@ -168,6 +170,10 @@ class CpuLowering(Lowering):
     def op_prefetch(self, op: ir.Op, array: Strided, row: Val, col: Val) -> None:
         """Does nothing: a load fetches its own rows ahead."""
 
+    def op_disjoint(self, op: ir.Op, *arrays: Strided) -> Val:
+        holds = overlap.disjoint(self.code, arrays, op.attrs["written"])
+        return self.code.cast("zext", self.code.value(holds, "i1"), "i8")
+
     # Matrices
 
     def op_load(self, op: ir.Op, array: Strided, row: Val, col: Val) -> Window:
@@ -207,6 +213,20 @@ class CpuLowering(Lowering):
         gather.fill(self, self.code, op, array, tile)
         return tile
 
+    def op_part(self, op: ir.Op, matrix: Matrix, count: Val) -> Window:
+        axis = op.attrs["axis"]
+        extent = narrow.along(matrix.extent, axis, self.code.clamp(count, 0, matrix.extent[axis]))
+        return replace(self.window(matrix), extent=extent)
+
+    def op_append(self, op: ir.Op, matrix: Matrix, more: Matrix, start: Val) -> Tile:
+        axis, whole = op.attrs["axis"], self.writable(op, matrix, op.operands[0], more)
+        rest = replace(whole, base=whole.address(*narrow.along((0, 0), axis, start)))
+        if isinstance(more, Formula):
+            elementwise.apply(self, self.code, self.prepared(more, set())[0], [(rest.base, rest.pitch)])
+        else:
+            self.storage.fill(replace(rest, shape=op.operands[1].type.shape), self.window(more))
+        return replace(whole, extent=narrow.along(more.extent, axis, start + more.extent[axis]))
+
     def op_relabel(self, op: ir.Op, matrix: Matrix) -> Matrix:
         return matrix
 
@@ -229,7 +249,7 @@ class CpuLowering(Lowering):
 
         formula = Formula(op, matrices, (common(0), common(1)))
         users = self.liveness.deferrable.get(op.results[0], []) if len(op.results) == 1 else []
-        can_wait = [user.name for user in users] in (["apply"], ["store"])
+        can_wait = [user.name for user in users] in (["apply"], ["store"], ["append"])
         if can_wait and formula.depth < MAX_FUSED and can_vectorise(op.regions[0]):
             return formula
         return self.evaluate(formula, self.outliving(op))
@@ -304,8 +324,10 @@ class CpuLowering(Lowering):
         )
         plan: packing.Plan | blockwise.Plan
         if isinstance(steps.rule, Chain) and not metadata:
-            step = steps.length if steps.padded else 1
-            plan = packing.plan(code.isa, a_type, b_type, total, step, op.attrs["op"])
+            padded = steps.padded and a_type.shape[1] % steps.length > 0
+            is_large = self.program.options.work_group and min(total.shape) > packing.THIN_ROWS
+            isa = replace(code.isa, has_tiles=code.isa.has_tiles and self.program.target is CPU)
+            plan = packing.plan(isa, a_type, b_type, total, op.attrs["op"], padded, is_large)
             x, y = (self.window(x).then(*rules.used_bits(a_type.dtype)) for x in (a, b))
             product.multiply(code, plan, x, y, total, self.packed, ends.Ends())
         else:
@@ -317,7 +339,7 @@ class CpuLowering(Lowering):
     def op_mad_step(self, op: ir.Op, a: Matrix, b: Matrix, c: Matrix, first: Val, *last: Any) -> Tile:
         code, total = self.code, self.writable(op, c, op.operands[2], a, b)
         a_type, b_type = (x.type for x in op.operands[:2])
-        plan = packing.plan(code.isa, a_type, b_type, total, has_ends=True)
+        plan = packing.plan(code.isa, a_type, b_type, total, padded=True, is_large=True)
         self.packed_bytes = max(self.packed_bytes, plan.packed_bytes)
         x, y = (self.window(x).then(*rules.used_bits(a_type.dtype)) for x in (a, b))
         is_first = self.scalars.truth(first)

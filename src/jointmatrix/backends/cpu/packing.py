@@ -55,21 +55,21 @@ def plan(
     a: ir.Matrix,
     b: ir.Matrix,
     c: Tile,
-    step: int = 1,
     op: str = "mul",
-    has_ends: bool = False,
+    padded: bool = False,
+    is_large: bool = False,
 ) -> Plan:
-    """K is padded to a multiple of `step`. `has_ends` is for `mad_step`, which alone may use AMX."""
-    (rows, depth), cols = a.shape, b.shape[1]
+    """`is_large` is for a work-group's product, which alone may use AMX."""
+    (rows, depth), cols, is_large = a.shape, b.shape[1], is_large and op == "mul"
     is_thin = (
-        rows <= THIN_ROWS and depth >= THIN_DEPTH and op == "mul" and c.dtype.bits >= 32 and not has_ends
+        rows <= THIN_ROWS and depth >= THIN_DEPTH and op == "mul" and c.dtype.bits >= 32 and not is_large
     )
     # Memory sets a thin product's pace, and VNNI would need the sums of B's columns.
-    isa = replace(isa, quad_dot="" if is_thin else isa.quad_dot, has_tiles=isa.has_tiles and has_ends)
+    isa = replace(isa, quad_dot="" if is_thin else isa.quad_dot, has_tiles=isa.has_tiles and is_large)
     kernel = microkernels.choose(isa, a.dtype, b.dtype, c.dtype) if op == "mul" else counting.choose(isa, op)
     word, group = kernel.sum_type.itemsize, kernel.group
     long_block = kernel.block if isinstance(kernel, microkernels.TileDot) else isa.long_block
-    (height, vectors), height_step = (long_block, 2) if has_ends else (isa.block, HEIGHT_STEP)
+    (height, vectors), height_step = (long_block, 2) if is_large else (isa.block, HEIGHT_STEP)
     panel_bytes = vectors * isa.vector_bytes
     steps, panel = round_up(depth, group * kernel.stride) // group, panel_bytes // word
     a_pitch, panel_pitch = row_pitch(steps * word, isa), (steps + 1) * panel_bytes
@@ -78,7 +78,7 @@ def plan(
         c.dtype,
         c.pitch,
         depth,
-        has_ends or depth % step > 0,
+        padded,
         Layout(a_pitch, word // group, isa.lanes, toggle=kernel.a_toggle),
         Layout(panel_bytes, word, isa.vector_bytes // word, group, panel, panel_pitch),
         (rows + HEIGHT_STEP - 1) * a_pitch,

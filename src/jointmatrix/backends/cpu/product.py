@@ -27,10 +27,11 @@ def multiply(code: VectorBuilder, plan: Plan, a: Window, b: Window, c: Tile, roo
     b = b.then(*kernel.b_types, *kernel.last_steps)
 
     # Past the end of both arrays every product is +0, which at most turns a sum of -0 into +0.
-    depth = code.clamp(a.inside()[3], b.inside()[1], plan.depth)
+    whole = code.clamp(a.extent[1], b.extent[0], plan.depth)
+    depth = code.clamp(a.inside()[3], b.inside()[1], whole)
     if plan.c_type is not kernel.sum_type:
-        depth = code.least(round_up(depth, ir.HALF_STEP), plan.depth)
-    short = code.value(plan.padded or code.compare("slt", depth, plan.depth), "i1")
+        depth = code.least(round_up(depth, ir.HALF_STEP), whole)
+    short = code.value(plan.padded or code.compare("slt", depth, whole), "i1")
     padded = round_up(depth, kernel.group * kernel.stride)
 
     a = a.part(0, 0, (a.extent[0], code.least(depth, a.extent[1])))

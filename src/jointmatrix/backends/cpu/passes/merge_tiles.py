@@ -1,0 +1,205 @@
+"""Runs a `tiles` loop on blocks as large as the caches allow, so that each packed operand is used more.
+
+The matrices get room for the largest block. The size of a block is chosen at run time, to share the work
+evenly among the threads, and a block ends where the arrays that it writes do. If arguments overlap, the order
+of the tiles may matter, and so a block is one tile.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from math import prod
+
+from jointmatrix import ir
+from jointmatrix.backends.cpu.isa import InstructionSet
+from jointmatrix.backends.cpu.liveness import Liveness
+from jointmatrix.backends.cpu.passes.batch_k import resized
+from jointmatrix.backends.cpu.passes.spans import Axis, span_of
+from jointmatrix.dtypes import boolean, int64
+from jointmatrix.ir.analysis import Graph, inputs, is_array, is_matrix, reach
+from jointmatrix.ir.rewriting import Index, Int, Operand, Rewriter
+
+MIN_SIDE = 16  # a shorter side was chosen for a thin product, and stays
+MAX_SIDE = 1024
+SPLIT_SIDE = 64  # no block is cut smaller than this, or than a tile, to occupy more threads
+UNIT = 32  # a block is a whole number of register blocks
+LONG_BYTES = 96 << 20  # for the blocks of all threads, where long products hide the way to their sums
+
+
+@dataclass
+class _Merged:
+    """An axis of the loop along which tiles are merged."""
+
+    position: int
+    side: int
+    span: set[Axis]
+    factor: int = 1  # the tiles that a block has room for
+    extent: Int | None = None  # of the block at hand
+
+
+def _cdiv(x: Int, y: Index) -> Int:
+    return (x - 1) // y + 1
+
+
+class _MergeTiles(Rewriter):
+    def __init__(self, program: ir.Program, isa: InstructionSet, threads: int) -> None:
+        super().__init__(program)
+        self.graph, self.isa, self.threads = Graph(program), isa, threads
+        self.axes: list[_Merged] = []  # of the loop at hand
+
+    def visit(self, op: ir.Op) -> Sequence[Operand]:
+        if op.name == "tiles" and (axes := self.mergeable(op)):
+            self.axes = axes
+            self.choose_room(op)
+            self.merge(op)
+            self.axes = []
+            return []
+        return self.enlarged(op) if self.axes else self.copy(op)
+
+    def mergeable(self, loop: ir.Op) -> list[_Merged]:
+        graph, axes = self.graph, list[_Merged]()
+        needs = graph.needs(loop) | reach(inputs(loop), graph.sources)
+        if loop.results or any(graph.made_by(x, "group_id") for x in needs):
+            return []
+        if not any(op.name == "mad" for op in loop.regions[0].walk()):
+            return []
+        for position, side in enumerate(loop.attrs["tile"], len(loop.operands) - len(loop.attrs["tile"])):
+            span = span_of(graph, loop, position, side) if side >= MIN_SIDE else set()
+            if span and all(span.isdisjoint(axis.span) for axis in axes):
+                axes.append(_Merged(position, side, span))
+        return axes
+
+    # The room
+
+    def kind(self, x: ir.Value) -> ir.Type:
+        kind: ir.Type = x.type
+        for axis in self.axes:
+            for i in (i for i in (0, 1) if (x, i) in axis.span):
+                assert isinstance(kind, ir.Matrix)
+                kind = resized(kind, i, axis.factor)
+        return kind
+
+    def choose_room(self, loop: ir.Op) -> None:
+        """Doubles the shorter side while the matrices that live at once fit."""
+        ops, liveness = [*loop.regions[0].walk()], Liveness(loop.regions[0])
+        unread = {x for x in liveness.deferrable if self.graph.made_by(x, "load", "part", "relabel", "flip")}
+        held = [(liveness.after[op] | {*filter(is_matrix, op.operands + op.results)}) - unread for op in ops]
+        for op, values in zip(ops, held):
+            if op.name == "mad":  # it packs A, and sums in place
+                values.add(op.operands[0])
+                values.discard(op.results[0])
+            elif op.name in ("append", "for", "while", "if"):
+                values.difference_update(op.results)
+        is_long = all(op.attrs.get("long") for op in ops if op.name == "mad")
+        budget = LONG_BYTES // self.threads if is_long else 2 * self.isa.b_block_bytes
+
+        def size(x: ir.Value) -> int:
+            kind = self.kind(x)
+            assert isinstance(kind, ir.Matrix)
+            return prod(kind.shape) * kind.dtype.itemsize
+
+        growing = [*self.axes]
+        while growing:
+            axis = min(growing, key=lambda axis: axis.side * axis.factor)
+            axis.factor *= 2
+            if axis.side * axis.factor > MAX_SIDE or max(sum(map(size, values)) for values in held) > budget:
+                axis.factor //= 2
+                growing.remove(axis)
+
+    # The loop
+
+    def merge(self, loop: ir.Op) -> None:
+        body, tile = loop.regions[0], loop.attrs["tile"]
+        sides = (1,) * (len(loop.operands) - len(tile)) + tile
+        counts = [_cdiv(self.int(self[x]).max(0).min(2**62), side) for x, side in zip(loop.operands, sides)]
+        lengths = [self.length(loop, axis, counts[axis.position] * axis.side) for axis in self.axes]
+        merged = [axis.position for axis in self.axes]
+        others = reduce(Int.__mul__, (x for i, x in enumerate(counts) if i not in merged), self.int(1))
+
+        params = self.program.body.params
+        arrays = [*filter(is_array, params)]
+        written = tuple(arrays.index(params[i]) for i in sorted(self.program.written))
+        disjoint = self.int(self.make("disjoint", ir.Scalar(boolean), *arrays, written=written))
+        steps: list[Index] = [*sides]
+        for axis, length, block in zip(self.axes, lengths, self.split(lengths, others)):
+            steps[axis.position] = disjoint.select(block, axis.side)
+            counts[axis.position] = _cdiv(length, steps[axis.position])
+
+        def run_block(*indices: ir.Value) -> None:
+            corner = [self.int(i) * step for i, step in zip(indices, steps)]
+            for axis, length in zip(self.axes, lengths):
+                axis.extent = (length - corner[axis.position]).min(steps[axis.position])
+            self.run(body, *corner)
+
+        region = self.build([ir.Scalar(int64)] * len(counts), run_block)
+        self.emit("tiles", [], *counts, regions=[region], tile=(1,) * len(tile))
+
+    def length(self, loop: ir.Op, axis: _Merged, covered: Int) -> Int:
+        """How much of what the tiles cover can reach an array."""
+        sizes = []
+        for store in (op for op in loop.regions[0].walk() if op.name == "store"):
+            view, matrix, *corner = store.operands
+            i, origin = int((matrix, 1) in axis.span), self.graph.origin(view)
+            if not origin or corner[i] is not loop.regions[0].params[axis.position]:
+                return covered
+            sizes.append(self.int(self.make("size", ir.Scalar(int64), origin.array, axis=origin.axes[i])))
+        return reduce(Int.max, sizes, self.int(0)).min(covered)
+
+    def split(self, lengths: list[Int], others: Int) -> list[Int]:
+        """The sides of a block. The longest is cut into one more part until the threads are 90% busy."""
+        groups = (self.int(self.make("group_count", ir.Scalar(int64), axis=i)) for i in range(3))
+        threads = reduce(Int.__mul__, groups).min(self.threads)
+        rooms = [axis.side * axis.factor for axis in self.axes]
+
+        def sides(parts: Sequence[Int]) -> list[Int]:
+            even = (_cdiv(_cdiv(length, count), UNIT).max(1) * UNIT for length, count in zip(lengths, parts))
+            return [side.min(room) for side, room in zip(even, rooms)]
+
+        def refine(*values: ir.Value) -> list[Int]:
+            parts = [*map(self.int, values)]
+            block = sides(parts)
+            blocks = reduce(Int.__mul__, map(_cdiv, lengths, block), others)
+            is_uneven = blocks * 10 < _cdiv(blocks, threads) * threads * 9
+            cuttable = [(x > min(axis.side, SPLIT_SIDE)).select(x, 0) for x, axis in zip(block, self.axes)]
+            longest = reduce(Int.max, cuttable)
+            goes_on = pending = is_uneven & (longest > 0)
+            for i, side in enumerate(cuttable):
+                is_cut = pending & side.equals(longest)
+                parts[i], pending = parts[i] + is_cut.to(int64), pending ^ is_cut
+            return [goes_on, *parts]
+
+        fewest = [_cdiv(length, room).max(1) for length, room in zip(lengths, rooms)]
+        types = [ir.Scalar(int64)] * len(fewest)
+        parts = self.emit("while", types, threads > 1, *fewest, regions=[self.build(types, refine)])
+        return sides([*map(self.int, parts)])
+
+    # The body
+
+    def copy_region(self, region: ir.Region) -> ir.Region:
+        return self.build([*map(self.kind, region.params)], lambda *params: self.run(region, *params))
+
+    def enlarged(self, op: ir.Op) -> list[ir.Value]:
+        kinds, operands = [*map(self.kind, op.results)], [self[x] for x in op.operands]
+        extents = {
+            i: axis.extent
+            for axis in self.axes
+            for i in (0, 1)
+            if axis.extent is not None and op.results and (op.results[0], i) in axis.span
+        }
+        if op.name == "fill" and extents:
+            sizes = (extents.get(i, size) for i, size in enumerate(op.results[0].type.shape))
+            return self.emit("fill_part", kinds, *operands, *sizes)
+        attrs = op.attrs
+        if op.name == "apply":
+            attrs = attrs | {"shape": (*(max(x.type.shape[i] for x in operands) for i in (0, 1)),)}
+        regions, writes = [*map(self.copy_region, op.regions)], op.writes and self[op.writes]
+        results = self.emit(op.name, kinds, *operands, regions=regions, writes=writes, **attrs)
+        for i, extent in extents.items() if op.name == "load" else ():
+            results = self.emit("part", kinds, *results, extent, axis=i)
+        return results
+
+
+def merge_tiles(program: ir.Program, isa: InstructionSet, threads: int) -> ir.Program:
+    return _MergeTiles(program, isa, threads).rewrite()

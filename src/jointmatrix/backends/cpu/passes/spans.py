@@ -1,0 +1,122 @@
+"""Whether the body of a `tiles` loop would do the same if its tiles were cut elsewhere along one axis.
+
+It would if each position along that axis is computed on its own, and knows only its place in the whole: the
+tile's corner plus its place in the tile. The axes of matrices that run along it are its span.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
+
+from jointmatrix import ir
+from jointmatrix.ir.analysis import PURE, Graph, carried, inputs, is_array, is_matrix, reach
+
+Axis = tuple[ir.Value, int]  # of a matrix
+
+_ALLOWED = PURE | {"load", "store", "get", "while", "part", "append", "empty_part"}
+# Each of these leaves both axes as they are, or all but the one that it names.
+_ALONG = ("relabel", "part", "append", "reduce", "pack", "unpack", "columns")
+
+
+def _links(op: ir.Op) -> Iterator[tuple[Axis, Axis]]:
+    """The pairs of axes that an operation matches position by position."""
+    if op.name in ("if", "for", "while"):
+        yield from (((x, i), (y, i)) for x, y in carried(op) if is_matrix(x) for i in (0, 1))
+    elif op.name == "apply":
+        for i, size in enumerate(op.attrs["shape"]):
+            full = [(x, i) for x in op.operands + op.results if x.type.shape[i] == size]
+            yield from pairwise(full)
+    elif op.name == "flip":
+        yield from (((op.operands[0], i), (op.results[0], 1 - i)) for i in (0, 1))
+    elif op.name == "mad":
+        a, b, c, *metadata = op.operands
+        yield from (((x, 0), (op.results[0], 0)) for x in (a, c, *metadata))
+        yield from (((x, 1), (op.results[0], 1)) for x in (b, c))
+    elif op.name in _ALONG:
+        kept = (0, 1) if op.name == "relabel" else (1 - op.attrs.get("axis", 1),)
+        yield from (((x, i), (op.results[0], i)) for x in filter(is_matrix, op.operands) for i in kept)
+
+
+def _corner(op: ir.Op) -> Iterator[tuple[Axis, ir.Value]]:
+    """Each axis of the matrix that is loaded or stored, and where it starts in the array."""
+    if op.name in ("load", "store"):
+        matrix = op.results[0] if op.name == "load" else op.operands[1]
+        yield from (((matrix, i), x) for i, x in enumerate(op.operands[-2:]))
+
+
+def _shifts(ops: list[ir.Op], known: dict[ir.Value, int]) -> dict[ir.Value, int]:
+    """By how much each sum grows when an element's tile starts one place later."""
+    shifts = defaultdict(int, known)
+    for op in ops:
+        if op.name in ("add", "sub"):
+            x, y = (shifts[x] for x in op.operands)
+            shifts[op.results[0]] = x + y if op.name == "add" else x - y
+    return shifts
+
+
+def span_of(graph: Graph, loop: ir.Op, position: int, side: int) -> set[Axis]:
+    """The span of the loop's index at `position`. It is empty if the body depends on where tiles are cut."""
+    body = loop.regions[0]
+    index, ops = body.params[position], [*body.walk()]
+    if any(op.name not in _ALLOWED for op in ops):
+        return set()
+    neighbours: dict[Axis, list[Axis]] = defaultdict(list)
+    for x, y in (pair for op in ops for pair in _links(op)):
+        neighbours[x].append(y)
+        neighbours[y].append(x)
+    shifts = _shifts(ops, {index: 1})
+    span = {axis for op in ops for axis, start in _corner(op) if shifts[start]}
+    while more := {y for x in span for y in neighbours[x]} - span:
+        span |= more
+
+    places = {
+        op.regions[0].params[i - 2]: -1
+        for op in ops
+        if op.name == "apply"
+        for i in (0, 1)
+        if any((x, i) in span for x in op.operands)
+    }
+    shifts = _shifts(ops, {index: 1} | places)
+
+    def keeps_apart(op: ir.Op) -> bool:
+        if op.name in ("add", "sub"):
+            return True
+        if op.name in ("load", "store"):
+            follows = all(shifts[start] == (axis in span) for axis, start in _corner(op))
+            return follows and (op.name == "load" or any(axis in span for axis, _ in _corner(op)))
+        if any(shifts[x] for x in op.operands + [y for region in op.regions for y in region.yields]):
+            return False
+        linked = {axis for pair in _links(op) for axis in pair}
+        made = [] if op.name in ("fill", "empty_part", "apply") else op.results
+        touched = span.intersection((x, i) for x in op.operands + made for i in (0, 1))
+        if op.name == "mad" and ((op.operands[0], 1) in span or (op.operands[1], 0) in span):
+            return False
+        return op.name == "apply" or touched <= linked
+
+    own = {x for op in ops for x in op.results} | {x for op in ops for r in op.regions for x in r.params}
+    fits = all(x in own and x.type.shape[i] == side and (x, 1 - i) not in span for x, i in span)
+    if fits and all(map(keeps_apart, ops)) and _writes_in_place(graph, loop, index, span):
+        return span
+    return set()
+
+
+def _writes_in_place(graph: Graph, loop: ir.Op, index: ir.Value, span: set[Axis]) -> bool:
+    """Whether each element of a written array is touched only by this loop, at one position of the axis."""
+    program, inside = graph.program, {*loop.regions[0].walk()}
+    varying = {x for op in inside for region in op.regions for x in region.params} | {*loop.regions[0].params}
+    starts: dict[ir.Value, set[tuple[int, ir.Value] | None]] = defaultdict(set)
+    for op in graph.ops:
+        if op.name in PURE or op.name == "while":
+            continue
+        for view in filter(is_array, op.operands):
+            origin, start = graph.origin(view), None
+            for (matrix, i), x in _corner(op) if origin and op in inside else ():
+                if origin and (matrix, i) in span and reach([x], graph.sources) & varying == {index}:
+                    start = origin.axes[i], x
+            for array in graph.arrays(view):
+                starts[array].add(start)
+    used = {array for x in inputs(loop) if is_array(x) for array in graph.arrays(x)}
+    written = used.intersection(program.body.params[i] for i in program.written)
+    return all(len(starts[x]) <= 1 and None not in starts[x] for x in written)
