@@ -5,12 +5,18 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import product
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from jointmatrix import ir
 from jointmatrix.arrays.view import Geometry
 from jointmatrix.dtypes import uint64
+from jointmatrix.ir import Program
+from jointmatrix.ir.printer import to_text
+
+if TYPE_CHECKING:
+    from jointmatrix.backends.report import Report
 
 Grid = tuple[int, int, int]
 
@@ -23,6 +29,9 @@ class Executable(Protocol):
     def bind(self, grid: Grid, geometries: Sequence[Geometry]) -> Launch:
         """Fixes a grid that is not empty, and the geometry of each array parameter in order."""
 
+    def resident(self) -> int:
+        """How many work-groups the device runs at once."""
+
 
 @dataclass(frozen=True)
 class Compiled:
@@ -31,6 +40,18 @@ class Compiled:
     llvm: str = field(repr=False)
     asm: str = field(repr=False)
     binary: bytes = field(repr=False)
+    _program: Program = field(repr=False, compare=False)
+
+    @property
+    def ir(self) -> str:
+        """Our own IR, after the passes."""
+        return to_text(self._program)
+
+    @cached_property
+    def report(self) -> Report:
+        from jointmatrix.backends.report import report
+
+        return report(self._program, self.asm)
 
 
 def pack_values(program: ir.Program) -> struct.Struct:

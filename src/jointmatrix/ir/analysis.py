@@ -83,11 +83,13 @@ class Graph:
 
     def __init__(self, program: Program) -> None:
         self.program, self.ops = program, [*program.body.walk()]
+        self.position = {op: i for i, op in enumerate(self.ops)}
         self.maker = {result: op for op in self.ops for result in op.results}
         self.home: dict[Op, Region] = dict.fromkeys(program.body.ops, program.body)
         self.parent: dict[Region, Op] = {}
         self.users: dict[Value, list[Op]] = defaultdict(list)  # a yield is a use by its region's operation
         self.sources: dict[Value, list[Value]] = defaultdict(list)  # through data and through control
+        self.loop_of: dict[Value, Op] = {}  # for the index of a `for`, and the corner of a `tiles`
         self._aliases: dict[Value, list[Value]] = defaultdict(list)
         for op in self.ops:
             self._add(op)
@@ -101,6 +103,7 @@ class Graph:
             self.users[value].append(op)
         params = [x for region in op.regions for x in region.params]
         if op.name in CONTROL:
+            self.loop_of.update(dict.fromkeys(params[: len(params) - len(op.results)], op))
             for source, result in carried(op):
                 self.sources[result].append(source)
                 self._aliases[result].append(source)
@@ -143,9 +146,11 @@ class Graph:
         """None if a branch or a loop chooses the view, or it is cut."""
         if view not in self._aliases:
             return Origin(view, {}, (*range(view.type.ndim),))
-        op = self.made_by(view, "index", "transpose")
+        op = self.made_by(view, "index", "transpose", "aligned")
         if not op or not (whole := self.origin(op.operands[0])):
             return None
+        if op.name == "aligned":
+            return whole
         if op.name == "transpose":
             return whole._replace(axes=whole.axes[::-1])
         return Origin(whole.array, whole.indices | {whole.axes[0]: op.operands[1]}, whole.axes[1:])

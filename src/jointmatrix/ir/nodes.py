@@ -28,7 +28,10 @@ Control. Results are the values that the last region to run yields.
     while(condition, *carried) body(*carried)               the body yields (condition, *carried)
     tiles(*shape, *carried) body(*corner, *carried) [tile]  as `jm.tiles`; a pass makes it a `for`
     parallel(n) body(i)                                     spread over the work-group's lanes
-    barrier [pending]               also completes each `copy` but those since the last `pending` barriers
+    barrier [pending]               also completes each `copy` but those since the last `pending` barriers;
+                                    with None it completes none, and does not count among them
+A `for` may be marked `rolled`, not to be unrolled, and `independent`, if its turns share no global memory.
+A `for` or `if` is marked `divergent` if a pass made sub-groups differ in it.
 
 Arrays. Outside an array, and in all of an `index` view that is out of range, reads give 0 and writes are
 dropped; for `index`, `get`, `set` and `atomic` the checker reports it.
@@ -36,6 +39,7 @@ dropped; for `index`, `get`, `set` and `atomic` the checker reports it.
     size(array) [axis]
     index(array, i)                 drops the first axis
     transpose(array)                reverses the axes
+    head(array, stop) [axis]        a 2-D global array, cut off at `stop` along `axis`
     aligned(array) [axis]           the same array, with a promise: neighbours along `axis` touch, and the
                                     address and the other strides (of axes longer than 1) are multiples of 16
     get(array, *indices), set(array, value, *indices)
@@ -45,7 +49,8 @@ dropped; for `index`, `get`, `set` and `atomic` the checker reports it.
     prefetch(array, row, col) [shape]
 
 Matrices.
-    load(array, row, col), store(array, matrix, row, col)   the array is 2-D and of the matrix's type
+    load(array, row, col), store(array, matrix, row, col)   the array is 2-D and of the matrix's type.
+                                    With [checked], it may leave a shared array even in a trusted program
     fill(scalar)
     relabel(matrix)                 the same elements for another use
     flip(matrix)                    the transpose
@@ -195,7 +200,9 @@ class Options:
     # that its shared tiles start on multiples of 16 bytes. The checker holds it to that.
     trusted: bool = False
     work_group: bool = False  # its matrices belong to the whole work-group
+    workers: int | None = None  # if only the first so many sub-groups take part in barriers
     # Hints, which change no result.
+    portable: bool = False  # the passes use none of Hopper's instructions
     stages: int | None = None  # how many turns of a loop have their tiles in shared memory at once
     registers: int = 0  # the most that a lane should use; 0 leaves it to the assembler
     follows: bool = False  # it may be set up while the kernel before it still runs
@@ -223,5 +230,6 @@ class Program:
     names: list[str]  # of the parameters, for messages
     location: Location
     shared_bytes: int = 0
+    stages: int = 1  # how many turns' tiles the passes keep in shared memory
     written: frozenset[int] = frozenset()  # the parameters that it may write to
     demands: list[Demand] = field(default_factory=list)

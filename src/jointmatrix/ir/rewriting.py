@@ -117,7 +117,7 @@ class Builder:
         self.region.ops.append(Op(name, values, results, attrs, [*regions], self.location, writes))
         return results
 
-    def make(self, name: str, kind: Type, *operands: Operand, **attrs: Any) -> Value:
+    def make(self, name: str, kind: Type, /, *operands: Operand, **attrs: Any) -> Value:
         return self.emit(name, [kind], *operands, **attrs)[0]
 
     def effect(self, name: str, *operands: Operand, **attrs: Any) -> None:

@@ -5,9 +5,8 @@ from __future__ import annotations
 from jointmatrix import ir
 from jointmatrix.errors import CompileError
 from jointmatrix.ir.analysis import CONTROL, carried, deciders, nested, reach
-from jointmatrix.passes import divisibility, simplify
+from jointmatrix.passes import divisibility, shared_memory, simplify
 
-MAX_ALIGNMENT = 1024  # the period of the widest swizzle
 MAX_LANES = 1024  # of a work-group, on every GPU
 _OF_THE_GROUP = ("barrier", "parallel", "copy", "gather")
 
@@ -24,7 +23,7 @@ def complete(program: ir.Program) -> None:
     _refuse_nested_tiles(ops)
     if any(op.name == "multiple" for op in ops):
         divisibility.prove(program)
-    _place_shared(program, [op for op in ops if op.name == "shared"])
+    shared_memory.place(program)
     program.written = _written(program, ops)
     if any(op.name in _OF_THE_GROUP for op in ops):
         _refuse_divergence(program, ops)
@@ -38,24 +37,6 @@ def _refuse_nested_tiles(ops: list[ir.Op]) -> None:
                 f"{outer.location.line}; give one jm.tiles all the axes, or use a range here",
                 inner.location,
             )
-
-
-def _place_shared(program: ir.Program, allocations: list[ir.Op]) -> None:
-    """Each array is aligned to the power of two that divides its size. The most aligned come first."""
-
-    def alignment(op: ir.Op) -> int:
-        size: int = op.results[0].type.storage_bytes
-        return min(max(size & -size, 16), MAX_ALIGNMENT)
-
-    for op in sorted(allocations, key=alignment, reverse=True):
-        op.attrs["offset"] = program.shared_bytes + -program.shared_bytes % alignment(op)
-        program.shared_bytes = op.attrs["offset"] + op.results[0].type.storage_bytes
-    if program.shared_bytes > program.target.shared_bytes:
-        raise CompileError(
-            f"the kernel needs {program.shared_bytes:,} bytes of shared memory, but {program.target.name} "
-            f"has {program.target.shared_bytes:,} for a work-group; use smaller or fewer shared arrays",
-            max(allocations, key=lambda op: op.results[0].type.storage_bytes).location,
-        )
 
 
 def _written(program: ir.Program, ops: list[ir.Op]) -> frozenset[int]:

@@ -10,11 +10,11 @@ from jointmatrix import ir
 from jointmatrix.errors import CompileError
 from jointmatrix.ir.analysis import CONTROL, carried, deciders
 
-_ALL = 64
+ALL_ZEROS = 64  # only 0 has so many
 
 
 def zeros_of(number: int) -> int:
-    return (number & -number).bit_length() - 1 if number else _ALL
+    return (number & -number).bit_length() - 1 if number else ALL_ZEROS
 
 
 def trailing_zeros(program: ir.Program, assumed: dict[ir.Value, int]) -> dict[ir.Value, int]:
@@ -31,7 +31,7 @@ def trailing_zeros(program: ir.Program, assumed: dict[ir.Value, int]) -> dict[ir
         if op.name == "tiles":
             corner = op.regions[0].params[: len(deciders(op))]
             given.update(zip(corner[::-1], map(zeros_of, op.attrs["tile"][::-1])))
-    zeros, before = dict.fromkeys([*makers, *sources], _ALL) | given, None
+    zeros, before = dict.fromkeys([*makers, *sources], ALL_ZEROS) | given, None
 
     def known(value: ir.Value) -> int:
         return zeros.get(value, 0)
@@ -84,14 +84,20 @@ def _of(op: ir.Op, known: Callable[[ir.Value], int], constants: dict[ir.Value, i
         case "const":
             return zeros_of(op.attrs["value"])
         case "mul":
-            return min(_ALL, sum(zeros))
+            return min(ALL_ZEROS, sum(zeros))
         case "shl":
-            return min(_ALL, zeros[0] + max(0, constants.get(op.operands[1], 0)))
+            return min(ALL_ZEROS, zeros[0] + max(0, constants.get(op.operands[1], 0)))
         case "shr" | "floordiv" if (number := constants.get(op.operands[1], 0)) > 0:
             shift = (
-                number if op.name == "shr" else number.bit_length() - 1 if number.bit_count() == 1 else _ALL
+                number
+                if op.name == "shr"
+                else number.bit_length() - 1
+                if number.bit_count() == 1
+                else ALL_ZEROS
             )
             return max(0, zeros[0] - shift)
+        case "mod" if (number := constants.get(op.operands[1], 0)) > 0 and number.bit_count() == 1:
+            return ALL_ZEROS if zeros[0] >= zeros[1] else zeros[0]
         case "and":
             return max(zeros)
         case "select":

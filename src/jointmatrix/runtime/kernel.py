@@ -9,17 +9,18 @@ import linecache
 import operator
 from collections.abc import Callable, Sequence
 from types import FunctionType
-from typing import Any, Final, overload
+from typing import Any, Final, NamedTuple, overload
 
 from jointmatrix import ir
 from jointmatrix.arrays.interception import outside_graphs
+from jointmatrix.arrays.view import Geometry
 from jointmatrix.backends.interface import Compiled, Executable, Grid, Launch
 from jointmatrix.compiler import frontend
 from jointmatrix.compiler.capture import Capture, Key
 from jointmatrix.compiler.language import Const
-from jointmatrix.isa.targets import Target, as_target
+from jointmatrix.isa.targets import CPU, Target, as_target
 from jointmatrix.passes import checks
-from jointmatrix.passes.tile_order import order_tiles
+from jointmatrix.passes.facts import Call, Facts, Probe
 from jointmatrix.runtime import places
 from jointmatrix.runtime.places import Place, place_of
 from jointmatrix.runtime.streams import submit
@@ -29,6 +30,7 @@ from jointmatrix.runtime.writes import Write, note_writes, writes_of
 MAX_SUBGROUPS = 32
 MAX_GROUPS = 2**63 - 1
 _KEPT_VARIANTS = 1024
+_USUAL_PROCESSORS = 128  # `compile` has no device, and takes the grid to be persistent on one of this size
 
 
 class Persistent(enum.Enum):
@@ -43,26 +45,41 @@ class Persistent(enum.Enum):
 persistent: Final = Persistent.persistent
 
 
+class _Traced(NamedTuple):
+    program: ir.Program
+    writes: Sequence[Write]
+    probe: Probe | None  # where the passes want to know more of the arguments than their types
+
+
 @functools.lru_cache(maxsize=_KEPT_VARIANTS)
-def _program(
-    keys: tuple[Key, ...], target: Target, options: ir.Options
-) -> tuple[ir.Program, Sequence[Write]]:
+def _program(keys: tuple[Key, ...], target: Target, options: ir.Options) -> _Traced:
     function, arguments, names = keys
     program = frontend.build(function, dict(arguments), names, target, options)
     checks.complete(program)
     note_compilation(function, arguments)
-    return program, writes_of(program)
+    probe = Probe(program) if options.work_group and target is not CPU else None
+    return _Traced(program, writes_of(program), probe)
 
 
 @functools.lru_cache(maxsize=_KEPT_VARIANTS)
-def _executable(program: ir.Program, place: Place) -> Executable:
-    return place.load(order_tiles(program))
+def _executable(program: ir.Program, place: Place, facts: Facts | None) -> Executable:
+    return place.load(program, facts)
 
 
 @functools.lru_cache(maxsize=_KEPT_VARIANTS)
-def _bound(program: ir.Program, place: Place, grid: Grid | Persistent, geometries: tuple[Any, ...]) -> Launch:
-    sizes = (place.processors(), 1, 1) if grid is persistent else grid
-    return _executable(program, place).bind(sizes, geometries)
+def _bound(
+    program: ir.Program,
+    place: Place,
+    grid: Grid | Persistent,
+    geometries: tuple[Geometry, ...],
+    probe: Probe | None,
+    call: Call | None,
+) -> Launch:
+    facts = None
+    if probe and call:
+        facts = probe.facts(call, geometries, place.processors() if grid is persistent else None)
+    executable = _executable(program, place, facts)
+    return executable.bind((executable.resident(), 1, 1) if grid is persistent else grid, geometries)
 
 
 class Kernel:
@@ -87,10 +104,14 @@ class Kernel:
         raise TypeError(f"a kernel is launched with a grid: {name}[groups](...), not {name}(...)")
 
     def compile(self, /, *args: Any, target: str, **kwargs: Any) -> Compiled:
-        """The code for these arguments' types on `target`. It needs no GPU, and runs nothing."""
+        """The code for these arguments on `target`. It needs no GPU, and runs nothing."""
         capture = Capture()
         keys = self._freeze(capture, args, kwargs)
-        return places.inspect(order_tiles(_program(keys, as_target(target), self._options)[0]))
+        program, _, probe = _program(keys, as_target(target), self._options)
+        geometries = tuple(x.geometry for x in capture.views)
+        call = probe.call(capture.values, geometries) if probe else None
+        facts = probe.facts(call, geometries, _USUAL_PROCESSORS) if probe and call else None
+        return places.inspect(program, facts)
 
     def _freeze(self, capture: Capture, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         varies = self._varies
@@ -121,7 +142,7 @@ class Kernel:
         """The launch that takes `capture.values`, or others of the same geometry. None for an empty grid."""
         keys = self._freeze(capture, args, kwargs)
         place = place_of(capture.views)
-        program, writes = _program(keys, place.target, self._options)
+        program, writes, probe = _program(keys, place.target, self._options)
         for index, name in writes:
             if not capture.views[index].writable:
                 raise ValueError(f"{program.name} writes to {name}, which is read-only; pass a copy")
@@ -130,8 +151,10 @@ class Kernel:
                 need = f"{program.names[demand.param]} must be a multiple of {demand.size}"
                 raise ValueError(f"{demand.rule}, so {need}, but is {number}\n{demand.location}")
         geometries = tuple([x.geometry for x in capture.views])
-        is_empty = grid is not persistent and 0 in grid
-        return None if is_empty else _bound(program, place, grid, geometries), writes
+        if grid is not persistent and 0 in grid:
+            return None, writes
+        call = probe and probe.call(capture.values, geometries)
+        return _bound(program, place, grid, geometries, probe, call), writes
 
 
 def prepare(kernel: Kernel, grid: int | Grid, *args: Any) -> Launch | None:

@@ -13,6 +13,7 @@ from jointmatrix.arrays.view import HOST, View
 from jointmatrix.backends import devices
 from jointmatrix.backends.interface import Compiled, Executable
 from jointmatrix.isa.targets import CPU, Target, as_target
+from jointmatrix.passes.facts import Facts
 
 
 class Place(NamedTuple):
@@ -28,21 +29,28 @@ class Place(NamedTuple):
         target's `mad`; the checker is there to watch the chip's own kernels."""
         return self.device == HOST and (self.target is CPU or not self.check)
 
-    def load(self, program: ir.Program) -> Executable:
+    def load(self, program: ir.Program, facts: Facts | None) -> Executable:
+        """Emulation runs the plain program, but refuses what the chip's passes refuse."""
+        from jointmatrix.backends.pipelines import schedule
+
         if self.check:
             from jointmatrix.backends import checker
 
-            return checker.load(program)
+            return checker.load(schedule(program, facts))
         if self.device == HOST:
             from jointmatrix.backends import cpu
 
+            if facts is not None:
+                schedule(program, facts)
             return cpu.load(program)
-        return devices.load(program, self.device)
+        return devices.load(schedule(program, facts), self.device)
 
     def processors(self) -> int:
         """How many work-groups of a persistent kernel keep the device busy."""
         if self.check:
-            return 4
+            from jointmatrix.backends.checker.launch import PROCESSORS
+
+            return PROCESSORS
         if self.device == HOST:
             from jointmatrix.backends import cpu
 
@@ -50,12 +58,14 @@ class Place(NamedTuple):
         return devices.gpu(self.device).processors
 
 
-def inspect(program: ir.Program) -> Compiled:
+def inspect(program: ir.Program, facts: Facts | None) -> Compiled:
+    from jointmatrix.backends.pipelines import schedule
+
     if program.target is CPU:
         from jointmatrix.backends import cpu
 
         return cpu.inspect(program)
-    return devices.inspect(program)
+    return devices.inspect(schedule(program, facts))
 
 
 _NATIVE = Place(HOST, CPU)

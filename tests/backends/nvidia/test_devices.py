@@ -132,9 +132,9 @@ CALLS = {
 def test_an_old_driver_takes_what_each_op_emits(monkeypatch, call, release, chip):
     minor, load, emitted = int(release[-1]), places.Place.load, []
 
-    def executable(program, place):
+    def executable(program, place, facts):
         if place.target.vendor != "nvidia":
-            return load(place, program)
+            return load(place, program, facts)
         emitted.append(ptx.translate(program).ptx)
         return SimpleNamespace(bind=lambda *_: lambda *_: None)
 

@@ -22,4 +22,4 @@ def translate(program: ir.Program) -> tuple[str, bytes]:
 
 def inspect(program: ir.Program) -> Compiled:
     text, binary = translate(program)
-    return Compiled(text, machine(program.target.name).assembly(text), binary)
+    return Compiled(text, machine(program.target.name).assembly(text), binary, program)

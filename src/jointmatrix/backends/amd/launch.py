@@ -14,6 +14,7 @@ from jointmatrix.backends.amd.lowering import ENTRY
 from jointmatrix.backends.interface import Grid, Launch, pack_sizes, pack_values, split_grid
 
 _MAX_LANES, _MAX_GROUPS = 2**32 - 1, 65535  # along the first axis, and along each other
+_WAVES = 16  # that a compute unit holds, if each takes 128 registers
 
 
 class Function:
@@ -21,6 +22,12 @@ class Function:
         self.gpu, self.pack = driver.gpu(index), pack_values(program).pack
         self.handle = self.gpu.load(code_object.translate(program)[1], ENTRY)
         self.threads = program.options.subgroups * program.target.lanes
+        self.in_a_unit = min(
+            _WAVES // program.options.subgroups, program.target.shared_bytes // max(1, program.shared_bytes)
+        )
+
+    def resident(self) -> int:
+        return self.in_a_unit * self.gpu.processors
 
     def bind(self, grid: Grid, geometries: Sequence[Geometry]) -> Launch:
         gpu, pack, handle, threads = self.gpu, self.pack, self.handle, self.threads

@@ -60,6 +60,8 @@ def record(sub: SubGroup, op: ir.Op, kind: str, actor: Actor, storage: Storage, 
 @lru_cache(maxsize=256)
 def _shared_name(program: ir.Program, op: ir.Op) -> str:
     """The variable that the array is assigned to, if the source shows one."""
+    if program.options.work_group:
+        return f"(the compiler's {op.results[0].type.dtype} array for line {op.location.line})"
     on_its_line = [x for x in program.body.walk() if x.name == "shared" and x.location == op.location]
     place = op.location
     while (source := linecache.getline(place.file, place.line).strip()).startswith(
@@ -76,6 +78,7 @@ def _shared_name(program: ir.Program, op: ir.Op) -> str:
 def _shared(sub: SubGroup, op: ir.Op) -> View:
     kind, name = op.results[0].type, _shared_name(sub.cluster.program, op)
     storage = sub.group.shared_array(name, op.attrs["offset"], Geometry.dense(kind.dtype, kind.storage))
+    storage.padded = op.attrs.get("padded", False)
     return View.of(storage, kind.axes)
 
 
@@ -93,6 +96,13 @@ def _index(sub: SubGroup, op: ir.Op, array: View, i: Any) -> View:
 @_array_operation("transpose")
 def _transpose(sub: SubGroup, op: ir.Op, array: View) -> View:
     return array._replace(axes=array.axes[::-1])
+
+
+@_array_operation("head")
+def _head(sub: SubGroup, op: ir.Op, array: View, stop: Any) -> View:
+    shape, axis = [*(array.cut or array.storage.geometry.shape)], array.axes[op.attrs["axis"]]
+    shape[axis] = min(max(int(stop), 0), shape[axis])
+    return array._replace(cut=(*shape,))
 
 
 @_array_operation("aligned")
@@ -273,7 +283,7 @@ def _check_trusted(
     sub: SubGroup, op: ir.Op, array: View, corner: Sequence[Any], shape: Sequence[int]
 ) -> None:
     storage, cluster = array.storage, sub.cluster
-    if not (storage.shared and cluster.program.options.trusted):
+    if not (storage.shared and cluster.program.options.trusted) or op.attrs.get("checked"):
         return
     first, size = array.key(corner), storage.data.itemsize
     unit = gcd(ALIGNMENT, shape[array.axes.index(max(array.axes))] * size)

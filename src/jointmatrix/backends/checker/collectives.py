@@ -24,11 +24,12 @@ _ITERATIONS_AT_ONCE = 1 << 16  # bounds the memory that a long `parallel` takes
 @operation("barrier")
 def _barrier(sub: SubGroup, op: ir.Op) -> Suspending[None]:
     group = sub.group
-    arrivals = yield from sub.meet(op, group.subgroups, (sub, sub.release()))
+    members = group.subgroups[: sub.cluster.program.options.workers]
+    arrivals = yield from sub.meet(op, members, (sub, sub.release()))
     sub.acquire(join(clock for _, clock in arrivals))
-    if arrivals[-1][0] is sub:
+    if arrivals[-1][0] is sub and op.attrs["pending"] is not None:
         marks = {member.name: clock[member.name] for member, clock in arrivals}
-        while len(group.copies) > op.attrs.get("pending", 0):
+        while len(group.copies) > op.attrs["pending"]:
             for copy in group.copies.pop(0):
                 copy.marks = marks
         group.copies.append([])

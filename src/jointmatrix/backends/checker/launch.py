@@ -24,6 +24,7 @@ from jointmatrix.errors import KernelFault, Location
 
 # How long the other sub-groups may run on after a read of unwritten memory, in search of its write.
 _ROUNDS_OF_GRACE = 100
+PROCESSORS = 4  # the size of a persistent grid
 
 
 def load(program: ir.Program) -> Executable:
@@ -33,6 +34,9 @@ def load(program: ir.Program) -> Executable:
 @dataclass(frozen=True)
 class _Interpreted:
     program: ir.Program
+
+    def resident(self) -> int:
+        return PROCESSORS
 
     def bind(self, grid: Grid, geometries: Sequence[Geometry]) -> Launch:
         if grid[0] % (size := self.program.options.cluster):

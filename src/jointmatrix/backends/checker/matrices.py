@@ -29,7 +29,7 @@ class Unfinished(NamedTuple):
 Matrix = Elements | Unfinished
 
 
-def _finished(op: ir.Op, matrix: Matrix) -> Elements:
+def finished(op: ir.Op, matrix: Matrix) -> Elements:
     if isinstance(matrix, Unfinished):
         raise KernelFault(
             f"an unfinished accumulator is used ({matrix.actor.remedy}).\n"
@@ -46,7 +46,7 @@ def _load(sub: SubGroup, op: ir.Op, array: View, *corner: Any) -> Elements:
 
 @operation("store")
 def _store(sub: SubGroup, op: ir.Op, array: View, matrix: Matrix, *corner: Any) -> None:
-    write_tile(sub, op, sub.actor, array, corner, _finished(op, matrix))
+    write_tile(sub, op, sub.actor, array, corner, finished(op, matrix))
 
 
 @operation("prefetch")
@@ -61,36 +61,36 @@ def _fill(sub: SubGroup, op: ir.Op, value: Any) -> Elements:
 
 @operation("relabel")
 def _relabel(sub: SubGroup, op: ir.Op, matrix: Matrix) -> Elements:
-    return _finished(op, matrix)
+    return finished(op, matrix)
 
 
 @operation("flip")
 def _flip(sub: SubGroup, op: ir.Op, matrix: Matrix) -> Elements:
-    return _finished(op, matrix).T
+    return finished(op, matrix).T
 
 
 @operation("columns")
 def _columns(sub: SubGroup, op: ir.Op, matrix: Matrix) -> Elements:
     start = op.attrs["start"]
-    return _finished(op, matrix)[:, start : start + op.results[0].type.shape[1]]
+    return finished(op, matrix)[:, start : start + op.results[0].type.shape[1]]
 
 
 @operation("pack")
 def _pack(sub: SubGroup, op: ir.Op, matrix: Matrix) -> Elements:
-    return packed(_finished(op, matrix), op.operands[0].type.dtype, op.attrs["axis"])
+    return packed(finished(op, matrix), op.operands[0].type.dtype, op.attrs["axis"])
 
 
 @operation("unpack")
 def _unpack(sub: SubGroup, op: ir.Op, matrix: Matrix) -> Elements:
     kind = op.results[0].type
-    return unpacked(_finished(op, matrix), kind.dtype, op.attrs["axis"])[: kind.shape[0], : kind.shape[1]]
+    return unpacked(finished(op, matrix), kind.dtype, op.attrs["axis"])[: kind.shape[0], : kind.shape[1]]
 
 
 @operation("apply")
 def _apply(sub: SubGroup, op: ir.Op, *matrices: Matrix) -> Suspending[list[Elements]]:
     rows, cols = shape = op.attrs["shape"]
     count = rows * cols
-    elements = [np.broadcast_to(_finished(op, matrix), shape).ravel() for matrix in matrices]
+    elements = [np.broadcast_to(finished(op, matrix), shape).ravel() for matrix in matrices]
     lanes = Lanes(sub.actor, lambda i: f"element {divmod(int(i), cols)} in {sub.name}", np.ones(count, bool))
     coordinates = np.divmod(np.arange(count, dtype=np.int64), cols)
     results = yield from run_lanes(sub, lanes, op.regions[0], *elements, *coordinates)
@@ -100,7 +100,7 @@ def _apply(sub: SubGroup, op: ir.Op, *matrices: Matrix) -> Suspending[list[Eleme
 @operation("reduce")
 def _reduce(sub: SubGroup, op: ir.Op, matrix: Matrix) -> Any:
     axis, dtype = op.attrs["axis"], op.results[0].type.dtype
-    x = _finished(op, matrix).swapaxes(0, axis).copy()
+    x = finished(op, matrix).swapaxes(0, axis).copy()
     while (n := len(x)) > 1:
         half = 1 << (n - 1).bit_length() - 1
         x[: n - half] = scalars.combine(op.attrs["kind"], dtype, x[: n - half], x[half:])
@@ -110,4 +110,4 @@ def _reduce(sub: SubGroup, op: ir.Op, matrix: Matrix) -> Any:
 
 @operation("mad")
 def _mad(sub: SubGroup, op: ir.Op, *matrices: Matrix) -> Any:
-    return computed(sub, product(sub.cluster.program.target, op, *(_finished(op, x) for x in matrices)))
+    return computed(sub, product(sub.cluster.program.target, op, *(finished(op, x) for x in matrices)))

@@ -26,6 +26,7 @@ class Storage:
     geometry: Geometry
     data: NDArray[Any]
     shared: bool = False
+    padded: bool = False  # places that nobody wrote may be read
 
     @staticmethod
     def at(name: str, address: int, geometry: Geometry) -> Storage:
@@ -74,6 +75,7 @@ class View(NamedTuple):
     axes: tuple[int, ...]  # which of the storage's axes it has
     origin: tuple[Any, ...]  # an index of the storage, with 0 for those axes; it may differ by lane
     valid: Any = True  # false where it was indexed out of range
+    cut: tuple[int, ...] | None = None  # the storage's shape, less what `head` cut off
 
     @staticmethod
     def of(storage: Storage, axes: Sequence[int]) -> View:
@@ -81,7 +83,7 @@ class View(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.storage.geometry.shape[axis] for axis in self.axes)
+        return tuple((self.cut or self.storage.geometry.shape)[axis] for axis in self.axes)
 
     def key(self, indices: Sequence[Any]) -> Key:
         """For indices of the view's first axes."""

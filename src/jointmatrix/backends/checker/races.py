@@ -118,7 +118,11 @@ class Shadow:
             if conflict := history.conflict(access):
                 both = [(x.kind, x.actor.name, x.location) for x in (conflict[0], access)]
                 raise race(element(number), both, conflict[1])
-            if storage.shared and not (history.is_written or access.kind == WRITE or access.partial):
+            if (
+                storage.shared
+                and not storage.padded
+                and not (history.is_written or access.kind == WRITE or access.partial)
+            ):
                 unwritten = unwritten or element(number)
             after.append(self._number(history.after(access)))
         cells[key] = after[0] if len(after) == 1 else np.take(after, np.searchsorted(numbers, before))

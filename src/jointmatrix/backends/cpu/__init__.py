@@ -22,4 +22,4 @@ def inspect(program: ir.Program) -> Compiled:
     """The code for the selected instruction set, which this processor need not have."""
     instruction_set = isa.selected()
     text, machine = entry.build(program, instruction_set).text, instruction_set.machine()
-    return Compiled(text, machine.assembly(text), machine.object(text))
+    return Compiled(text, machine.assembly(text), machine.object(text), program)

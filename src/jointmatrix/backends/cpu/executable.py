@@ -12,7 +12,7 @@ from jointmatrix import ir
 from jointmatrix.arrays.view import Geometry
 from jointmatrix.backends.cpu import entry
 from jointmatrix.backends.cpu.linker import link
-from jointmatrix.backends.cpu.threads import Job
+from jointmatrix.backends.cpu.threads import Job, thread_count
 from jointmatrix.backends.interface import Grid, Launch, pack_sizes, pack_values
 
 WORKSPACE_BYTES = 64 << 20  # what the library's own kernels may use, over all threads
@@ -30,6 +30,9 @@ class CpuExecutable:
         self.scratch_bytes = scratch_bytes
         within_workspace = max(1, WORKSPACE_BYTES // max(1, scratch_bytes))
         self.max_threads = within_workspace if program.options.trusted else sys.maxsize
+
+    def resident(self) -> int:
+        return thread_count()
 
     def bind(self, grid: Grid, geometries: Sequence[Geometry]) -> Launch:
         if prod(grid) > MAX_GROUPS:

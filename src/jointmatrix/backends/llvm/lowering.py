@@ -245,6 +245,11 @@ class Lowering(ABC):
     def op_transpose(self, op: ir.Op, array: Strided) -> Strided:
         return array.transpose()
 
+    def op_head(self, op: ir.Op, array: Strided, stop: Val) -> Strided:
+        shape = list(array.shape)
+        shape[op.attrs["axis"]] = self.code.clamp(stop, 0, shape[op.attrs["axis"]])
+        return replace(array, shape=tuple(shape))
+
     def op_aligned(self, op: ir.Op, array: Strided) -> Strided:
         strides = list(array.strides)
         strides[op.attrs["axis"]] = array.dtype.itemsize

@@ -29,6 +29,21 @@ class Function:
     def bind(self, grid: Grid, geometries: Sequence[Geometry]) -> BoundLaunch:
         return BoundLaunch(self, grid, geometries)
 
+    def resident(self) -> int:
+        program, call = self.program, driver.call
+        threads, size = program.options.subgroups * program.target.lanes, program.options.cluster
+        with self.gpu.current() as cuda:
+            if size == 1:
+                query = cuda.cuOccupancyMaxActiveBlocksPerMultiprocessor
+                return (
+                    max(1, int(call(query, self.handle, threads, program.shared_bytes))) * self.gpu.processors
+                )
+            config = cuda.CUlaunchConfig()
+            config.gridDimX, config.gridDimY, config.gridDimZ = size, 1, 1
+            config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+            config.sharedMemBytes = program.shared_bytes
+            return max(1, int(call(cuda.cuOccupancyMaxActiveClusters, self.handle, config))) * size
+
 
 class BoundLaunch:
     def __init__(self, function: Function, grid: Grid, geometries: Sequence[Geometry]) -> None:
@@ -42,7 +57,9 @@ class BoundLaunch:
         arrays = [
             index for index, param in enumerate(program.body.params) if isinstance(param.type, ir.Global)
         ]
-        self.wanted = [(x, geometries[arrays.index(x.param)]) for x in function.tensor_maps]
+        self.wanted = [
+            (x, geometries[arrays.index(x.param)].transposed(x.axes)) for x in function.tensor_maps
+        ]
         self.box_params = [param for x in function.tensor_maps for param in x.box]
         self.boxes: list[int] | None = None  # their values when `maps` were made
         self.maps: list[tuple[int, Any]] = []

@@ -137,9 +137,10 @@ class NvidiaLowering(CopyLowering):
         return Val(self.code, "i64", f"%first{axis}") + self.wide(self.special(f"ctaid.{'xyz'[axis]}"))
 
     def op_barrier(self, op: ir.Op) -> None:
-        if self.async_copies:
+        if self.async_copies and op.attrs["pending"] is not None:
             self.asm(f"cp.async.commit_group; cp.async.wait_group {op.attrs['pending']};")
-        self.asm("bar.sync 0;")
+        workers = self.program.options.workers
+        self.asm(f"bar.sync 1, {32 * workers};" if workers else "bar.sync 0;")
 
     # Memory
 

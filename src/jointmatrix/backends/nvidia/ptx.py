@@ -61,4 +61,4 @@ def translate(program: ir.Program, driver_version: int | None = None) -> Module:
 
 def inspect(program: ir.Program) -> Compiled:
     module = translate(program)
-    return Compiled(module.llvm, module.ptx, module.ptx.encode() + b"\0")
+    return Compiled(module.llvm, module.ptx, module.ptx.encode() + b"\0", program)

@@ -14,10 +14,10 @@ from jointmatrix.backends.llvm.builder import Builder, Index, Val
 from jointmatrix.backends.llvm.scalars import llvm_type
 from jointmatrix.dtypes import DType
 from jointmatrix.isa.layouts import COL, ROW, Layout, Shape
+from jointmatrix.passes.slice_k import MAX_REGISTERS
 
-MAX_REGISTERS = 256
 _PADDING = 32  # no instruction's side is longer, so a loop's last step stays inside the memory
-_ROLLED = '!"llvm.loop.unroll.disable"'
+ROLLED = '!"llvm.loop.unroll.disable"'
 
 
 class Fragment:
@@ -92,7 +92,7 @@ def sweep(
         return
     with ExitStack() as loops:
         yield tuple(
-            loops.enter_context(code.loop(0, size, step, _ROLLED, "i32")) if size > step else 0
+            loops.enter_context(code.loop(0, size, step, ROLLED, "i32")) if size > step else 0
             for size, step in zip(sizes, steps)
         )
 

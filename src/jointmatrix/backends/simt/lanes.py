@@ -10,6 +10,7 @@ from jointmatrix import ir
 from jointmatrix.backends.llvm.builder import Index, Val, vector
 from jointmatrix.backends.llvm.lowering import Lowering
 from jointmatrix.backends.llvm.memory import Strided
+from jointmatrix.backends.simt.fragments import ROLLED
 from jointmatrix.backends.simt.shared import SharedArray
 from jointmatrix.dtypes import DType
 from jointmatrix.errors import CompileError
@@ -51,6 +52,9 @@ class LaneLowering(Lowering):
                 program.location,
             )
         return words
+
+    def loop_hint(self, op: ir.Op) -> str:
+        return ROLLED if op.attrs.get("rolled") else ""
 
     def alignment(self, dtype: DType) -> int:
         return dtype.itemsize

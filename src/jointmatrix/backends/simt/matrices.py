@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import warnings
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import partial, reduce
 from itertools import product
+from typing import Any
 
 from jointmatrix import dtypes, ir
 from jointmatrix.backends.llvm.builder import Condition, Index, Val
@@ -14,6 +16,7 @@ from jointmatrix.backends.llvm.lowering import ScalarVariable, Variable
 from jointmatrix.backends.simt.fragments import Fragment
 from jointmatrix.backends.simt.lanes import LaneLowering
 from jointmatrix.dtypes import DType
+from jointmatrix.errors import PerformanceWarning
 from jointmatrix.isa.layouts import COL, ROW, Layout
 
 
@@ -44,11 +47,32 @@ class MatrixLowering(LaneLowering):
     def __init__(self, program: ir.Program) -> None:
         super().__init__(program)
         self._wanted: dict[ir.Value, Layout] = {}
+        self._may_warn = program.options.work_group or not program.options.trusted
         for op in reversed([*program.body.walk()]):
             self._look_back(op)
 
     @abstractmethod
     def default_layout(self, use: str, dtype: DType) -> Layout: ...
+
+    def lower(self, op: ir.Op, *operands: Any) -> Any:
+        """Warns of the first matrix of a user's kernel that does not fit in registers."""
+        before = len(self.code.allocas)
+        results = super().lower(op, *operands)
+        if self._may_warn and (
+            any("alloca [" in text for text in self.code.allocas[before:])
+            or (isinstance(results, Fragment) and self._overfills(results))
+        ):
+            self._may_warn = False
+            message = (
+                f"a matrix of {self.program.name} does not fit in {self.program.target.name}'s registers, "
+                f"and so lies in local memory, which is slow; use smaller tiles\n{op.location}"
+            )
+            warnings.warn_explicit(message, PerformanceWarning, op.location.file, op.location.line)
+        return results
+
+    def _overfills(self, matrix: Fragment) -> bool:
+        """A lane of a 32-lane chip has 255 registers, and the assembler spills what is left."""
+        return self.program.target.lanes == 32 and len(matrix.registers) * matrix.dtype.itemsize >= 4 * 256
 
     # Layouts
 
@@ -63,7 +87,11 @@ class MatrixLowering(LaneLowering):
         """Lets a load make its matrix in the layout of the product that it ends in."""
         if op.name == "mad":
             self._wanted.update(zip(op.operands, self._product_layouts(op)))
-        elif op.name in ("apply", "relabel", "flip") and op.results and op.results[0] in self._wanted:
+        elif (
+            op.name in ("apply", "relabel", "flip", "columns")
+            and op.results
+            and op.results[0] in self._wanted
+        ):
             layout = self._wanted[op.results[0]]
             self._wanted.update(dict.fromkeys(op.operands, layout.T if op.name == "flip" else layout))
 
@@ -165,8 +193,10 @@ class MatrixLowering(LaneLowering):
         return result
 
     def op_columns(self, op: ir.Op, matrix: Fragment) -> Fragment:
-        matrix = self.relayout(matrix, self.default_layout("accumulator", matrix.dtype))
+        layouts = matrix.layout, self.default_layout("accumulator", matrix.dtype), matrix.layout.without(COL)
+        matrix = self.relayout(matrix, next(x for x in layouts if op.attrs["start"] % x.period(COL) == 0))
         result = self.fragment(op.results[0], matrix.layout)
+        matrix = matrix.indexable(result.rolled)
         for row, col in result.offsets():
             result.set(row, col, matrix.get(row, col + op.attrs["start"]))
         return result

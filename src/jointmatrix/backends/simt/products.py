@@ -13,8 +13,7 @@ from jointmatrix.backends.simt.matrices import MatrixLowering
 from jointmatrix.dtypes import float16, float32
 from jointmatrix.isa.instruction import Instruction
 from jointmatrix.isa.layouts import COL, ROW
-
-MAX_UNROLLED_ISSUES = 2048  # of instructions or FMAs in one `mad`
+from jointmatrix.passes.slice_k import MAX_UNROLLED_ISSUES
 
 
 class ProductLowering(MatrixLowering):

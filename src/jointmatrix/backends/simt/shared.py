@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from math import prod
+from math import gcd, prod
 from typing import Self
 
 from jointmatrix import ir
@@ -39,12 +39,8 @@ class SharedArray(Strided):
         array = SharedArray(
             kind.dtype, base, kind.shape, (), True, row_bytes % CHUNK_BYTES == 0, trusted, roles
         )
-        if (
-            len(storage) > 1
-            and storage[-2] % PERIOD_ROWS == 0
-            and (row_bytes in (32, 64) or row_bytes % 128 == 0)
-        ):
-            panel = strides[-2] = min(row_bytes, PANEL_BYTES)
+        if len(storage) > 1 and storage[-2] % PERIOD_ROWS == 0 and row_bytes % (2 * CHUNK_BYTES) == 0:
+            panel = strides[-2] = gcd(row_bytes, PANEL_BYTES)
             # 8-byte elements are read four to a row, so their chunks move in pairs.
             swizzle = (2, 0x60) if size == 8 and panel == PANEL_BYTES else (3, panel - CHUNK_BYTES)
             array = replace(

@@ -150,8 +150,10 @@ class TileLowering(ProductLowering):
         return self.unflatten(matrix, words) if words else matrix
 
     def op_load(self, op: ir.Op, array: Strided, *corner: Val) -> Fragment:
+        array = replace(array, trusted=False) if op.attrs.get("checked") else array
         return self._move(array, corner, self.fragment(op.results[0]), store=False)
 
     def op_store(self, op: ir.Op, array: Strided, matrix: Fragment, *corner: Val) -> None:
+        array = replace(array, trusted=False) if op.attrs.get("checked") else array
         with self.writing():
             self._move(array, corner, matrix, store=True)

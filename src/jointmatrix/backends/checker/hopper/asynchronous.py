@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from operator import contains
 from typing import Any
@@ -13,16 +13,17 @@ from jointmatrix import ir
 from jointmatrix.backends.checker.arrays import (
     ALIGNMENT,
     check_aligned,
+    check_range,
     read_scattered,
     read_tile,
     write_tile,
 )
-from jointmatrix.backends.checker.groups import Cluster, SubGroup, Suspending, WorkGroup
+from jointmatrix.backends.checker.groups import Cluster, SubGroup, Suspending, Wait, WorkGroup
 from jointmatrix.backends.checker.hopper.mbarriers import MBarrier, find
 from jointmatrix.backends.checker.interpreter import operation
-from jointmatrix.backends.checker.matrices import Matrix, Unfinished
+from jointmatrix.backends.checker.matrices import Matrix, Unfinished, finished
 from jointmatrix.backends.checker.memory import View
-from jointmatrix.backends.checker.ordering import NEVER, Actor, Clock, fenced, knows
+from jointmatrix.backends.checker.ordering import Actor, Clock, fenced, knows
 from jointmatrix.backends.checker.products import product
 from jointmatrix.backends.nvidia.hopper.language import BOX_CORNERS, BOX_STRIDES, PIXEL_OFFSETS, WARPGROUP
 from jointmatrix.dtypes import int32, limits
@@ -49,8 +50,9 @@ class Queues:
         self.started[sub, kind].append(op.location)
         return _proxy(sub, kind, self._marks(sub, kind), f"a {kind} goes on until a {_WAITS[kind]} covers it")
 
-    def wait(self, sub: SubGroup, kind: str, pending: int) -> None:
-        sub.acquire(self._marks(sub, kind, but=pending))
+    def wait(self, sub: SubGroup, kind: str, pending: int) -> Clock:
+        sub.acquire(marks := self._marks(sub, kind, but=pending))
+        return marks
 
     def finish(self, cluster: Cluster) -> None:
         for (sub, kind), locations in self.started.items():
@@ -72,6 +74,31 @@ def _warpgroup(sub: SubGroup, op: ir.Op) -> list[SubGroup]:
 @operation("set_registers")
 def _set_registers(sub: SubGroup, op: ir.Op) -> Suspending[None]:
     yield from sub.meet(op, _warpgroup(sub, op), None)
+
+
+class Turns:
+    """Warpgroups that take turns order no memory, but they can deadlock."""
+
+    def __init__(self) -> None:
+        self.passed: Counter[tuple[WorkGroup, int]] = Counter()  # to each warpgroup, by sub-groups
+        self.taken: Counter[SubGroup] = Counter()
+
+    def finish(self, cluster: Cluster) -> None:
+        """A turn that nobody takes does no harm."""
+
+
+@operation("take_turn")
+def _take_turn(sub: SubGroup, op: ir.Op) -> Suspending[None]:
+    turns, mine = sub.cluster.extension(Turns), (sub.group, sub.index // WARPGROUP)
+    turns.taken[sub] += 1
+    yield Wait(lambda: turns.passed[mine] >= WARPGROUP * turns.taken[sub], "for its turn", op.location)
+
+
+@operation("pass_turn")
+def _pass_turn(sub: SubGroup, op: ir.Op) -> None:
+    following = (sub.index + WARPGROUP) % (sub.cluster.program.options.workers or WARPGROUP) // WARPGROUP
+    sub.cluster.extension(Turns).passed[sub.group, following] += 1
+    sub.cluster.changes += 1
 
 
 @operation("fence_shared")
@@ -106,6 +133,14 @@ def _check_tensor(sub: SubGroup, op: ir.Op, array: View, corner: Sequence[Any]) 
     raise KernelFault(f"TMA cannot reach {name}: it needs {problem}", op.location)
 
 
+def _in_order(sub: SubGroup, op: ir.Op, array: View, corner: Sequence[Any]) -> View:
+    """With the axes in the order of the corner. Its first coordinates are then the user's indices."""
+    if "axes" in op.attrs:
+        array = array._replace(axes=op.attrs["axes"])
+        check_range(sub, op, array, corner[:-2])
+    return array
+
+
 def _loader(sub: SubGroup, barrier: MBarrier) -> Actor:
     remedy = f"a TMA load goes on until a wait has seen phase {barrier.phase} of {barrier.name} end"
     return _proxy(sub, "TMA load", barrier.marks, remedy)
@@ -120,6 +155,7 @@ def _in_group(tile: View, group: WorkGroup) -> View:
 def _tma_load(
     sub: SubGroup, op: ir.Op, tile: View, array: View, barriers: View, index: Any, *corner: Any
 ) -> None:
+    array = _in_order(sub, op, array, corner)
     _check_tensor(sub, op, array, corner)
     *batch, row, col = corner
     if len(tile.shape) == 3:
@@ -183,16 +219,25 @@ def _tma_send(
 
 @operation("tma_store")
 def _tma_store(sub: SubGroup, op: ir.Op, array: View, tile: View, *corner: Any) -> None:
+    array = _in_order(sub, op, array, corner)
     _check_tensor(sub, op, array, corner)
+    if min(corner) < 0:
+        raise KernelFault(f"TMA cannot store at the negative corner {tuple(map(int, corner))}", op.location)
     reader = sub.cluster.extension(Queues).start(sub, op, _STORE)
-    writer = _proxy(sub, _STORE, NEVER, "a TMA store may write until the kernel ends")
+    writer = _proxy(sub, _STORE, _written(reader.marks), "a TMA store may write until the kernel ends")
     elements = read_tile(sub, op, reader, tile, (0, 0), tile.shape)
     write_tile(sub, op, writer, array.at(*corner[:-2]), corner[-2:], elements)
 
 
 @operation("tma_store_wait")
 def _tma_store_wait(sub: SubGroup, op: ir.Op) -> None:
-    sub.cluster.extension(Queues).wait(sub, _STORE, op.attrs["pending"])
+    marks = sub.cluster.extension(Queues).wait(sub, _STORE, op.attrs["pending"])
+    if op.attrs.get("written"):
+        sub.acquire(_written(marks))
+
+
+def _written(marks: Clock) -> Clock:
+    return {f"{counter}, written": count for counter, count in marks.items()}
 
 
 # wgmma
@@ -200,14 +245,19 @@ def _tma_store_wait(sub: SubGroup, op: ir.Op) -> None:
 
 @operation("wgmma")
 def _wgmma(
-    sub: SubGroup, op: ir.Op, a: View, b: View, c: Matrix, accumulate: Any, *metadata: Any
+    sub: SubGroup, op: ir.Op, a: View | Matrix, b: View, c: Matrix, accumulate: Any, top: Any, *metadata: Any
 ) -> Suspending[Matrix]:
     yield from sub.meet(op, _warpgroup(sub, op), None)
     actor = sub.cluster.extension(Queues).start(sub, op, _WGMMA)
-    # The instruction is the whole warpgroup's, so each sub-group answers for all of A, not just its band.
-    x, y = (read_tile(sub, op, actor, tile, (0, 0), tile.shape) for tile in (a, b))
+    row, depth = op.attrs["row"], op.attrs["depth"]
+    if isinstance(a, View):  # the instruction is the warpgroup's, so each sub-group answers for all of A
+        band = np.split(read_tile(sub, op, actor, a, (top, 0), (row.m, depth)), WARPGROUP)[
+            sub.index % WARPGROUP
+        ]
+    else:
+        band = finished(op, a)
+    y = read_tile(sub, op, actor, b, (0, 0), (depth << row.sparse, row.n))
     addend = c.elements if isinstance(c, Unfinished) else c
-    band = np.split(x, WARPGROUP)[sub.index % WARPGROUP]
     addend = addend if accumulate else np.zeros_like(addend)
     result = product(sub.cluster.program.target, op, band, y, addend, *metadata)
     return Unfinished(result, actor, op.location)
@@ -219,6 +269,6 @@ def _not_before(sub: SubGroup, op: ir.Op, m: Matrix) -> Matrix:
 
 
 @operation("wgmma_wait")
-def _wgmma_wait(sub: SubGroup, op: ir.Op, c: Matrix) -> Matrix:
+def _wgmma_wait(sub: SubGroup, op: ir.Op, c: Matrix, *read: View) -> Matrix:
     sub.cluster.extension(Queues).wait(sub, _WGMMA, op.attrs["pending"])
     return c.elements if isinstance(c, Unfinished) and sub.actor.follows(c.actor) else c

@@ -2,6 +2,15 @@
 
 As everywhere, a call happens once for each sub-group that reaches it. TMA and `wgmma` reach shared memory
 through the asynchronous proxy: they go on after the call returns, until something has waited for them.
+
+The passes emit the same operations, in some more forms:
+    wgmma(a, b, c, accumulate, top, *metadata) [row, depth]     A is the 64 × `depth` part of its tile from
+                                    row `top`, or else a band in registers
+    wgmma_wait(c, *arrays)          the arrays are those that the finished products read
+    tma_load, tma_store [axes]      the array's axes in the order of the corner; the last is contiguous
+    tma_store_wait [written]        the stores have also reached global memory
+    fence_shared [everywhere]       also for writes to global memory
+    take_turn, pass_turn            a warpgroup waits until the one before it has passed the turn on
 """
 
 from __future__ import annotations
@@ -18,6 +27,8 @@ from jointmatrix.errors import CompileError
 from jointmatrix.isa.table import instructions
 
 WARPGROUP = 4  # sub-groups, starting at a multiple of four
+WARP_M = 16  # the rows of a `wgmma` that one sub-group holds
+WARPGROUP_M = WARPGROUP * WARP_M
 # What the fields of a tensor map and of the instruction hold, for `tma_load_pixels`.
 BOX_CORNERS, BOX_STRIDES, PIXEL_OFFSETS = range(-128, 128), range(1, 9), range(256)
 _BOX_SIDE = 256
@@ -185,9 +196,8 @@ def wgmma(a: Any, b: Any, c: Any, accumulate: Any = True, bits: bool = False, me
         or not (k_major or row.a.bits == 16)
     ):
         raise CompileError(f"no wgmma multiplies {a.type} by {b.type} into {c.type}")
-    return emit(
-        "wgmma", c.type, a, b, c, scalars.convert(accumulate, boolean), *[metadata] * row.sparse, row=row
-    )
+    operands = a, b, c, scalars.convert(accumulate, boolean), scalars.index(0), *[metadata] * row.sparse
+    return emit("wgmma", c.type, *operands, row=row, depth=a.type.shape[1])
 
 
 @intrinsic

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 from jointmatrix import ir
 from jointmatrix.backends.llvm.builder import Val
 from jointmatrix.backends.llvm.memory import Strided
+from jointmatrix.backends.nvidia.hopper.language import WARPGROUP
 from jointmatrix.backends.nvidia.lowering import NvidiaLowering, registers
-from jointmatrix.backends.simt.fragments import Fragment
+from jointmatrix.backends.simt.fragments import ROLLED, Fragment
 from jointmatrix.backends.simt.shared import PANEL_BYTES, SharedArray
 from jointmatrix.dtypes import uint64
 from jointmatrix.isa.instruction import Instruction
@@ -18,6 +19,7 @@ from jointmatrix.isa.layouts import COL, ROW, Layout
 
 _COPIES = ("tma_load", "tma_load_pixels", "tma_store")
 OPERATIONS = {"wgmma", *_COPIES, "set_registers"}  # a program with one of these is for sm_90a
+_FIRST_TURN_BARRIER = 2  # after that of the work-group, and that of its workers
 _SWIZZLES = {128: 1, 64: 2, 32: 3}  # as a matrix descriptor has them, by the bytes in a panel's row
 
 
@@ -29,6 +31,7 @@ class TensorMap(NamedTuple):
     width: int  # of a panel, in bytes
     box: tuple[int, ...] = ()  # for im2col: the parameters that hold `tma_load_pixels`'s box
     whole_rows: bool = False
+    axes: tuple[int, ...] | None = None  # the array's, in the map's order
 
 
 def _elected(text: str) -> str:
@@ -60,9 +63,10 @@ class HopperLowering(NvidiaLowering):
         return TensorMap(
             param,
             rows // bands,
-            min(cols * tile.type.dtype.itemsize, PANEL_BYTES),
+            gcd(cols * tile.type.dtype.itemsize, PANEL_BYTES),
             tuple(box),
             op.attrs.get("whole_rows", False),
+            op.attrs.get("axes"),
         )
 
     def _map_address(self, tensor_map: TensorMap) -> Val:
@@ -72,11 +76,13 @@ class HopperLowering(NvidiaLowering):
         with self.code.when(self.code.compare("eq", self.thread, 0)):
             for tensor_map in self.tensor_maps:
                 self.asm("prefetch.tensormap [$0];", self._map_address(tensor_map))
+        if any(op.name == "take_turn" for op in self.program.body.walk()):
+            self.turn_barriers = self._turn_barrier(0), self._turn_barrier(1)
 
     def loop_hint(self, op: ir.Op) -> str:
         """A pipeline gains nothing from unrolling, and copies of its sums would make ptxas serialise it."""
         piped = any(inner.name in OPERATIONS for inner in op.regions[0].walk())
-        return '!"llvm.loop.unroll.disable"' if piped else ""
+        return ROLLED if piped else super().loop_hint(op)
 
     def op_set_registers(self, op: ir.Op) -> None:
         self.asm(f"setmaxnreg.{'inc' if op.attrs['grow'] else 'dec'}.sync.aligned.u32 {op.attrs['count']};")
@@ -88,6 +94,17 @@ class HopperLowering(NvidiaLowering):
             self.asm("bar.sync 0;")
         else:
             self.asm("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;")
+
+    def _turn_barrier(self, later: int) -> Val:
+        """The named barrier at which a warpgroup waits for its turn. Two warpgroups meet at each."""
+        workers, number = self.program.options.workers or 0, self.shuffle_word(self.thread >> 7, 0)
+        return (number + later) % (workers // WARPGROUP) + _FIRST_TURN_BARRIER
+
+    def op_take_turn(self, op: ir.Op) -> None:
+        self.asm(f"bar.sync $0, {2 * 32 * WARPGROUP};", self.turn_barriers[0])
+
+    def op_pass_turn(self, op: ir.Op) -> None:
+        self.asm(f"bar.arrive $0, {2 * 32 * WARPGROUP};", self.turn_barriers[1])
 
     # mbarriers
 
@@ -183,7 +200,7 @@ class HopperLowering(NvidiaLowering):
         self.asm(_elected(text), target, source.base, barrier)
 
     def op_fence_shared(self, op: ir.Op) -> None:
-        self.asm("fence.proxy.async.shared::cta;")
+        self.asm("fence.proxy.async;" if op.attrs.get("everywhere") else "fence.proxy.async.shared::cta;")
         self.sync_lanes()
 
     def op_tma_store(self, op: ir.Op, array: Strided, tile: SharedArray, *corner: Val) -> None:
@@ -194,41 +211,61 @@ class HopperLowering(NvidiaLowering):
         self.asm("cp.async.bulk.commit_group;")
 
     def op_tma_store_wait(self, op: ir.Op) -> None:
-        self.asm(f"cp.async.bulk.wait_group.read {op.attrs['pending']};")
+        self.asm(
+            f"cp.async.bulk.wait_group{'' if op.attrs.get('written') else '.read'} {op.attrs['pending']};"
+        )
         self.sync_lanes()
 
     # Products
 
-    def _descriptors(self, tile: SharedArray, k_axis: int, k_step: int) -> list[Val]:
+    def _descriptors(self, tile: SharedArray, k_axis: int, steps: range, top: Val | int = 0) -> list[Val]:
         """One matrix descriptor for each K step. Its fields count 16 bytes: the address in bits 0 to 13,
         the distance between panels from bit 16, and that between groups of eight rows from bit 32.
         The swizzle is in the top two bits."""
         code = self.code
         panels = 16 if tile.contiguous_axis == k_axis else tile.panel_stride
-        start = (tile.base >> 4 & 0x3FFF) | panels >> 4 << 16
+        start = (tile.base + tile.offset(1 - k_axis, top) >> 4 & 0x3FFF) | panels >> 4 << 16
         width = tile.panel_width * tile.dtype.itemsize
         high = code.const("i32", _SWIZZLES[width] << 30 | 8 * width >> 4)
-        steps = range(0, tile.fixed_shape[k_axis], k_step)
         return [self.join([start + (tile.offset(k_axis, k) >> 4), high], "i64") for k in steps]
 
+    def _a_registers(self, row: Instruction, a: Fragment, left: int) -> list[Val]:
+        words = self.words([a.get(i, left + j) for i, j in row._operands["a"].elements])
+        return [self.code.cast("bitcast", word, "i32") for word in words]
+
     def op_wgmma(
-        self, op: ir.Op, a: SharedArray, b: SharedArray, c: Fragment, accumulate: Val, *metadata: Fragment
+        self,
+        op: ir.Op,
+        a: SharedArray | Fragment,
+        b: SharedArray,
+        c: Fragment,
+        accumulate: Val,
+        top: Val,
+        *metadata: Fragment,
     ) -> Fragment:
-        row, sums = op.attrs["row"], self._sums(c)
+        row, depth, sums = op.attrs["row"], op.attrs["depth"], self._sums(c)
+        if accumulate.text == "0":  # nothing need be put into the registers
+            sums = [Val(self.code, x.type, "undef") for x in sums]
+        a_steps = range(0, depth, row._shape("a")[COL])
+        b_parts = self._descriptors(b, ROW, range(0, depth << row.sparse, row._shape("b")[ROW]))
         flags = ", 1, 1" * row.a.is_float
-        if row.a.bits == 16:
-            flags += f", {int(a.contiguous_axis == ROW)}, {int(b.contiguous_axis == COL)}"
-        a_step, b_step = row._shape("a")[COL], row._shape("b")[ROW]
-        pairs = [*zip(self._descriptors(a, COL, a_step), self._descriptors(b, ROW, b_step))]
+        if isinstance(a, Fragment):
+            a = self.relayout(a, self.default_layout("a", a.dtype))
+            a_parts = [self._a_registers(row, a, left) for left in a_steps]
+        else:
+            a_parts = [[x] for x in self._descriptors(a, COL, a_steps, top)]
+            flags += f", {int(a.contiguous_axis == ROW)}" * (row.a.bits == 16)
+        flags += f", {int(b.contiguous_axis == COL)}" * (row.a.bits == 16)
         n = len(sums)  # operand n says whether to accumulate, and each instruction's own follow it
         inputs, products = [self.scalars.truth(accumulate)], []
-        for i, pair in enumerate(pairs):
-            own = [*pair, *(self._metadata(row, matrix, i) for matrix in metadata)]
-            names = [f"${n + len(inputs) + j}" for j in range(len(own))] + ["0"] * row.sparse
+        for i, (x, y) in enumerate(zip(a_parts, b_parts)):
+            first, rest = n + len(inputs), [y, *(self._metadata(row, matrix, i) for matrix in metadata)]
+            names = [registers(first, len(x)) if len(x) > 1 else f"${first}"]
+            names += [f"${first + len(x) + j}" for j in range(len(rest))] + ["0"] * row.sparse
             products.append(
                 f"{row.name} {registers(0, n)}, {', '.join(names)}, {1 if i else f'${n}'}{flags};"
             )
-            inputs += own
+            inputs += x + rest
         text = f"wgmma.fence.sync.aligned; {' '.join(products)} wgmma.commit_group.sync.aligned;"
         return self._from_sums(op, self.asm(text, *inputs, tied=sums))
 
@@ -239,12 +276,14 @@ class HopperLowering(NvidiaLowering):
     def _look_back(self, op: ir.Op) -> None:
         if op.name == "wgmma" and op.attrs["row"].sparse:
             self._wanted[op.operands[-1]] = _metadata_layout(op.attrs["row"])
+        if op.name == "wgmma" and isinstance(op.operands[0].type, ir.Matrix):
+            self._wanted[op.operands[0]] = self.default_layout("a", op.operands[0].type.dtype)
         super()._look_back(op)
 
     def op_not_before(self, op: ir.Op, x: Fragment | Val) -> Fragment | Val:
         return self.opaque(x) if isinstance(x, Val) else self.unflatten(x, self.asm("", tied=self.flatten(x)))
 
-    def op_wgmma_wait(self, op: ir.Op, c: Fragment) -> Fragment:
+    def op_wgmma_wait(self, op: ir.Op, c: Fragment, *read: SharedArray) -> Fragment:
         # The sums pass through the wait, so that no use of them can move above it.
         return self._from_sums(
             op, self.asm(f"wgmma.wait_group.sync.aligned {op.attrs['pending']};", tied=self._sums(c))

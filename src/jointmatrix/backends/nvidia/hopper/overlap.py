@@ -1,0 +1,187 @@
+"""Rotates a loop whose last product depends on an earlier one, so that other work runs beside a product.
+
+The last product of each turn moves into the next, and is issued right behind that turn's first. The work
+between the two then runs while it does. Warpgroups issue such a pair in turns, so that one's products run
+beside the others' work too.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+from jointmatrix import ir
+from jointmatrix.backends.nvidia.hopper.language import WARPGROUP
+from jointmatrix.backends.nvidia.hopper.products import REGISTERS, SPARE_REGISTERS
+from jointmatrix.ir.analysis import PURE, Graph, inputs, is_matrix, nested
+from jointmatrix.ir.rewriting import Index, Operand, Rewriter
+
+
+class _Rotation(NamedTuple):
+    """A loop's statements, in their new order."""
+
+    slot: int  # which of the carried values the last product gives
+    before: list[ir.Op]
+    first: list[ir.Op]  # the first product, and its releases
+    delayed: list[ir.Op]  # the last one, with its wait and its releases
+    beside: list[ir.Op]  # what runs while that does
+    after: list[ir.Op]  # what needs its result, or overwrites its registers
+    held: list[ir.Value]  # what `delayed` needs of its own turn
+    pinned: list[ir.Value]  # what its next A is made from
+
+
+def _with_releases(ops: list[ir.Op], product: ir.Op) -> list[ir.Op]:
+    start = stop = ops.index(product)
+    while ops[stop + 1 :] and ops[stop + 1].name == "ring_release":
+        stop += 1
+    return ops[start : stop + 1]
+
+
+def _dependents(ops: Sequence[ir.Op], values: set[ir.Value], chosen: Sequence[ir.Op] = ()) -> list[ir.Op]:
+    """Those of `ops` that are chosen, or need one of those or one of `values`."""
+    found, values = [], set(values)
+    for op in ops:
+        if op in chosen or values.intersection(inputs(op)):
+            found.append(op)
+            values.update(op.results)
+    return found
+
+
+def _registers(matrices: set[ir.Value]) -> int:
+    return sum(prod(x.type.shape) * x.type.dtype.itemsize // 128 for x in matrices if is_matrix(x))
+
+
+def _rotation(graph: Graph, loop: ir.Op) -> _Rotation | None:
+    body, ops = loop.regions[0], loop.regions[0].ops
+    products = [op for op in body.walk() if op.name == "wgmma"]
+    claims = [op for op in body.walk() if op.name == "ring_claim"]
+    if len(products) < 2 or any(graph.home[op] is not body for op in products + claims):
+        return None
+    first, last = products[0], products[-1]
+    writes_shared = any(op.writes and isinstance(op.writes.type, ir.Shared) for op in body.walk())
+    if (
+        graph.users[last.results[0]] != [loop]
+        or writes_shared
+        or last not in _dependents(ops, {*first.results})
+    ):
+        return None
+    slot, start = body.yields.index(last.results[0]), ops.index(first)
+    acc, limit = body.params[1 + slot], REGISTERS[graph.program.options.subgroups // WARPGROUP][1]
+    is_large = _registers({*first.results, *last.results, last.operands[0]}) + SPARE_REGISTERS > limit
+    # A slot is held into the next turn, so its ring must have room for that turn's too.
+    rings = [op.attrs["ring"] for op in claims]
+    is_shallow = any(ring.depth <= rings.count(ring) > 1 for ring in rings)
+    if is_large or is_shallow or acc in body.yields or _dependents(ops[: start + 1], {acc}):
+        return None
+    if any(op.name == "ring_claim" for op in ops[ops.index(last) :]):
+        return None
+
+    delayed = _with_releases(ops, last)
+    opening = ops.index(last)
+    while ops[opening - 1].name in ("ring_wait", "ring_tile", "ring_fill", "ring_claim"):
+        opening -= 1
+    delayed = [op for op in ops[opening : ops.index(last)] if op.name in ("ring_wait", "ring_tile")] + delayed
+    made = {x for op in delayed for x in op.results}
+    if any(user not in delayed for x in made - {*last.results} for user in graph.users[x]):
+        return None
+    own = {*body.params, *(x for op in ops for x in op.results)} - made
+    held = [*dict.fromkeys(x for op in delayed for x in op.operands if x in own)]
+
+    rest = [op for op in ops[start:] if op not in delayed and op not in _with_releases(ops, first)]
+    source, narrowing = last.operands[0], []
+    while (
+        (op := graph.maker.get(source))
+        and op in rest
+        and _only_converts(op)
+        and len(graph.users[source]) == 1
+    ):
+        source = op.operands[0]
+        narrowing.append(op)
+    after = _dependents(rest, {acc}, narrowing)
+    if any(x.name not in PURE for op in after for x in nested(op)):
+        after = rest[rest.index(after[0]) :]
+    beside = [op for op in rest if op not in after]
+    pinned = [source] if is_matrix(source) and graph.maker.get(source) in beside else []
+    return _Rotation(slot, ops[:start], _with_releases(ops, first), delayed, beside, after, held, pinned)
+
+
+def _only_converts(op: ir.Op) -> bool:
+    is_cast = (
+        op.name == "apply" and len(op.operands) == 1 and all(x.name == "cast" for x in op.regions[0].ops)
+    )
+    return is_cast or op.name == "relabel"
+
+
+class _Rotate(Rewriter):
+    def __init__(self, program: ir.Program) -> None:
+        super().__init__(program)
+        self.graph = Graph(program)
+        self.takes_turns = program.options.subgroups > WARPGROUP and not os.environ.get("X_NOTURN")
+
+    def visit(self, op: ir.Op) -> Sequence[Operand]:
+        if op.name != "for" or os.environ.get("X_NOROT") or not (plan := _rotation(self.graph, op)):
+            return self.copy(op)
+        start, stop, step = (self.int(self[x]) for x in op.operands[:3])
+        turns, initial, body = (
+            self.turns(start, stop, step),
+            [self[x] for x in op.operands[3:]],
+            op.regions[0],
+        )
+        count = len(initial) - 1
+
+        def with_acc(others: Sequence[ir.Value], acc: ir.Value) -> list[ir.Value]:
+            return [*others[: plan.slot], acc, *others[plan.slot :]]
+
+        def delayed(held: Sequence[ir.Value]) -> ir.Value:
+            values = dict(self.values)
+            self.values.update(zip(plan.held, held))
+            self.run_ops(plan.delayed)
+            acc, self.values = self[body.yields[plan.slot]], values
+            return acc
+
+        def turn(
+            number: Index, others: Sequence[ir.Value], held: Sequence[ir.Value] | None
+        ) -> list[ir.Value]:
+            acc = body.params[1 + plan.slot]
+            self.values.update(
+                zip(body.params, [(start + step * number).value, *with_acc(others, initial[plan.slot])])
+            )
+            self.run_ops(plan.before)
+            self._meet("take_turn")
+            self.run_ops(plan.first)
+            if held is not None:
+                self.values[acc] = delayed(held)
+            self._meet("pass_turn")
+            self.run_ops(plan.beside)
+            if held is not None and os.environ.get("X_SPIN"):
+                for x in plan.pinned:
+                    self.values[x] = self.make("not_before", x.type, self[x])
+                values = dict(self.values)
+                self.values.update(zip(plan.held, held))
+                self.run_ops([x for x in plan.delayed if x.name == "ring_wait"])
+                self.values = values
+            for x in [acc, *plan.pinned] if held is not None else ():
+                self.values[x] = self.make("not_before", x.type, self[x])
+            self.run_ops(plan.after)
+            return [self[x] for i, x in enumerate(body.yields) if i != plan.slot] + [
+                self[x] for x in plan.held
+            ]
+
+        def run() -> list[ir.Value]:
+            state = turn(0, initial[: plan.slot] + initial[plan.slot + 1 :], None)
+            state = self.loop(
+                (1, turns, 1), state, lambda i, *x: turn(self.int(i), x[:count], x[count:]), **op.attrs
+            )
+            return with_acc(state[:count], delayed(state[count:]))
+
+        return self.branch(turns > 0, run, lambda: initial)
+
+    def _meet(self, name: str) -> None:
+        if self.takes_turns:
+            self.effect(name)
+
+
+def overlap(program: ir.Program) -> ir.Program:
+    return _Rotate(program).rewrite()

@@ -1,0 +1,57 @@
+"""The passes that give a distributed program Hopper's form: TMA, a producer warp and `wgmma`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from jointmatrix import ir
+from jointmatrix.backends.nvidia.hopper import roles
+from jointmatrix.backends.nvidia.hopper.overlap import overlap
+from jointmatrix.backends.nvidia.hopper.products import choose_wgmma
+from jointmatrix.backends.nvidia.hopper.rings import deepen, find_rings, stage_count, use_rings
+from jointmatrix.backends.nvidia.hopper.stores import store_buffers, store_by_tma
+from jointmatrix.backends.nvidia.hopper.waits import place_waits
+from jointmatrix.ir.analysis import Graph, is_array
+from jointmatrix.ir.rewriting import Operand, Rewriter
+from jointmatrix.passes.facts import Facts
+from jointmatrix.passes.shared_memory import allocations, pool_buffers, total_bytes
+from jointmatrix.passes.slice_k import fit_registers
+from jointmatrix.passes.synchronize import synchronize
+
+_ENOUGH_STAGES = 5  # with fewer, one more is worth more than a second store buffer
+
+
+class _Fences(Rewriter):
+    """`wgmma` sees what a sub-group stored only after a proxy fence."""
+
+    def __init__(self, program: ir.Program) -> None:
+        super().__init__(program)
+        self.graph = graph = Graph(program)
+        tiles = (x for op in graph.ops if op.name == "wgmma" for x in op.operands if is_array(x))
+        self.read = {x for tile in tiles for x in graph.arrays(tile)}
+
+    def visit(self, op: ir.Op) -> Sequence[Operand]:
+        results = self.copy(op)
+        if op.writes and self.graph.arrays(op.writes) & self.read:
+            self.effect("fence_shared")
+        return results
+
+
+def specialize(program: ir.Program, facts: Facts) -> ir.Program:
+    constant = {*program.body.params} - facts.written(program)
+    program = pool_buffers(fit_registers(choose_wgmma(program), constant, always=True))
+    graph = Graph(program)
+    rings, fixed = find_rings(graph), [op.results[0].type for op in allocations(program)]
+
+    def stages_beside(buffers: int) -> int:
+        taken = total_bytes([*fixed, *store_buffers(program, buffers).values()])
+        deepen(rings, program.target.shared_bytes - taken)
+        return stage_count(rings)
+
+    buffers = 1 if stages_beside(2) < stages_beside(1) <= _ENOUGH_STAGES else 2
+    stages = stages_beside(buffers)
+    whole = use_rings(graph, rings)
+    consumer = place_waits(overlap(_Fences(roles.consumer_of(whole)).rewrite()))
+    consumer = store_by_tma(synchronize(consumer, facts), buffers)
+    return replace(roles.join_roles(roles.producer_of(whole), consumer, rings), stages=stages)

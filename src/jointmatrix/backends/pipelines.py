@@ -1,0 +1,79 @@
+"""Which passes a program goes through, on its way from the frontend to a GPU's back end or the checker."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from jointmatrix import ir
+from jointmatrix.ir.analysis import Graph
+from jointmatrix.ir.verifier import verify
+from jointmatrix.isa.targets import CPU
+from jointmatrix.passes import prefetch, shared_memory
+from jointmatrix.passes.distribute import distribute
+from jointmatrix.passes.facts import Facts
+from jointmatrix.passes.fold import fold
+from jointmatrix.passes.partition import Partition, SubgroupGrid
+from jointmatrix.passes.slice_k import fit_registers, fit_stages
+from jointmatrix.passes.stage import Accesses, stage
+from jointmatrix.passes.synchronize import synchronize
+from jointmatrix.passes.tile_order import order_tiles
+
+_STORE_BUFFER_BYTES = 32 << 10
+# Each try at fitting shared memory: what stages and buffers are divided by, and whether to stage only the
+# loads that are themselves operands.
+_TRIES = ((1, False), (2, False), (2, True), (4, True), (16, True))
+
+
+def schedule(program: ir.Program, facts: Facts | None) -> ir.Program:
+    """`facts` is for a work-group kernel. The program is not changed."""
+    if program.target is CPU or program.options.trusted:
+        return order_tiles(program)
+    if facts is None:
+        return fit_registers(order_tiles(program), (), always=False)
+    failures: list[shared_memory.OutOfSharedMemory] = []
+    for candidate in _candidates(fold(program, facts), facts):
+        try:
+            shared_memory.place(candidate)
+            return verify(candidate)
+        except shared_memory.OutOfSharedMemory as failure:
+            failures.append(failure)
+    raise min(failures, key=lambda failure: failure.needed)
+
+
+def _candidates(program: ir.Program, facts: Facts) -> Iterator[ir.Program]:
+    """The fastest first, and then ones that take less shared memory."""
+    target, written = program.target, facts.written(program)
+    constant = {*program.body.params} - written
+    no_tma = f"{target.name} has no TMA" if target.name != "sm_90" else None
+    if program.options.portable:
+        no_tma = "Hopper's instructions are turned off"
+    for divisor, only_operands in _TRIES if not no_tma else ():
+        from jointmatrix.backends.nvidia.hopper import products, rings, specialize
+
+        most_bytes = (target.shared_bytes - _STORE_BUFFER_BYTES) // 3 // divisor
+        accesses = Accesses(fit_stages(program, constant, most_bytes), facts)
+        grid = accesses.obstacle() or products.warpgroup_grid(accesses.program)
+        if isinstance(grid, str):
+            no_tma = grid
+            break
+        staged = stage(accesses, None, only_operands)
+        if facts.paired and target.cluster > 1:
+            rings.mark_multicast(staged)
+        yield specialize.specialize(_distributed(staged, grid, written, most_bytes // 2), facts)
+
+    # Where copies go through registers, a deep ring hides nothing.
+    ahead = 3 if target.vendor == "nvidia" and target.generation >= 80 else 1
+    for divisor, only_operands in _TRIES:
+        most_bytes = target.shared_bytes // min(3, 1 + ahead) // divisor
+        accesses = Accesses(fit_stages(program, constant, most_bytes), facts)
+        staged = stage(accesses, no_tma or "TMA's rings do not fit", only_operands)
+        parts = fit_registers(_distributed(staged, None, written, most_bytes // 2), constant, always=True)
+        for pipelined in prefetch.schedules(parts, written, ahead):
+            yield synchronize(pipelined, facts)
+
+
+def _distributed(
+    program: ir.Program, grid: SubgroupGrid | None, written: set[ir.Value], most_bytes: int
+) -> ir.Program:
+    partition = Partition(Graph(order_tiles(program)))
+    return distribute(partition, grid or partition.grid(), written, most_bytes)

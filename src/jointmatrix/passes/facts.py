@@ -1,0 +1,137 @@
+"""What the passes may know of a launch's arguments. A work-group kernel is compiled once for each `Facts`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from math import prod
+from typing import Any, NamedTuple
+
+from jointmatrix import ir
+from jointmatrix.arrays.view import Geometry
+from jointmatrix.ir.analysis import Graph, is_array, reach
+from jointmatrix.passes.divisibility import zeros_of
+
+CHUNK_BYTES = 16  # what wide loads, asynchronous copies and TMA are aligned to
+MAX_COORDINATE = 2**30  # TMA's have 32 bits, and a tile's corner plus its side must not wrap
+_TMA_MAX_AXES, _TMA_MAX_STRIDE = 5, 2**40
+
+
+class MemoryLayout(NamedTuple):
+    axis: int  # along which neighbours are nearest
+    aligned: bool  # they touch, and each run of them starts on 16 bytes
+    whole_chunks: bool  # and ends on 16 bytes
+    in_reach: bool  # a tensor map can hold its sizes and strides
+
+    @staticmethod
+    def of(geometry: Geometry, address: int) -> MemoryLayout:
+        dtype, shape, strides = geometry
+        long = [axis for axis, size in enumerate(shape) if size > 1]
+
+        def is_aligned(axis: int) -> bool:
+            others = (address, *(strides[i] for i in long if i != axis))
+            touching = axis not in long or strides[axis] == dtype.itemsize
+            return touching and all(number % CHUNK_BYTES == 0 for number in others)
+
+        aligned = [axis for axis in range(len(shape)) if is_aligned(axis)]
+        axis = aligned[-1] if aligned else min(long[::-1], key=lambda i: abs(strides[i]), default=0)
+        whole_chunks = bool(aligned) and shape[axis] * dtype.itemsize % CHUNK_BYTES == 0
+        in_reach = (
+            len(shape) <= _TMA_MAX_AXES
+            and all(0 < size <= MAX_COORDINATE // 2 for size in shape)
+            and all(0 < strides[i] < _TMA_MAX_STRIDE for i in long)
+        )
+        return MemoryLayout(axis, bool(aligned), whole_chunks, in_reach)
+
+
+class Call(NamedTuple):
+    """What matters of a launch's addresses and numbers. It is found at each launch."""
+
+    divisors: tuple[int, ...]  # the power of two, up to 16, that divides each of `Probe.watched`
+    overlapping: tuple[int, ...]  # the arrays that share memory with another, of which one is written
+
+
+class Facts(NamedTuple):
+    """Parameters are named by their positions."""
+
+    layouts: tuple[tuple[int, MemoryLayout], ...]
+    zeros: tuple[tuple[int, int], ...]  # the trailing zero bits of integers
+    overlapping: tuple[int, ...]
+    paired: bool  # work-groups 2i and 2i + 1 always take tiles that are neighbours in a column
+
+    def layout(self, program: ir.Program, array: ir.Value) -> MemoryLayout:
+        return dict(self.layouts)[program.body.params.index(array)]
+
+    def written(self, program: ir.Program) -> set[ir.Value]:
+        """The arrays whose contents may change while the kernel runs."""
+        return {program.body.params[i] for i in (*program.written, *self.overlapping)}
+
+    def assumed_zeros(self, graph: Graph) -> dict[ir.Value, int]:
+        program = graph.program
+        known = {program.body.params[i]: count for i, count in self.zeros}
+        for op in (op for op in graph.ops if op.name == "size"):
+            origin = graph.origin(op.operands[0])
+            if origin and isinstance(origin.array.type, ir.Global):
+                layout = self.layout(program, origin.array)
+                if layout.whole_chunks and origin.axes[op.attrs["axis"]] == layout.axis:
+                    known[op.results[0]] = zeros_of(CHUNK_BYTES // origin.array.type.dtype.itemsize)
+        return known
+
+
+@lru_cache(maxsize=1024)
+def _spans(geometries: tuple[Geometry, ...]) -> list[tuple[int, int]]:
+    return [geometry.span() for geometry in geometries]
+
+
+class Probe:
+    """Finds the facts of one program's launches."""
+
+    def __init__(self, program: ir.Program) -> None:
+        graph, params = Graph(program), program.body.params
+        self.arrays = [i for i, x in enumerate(params) if is_array(x)]
+        self.writes = [n for n, i in enumerate(self.arrays) if i in program.written]
+        corners = (x for op in graph.ops if op.name in ("load", "store") for x in op.operands[-2:])
+        dividends = (op.operands[0] for op in graph.ops if op.name == "mod")
+        needed = reach([*corners, *dividends], graph.sources)
+        self.numbers = [
+            i for i, x in enumerate(params) if x in needed and not is_array(x) and x.type.dtype.is_integer
+        ]
+        self.watched = self.arrays + self.numbers
+        self.tiled = self._tiled_axes(graph)
+
+    def _tiled_axes(self, graph: Graph) -> list[tuple[int, int, int]]:
+        """The array, axis and tile's side of each axis of the one `tiles`, if all are sizes of arrays."""
+        loops = [op for op in graph.ops if op.name == "tiles"]
+        if len(loops) != 1:
+            return []
+        rank, tile, axes = len(loops[0].operands) - len(loops[0].results), loops[0].attrs["tile"], []
+        for size, side in zip(loops[0].operands, (1,) * (rank - len(tile)) + tile):
+            op = graph.made_by(size, "size")
+            if not op or not (origin := graph.origin(op.operands[0])):
+                return []
+            array = self.arrays.index(graph.program.body.params.index(origin.array))
+            axes.append((array, origin.axes[op.attrs["axis"]], side))
+        paired = -2 if len(tile) > 1 else -1
+        return [axes.pop(paired), *axes]
+
+    def call(self, values: Sequence[Any], geometries: tuple[Geometry, ...]) -> Call:
+        divisors = tuple([(x := values[i] | CHUNK_BYTES) & -x for i in self.watched])
+        bounds = [
+            (values[i] + low, values[i] + high) for i, (low, high) in zip(self.arrays, _spans(geometries))
+        ]
+        overlapping = {
+            self.arrays[n]
+            for written in self.writes
+            for other, (low, high) in enumerate(bounds)
+            if other != written and low < bounds[written][1] and bounds[written][0] < high
+            for n in (written, other)
+        }
+        return Call(divisors, (*sorted(overlapping),))
+
+    def facts(self, call: Call, geometries: Sequence[Geometry], resident: int | None) -> Facts:
+        """`resident` is about the size of a persistent grid, and None for any other."""
+        layouts = zip(self.arrays, map(MemoryLayout.of, geometries, call.divisors))
+        zeros = zip(self.numbers, map(zeros_of, call.divisors[len(self.arrays) :]))
+        counts = [-(geometries[array].shape[axis] // -side) for array, axis, side in self.tiled]
+        paired = bool(counts) and resident is not None and counts[0] % 2 == 0 and prod(counts) > resident > 1
+        return Facts((*layouts,), (*zeros,), call.overlapping, paired)

@@ -1,0 +1,215 @@
+"""Sends each load that feeds a product through shared memory, and says how its tile can get there.
+
+stage(array, row, col) [tma, why]     a shared tile with the array's elements from that corner, which
+                                      keeps them for as long as it is used. `tma` says that Hopper's copy
+                                      engine can fill it ahead of time, and `why` why not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from jointmatrix import ir
+from jointmatrix.dtypes import int64
+from jointmatrix.ir.analysis import Graph, is_matrix, reach
+from jointmatrix.ir.rewriting import Operand, Rewriter
+from jointmatrix.isa.layouts import COL, ROW
+from jointmatrix.passes.divisibility import trailing_zeros
+from jointmatrix.passes.facts import CHUNK_BYTES, MAX_COORDINATE, Facts
+from jointmatrix.passes.slice_k import factors, tile_bytes
+
+SWIZZLE_ROWS, _LEAST_PANEL_BYTES, _TMA_BOX_ROWS = 8, 32, 256
+_SMALL_BYTES = 2048  # a tile that TMA cannot read is loaded directly up to this size
+_NO_PRODUCT = "it feeds no product"
+
+
+class Accesses:
+    """What is known of each load's and store's array and corner."""
+
+    def __init__(self, program: ir.Program, facts: Facts) -> None:
+        self.program, self.facts, self.graph = program, facts, Graph(program)
+        self.zeros = trailing_zeros(program, facts.assumed_zeros(self.graph))
+        self.written = facts.written(program)
+        # What the program reads of these may change, so a second reader of it may not follow the first.
+        self.changing = {
+            op.results[0]
+            for op in self.graph.ops
+            if op.name == "atomic" or (op.name == "get" and self.is_written(op))
+        }
+        roots = [x for op in self.graph.ops if op.name == "mad" for x in factors(op)]
+        sources = {
+            x: [y for y in items if is_matrix(y)]
+            for x, items in self.graph.sources.items()
+            if not self.graph.made_by(x, "mad")
+        }
+        self.operands = {x for x in roots if self.graph.made_by(x, "load")}
+        self.feeding = {x for x in reach(roots, sources) if self.graph.made_by(x, "load")}
+
+    def is_written(self, op: ir.Op) -> bool:
+        return bool(self.graph.arrays(op.operands[0]) & self.written)
+
+    def axis(self, op: ir.Op) -> int | None:
+        """The axis of the tile along which memory runs, if that is known."""
+        if not (origin := self.graph.origin(op.operands[0])):
+            return None
+        axis = self.facts.layout(self.program, origin.array).axis
+        return origin.axes.index(axis) if axis in origin.axes else None
+
+    def alignment(self, op: ir.Op) -> int:
+        """The bytes, up to 16, that each run of the tile is sure to start on; 0 if its array is unaligned."""
+        origin, axis = self.graph.origin(op.operands[0]), self.axis(op)
+        if not origin or axis is None or not self.facts.layout(self.program, origin.array).aligned:
+            return 0
+        zeros = min(self.zeros.get(op.operands[axis - 2], 0), 4)
+        return int(min(origin.array.type.dtype.itemsize << zeros, CHUNK_BYTES))
+
+    def why_not_mapped(self, op: ir.Op) -> str | None:
+        """Why no tensor map serves this access, whatever its corner."""
+        if not (origin := self.graph.origin(op.operands[0])):
+            return "a branch or loop chooses its array"
+        if not self.alignment(op):
+            return "its array is not contiguous in runs that start on 16 bytes"
+        if not self.facts.layout(self.program, origin.array).in_reach:
+            return "its array is empty, or has sizes or strides that a tensor map cannot hold"
+        return "its elements have 64 bits" if origin.array.type.dtype.itemsize == 8 else None
+
+    def why_not_tma(self, op: ir.Op) -> str | None:
+        if self.is_written(op):
+            return "the kernel writes its array, or one that overlaps it"
+        if self.graph.needs(op) & self.changing:
+            return "its place depends on memory that the kernel writes"
+        if why := self.why_not_mapped(op):
+            return why
+        kind, axis = op.results[0].type, self.axis(op) or ROW
+        if self.alignment(op) < min(CHUNK_BYTES, kind.shape[axis] * kind.dtype.itemsize) or (
+            self.alignment(op) < CHUNK_BYTES and op.results[0] in self.matrix_operands()
+        ):
+            return "its corner is not known to be a multiple of 16 bytes"
+        return f"it has more than {_TMA_BOX_ROWS} runs" if kind.shape[1 - axis] > _TMA_BOX_ROWS else None
+
+    def matrix_operands(self) -> set[ir.Value]:
+        return {x for op in self.graph.ops if op.name == "mad" for x in op.operands[:2]}
+
+    def obstacle(self) -> str | None:
+        """What keeps a tile that the products cannot do without from TMA."""
+        for op in self.graph.ops:
+            is_large = (
+                op.results and op.results[0] in self.feeding and tile_bytes(op.results[0]) > _SMALL_BYTES
+            )
+            if is_large and op.results[0].type.use != "accumulator" and (why := self.why_not_tma(op)):
+                return f"TMA cannot read the tile of line {op.location.line}: {why}"
+        return None
+
+
+def shared_tile(kind: ir.Matrix, axis: int, least_bytes: int = _LEAST_PANEL_BYTES) -> ir.Shared:
+    """Room for a matrix, in runs along `axis`, padded to a layout that is swizzled."""
+    runs, size = kind.shape[1 - axis], kind.dtype.itemsize
+    length = kind.shape[axis] * size
+    length += -length % (_LEAST_PANEL_BYTES if length > least_bytes else least_bytes)
+    storage = runs + -runs % SWIZZLE_ROWS, length // size
+    return ir.Shared(kind.dtype, storage, (0, 1) if axis == COL else (1, 0))
+
+
+class _Stage(Rewriter):
+    def __init__(self, accesses: Accesses, no_tma: str | None, only_operands: bool) -> None:
+        super().__init__(accesses.program)
+        self.accesses, self.graph, self.no_tma = accesses, accesses.graph, no_tma
+        self.staged = accesses.operands if only_operands else accesses.feeding
+
+    def visit(self, op: ir.Op) -> Sequence[Operand]:
+        if op.name == "tiles":
+            # Two tiles may be taken by two work-groups, so nothing can rely on their order.
+            has_own_memory = op.results or any(x.name == "group_id" for x in self.graph.ops)
+            return self.copy(op, independent=not has_own_memory)
+        if op.name == "store":
+            tma = not self.no_tma and self._is_stored_by_tma(op)
+            may_be_negative = not all(map(self._is_natural, op.operands[-2:]))
+            return self.copy(op, self._operands(op), tma=tma, may_be_negative=may_be_negative)
+        if op.name != "load":
+            return self.copy(op)
+        if why := self._why_direct(op):
+            return self.copy(op, self._operands(op), why=why)
+        return [self._stage(op)]
+
+    def _operands(self, op: ir.Op) -> list[ir.Value]:
+        """With the array marked as aligned, if the tile is."""
+        array, *rest = (self[x] for x in op.operands)
+        if self.accesses.alignment(op) == CHUNK_BYTES:
+            array = self.make("aligned", array.type, array, axis=self.accesses.axis(op))
+        return [array, *rest]
+
+    def _why_direct(self, op: ir.Op) -> str | None:
+        value = op.results[0]
+        if value not in self.staged:
+            return "shared memory is full" if value in self.accesses.feeding else _NO_PRODUCT
+        if not self.no_tma:
+            return self.accesses.why_not_tma(op)
+        if value.type.use == "b" and value in self.accesses.operands:
+            return None
+        around = self.graph.around(op)
+        if not around or around[0].name != "for" or self.accesses.is_written(op):
+            return "nothing could fetch it ahead of time"
+        home = self.graph.home[op]
+        is_used_here = all(self.graph.home[user] is home for user in self.graph.users[value])
+        return None if is_used_here else "it stays in registers through a loop"
+
+    def _stage(self, op: ir.Op) -> ir.Value:
+        kind, axis = op.results[0].type, self.accesses.axis(op)
+        along_k = ROW if kind.use == "b" else COL
+        axis = along_k if axis is None else axis
+        is_operand = op.results[0] in self.accesses.matrix_operands()
+        array, *corner = self._operands(op)
+        stored = replace(kind, dtype=array.type.dtype)
+        tile_type = shared_tile(stored, axis, _LEAST_PANEL_BYTES if is_operand else CHUNK_BYTES)
+        start: list[Operand] = [*corner]
+        offset: list[Operand] = [0, 0]
+        if not self.no_tma and self.accesses.alignment(op) < CHUNK_BYTES:  # it lies within one chunk
+            offset[axis] = rest = self.int(corner[axis]) & CHUNK_BYTES // kind.dtype.itemsize - 1
+            start[axis] = self.int(corner[axis]) - rest
+        for i in (ROW, COL) if self.accesses.is_written(op) else ():  # others may be writing beside the tile
+            array = self.make("head", array.type, array, self.int(corner[i]) + kind.shape[i], axis=i)
+        why = self.no_tma and (self.accesses.why_not_tma(op) or self.no_tma)
+        tile = self.make("stage", tile_type, array, *start, tma=not self.no_tma, why=why)
+        matrix = self.make("load", kind, tile, *offset)
+        if not self.no_tma and is_operand and kind.use == "b" and axis != along_k and kind.dtype.bits != 16:
+            # `wgmma` reads these types only along K. A computed B is stored that way.
+            params = [ir.Scalar(kind.dtype), *2 * [op.operands[1].type]]
+            same = self.build(params, lambda x, i, j: [x])
+            return self.make("apply", kind, matrix, regions=[same], shape=kind.shape)
+        return matrix
+
+    def _is_natural(self, value: ir.Value) -> bool:
+        """Whether an integer cannot be negative, short of a grid or a size that wraps 64 bits."""
+        if op := self.graph.made_by(value, "add", "mul", "floordiv", "mod", "min", "max"):
+            return value.type.dtype is int64 and all(map(self._is_natural, op.operands))
+        if self.graph.made_by(value, "size", "group_id", "group_count"):
+            return True
+        if op := self.graph.made_by(value, "const"):
+            return bool(0 <= op.attrs["value"] <= MAX_COORDINATE)
+        loop = self.graph.loop_of.get(value)
+        return loop is not None and (loop.name == "tiles" or all(map(self._is_natural, loop.operands[:3:2])))
+
+    def _is_stored_by_tma(self, op: ir.Op) -> bool:
+        """TMA writes whole chunks, and only in order with other writes of its own."""
+        accesses, origin = self.accesses, self.graph.origin(op.operands[0])
+        if not origin or accesses.why_not_mapped(op) or accesses.alignment(op) < CHUNK_BYTES:
+            return False
+        others = (
+            x
+            for x in self.graph.ops
+            if x is not op
+            and x.name in ("load", "store", "get", "set", "atomic")
+            and origin.array in self.graph.arrays(x.operands[0])
+        )
+        return (
+            accesses.facts.layout(self.program, origin.array).whole_chunks
+            and self.program.body.params.index(origin.array) not in accesses.facts.overlapping
+            and not any(others)
+        )
+
+
+def stage(accesses: Accesses, no_tma: str | None, only_operands: bool) -> ir.Program:
+    """`no_tma` is why the kernel does without TMA, if it does. With `only_operands`, what is computed on
+    before a product is not staged."""
+    return _Stage(accesses, no_tma, only_operands).rewrite()
