@@ -95,9 +95,10 @@ def test_a_tensor_whose_storage_has_shrunk_is_refused(use, start, size):
     [
         (np.float32, lambda x: jm.matmul(x, x)),
         (np.float32, lambda x: jm.matmul(x, x, on_a=lambda v: -v)),
+        (np.float32, lambda x: jm.matmul(x, x, precision="tf32x3")),
         (np.uint8, lambda x: jm.nearest(x, x, 2)),
     ],
-    ids=["matmul", "hook", "nearest"],
+    ids=["matmul", "hook", "copies", "nearest"],
 )
 def test_an_input_is_not_kept(dtype, call):
     array = np.ones((7, 7), dtype)
@@ -124,6 +125,7 @@ def test_jax_never_narrows_a_result(jax):
     wide = jm.to_device(np.full((4, 4), 2**40), "cpu" if ints.device.platform == "cpu" else "cuda")
     for call in (
         lambda: jm.matmul(ints, wide),
+        lambda: jm.matmul(jax.numpy.ones((4, 4), np.uint8), wide),
         lambda: jm.matmul(floats, floats, out_dtype=jm.float64),
         lambda: jm.conv2d(floats, floats, out_dtype=jm.float64),
     ):

@@ -17,7 +17,7 @@ import numpy as np
 from jointmatrix.arrays import dlpack
 from jointmatrix.arrays.interception import NeedsGradient, without_gradient
 from jointmatrix.arrays.view import HOST, Geometry, View
-from jointmatrix.dtypes import BY_NUMPY, DType, as_dtype, int64, uint8
+from jointmatrix.dtypes import BY_NUMPY, DType, as_dtype, uint8
 from jointmatrix.errors import DeviceError
 
 DEFAULT_STREAM = 0
@@ -64,6 +64,9 @@ class Library(ABC):
     def adopt(self, array: Any, like: View) -> Any:
         """A result that was computed from `like`, as the library wants to get it back."""
         return array
+
+    def adopt_indices(self, array: Any, like: View) -> Any:
+        return self.adopt(array, like)
 
 
 def _element_type(dtype: np.dtype[Any]) -> DType:
@@ -271,14 +274,15 @@ class Jax(DLPack):
         return super().view(array)._replace(writable=False)  # its capsules do not say so
 
     def adopt(self, array: Any, like: View) -> Any:
-        """A search's indices, the int64 result of rows of bytes, are narrowed as JAX's own indices are."""
-        dtype, (given, shape, _) = as_dtype(array.dtype), like.geometry
-        is_index = dtype is int64 and given is uint8 and len(shape) == 2
-        if dtype.bits == 64 and not is_index and not sys.modules["jax"].config.jax_enable_x64:
+        if (dtype := as_dtype(array.dtype)).bits == 64 and not sys.modules["jax"].config.jax_enable_x64:
             raise TypeError(
                 f"the result is {dtype}, which JAX would narrow to 32 bits; set jax_enable_x64, "
                 "or pass a narrower out_dtype"
             )
+        return super().adopt(array, like)
+
+    def adopt_indices(self, array: Any, like: View) -> Any:
+        """They get the type of JAX's own indices."""
         return super().adopt(array, like)
 
 

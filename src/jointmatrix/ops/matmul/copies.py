@@ -129,15 +129,16 @@ def _in_place_of(shape: tuple[int, ...], k_axis: int, copy: View) -> View:
 
 def after_copies(copies: Sequence[Copy | None], launch: Launch) -> Launch:
     """A launch that copies some of its first arrays, and gives `launch` the copies."""
+    # A copy's `result` refers to an operand of the first call, which a plan must not keep alive.
+    steps = [(i, copy.allocate, copy.launch) for i, copy in enumerate(copies) if copy]
 
     def copy_first(values: Sequence[Any], stream: int) -> None:
         values, kept = [*values], []
-        for i, copy in enumerate(copies):
-            if copy:
-                memory, address = copy.allocate()
-                copy.launch([address, values[i]], stream)
-                values[i] = address
-                kept.append(memory)
+        for i, allocate, copy in steps:
+            memory, address = allocate()
+            copy([address, values[i]], stream)
+            values[i] = address
+            kept.append(memory)
         launch(values, stream)
 
     return copy_first

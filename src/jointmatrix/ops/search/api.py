@@ -83,7 +83,7 @@ def nearest_with_progress(
         scores, indices = search_again(wanted, rows, k, exact)
     if exact.score_type is float64:
         scores = _converted(as_view(scores, "scores"), float32, like)
-    return like.library.adopt(scores, like), like.library.adopt(indices, like)
+    return like.library.adopt(scores, like), like.library.adopt_indices(indices, like)
 
 
 def _check_call(names: tuple[str, str], x: Any, y: Any, metric: Any) -> None:
