@@ -60,6 +60,9 @@ class _Followed:
         self.loaded, self.modules = loaded, modules
         weakref.finalize(self, modules.unused.append, loaded.handle).atexit = False
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.loaded, name)
+
     def bind(self, grid: Grid, geometries: Sequence[Geometry]) -> Launch:
         start = self.loaded.bind(grid, geometries)
 

@@ -100,7 +100,7 @@ class Capture:
             return "again", self.functions[function, vary]
         self.functions[function, vary] = len(self.functions)
         code, module = function.__code__, function.__globals__
-        cells = dict(zip(code.co_freevars, function.__closure__ or ()))
+        cells = dict(zip(code.co_freevars, function.__closure__)) if function.__closure__ else {}
         captures = []
         for name, attributes in outside_names(code).items():
             try:
@@ -112,6 +112,8 @@ class Capture:
                 continue  # an error only if the compiler reaches it
             captures.append((name, self._captured(value, name, vary, attributes)))
         positional = function.__defaults__ or ()
+        if not positional and not function.__kwdefaults__:  # as most have none, and each launch comes here
+            return "function", code, code.co_filename, tuple(captures), ()
         named = zip(code.co_varnames[code.co_argcount - len(positional) : code.co_argcount], positional)
         defaults = [
             (k, self._captured(x, k, vary)) for k, x in (*named, *(function.__kwdefaults__ or {}).items())
