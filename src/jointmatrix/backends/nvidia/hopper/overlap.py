@@ -7,7 +7,6 @@ beside the others' work too.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
@@ -118,10 +117,10 @@ class _Rotate(Rewriter):
     def __init__(self, program: ir.Program) -> None:
         super().__init__(program)
         self.graph = Graph(program)
-        self.takes_turns = program.options.subgroups > WARPGROUP and not os.environ.get("X_NOTURN")
+        self.takes_turns = program.options.subgroups > WARPGROUP
 
     def visit(self, op: ir.Op) -> Sequence[Operand]:
-        if op.name != "for" or os.environ.get("X_NOROT") or not (plan := _rotation(self.graph, op)):
+        if op.name != "for" or not (plan := _rotation(self.graph, op)):
             return self.copy(op)
         start, stop, step = (self.int(self[x]) for x in op.operands[:3])
         turns, initial, body = (
@@ -149,19 +148,14 @@ class _Rotate(Rewriter):
                 zip(body.params, [(start + step * number).value, *with_acc(others, initial[plan.slot])])
             )
             self.run_ops(plan.before)
-            self._meet("take_turn")
+            if self.takes_turns:
+                self.effect("take_turn")
             self.run_ops(plan.first)
             if held is not None:
                 self.values[acc] = delayed(held)
-            self._meet("pass_turn")
+            if self.takes_turns:  # right behind the last of its products, before any wait
+                next(x for x in self.region.ops[::-1] if x.name == "wgmma").attrs["passes_turn"] = True
             self.run_ops(plan.beside)
-            if held is not None and os.environ.get("X_SPIN"):
-                for x in plan.pinned:
-                    self.values[x] = self.make("not_before", x.type, self[x])
-                values = dict(self.values)
-                self.values.update(zip(plan.held, held))
-                self.run_ops([x for x in plan.delayed if x.name == "ring_wait"])
-                self.values = values
             for x in [acc, *plan.pinned] if held is not None else ():
                 self.values[x] = self.make("not_before", x.type, self[x])
             self.run_ops(plan.after)
@@ -177,10 +171,6 @@ class _Rotate(Rewriter):
             return with_acc(state[:count], delayed(state[count:]))
 
         return self.branch(turns > 0, run, lambda: initial)
-
-    def _meet(self, name: str) -> None:
-        if self.takes_turns:
-            self.effect(name)
 
 
 def overlap(program: ir.Program) -> ir.Program:

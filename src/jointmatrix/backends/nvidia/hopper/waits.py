@@ -98,6 +98,8 @@ class _Waits(Rewriter):
     def _issue(self, op: ir.Op) -> None:
         (result,), before = op.results, self.flying
         self.values[result], self.flying = self.copy(op)[0], _InFlight(result, self._buffers(op))
+        if op.attrs.get("passes_turn"):
+            self.effect("pass_turn")
         if before:
             self._wait(before, result if op.operands[2] is before.result else before.result, 1)
 
