@@ -36,7 +36,7 @@ def product(a, b, out, step: jm.Const = K, op: jm.Const = "mul"):
 def first_product(kernel, *args):
     """The M, N and K of the first `mad` after the passes."""
     program = _program(kernel._freeze(Capture(), args, {}), CPU, kernel._options)[0]
-    mad = next(op for op in passes.prepare(program, isa.AVX512, 1).body.walk() if op.name == "mad")
+    mad = next(op for op in passes.prepare(program, isa.AVX512, 1).body.walk() if "mad" in op.name)
     return (*mad.results[0].type.shape, mad.operands[1].type.shape[0])
 
 
@@ -62,7 +62,7 @@ def draw(rng, shape, dtype=np.float32):
     return rng.standard_normal(shape).astype(dtype)
 
 
-@pytest.mark.thorough(but="float32|int8")
+@pytest.mark.thorough(but="float32")
 @pytest.mark.parametrize(
     ("dtype", "sums"),
     [("float32", "float32"), ("int8", "int32"), ("float16", "float16"), ("float64", "float64")],
@@ -91,7 +91,7 @@ def test_a_negative_zero_lasts_unless_padding_follows():
         assert_same(out, 0.0 if k % K else -0.0)
 
 
-@pytest.mark.thorough(but="bit|sparse_int8")
+@pytest.mark.thorough(but="bit")
 @pytest.mark.parametrize("kind", ["bit", "int4", "sparse_int8", "sparse_float16"])
 def test_packed_and_sparse_operands(rng, kind):
     (m, n, k), options = (35, 70, 1308), (64,)
@@ -106,6 +106,14 @@ def test_packed_and_sparse_operands(rng, kind):
     check(product, jm.persistent, *args)
     rows, cols, depth = first_product(product, *args)
     assert min(rows, cols) >= 256 and depth == (64 if "float" in kind else 1024)
+
+
+@pytest.mark.thorough
+def test_a_sparse_b_keeps_its_sums_transposed(rng):
+    a, b = draw(rng, (35, 1308), np.int8), jm.compress(jm.prune(draw(rng, (70, 1308), np.int8)))
+    args = a, b.T, poisoned((35, 70), np.int32), 64
+    check(product, jm.persistent, *args)
+    assert first_product(product, *args) == (1024, 1024, 1024)
 
 
 @pytest.mark.thorough(but="sm_90")
@@ -226,7 +234,7 @@ def test_what_grows(body):
     assert "".join(name for name, x, y in zip("mnk", found, (M, N, K)) if x > y) == GROWS[body]
 
 
-@pytest.mark.thorough(but="fused|reads_the_tile_above")
+@pytest.mark.thorough(but="fused")
 @pytest.mark.parametrize("body", GROWS, ids=lambda body: body.__name__)
 def test_bodies(rng, body):
     check(each_tile, 1, body, draw(rng, (75, 300)), draw(rng, (300, 90)), draw(rng, (75, 90)))
@@ -262,6 +270,18 @@ def test_chained_products_share_their_packed_operands_among_rows(rng):
     assert first_product(attention, *args)[0] >= 256
 
 
+def test_a_persistent_grid_is_the_threads_for_a_kernel_that_can_tell(monkeypatch):
+    @work_group
+    def count(out):
+        for _ in jm.tiles(out.shape, (1,)):
+            out[0] = jm.group_count(0)
+
+    monkeypatch.setenv("JOINTMATRIX_THREADS", "3")
+    count[jm.persistent](out := np.zeros(1, np.int64))
+    assert out[0] == 3
+
+
+@pytest.mark.thorough
 def test_a_thin_product_keeps_its_rows(rng):
     @work_group
     def thin(a, b, out):

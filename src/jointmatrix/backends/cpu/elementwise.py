@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from jointmatrix import ir
 from jointmatrix.backends.cpu.lanes import Lanes, can_vectorise
 from jointmatrix.backends.cpu.matrices import Formula, Matrix, Rows, Tile
 from jointmatrix.backends.cpu.transfer import vector_width
-from jointmatrix.backends.cpu.vectors import Step, VectorBuilder
-from jointmatrix.backends.llvm.builder import Index, Val, mangle, vector
+from jointmatrix.backends.cpu.vectors import Step, VectorBuilder, length
+from jointmatrix.backends.llvm.builder import Condition, Index, Val, mangle, vector
 from jointmatrix.backends.llvm.lowering import Lowering, ScalarVariable
 from jointmatrix.backends.llvm.scalars import llvm_type
 from jointmatrix.dtypes import DType, float32, limits, tf32
+
+MAX_FOLDED = 64  # vectors of a row that are reduced in straight code
 
 
 def fill(code: VectorBuilder, tile: Tile, value: Val) -> None:
@@ -73,6 +76,39 @@ def reduce(code: VectorBuilder, tile: Tile, kind: str, axis: int) -> None:
         code.routine(_reduce_integer_rows, kind, tile.dtype, width, tile.base, tile.pitch, *tile.extent)
     else:
         code.routine(_reduce, kind, axis, tile.dtype, width, tile.base, tile.pitch, *tile.extent)
+
+
+def fits_registers(code: VectorBuilder, tile: Tile) -> Condition:
+    """Whether `reduce_rows` takes it."""
+    cols = tile.shape[1]
+    vectors, rest = divmod(cols, vector_width(code, cols))
+    is_plain = tile.dtype.is_float and tile.dtype.bits >= 32 and not rest and vectors <= MAX_FOLDED
+    return is_plain and cols > 1 and code.compare("eq", tile.extent[1], cols)
+
+
+def reduce_rows(code: VectorBuilder, tile: Tile, kind: str, out: Tile) -> None:
+    """Folds each row in registers, in the IR's order."""
+    places = tile.base, tile.pitch, out.base, out.pitch
+    code.routine(_reduce_rows, kind, tile.dtype, tile.extent[0], tile.shape[1], *places)
+
+
+def _reduce_rows(code: VectorBuilder, kind: str, dtype: DType, rows: Index, cols: int, *places: Any) -> None:
+    (base, pitch, out, out_pitch), width = places, vector_width(code, cols)
+    type = vector(width, llvm_type(dtype))
+
+    def fold(start: Val, col: int, distance: int) -> Val:
+        """The vectors at `col` and each `distance` after it. The farthest apart meet first."""
+        if col + distance >= cols:
+            return code.load(type, code.offset(start, col * dtype.itemsize))
+        halves = (fold(start, at, 2 * distance) for at in (col, col + distance))
+        return code.scalars.compute(kind, dtype, *halves)
+
+    with code.range(0, rows) as row:
+        x = fold(code.offset(base, row * pitch), 0, width)
+        while half := length(x) // 2:
+            halves = (code.shuffle(x, x, range(at, at + half)) for at in (0, half))
+            x = code.scalars.compute(kind, dtype, *halves)
+        code.store(x, code.offset(out, row * out_pitch))
 
 
 def _reduce_integer_rows(

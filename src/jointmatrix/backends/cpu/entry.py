@@ -18,7 +18,6 @@ from jointmatrix.backends.cpu.lowering import SUBGROUP, CpuLowering
 from jointmatrix.backends.cpu.vectors import VectorBuilder, round_up
 from jointmatrix.backends.llvm.builder import Val
 from jointmatrix.backends.llvm.lowering import ScalarVariable
-from jointmatrix.passes.tile_order import order_tiles
 
 ENTRY = "run_groups"
 CLAIM_US = 10  # a claim doubles until it holds this much work, which hides the atomic's cost
@@ -30,7 +29,7 @@ class Module(NamedTuple):
 
 
 def build(program: ir.Program, isa: InstructionSet) -> Module:
-    lowering = CpuLowering(order_tiles(program), isa)
+    lowering = CpuLowering(program, isa)
     lowering.define()
     code, subgroups = VectorBuilder(isa, lowering.code), program.options.subgroups
     block, scratch, claimed = (Val(code, "ptr", name) for name in ("%block", "%scratch", "%claimed"))

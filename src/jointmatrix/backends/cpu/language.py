@@ -43,7 +43,7 @@ def mad_step(a: Any, b: Any, sums: Any, is_first: Any, last: Any = None) -> Any:
     if last is not None:
         is_last, array, corner = last
         operands += [is_last, array, *arrays.corner(array, corner, "mad_step")]
-    return emit_many("mad_step", [sums.type], *operands, writes=array)[0]
+    return emit_many("mad_step", [sums.type], *operands, writes=array, padded=True)[0]
 
 
 @intrinsic

@@ -20,9 +20,8 @@ def _with_inner(op: ir.Op) -> Iterator[ir.Op]:
 
 def changes_memory(op: ir.Op) -> bool:
     """Whether an array may differ after `op`. Other sub-groups run during a barrier."""
-    return any(
-        inner.name in ("set", "store", "atomic", "copy", "barrier", "mad_step") for inner in _with_inner(op)
-    )
+    names = "set", "store", "atomic", "copy", "barrier"
+    return any(inner.writes or inner.name in names for inner in _with_inner(op))
 
 
 def _captured(op: ir.Op) -> set[ir.Value]:
@@ -54,7 +53,7 @@ class Liveness:
         users: defaultdict[ir.Value, list[ir.Op]] = defaultdict(list)
         for op in reversed(region.ops):
             for result in _matrices(op.results) - pinned:
-                if len(users[result]) == 1 or all(user.name == "mad" for user in users[result]):
+                if len(users[result]) == 1 or all(user.name in ("mad", "mad_step") for user in users[result]):
                     self.deferrable[result] = users[result]
             captured = _captured(op) if op.regions else set()
             live = live - set(op.results)

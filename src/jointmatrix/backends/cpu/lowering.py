@@ -196,12 +196,14 @@ class CpuLowering(Lowering):
         with code.when(code.compare("eq", fits, 0)):
             transfer.write(code, tile, array, corner)
 
-    def op_fill(self, op: ir.Op, value: Val, *extent: Val) -> Tile:
-        tile = self.op_empty_part(op, *(extent or op.results[0].type.shape))
-        elementwise.fill(self.code, tile, value)
-        return tile
+    def op_fill(self, op: ir.Op, value: Val) -> Tile:
+        return self.op_fill_part(op, value, *op.results[0].type.shape)
 
-    op_fill_part = op_fill
+    def op_fill_part(self, op: ir.Op, value: Val, rows: Index, cols: Index, skip: Val | None = None) -> Tile:
+        tile = self.op_empty_part(op, rows, cols)
+        with self.code.when(skip is None or self.code.compare("eq", skip, 0)):
+            elementwise.fill(self.code, tile, value)
+        return tile
 
     def op_empty_part(self, op: ir.Op, rows: Index, cols: Index) -> Tile:
         kind = op.results[0].type
@@ -288,10 +290,18 @@ class CpuLowering(Lowering):
         return ready, outs
 
     def op_reduce(self, op: ir.Op, matrix: Matrix) -> Tile:
-        tile, axis = self.writable(op, matrix, op.operands[0]), op.attrs["axis"]
-        elementwise.reduce(self.code, tile, op.attrs["kind"], axis)
-        extent = (tile.extent[0], 1) if axis else (1, tile.extent[1])
-        return self.tile(tile.window().part(0, 0, extent), op.results[0])
+        code, kind, axis = self.code, op.attrs["kind"], op.attrs["axis"]
+        tile = self.tile(matrix, op.operands[0])
+        out = self.storage.new(tile.dtype, op.results[0].type.shape, narrow.along(tile.extent, axis, 1))
+
+        def in_memory() -> None:
+            folded = self.writable(op, tile, op.operands[0])
+            elementwise.reduce(code, folded, kind, axis)
+            self.storage.fill(out, folded.window().part(0, 0, out.extent))
+
+        fits = axis == 1 and elementwise.fits_registers(code, tile)
+        code.choose(fits, lambda: elementwise.reduce_rows(code, tile, kind, out), in_memory)
+        return out
 
     def op_pack(self, op: ir.Op, matrix: Matrix) -> Tile:
         values, axis = self.tile(matrix, op.operands[0]), op.attrs["axis"]
@@ -339,7 +349,7 @@ class CpuLowering(Lowering):
     def op_mad_step(self, op: ir.Op, a: Matrix, b: Matrix, c: Matrix, first: Val, *last: Any) -> Tile:
         code, total = self.code, self.writable(op, c, op.operands[2], a, b)
         a_type, b_type = (x.type for x in op.operands[:2])
-        plan = packing.plan(code.isa, a_type, b_type, total, padded=True, is_large=True)
+        plan = packing.plan(code.isa, a_type, b_type, total, padded=op.attrs["padded"], is_large=True)
         self.packed_bytes = max(self.packed_bytes, plan.packed_bytes)
         x, y = (self.window(x).then(*rules.used_bits(a_type.dtype)) for x in (a, b))
         is_first = self.scalars.truth(first)

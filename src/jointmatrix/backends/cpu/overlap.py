@@ -4,9 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from jointmatrix import ir
 from jointmatrix.backends.cpu.vectors import VectorBuilder
 from jointmatrix.backends.llvm.builder import Condition, Val
 from jointmatrix.backends.llvm.memory import Strided
+from jointmatrix.dtypes import boolean
+from jointmatrix.ir.analysis import is_array
+from jointmatrix.ir.rewriting import Int, Rewriter
+
+
+def ask_disjoint(rewriter: Rewriter) -> Int:
+    """Emits the IR's `disjoint` for a kernel's arguments."""
+    params = rewriter.program.body.params
+    arrays = [*filter(is_array, params)]
+    written = tuple(arrays.index(params[i]) for i in sorted(rewriter.program.written))
+    return rewriter.int(rewriter.make("disjoint", ir.Scalar(boolean), *arrays, written=written))
 
 
 def disjoint(code: VectorBuilder, arrays: Sequence[Strided], written: Sequence[int]) -> Condition:

@@ -1,7 +1,8 @@
 """The passes that fit a work-group kernel's tiles to a CPU, whose caches want far larger ones than a GPU's.
 
-They change no result. They add these operations to the IR, beside `fill_part` and `empty_part`:
+They change no result. They add these operations to the IR, beside those of `language.py`:
 
+    fill_part(value, rows, cols, skip)  if `skip` holds, its elements are unspecified
     part(matrix, count) [axis]          only its first `count` rows or columns exist
     append(matrix, more, start) [axis]  the first `start` rows or columns of `matrix`, and then `more`
     disjoint(*arrays) [written]         true only if no byte of the arrays at the positions `written` belongs
@@ -14,12 +15,25 @@ from __future__ import annotations
 from jointmatrix import ir
 from jointmatrix.backends.cpu.isa import InstructionSet
 from jointmatrix.backends.cpu.passes.batch_k import batch_products
-from jointmatrix.backends.cpu.passes.merge_tiles import merge_tiles
+from jointmatrix.backends.cpu.passes.first_last_k import fuse_ends
+from jointmatrix.backends.cpu.passes.merge_tiles import merge_into_blocks
+from jointmatrix.ir.analysis import is_array
 from jointmatrix.ir.verifier import verify
+from jointmatrix.isa.targets import CPU
+from jointmatrix.passes.facts import Facts, MemoryLayout
+from jointmatrix.passes.fold import fold
 from jointmatrix.passes.tile_order import order_tiles
+
+
+def _folded(program: ir.Program) -> ir.Program:
+    """Strides are not known here. Emulation is what `fold` is tested against, and so does without it."""
+    unknown = MemoryLayout(0, aligned=False, whole_chunks=False, in_reach=False)
+    layouts = tuple((i, unknown) for i, x in enumerate(program.body.params) if is_array(x))
+    return fold(program, Facts(layouts, (), (), paired=False)) if program.target is CPU else program
 
 
 def prepare(program: ir.Program, isa: InstructionSet, threads: int) -> ir.Program:
     if program.options.work_group and any(op.name == "mad" for op in program.body.walk()):
-        program = verify(merge_tiles(batch_products(program), isa, threads))
+        program = merge_into_blocks(batch_products(_folded(program)), isa, threads)
+        program = verify(fuse_ends(program) if program.target is CPU else program)
     return order_tiles(program)

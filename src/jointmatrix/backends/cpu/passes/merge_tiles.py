@@ -15,10 +15,11 @@ from math import prod
 from jointmatrix import ir
 from jointmatrix.backends.cpu.isa import InstructionSet
 from jointmatrix.backends.cpu.liveness import Liveness
+from jointmatrix.backends.cpu.overlap import ask_disjoint
 from jointmatrix.backends.cpu.passes.batch_k import resized
 from jointmatrix.backends.cpu.passes.spans import Axis, span_of
-from jointmatrix.dtypes import boolean, int64
-from jointmatrix.ir.analysis import Graph, inputs, is_array, is_matrix, reach
+from jointmatrix.dtypes import int64
+from jointmatrix.ir.analysis import Graph, inputs, is_matrix, reach
 from jointmatrix.ir.rewriting import Index, Int, Operand, Rewriter
 
 MIN_SIDE = 16  # a shorter side was chosen for a thin product, and stays
@@ -118,10 +119,7 @@ class _MergeTiles(Rewriter):
         merged = [axis.position for axis in self.axes]
         others = reduce(Int.__mul__, (x for i, x in enumerate(counts) if i not in merged), self.int(1))
 
-        params = self.program.body.params
-        arrays = [*filter(is_array, params)]
-        written = tuple(arrays.index(params[i]) for i in sorted(self.program.written))
-        disjoint = self.int(self.make("disjoint", ir.Scalar(boolean), *arrays, written=written))
+        disjoint = ask_disjoint(self)
         steps: list[Index] = [*sides]
         for axis, length, block in zip(self.axes, lengths, self.split(lengths, others)):
             steps[axis.position] = disjoint.select(block, axis.side)
@@ -201,5 +199,5 @@ class _MergeTiles(Rewriter):
         return results
 
 
-def merge_tiles(program: ir.Program, isa: InstructionSet, threads: int) -> ir.Program:
+def merge_into_blocks(program: ir.Program, isa: InstructionSet, threads: int) -> ir.Program:
     return _MergeTiles(program, isa, threads).rewrite()
