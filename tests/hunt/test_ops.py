@@ -13,14 +13,14 @@ from hunt.ops import Conv2d, Matmul, Search
 @pytest.mark.parametrize(
     ("subject", "on", "seeds"),
     [
-        (Matmul, "cpu", range(1, 2)),
-        (Matmul, "check:sm_90", range(22, 25)),
+        (Matmul, "cpu", [9]),
+        (Matmul, "check:sm_90", [6, 18, 22, 24]),
         (Conv2d, "cpu", range(1)),
         *(pytest.param(x, "cpu", range(2, 8), marks=pytest.mark.thorough) for x in (Matmul, Conv2d, Search)),
         *(pytest.param(x, "gpu", range(12), marks=pytest.mark.gpu) for x in (Matmul, Conv2d, Search)),
     ],
 )
-def test_random_calls_agree_with_numpy(subject, on, seeds):
+def test_random_calls_agree_with_exact_arithmetic(subject, on, seeds):
     for seed in seeds:
         print("seed", seed)
         subject(seed).check(on)
