@@ -1,6 +1,7 @@
 """Runs a range of seeds: `PYTHONPATH=tests python -m hunt 0 10000 --on cpu gpu`.
 
-The log has a line for each seed and back end. A run with the same log skips what has passed.
+The log has a line for each seed and back end, with the compiler's paths that it took.
+A run with the same log skips what has passed.
 """
 
 import argparse
@@ -19,19 +20,27 @@ import jointmatrix as jm
 from hunt.generator import LARGE, Kernel
 from hunt.ops import Conv2d, Matmul, Search
 from hunt.trial import Trial
+from hunt.work_group_trial import WorkGroupTrial
+from hunt.work_groups import WorkGroupKernel
 
-SUBJECTS = {"kernels": Trial, "matmul": Matmul, "conv2d": Conv2d, "search": Search}
+SUBJECTS = {
+    "kernels": Trial,
+    "work_groups": WorkGroupTrial,
+    "matmul": Matmul,
+    "conv2d": Conv2d,
+    "search": Search,
+}
 PATIENCE_S = 300
 
 
-def record(log, seed, backend, verdict):
+def record(log, seed, backend, verdict, paths=()):
     with log.open("a") as file:
-        file.write(f"{seed} {backend} {verdict}\n")
+        file.write(" ".join([str(seed), backend, verdict, *paths]) + "\n")
 
 
 def verdicts(log):
     rows = map(str.split, log.read_text().splitlines())
-    return {(int(seed), backend): verdict for seed, backend, verdict in rows}
+    return {(int(seed), backend): verdict for seed, backend, *verdict in rows}
 
 
 def work(subject, tasks, taken, current, log, deadline):
@@ -50,7 +59,8 @@ def work(subject, tasks, taken, current, log, deadline):
             verdict = "failed" if trial and trial.seed == seed else "unread"
             spoiled = isinstance(error, jm.DeviceError)  # a fault on a GPU lasts as long as the process
             print(f"seed {seed} on {backend}:", *traceback.format_exception(error, limit=-1), flush=True)
-        record(log, seed, backend, verdict if verdict != "passed" or trial.exact else "matched")
+        paths = getattr(trial, "paths", ()) if verdict == "passed" else ()
+        record(log, seed, backend, verdict if verdict != "passed" or trial.exact else "matched", paths)
         if spoiled:
             return
 
@@ -78,6 +88,9 @@ def main():
         if subject is Trial:
             x = Kernel(options.start)
             print(x.source, x.arguments, f"grid {x.grid}, {x.subgroups} sub-groups", sep="\n")
+        if subject is WorkGroupTrial:
+            x = WorkGroupKernel(options.start)
+            print(x.source, x.arguments, f"grid {x.grid or jm.persistent}, stages {x.stages}", sep="\n")
         for backend in options.on:
             subject(options.start).check(backend)
         return 0
@@ -86,7 +99,7 @@ def main():
     log.touch()
     seeds = [seed for seed in range(options.start, options.stop) if not (options.large and seed % LARGE)]
     wanted = [(seed, backend) for seed in seeds for backend in options.on]
-    good = {task for task, verdict in verdicts(log).items() if verdict in ("passed", "matched")}
+    good = {task for task, (verdict, *_) in verdicts(log).items() if verdict in ("passed", "matched")}
     tasks, taken, workers = [task for task in wanted if task not in good], context.Value("q"), {}
     while workers or (taken.value < len(tasks) and time.time() < deadline):
         while len(workers) < options.jobs and taken.value < len(tasks) and time.time() < deadline:
@@ -103,9 +116,13 @@ def main():
                 record(log, *tasks[current.value], "aborted")
 
     found = verdicts(log)
-    counts = Counter((task[1], found[task]) for task in wanted if task in found)
+    counts = Counter((task[1], found[task][0]) for task in wanted if task in found)
     for (backend, verdict), count in sorted(counts.items()):
         print(f"{backend}: {count} {verdict}")
+    for backend in options.on:
+        taken = [found[task][1:] for task in wanted if task in found and task[1] == backend]
+        if paths := Counter(path for paths in taken for path in paths):
+            print(f"{backend}:", ", ".join(f"{n / len(taken):.0%} {path}" for path, n in paths.most_common()))
     return any(verdict not in ("passed", "matched") for _, verdict in counts)
 
 

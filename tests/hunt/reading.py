@@ -235,7 +235,7 @@ class Array:
 
     def __getitem__(self, key, tile=False):
         if not isinstance(key, tuple):
-            return Array(self.data[key], self.dtype, self.run)
+            return Array(self.data[operator.index(key)], self.dtype, self.run)
         inside, at = self.places(key, tile)
         result = np.zeros(inside.shape, self.data.dtype)
         result[inside] = self.data[at]
@@ -288,6 +288,11 @@ class Run:
         fresh = self.array(np.zeros(shape), dtype)
         return self.memory.setdefault(next(self.allocations[self.subgroup]), fresh)
 
+    def tiles(self, shape, tile):
+        steps = (1,) * (len(shape) - len(tile)) + tile
+        corners = [*itertools.product(*(range(0, size, step) for size, step in zip(shape, steps)))]
+        return corners[np.ravel_multi_index(self.group, self.grid) :: np.prod(self.grid)]
+
     def array(self, values, dtype):
         return Array(Value(values, dtype).data, dtype, self)
 
@@ -310,6 +315,10 @@ class Run:
         return Value(result.reshape(shape), part.dtype)
 
     def atomic(self, function, array, index, value):
+        if isinstance(index, tuple):  # only a scalar's old value is ever used
+            old = array[index]
+            array[index] = arithmetic(function, old, value)
+            return old
         index, value, _ = np.broadcast_arrays(
             lift(index).data, convert(value, array.dtype).data, self.elements
         )

@@ -27,7 +27,8 @@ class Assembler(Emulator):
     """For a chip that is not at hand: ptxas must accept the code, and the checker gives the results."""
 
     def run(self, kernel, grid, *args):
-        support.ptxas(kernel.compile(*args, target=self.target).asm)
+        report = support.ptxas(kernel.compile(*args, target=self.target).asm)
+        assert "C75" not in report, report  # it would run each wgmma alone
         super().run(kernel, grid, *args)
 
 

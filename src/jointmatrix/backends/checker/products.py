@@ -50,6 +50,8 @@ def _plain_product(a: Elements, b: Elements, c: Elements, dtype: DType) -> Eleme
     a, b = cast(a, dtype), cast(b, dtype)
     if not dtype.is_float:
         return np.asarray(_exact_product(a, b) + c)
+    if (exact := _whole_product(a, b, c)) is not None:
+        return exact
     if dtype.bits > 16:
         return _fused_chain(a, b, c)
     a, b = cast(a, float32), cast(b, float32)
@@ -66,6 +68,8 @@ def _instruction_product(target: Target, row: Instruction, a: Elements, b: Eleme
         return _integer_product(rule, a, b, c)
     if row.a is tf32:
         a, b = ((bits_of(x) >> TF32_DROPPED_BITS << TF32_DROPPED_BITS).view(np.float32) for x in (a, b))
+    if (exact := _whole_product(a, b, c)) is not None:
+        return exact
     if isinstance(rule, arithmetic.Chain):
         return _fused_chain(a, b, c)
     x, y = _decode(a, row.a), _decode(b, row.b)
@@ -88,6 +92,16 @@ def _fused_chain(a: Elements, b: Elements, c: Elements) -> Elements:
 def _exact_product(a: Elements, b: Elements) -> Elements:
     """For types in which the order of summation does not matter."""
     return np.asarray(a[:, :, 0].T @ b[:, 0] if b.shape[1] == 1 else (a * b).sum(axis=0, dtype=a.dtype))
+
+
+def _whole_product(a: Elements, b: Elements, c: Elements) -> Elements | None:
+    """A short cut for floats that are whole numbers, so small that no rule drops a bit of any sum."""
+    x, y, z = (values.astype(np.float64) for values in (a, b, c))
+    if not all((values == np.rint(values)).all() for values in (x, y, z)) or np.signbit(z[z == 0]).any():
+        return None
+    limit = 2**11 if c.dtype == np.float16 else 2**20
+    is_small = (_exact_product(abs(x), abs(y)) + abs(z) < limit).all()
+    return (_exact_product(x, y) + z).astype(c.dtype) if is_small else None
 
 
 def _integer_product(rule: arithmetic.Rule, a: Elements, b: Elements, c: Elements) -> Elements:
