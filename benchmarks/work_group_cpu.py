@@ -2,18 +2,15 @@
 
 import argparse
 import os
-from functools import partial
 
 import numpy as np
 import torch
 from cpu import numpy_peer, warm_seconds
 from ml_dtypes import bfloat16
 from threadpoolctl import threadpool_limits
-from timing import compare, report, wall_seconds
+from timing import compare, report
 
 import jointmatrix as jm
-from jointmatrix.backends.cpu.passes import batch_k, merge_tiles
-from jointmatrix.runtime import kernel
 
 
 @jm.kernel(scope="work_group")
@@ -95,19 +92,6 @@ def time_attention(heads, length, dtype, causal):
     report(work, "PyTorch", operations, compare(ours, theirs, warm_seconds, rounds=3), ("GOP/s", 1e9))
 
 
-def time_blocks(side):
-    """The passes' two constants, on bfloat16."""
-    a, b, out = (draw((side, side), bfloat16, seed) for seed in range(3))
-    for depth, megabytes in (256, 96), (512, 96), (1024, 96), (256, 32), (512, 32), (512, 256):
-        batch_k.DEPTH, merge_tiles.LONG_BYTES = depth, megabytes << 20
-        kernel._executable.cache_clear()
-        kernel._bound.cache_clear()
-        for y in b.T, b:
-            call = partial(product[jm.persistent], a, y, out, (128, 256, 64))
-            seconds = min(wall_seconds(call) for _ in range(8))
-            print(f"K of {depth}, {megabytes} MB: {2 * side**3 / seconds / 1e9:.0f} GOP/s", flush=True)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
@@ -125,8 +109,6 @@ def main():
         for dtype in [np.float32, bfloat16][: 1 + torch.cpu._is_amx_tile_supported()]:
             for causal in False, True:
                 time_attention(2 * threads, 2048, dtype, causal)
-        if torch.cpu._is_amx_tile_supported():
-            time_blocks(side)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
-from support import arranged, assert_same, poisoned, random_bits, underlying_bytes
+from support import arranged, assert_same, poisoned, random_bits, underlying_bytes, whole_numbers
 
 import jointmatrix as jm
 from jointmatrix.backends.cpu import isa, passes
@@ -264,10 +264,35 @@ def attention(q, k, v, out):
         jm.store(out[head], (row, 0), acc / total)
 
 
+@pytest.mark.thorough
+def test_rows_of_any_length_are_reduced_in_the_usual_order(rng):
+    @jm.kernel
+    def sums(x, out):
+        for i, cols in enumerate((8, 24, 48, 80, 128, 208)):
+            jm.store(out, (0, i), jm.reduce(jm.load(x, (0, 0), (8, cols)), "sum", 1))
+
+    check(sums, 1, draw(rng, (8, 208)), poisoned((8, 6), np.float32))
+
+
 def test_chained_products_share_their_packed_operands_among_rows(rng):
     args = [draw(rng, (3, length, N)) for length in (70, 96, 96, 70)]
     check(attention, jm.persistent, *args)
     assert first_product(attention, *args)[0] >= 256
+
+
+def test_many_threads_take_each_element_once(monkeypatch, rng):
+    @work_group
+    def update(a, b, out):
+        for batch, row, col in jm.tiles(out.shape, (M, N)):
+            x, y = jm.load(a, (row, 0), (M, K), use="a"), jm.load(b, (0, col), (K, N), use="b")
+            jm.store(out[batch], (row, col), jm.mad(x, y, jm.load(out[batch], (row, col), (M, N))))
+
+    monkeypatch.setenv("JOINTMATRIX_THREADS", "12")
+    for shape in [(1, 1, 3000), (0, 9, 9), (2, 0, 9), *rng.integers(1, (4, 700, 700), (12, 3))]:
+        a, b = whole_numbers(rng, (shape[1], 5), np.float32), whole_numbers(rng, (5, shape[2]), np.float32)
+        for grid in jm.persistent, 7:
+            update[grid](a, b, out := np.ones(shape, np.float32))
+            assert_same(out, a @ b + 1)
 
 
 def test_a_persistent_grid_is_the_threads_for_a_kernel_that_can_tell(monkeypatch):

@@ -13,8 +13,10 @@ from functools import reduce
 from math import prod
 
 from jointmatrix import ir
+from jointmatrix.backends.cpu import microkernels
 from jointmatrix.backends.cpu.isa import InstructionSet
 from jointmatrix.backends.cpu.liveness import Liveness
+from jointmatrix.backends.cpu.microkernels import TileDot
 from jointmatrix.backends.cpu.overlap import ask_disjoint
 from jointmatrix.backends.cpu.passes.batch_k import resized
 from jointmatrix.backends.cpu.passes.spans import Axis, span_of
@@ -26,7 +28,9 @@ MIN_SIDE = 16  # a shorter side was chosen for a thin product, and stays
 MAX_SIDE = 1024
 SPLIT_SIDE = 64  # no block is cut smaller than this, or than a tile, to occupy more threads
 UNIT = 32  # a block is a whole number of register blocks
-LONG_BYTES = 96 << 20  # for the blocks of all threads, where long products hide the way to their sums
+# Long products hide the way to their sums, whose block may then outgrow the second-level cache.
+LONG_BYTES = 96 << 20  # over all threads
+AMX_BYTES = 2 << 20  # AMX is too fast for that, and this is its processors' cache
 
 
 @dataclass
@@ -82,6 +86,13 @@ class _MergeTiles(Rewriter):
                 kind = resized(kind, i, axis.factor)
         return kind
 
+    def budget(self, mad: ir.Op) -> int:
+        """The bytes that a thread's matrices may take, for this product's sake."""
+        if not mad.attrs.get("long"):
+            return 2 * self.isa.b_block_bytes
+        kernel = microkernels.choose(self.isa, *(x.type.dtype for x in mad.operands[:3]))
+        return min(LONG_BYTES // self.threads, AMX_BYTES if isinstance(kernel, TileDot) else LONG_BYTES)
+
     def choose_room(self, loop: ir.Op) -> None:
         """Doubles the shorter side while the matrices that live at once fit."""
         ops, liveness = [*loop.regions[0].walk()], Liveness(loop.regions[0])
@@ -93,8 +104,7 @@ class _MergeTiles(Rewriter):
                 values.discard(op.results[0])
             elif op.name in ("append", "for", "while", "if"):
                 values.difference_update(op.results)
-        is_long = all(op.attrs.get("long") for op in ops if op.name == "mad")
-        budget = LONG_BYTES // self.threads if is_long else 2 * self.isa.b_block_bytes
+        budget = min(self.budget(op) for op in ops if op.name == "mad")
 
         def size(x: ir.Value) -> int:
             kind = self.kind(x)
@@ -150,6 +160,7 @@ class _MergeTiles(Rewriter):
         groups = (self.int(self.make("group_count", ir.Scalar(int64), axis=i)) for i in range(3))
         threads = reduce(Int.__mul__, groups).min(self.threads)
         rooms = [axis.side * axis.factor for axis in self.axes]
+        smallest = [max(UNIT, min(axis.side, SPLIT_SIDE)) for axis in self.axes]
 
         def sides(parts: Sequence[Int]) -> list[Int]:
             even = (_cdiv(_cdiv(length, count), UNIT).max(1) * UNIT for length, count in zip(lengths, parts))
@@ -160,7 +171,7 @@ class _MergeTiles(Rewriter):
             block = sides(parts)
             blocks = reduce(Int.__mul__, map(_cdiv, lengths, block), others)
             is_uneven = blocks * 10 < _cdiv(blocks, threads) * threads * 9
-            cuttable = [(x > min(axis.side, SPLIT_SIDE)).select(x, 0) for x, axis in zip(block, self.axes)]
+            cuttable = [(side > least).select(side, 0) for side, least in zip(block, smallest)]
             longest = reduce(Int.max, cuttable)
             goes_on = pending = is_uneven & (longest > 0)
             for i, side in enumerate(cuttable):
