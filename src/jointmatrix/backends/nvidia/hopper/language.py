@@ -10,7 +10,8 @@ The passes emit the same operations, in some more forms:
     tma_load, tma_store [axes]      the array's axes in the order of the corner; the last is contiguous
     tma_store_wait [written]        the stores have also reached global memory
     fence_shared [everywhere]       also for writes to global memory
-    take_turn, pass_turn            a warpgroup waits until the one before it has passed the turn on
+    take_turn(*arrays), pass_turn   a warpgroup waits until the one before it has passed the turn on; the
+                                    arrays are those that it will read meanwhile
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ WARP_M = 16  # the rows of a `wgmma` that one sub-group holds
 WARPGROUP_M = WARPGROUP * WARP_M
 # What the fields of a tensor map and of the instruction hold, for `tma_load_pixels`.
 BOX_CORNERS, BOX_STRIDES, PIXEL_OFFSETS = range(-128, 128), range(1, 9), range(256)
-_BOX_SIDE = 256
+BOX_SIDE = 256
 
 
 def _emit(name: str, *operands: Any, writes: ir.Value | None = None, **attrs: Any) -> None:
@@ -112,8 +113,8 @@ def tma_load(
     if not whole_rows:
         _check_tile(tile if tile.type.ndim == 2 else arrays.get(tile, 0))
     *rows, width = tile.type.shape
-    if prod(rows) * (width * tile.type.dtype.itemsize // 8 if whole_rows else 1) > _BOX_SIDE:
-        raise CompileError(f"TMA copies at most {_BOX_SIDE} rows, or words of whole rows, not {tile.type}")
+    if prod(rows) * (width * tile.type.dtype.itemsize // 8 if whole_rows else 1) > BOX_SIDE:
+        raise CompileError(f"TMA copies at most {BOX_SIDE} rows, or words of whole rows, not {tile.type}")
     _emit(
         "tma_load",
         tile,

@@ -100,7 +100,7 @@ class HopperLowering(NvidiaLowering):
         workers, number = self.program.options.workers or 0, self.shuffle_word(self.thread >> 7, 0)
         return (number + later) % (workers // WARPGROUP) + _FIRST_TURN_BARRIER
 
-    def op_take_turn(self, op: ir.Op) -> None:
+    def op_take_turn(self, op: ir.Op, *read: SharedArray) -> None:
         self.asm(f"bar.sync $0, {2 * 32 * WARPGROUP};", self.turn_barriers[0])
 
     def op_pass_turn(self, op: ir.Op) -> None:
