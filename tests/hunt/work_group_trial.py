@@ -24,7 +24,7 @@ PATHS = {
     "TMA-store": lambda op: op.name == "tma_store",
     "copied-ahead": lambda op: op.name == "copy" and op.attrs["ahead"],
     "exchange": lambda op: op.name == "shared" and "padded" in op.attrs,
-    "chunked": lambda op: op.attrs.get("checked"),
+    "chunked": lambda op: op.name == "store" and op.attrs.get("checked"),
 }
 
 

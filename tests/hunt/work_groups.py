@@ -2,7 +2,8 @@
 
 No kernel has a race: each tile, or each work-group of a plain grid, writes its own part of each output.
 Most values are small whole numbers, whose sums are the same in every order. Most kernels are `tidy`: their
-arrays and corners are aligned, and their types and sides suit Hopper.
+arrays and corners are aligned, and their types and sides suit Hopper. Some of those are `lean`: they compute
+few operands, as a kernel that is written for speed does.
 """
 
 import random
@@ -54,9 +55,10 @@ class WorkGroupKernel(Kernel):
 
     def __init__(self, seed):
         self.seed, self.random = seed, random.Random(seed)
-        first = self.pick(*[self.accumulate] * 5, *[self.chain] * 4, self.define, self.spill, self.loop)
+        first = self.pick(*[self.accumulate] * 5, *[self.chain] * 7, self.define, self.spill, self.loop)
         large, self.source = seed % LARGE == 0, ""
         self.tidy, limit = self.chance(0.65), 20 if large else self.pick(5, 7, 9)
+        self.lean = self.tidy and self.chance(0.35)
         more = self.pick(1, 2, 3) if large else self.pick(0, 1, 1)
         while not self.source or len(COSTLY.findall(self.source)) > limit:
             self.draft(first, more)
@@ -64,11 +66,13 @@ class WorkGroupKernel(Kernel):
 
     def draft(self, first, more):
         pick = self.pick
-        self.family = pick(*TENSOR_TYPES, *OTHER_TYPES * (not self.tidy or self.chance(0.3)))
+        self.family = pick(
+            *TENSOR_TYPES, *OTHER_TYPES * self.chance(0 if self.lean else 0.3 if self.tidy else 1)
+        )
         self.types = [*self.family, pick(*NUMBERS, T.bool)]
         if self.family not in TENSOR_TYPES:
             self.sides = [pick(8, 16, 24, 32, 40, 64, 64, 96) for _ in range(3)]
-        elif self.chance(0.8 if self.tidy else 0.4):
+        elif self.lean or self.chance(0.7 if self.tidy else 0.4):
             self.sides = [pick(64, 64, 64, 128, 128, 192, 256), pick(16, 32, 64, 64, 128, 256), pick(32, 64)]
         else:
             self.sides = [pick(8, 16, 24, 40, 64, 72, 96, 128, 200) for _ in range(3)]
@@ -129,7 +133,7 @@ class WorkGroupKernel(Kernel):
         return name
 
     def untidy(self, share):
-        return self.chance(share / 12 if self.tidy else share)
+        return not self.lean and self.chance(share / 8 if self.tidy else share)
 
     def some_shape(self):
         return self.tile if self.chance(0.6) else super().some_shape()
@@ -196,7 +200,7 @@ class WorkGroupKernel(Kernel):
         if self.chance(0.08):
             return self.load(dtype, shape[::-1], FLIPPED[use], small) + ".T"
         source = stored(dtype)
-        if dtype is not T.bit and self.chance(0.1):
+        if dtype is not T.bit and self.chance(0.03 if self.lean else 0.12):
             source = self.pick(T.int8, T.int4, T.float16, T.float32)
         (row, rows), (col, cols) = (self.start(side, source) for side in shape)
         array, change = self.readable(source, (rows, cols), small), f", dtype={dtype}" * (source is not dtype)
@@ -261,8 +265,11 @@ class WorkGroupKernel(Kernel):
     def factor(self, dtype, shape, use, depth):
         if use == "accumulator" and self.chance(0.8):
             return f"jm.fill({self.pick(0, 0, 0, 'n')}, {shape}, {dtype})"
-        if self.chance(0.3 if depth else 0.9):
-            reused = self.chance(0.3) and self.reused(dtype, shape, use)
+        if self.chance(0.97 if self.lean else 0.3 if depth else 0.9):
+            is_made_for_it = self.known("value", dtype=dtype, shape=shape, use=use, small=True)
+            if is_made_for_it and self.chance(0.8):
+                return is_made_for_it[-1].text
+            reused = not self.lean and self.chance(0.2) and self.reused(dtype, shape, use)
             return reused or self.load(dtype, shape, use, small=not self.rough)
         return self.whole(dtype, shape, use, depth)
 
@@ -363,7 +370,7 @@ class WorkGroupKernel(Kernel):
                     body()
             else:
                 body()
-            self.statements(self.chance(0.25))
+            self.statements(self.chance(0.35))
             self.show(self.names[start:])
             if form in ("while", "carried"):
                 self.write(f"{k} += {side}")
@@ -392,16 +399,24 @@ class WorkGroupKernel(Kernel):
         """A product's result is an operand of the next, in each turn of a loop or just once."""
         pick, (a, _, c), (m, n) = self.pick, self.family, self.some_shape()
         k = pick(*self.sides, 32, 64, 64)
-        total, inner = self.accumulator((m, n)), self.some_depth(a)
-        form = pick("a", "a", "a", "a", "b", "a.T", "b.T")
-        shape = (m, k) if form[0] == "a" else (k, n)
+        total, inner = self.accumulator((m, n)), min(256, self.some_depth(a))
+        form = pick(*["a"] * (20 if self.lean else 4), "c", "c", "b", "a.T", "b.T")
+        shape = {"a": (m, k), "b": (k, n), "c": (m, n)}[form[0]]
+        if form == "a" and self.chance(0.25):  # both products may then take the same B
+            inner, k, shape = n, n, (m, n)
+        inner = k if form == "c" else inner
         shape = shape[::-1] if form[1:] else shape
         if self.chance(0.6):
             kind = a, (shape[0], inner + -inner % 8), "a"
-            self.keep(self.load(*kind, small=True), *kind, shown=False)
+            turned = a, kind[1][::-1], "accumulator"
+            computed = self.chance(0.25) and f"jm.convert(({self.whole(*turned, 1)}).T, use='a')"
+            self.keep(computed or self.load(*kind, small=True), *kind, shown=False)
         peak = self.chance(0.5) and self.keep(f"jm.fill(0, {shape[0], 1}, {c})", c, (shape[0], 1), total.use)
 
         def body():
+            if inner == k and shape[1] == n and self.chance(0.7):
+                kind = self.family[1], (k, n), "b"
+                self.keep(self.load(*kind, small=True), *kind, shown=False)
             first = self.keep(self.product(c, shape, total.use, 0, k=inner), c, shape, total.use, shown=False)
             if peak:
                 self.write(f"{peak.text} = max({peak.text}, jm.reduce({first.text}, 'max', 1))")
@@ -409,8 +424,10 @@ class WorkGroupKernel(Kernel):
                 if shape[0] == m and self.chance(0.7):
                     self.write(f"{total.text} = {total.text} + {peak.text}")
             self.statements(self.chance(0.1))
-            operand = first.text + form[1:], c
-            self.add_product(total, k=k, given=(operand, None) if form[0] == "a" else (None, operand))
+            if form == "c":
+                self.write(f"{total.text} = max({total.text}, {first.text})")
+            given = [(first.text + form[1:], c) if form[0] == use else None for use in "ab"]
+            self.add_product(total, k=k, given=given)
 
         self.over_k(k, body) if self.chance(0.8) else body()
 

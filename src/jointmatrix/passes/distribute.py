@@ -71,8 +71,7 @@ class _Distribute(Exchange):
         if op.name in CONTROL:
             self._control(op)
             return None
-        is_unsteady = op.name == "get" and any(x in self.written for x in self.graph.arrays(op.operands[0]))
-        if op.name in ("set", "atomic", "prefetch") or is_unsteady:
+        if op.name in ("set", "atomic", "prefetch") or (op.name == "get" and self._is_written(op)):
             is_used = op.results and self.graph.users[op.results[0]]
             return self.once(lambda: self.copy(op), op.results[0].type if is_used else None) or None
         if op.name == "stage":
@@ -111,19 +110,22 @@ class _Distribute(Exchange):
 
     # Memory
 
+    def _is_written(self, op: ir.Op) -> bool:
+        return any(x in self.written for x in self.graph.arrays(op.operands[0]))
+
     def _stage(self, op: ir.Op) -> ir.Value:
-        """The tile grows to hold the padding of its parts."""
+        """An operand's tile grows to hold the padding of its parts."""
         tile, (load,) = op.results[0].type, self.graph.users[op.results[0]]
-        matrix, axis = load.results[0], tile.axes.index(1)
-        extents = [self.grid.extent(split, matrix.type.shape) for split in self.wanted[matrix]]
-        rows, cols = (max(tile.shape[i], *(extent[i] for extent in extents)) for i in (ROW, COL))
-        if (rows, cols) != tile.shape:
-            tile = shared_tile(
-                ir.Matrix(tile.dtype, (rows, cols), "a"),
-                axis,
-                tile.storage[1] * tile.dtype.itemsize if tile.storage[1] * tile.dtype.itemsize < 32 else 32,
-            )
+        if split := self._operand_split(matrix := load.results[0]):
+            rows, cols = map(max, tile.shape, self.grid.extent(split, matrix.type.shape))
+            tile = shared_tile(ir.Matrix(tile.dtype, (rows, cols), "a"), tile.axes.index(1))
         return self.make("stage", tile, *(self[x] for x in op.operands), **op.attrs)
+
+    def _operand_split(self, matrix: ir.Value) -> Split | None:
+        """If it is the A or B of a product."""
+        products = (op for op in self.graph.users[matrix] if op.name == "mad")
+        splits = (split for op in products for x, split in zip(op.operands[:2], MAD_SPLITS) if x is matrix)
+        return next((self.grid.fitted(split, matrix.type.shape) for split in splits), None)
 
     def _window(self, op: ir.Op, shape: Shape, split: Split, clips: bool) -> list[Operand]:
         """The array and this sub-group's corner. With `clips`, the padding of a part is outside the array."""
@@ -135,12 +137,14 @@ class _Distribute(Exchange):
         return [array, *(x + y for x, y in zip(corner, self.corner(split, shape)))]
 
     def _load(self, op: ir.Op) -> None:
-        matrix = op.results[0]
-        clips = any(x in self.written for x in self.graph.arrays(op.operands[0]))
+        matrix, shape = op.results[0], op.results[0].type.shape
+        is_staged = self.graph.made_by(op.operands[0], "stage")
         for split in self.wanted[matrix]:
-            window = self._window(op, matrix.type.shape, split, clips)
+            leaves_tile = self.grid.extent(split, shape) != shape and split != self._operand_split(matrix)
+            attrs = op.attrs | {"checked": True} if is_staged and leaves_tile else op.attrs
+            window = self._window(op, shape, split, clips=self._is_written(op))
             self.parts[matrix, split] = self.make(
-                "load", self.part_type(matrix.type, split), *window, **op.attrs
+                "load", self.part_type(matrix.type, split), *window, **attrs
             )
 
     def _fill(self, op: ir.Op) -> None:

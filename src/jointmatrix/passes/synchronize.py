@@ -13,16 +13,16 @@ from jointmatrix.ir.analysis import CONTROL, VIEWS, Graph, is_array, nested
 from jointmatrix.ir.rewriting import Operand, Rewriter
 from jointmatrix.passes.facts import Facts
 
-_READ, _WRITE = "read", "write"
+_READ, _WRITE, _UPDATE = "read", "write", "update"
 
 
 class _Access(NamedTuple):
     array: ir.Value
-    kind: str  # accesses of one kind commute, but for writes
+    kind: str  # reads commute, and so do atomics of one kind whose results are not used
     is_async: bool  # only a barrier that completes every copy ends it
 
     def conflicts(self, other: _Access) -> bool:
-        return self.array is other.array and (self.kind != other.kind or self.kind == _WRITE)
+        return self.array is other.array and (self.kind != other.kind or self.kind in (_WRITE, _UPDATE))
 
 
 class _Barriers(Rewriter):
@@ -40,13 +40,17 @@ class _Barriers(Rewriter):
     def _accesses(self, statement: ir.Op) -> set[_Access]:
         found = set()
         for op in (op for op in nested(statement) if op.name not in (*CONTROL, *VIEWS, "size", "prefetch")):
-            is_blind = op.name == "atomic" and not self.graph.users[op.results[0]]
             is_async = op.name == "copy" or (op.name == "store" and op.attrs.get("tma", False))
             for view in filter(is_array, op.operands):
-                kind = op.attrs["kind"] if is_blind else _WRITE if view is op.writes else _READ
+                kind = self._kind(op) if view is op.writes else _READ
                 arrays = (self.names[x] for x in self.graph.arrays(view) if x in self.names)
                 found |= {_Access(array, kind, is_async) for array in arrays}
         return found
+
+    def _kind(self, write: ir.Op) -> str:
+        if write.name != "atomic":
+            return _WRITE
+        return _UPDATE if self.graph.users[write.results[0]] else str(write.attrs["kind"])
 
     def _follow(self, region: ir.Region, open_: frozenset[_Access]) -> frozenset[_Access]:
         """`open_` is the accesses since the last barrier. Returns those at the region's end."""
@@ -70,10 +74,13 @@ class _Barriers(Rewriter):
         return open_
 
     def _loop(self, op: ir.Op, start: frozenset[_Access]) -> frozenset[_Access]:
+        """Tiles come in no fixed order, so their writes need none among themselves."""
+        accesses = self._accesses(op) if op.attrs.get("independent") else set()
+        unordered = {x.array for x in accesses if isinstance(x.array.type, ir.Global)}
+        unordered -= {x.array for x in accesses if x.kind != _WRITE}
         while True:
             end = self._follow(op.regions[0], start)
-            is_free = op.attrs.get("independent", False)
-            again = {x for x in end if not (is_free and isinstance(x.array.type, ir.Global))}
+            again = {x for x in end if x.array not in unordered}
             if again <= start:
                 return start | end
             start |= again

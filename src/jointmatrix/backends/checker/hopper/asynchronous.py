@@ -25,7 +25,13 @@ from jointmatrix.backends.checker.matrices import Matrix, Unfinished, finished
 from jointmatrix.backends.checker.memory import View
 from jointmatrix.backends.checker.ordering import Actor, Clock, fenced, knows
 from jointmatrix.backends.checker.products import product
-from jointmatrix.backends.nvidia.hopper.language import BOX_CORNERS, BOX_STRIDES, PIXEL_OFFSETS, WARPGROUP
+from jointmatrix.backends.nvidia.hopper.language import (
+    BOX_CORNERS,
+    BOX_SIDE,
+    BOX_STRIDES,
+    PIXEL_OFFSETS,
+    WARPGROUP,
+)
 from jointmatrix.dtypes import int32, limits
 from jointmatrix.errors import KernelFault, Location
 
@@ -88,7 +94,7 @@ class Turns:
 
 
 @operation("take_turn")
-def _take_turn(sub: SubGroup, op: ir.Op) -> Suspending[None]:
+def _take_turn(sub: SubGroup, op: ir.Op, *read: View) -> Suspending[None]:
     turns, mine = sub.cluster.extension(Turns), (sub.group, sub.index // WARPGROUP)
     turns.taken[sub] += 1
     yield Wait(lambda: turns.passed[mine] >= WARPGROUP * turns.taken[sub], "for its turn", op.location)
@@ -165,6 +171,8 @@ def _tma_load(
     groups = sub.cluster.groups if op.attrs["multicast"] else [sub.group]
     rows, cols = tile.shape[0] // len(groups), tile.shape[1]
     top = groups.index(sub.group) * rows
+    if rows > BOX_SIDE:
+        raise KernelFault(f"TMA copies at most {BOX_SIDE} rows at once, not {rows}", op.location)
     for group in groups:
         barrier = find(sub, op, group, barriers, index)
         actor = _loader(sub, barrier)

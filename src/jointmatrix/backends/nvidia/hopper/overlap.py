@@ -7,6 +7,7 @@ beside the others' work too.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from typing import NamedTuple
 from jointmatrix import ir
 from jointmatrix.backends.nvidia.hopper.language import WARPGROUP
 from jointmatrix.backends.nvidia.hopper.products import REGISTERS, SPARE_REGISTERS
-from jointmatrix.ir.analysis import PURE, Graph, inputs, is_matrix, nested
+from jointmatrix.ir.analysis import PURE, Graph, inputs, is_array, is_matrix, nested
 from jointmatrix.ir.rewriting import Index, Operand, Rewriter
 
 
@@ -52,6 +53,27 @@ def _registers(matrices: set[ir.Value]) -> int:
     return sum(prod(x.type.shape) * x.type.dtype.itemsize // 128 for x in matrices if is_matrix(x))
 
 
+def _delayed(ops: list[ir.Op], last: ir.Op) -> list[ir.Op] | None:
+    """The last product with its tiles, its releases, and the waits that nothing else needs. None if its
+    slots cannot be held into the next turn."""
+    opening = ops.index(last)
+    while ops[opening - 1].name in ("ring_wait", "ring_tile", "ring_claim"):
+        opening -= 1
+    waits = [op for op in ops[opening : ops.index(last)] if op.name == "ring_wait"]
+    tiles = [op for op in ops if op.name == "ring_tile" and op.results[0] in last.operands]
+    _, *releases = _with_releases(ops, last)
+    if not {op.operands[0] for op in tiles} <= {op.operands[0] for op in releases}:
+        return None
+    if any(op.name == "ring_claim" for op in ops[ops.index(last) :]):
+        return None
+    # While the slot is held, the next turn waits for all of its own but those that are delayed.
+    claims = Counter(op.attrs["ring"] for op in ops if op.name == "ring_claim")
+    late = Counter(op.attrs["ring"] for op in waits)
+    if any(ring.depth <= claims[ring] > late[ring] for ring in (op.attrs["ring"] for op in releases)):
+        return None
+    return [*waits, *tiles, last, *releases]
+
+
 def _rotation(graph: Graph, loop: ir.Op) -> _Rotation | None:
     body, ops = loop.regions[0], loop.regions[0].ops
     products = [op for op in body.walk() if op.name == "wgmma"]
@@ -69,26 +91,16 @@ def _rotation(graph: Graph, loop: ir.Op) -> _Rotation | None:
     slot, start = body.yields.index(last.results[0]), ops.index(first)
     acc, limit = body.params[1 + slot], REGISTERS[graph.program.options.subgroups // WARPGROUP][1]
     is_large = _registers({*first.results, *last.results, last.operands[0]}) + SPARE_REGISTERS > limit
-    # A slot is held into the next turn, so its ring must have room for that turn's too.
-    rings = [op.attrs["ring"] for op in claims]
-    is_shallow = any(ring.depth <= rings.count(ring) > 1 for ring in rings)
-    if is_large or is_shallow or acc in body.yields or _dependents(ops[: start + 1], {acc}):
+    if is_large or acc in body.yields or _dependents(ops[: start + 1], {acc}):
         return None
-    if any(op.name == "ring_claim" for op in ops[ops.index(last) :]):
+    if not (delayed := _delayed(ops, last)):
         return None
-
-    delayed = _with_releases(ops, last)
-    opening = ops.index(last)
-    while ops[opening - 1].name in ("ring_wait", "ring_tile", "ring_fill", "ring_claim"):
-        opening -= 1
-    delayed = [op for op in ops[opening : ops.index(last)] if op.name in ("ring_wait", "ring_tile")] + delayed
     made = {x for op in delayed for x in op.results}
-    if any(user not in delayed for x in made - {*last.results} for user in graph.users[x]):
-        return None
     own = {*body.params, *(x for op in ops for x in op.results)} - made
     held = [*dict.fromkeys(x for op in delayed for x in op.operands if x in own)]
 
-    rest = [op for op in ops[start:] if op not in delayed and op not in _with_releases(ops, first)]
+    moved = [*_with_releases(ops, first), *(op for op in delayed if op.name != "ring_tile")]
+    rest = [op for op in ops[start:] if op not in moved]
     source, narrowing = last.operands[0], []
     while (
         (op := graph.maker.get(source))
@@ -129,6 +141,9 @@ class _Rotate(Rewriter):
             op.regions[0],
         )
         count = len(initial) - 1
+        # A barrier for these must come before the turn is taken: the others cannot reach one within it.
+        operands = (x for product in plan.first + plan.delayed for x in product.operands if is_array(x))
+        buffers = [self[x] for x in operands if not self.graph.made_by(x, "ring_tile")]
 
         def with_acc(others: Sequence[ir.Value], acc: ir.Value) -> list[ir.Value]:
             return [*others[: plan.slot], acc, *others[plan.slot :]]
@@ -149,7 +164,7 @@ class _Rotate(Rewriter):
             )
             self.run_ops(plan.before)
             if self.takes_turns:
-                self.effect("take_turn")
+                self.effect("take_turn", *buffers)
             self.run_ops(plan.first)
             if held is not None:
                 self.values[acc] = delayed(held)

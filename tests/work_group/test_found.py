@@ -1,0 +1,83 @@
+"""One small kernel for each kind of fault that the passes have had."""
+
+import numpy as np
+import pytest
+from support import arranged, assert_same, poisoned, whole_numbers
+
+import jointmatrix as jm
+
+work_group = jm.kernel(scope="work_group")
+
+
+def halves(rng, *shape, reach=2):
+    return arranged(whole_numbers(rng, shape, np.float16, reach), "row-major")
+
+
+def checked(kernel, *args, target="sm_90", grid=1):
+    with jm.emulate(target, check=True):
+        kernel[grid](*args)
+
+
+def test_warpgroups_that_take_turns_meet_at_no_barrier_within_one(rng):
+    @work_group
+    def chained(q, k, out):
+        a = jm.load(k, (0, 0), (32, 32), use="a")
+        a = jm.mad(a, jm.load(q, (0, 0), (32, 128), use="b"), jm.fill(0, (32, 128), jm.float16))
+        a = jm.convert(a, use="b").T  # it goes through shared memory
+        acc = jm.fill(0, (128, 32), jm.float32)
+        for at in range(0, k.shape[0], 32):
+            low = jm.mad(a, jm.load(k.T, (0, at), (32, 32), use="b"), jm.fill(0, (128, 32), jm.float32))
+            acc = jm.mad(jm.convert(low, k.dtype, use="a"), jm.load(k, (at, 0), (32, 32), use="b"), acc)
+        jm.store(out, (0, 0), acc)
+
+    q, k, out = halves(rng, 32, 128, reach=1), halves(rng, 96, 32, reach=1), poisoned((128, 32), np.float32)
+    checked(chained, q, k, out)
+    assert_same(out, (k[:32] @ q).T.astype(int) @ k.T.astype(int) @ k.astype(int))
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+@pytest.mark.parametrize("read_again", [False, True])
+def test_a_delayed_product_keeps_a_tile_that_others_use_too(rng, stages, read_again):
+    @jm.kernel(scope="work_group", stages=stages)
+    def twice(x, w, out):
+        a, acc = jm.load(x, (0, 0), (64, 32), use="a"), jm.fill(0, (64, 32), jm.float32)
+        other = acc
+        for at in range(0, w.shape[0], 32):
+            b = jm.load(w, (at, 0), (32, 32), use="b")
+            low = jm.mad(a, b, jm.fill(0, (64, 32), jm.float32))
+            acc = jm.mad(jm.convert(low, w.dtype, use="a"), b, acc)
+            if read_again:
+                other = other + jm.convert(jm.reduce(b, "max", 0), jm.float32, use="accumulator")
+        jm.store(out, (0, 0), acc + other)
+
+    x, w, out = halves(rng, 64, 32), halves(rng, 128, 32), poisoned((64, 32), np.float32)
+    checked(twice, x, w, out)
+    assert_same(out, sum(x.astype(int) @ b @ b + read_again * b.max(0) for b in np.split(w.astype(int), 4)))
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_one_work_group_may_sum_its_tiles_in_memory(rng, target):
+    @work_group
+    def sum_tiles(x, out):
+        for row, col in jm.tiles(x.shape, (64, 64)):
+            total = jm.load(out, (0, 0), (64, 64)) + jm.load(x, (row, col), (64, 64))
+            jm.store(out.T, (0, 0), total.T)
+            jm.store(out, (1, 0), jm.fill(1, (1, 64), x.dtype))
+
+    x, out = halves(rng, 192, 64), arranged(np.zeros((64, 64), np.float16), "row-major")
+    checked(sum_tiles, x, out, target=target)
+    assert_same(out, np.where(np.arange(64)[:, None] == 1, 1, sum(np.split(x.astype(int), 3))))
+
+
+def test_the_padding_of_parts_does_not_outgrow_a_box_of_tma(rng):
+    @work_group
+    def tall(x, w, out, copy):
+        b = jm.load(w.T, (0, 0), (16, 256), use="b")
+        jm.store(copy, (0, 0), b + 1)  # twelve parts of 32 columns
+        a = jm.load(x, (0, 0), (192, 16), use="a")
+        jm.store(out, (0, 0), jm.mad(a, b, jm.fill(0, (192, 256), jm.float32)))
+
+    x, w, out = halves(rng, 192, 16), halves(rng, 256, 16), poisoned((192, 256), np.float32)
+    checked(tall, x, w, out, copy := poisoned(w.T.shape, w.dtype))
+    assert_same(copy, w.T + 1)
+    assert_same(out, x.astype(int) @ w.T.astype(int))
