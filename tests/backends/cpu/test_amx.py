@@ -82,7 +82,7 @@ def test_the_real_code_has_the_instructions(instruction_set, monkeypatch, dtype,
     class Compiled(Exception):
         pass
 
-    def inspect(place, program):
+    def inspect(place, program, facts):
         raise Compiled(cpu.inspect(program).asm)
 
     monkeypatch.setattr(isa, "selected", lambda: isa.AMX)

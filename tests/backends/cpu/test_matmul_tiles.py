@@ -61,7 +61,7 @@ def test_every_thread_fits_in_the_workspace(monkeypatch, use_threads, dtype, thr
     class Measured(Exception):
         pass
 
-    def measure(place, program):
+    def measure(place, program, facts):
         raise Measured(max(entry.build(program, x).scratch_bytes for x in (isa.AVX2, isa.AVX512_VNNI)))
 
     use_threads(threads)
