@@ -2,6 +2,7 @@
 
 import copy
 import io
+import warnings
 
 import pytest
 import torch
@@ -145,6 +146,21 @@ def test_pytorchs_encoder_does_not_skip_the_converted_layers():
     assert_close(model(x, src_key_padding_mask=padding)[0], expected[0])
     model.layers[0].linear1.on_weight = lambda v: 0
     assert not torch.allclose(model(x), expected)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    "padding", [None, torch.tensor([[False] * 3, [False, False, True]])], ids=["full", "padded"]
+)
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: nn.ModuleList([x])], ids=["alone", "listed"])
+def test_pytorchs_encoder_does_not_skip_a_layer_that_was_converted_without_it(wrap, padding):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
+    x, zeroed = torch.randn(2, 3, 8), copy.deepcopy(model)
+    zeroed.layers[0].linear1.weight.zero_()
+    convert(wrap(model.layers[0].linear1))
+    model.layers[0].linear1.on_weight = lambda v: 0
+    with warnings.catch_warnings(action="ignore"):  # that PyTorch's nested tensors are a prototype
+        assert_close(model(x, src_key_padding_mask=padding), zeroed(x, src_key_padding_mask=padding))
 
 
 @pytest.mark.parametrize("weights", [torch.contiguous_format, torch.channels_last])

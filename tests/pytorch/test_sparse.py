@@ -203,15 +203,29 @@ def test_a_functional_call_never_pairs_values_with_another_pattern(model, x, dev
 
 @pytest.mark.parametrize("part", ["", "model.layers.0.mlp"], ids=["whole", "part"])
 @torch.no_grad()
-def test_a_hugging_face_model_survives_save_pretrained(part, device, tmp_path):
+@pytest.mark.parametrize("gives_state", [False, True])
+def test_a_hugging_face_model_survives_save_pretrained(part, gives_state, device, tmp_path):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, **sizes))
     model, tokens = pruned(model).to(device).eval(), torch.arange(8, device=device)[None]
     expected = model(tokens).logits
     convert(model.get_submodule(part), sparse=True)
-    model.save_pretrained(tmp_path)
+    state = model.state_dict()
+    model.save_pretrained(tmp_path, state_dict=state if gives_state else None)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(device)
     assert torch.equal(loaded(tokens).logits, expected)
     assert_close(model(tokens).logits, expected)
-    assert "model.layers.0.mlp.up_proj.weight_metadata" in model.state_dict()
+    assert "model.layers.0.mlp.up_proj.weight_metadata" in state.keys() & model.state_dict().keys()
+
+
+def test_a_model_with_the_hubs_mixin_survives_save_pretrained(tmp_path):
+    class Model(nn.Module, pytest.importorskip("huggingface_hub").PyTorchModelHubMixin):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(8, 8)
+
+    model = pruned(Model())
+    weight = model.layer.weight.detach().clone()
+    convert(model, sparse=True).save_pretrained(tmp_path)
+    assert torch.equal(Model.from_pretrained(tmp_path).layer.weight, weight)

@@ -28,10 +28,10 @@ def convert(model: Model, sparse: bool = False) -> Model:
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise TypeError(f"convert takes a torch.nn.Module that is not scripted, not {type(model).__name__}")
     names = {module: name or "the model" for name, module in model.named_modules()}
-    for module in names:
-        if type(module) in _CLASSES:
-            for name, value in (vars(module) | module._modules).items():
-                layers.check_attribute(name, value)
+    fresh = {module for module in names if type(module) in _CLASSES}
+    for module in fresh:
+        for name, value in (vars(module) | module._modules).items():
+            layers.check_attribute(name, value)
     left: dict[str, list[str]] = defaultdict(list)
     for module, name in names.items():
         if isinstance(module, nn.Linear | nn.Conv2d) and not isinstance(module, _CONVERTED):
@@ -42,6 +42,9 @@ def convert(model: Model, sparse: bool = False) -> Model:
                 if "on_weight" in vars(module):  # a Linear's property would hide it
                     module.on_weight = vars(module).pop("on_weight")
         _keep_calling_layers(module)
+    for layer in _outermost(model):
+        if type(layer) is layers.Linear and layer in fresh:
+            layer.register_forward_pre_hook(layers.stay_called)
     if sparse:
         for reason, module in _compress_all(list(names)):
             left[f"left dense, since {reason}"].append(names[module])
@@ -72,6 +75,13 @@ def _keep_calling_layers(module: nn.Module) -> None:
         module.activation_relu_or_gelu = 0
     if isinstance(module, nn.TransformerEncoder):
         module.use_nested_tensor = False
+
+
+def _outermost(model: nn.Module) -> list[nn.Module]:
+    """What was passed, alone or in lists. What calls these is out of reach, and may be such an encoder."""
+    if isinstance(model, nn.ModuleList | nn.ModuleDict):
+        return [layer for child in model.children() for layer in _outermost(child)]
+    return [model]
 
 
 def _compress_all(modules: list[nn.Module]) -> list[tuple[str, nn.Module]]:

@@ -1,9 +1,7 @@
-"""What `convert` turns a layer into. Pickled models name these classes, so they must not move."""
+"""What `convert` turns a layer into. Pickled models name what is here, so it must not move."""
 
 from __future__ import annotations
 
-import inspect
-import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -20,6 +18,7 @@ from jointmatrix.ops import bitmask, hooks
 from jointmatrix.ops.bitmask import BitMask
 from jointmatrix.ops.conv.api import conv2d
 from jointmatrix.ops.matmul.api import matmul
+from jointmatrix.torch import pretrained
 from jointmatrix.torch.dispatch import type_name
 from jointmatrix.torch.operands import sparse_of, sparse_parts
 from jointmatrix.torch.ops import is_traced
@@ -106,11 +105,24 @@ class _Product(_Hooked):
             turned = partial(_swapped, hook)
         self._on_weight, self._on_transpose = hook, turned
 
+    def _nested(self, input: Tensor) -> Tensor:
+        """PyTorch's encoder nests a padded batch. Hooks see it padded again."""
+        result = self.forward(torch.nested.to_padded_tensor(input, 0))
+        return torch.nested.as_nested_tensor([y[: len(x)] for x, y in zip(input.unbind(), result)])
+
     def extra_repr(self) -> str:
         return nn.Linear.extra_repr(self)  # type: ignore[arg-type]
 
     def _get_name(self) -> str:
         return f"jointmatrix.{type(self).__name__}"
+
+
+def _is_nested_batch(x: Any) -> bool:
+    return getattr(x, "is_nested", False) is True and x.layout is torch.strided and x.dim() == 3
+
+
+def stay_called(layer: nn.Module, inputs: Any) -> None:
+    """A forward pre-hook. PyTorch's encoder takes no fused path past a layer that has one."""
 
 
 def _turned(mask: Any) -> Any:
@@ -124,6 +136,8 @@ def _swapped(hook: Callable[..., Any], x: Any, k: Any, col: Any) -> Any:
 
 class Linear(_Product, nn.Linear):
     def forward(self, input: Tensor) -> Any:
+        if _is_nested_batch(input):
+            return self._nested(input)
         return matmul(input, self.weight.T, self.bias, on_a=self.on_input, on_b=self._on_transpose)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
@@ -161,6 +175,8 @@ class SparseLinear(_Product):
         return sparse_of(values, self._kept, shape, type_name(values.dtype), transposed, is_traced())
 
     def forward(self, input: Tensor) -> Any:
+        if _is_nested_batch(input):
+            return self._nested(input)
         weight = self._sparse(self.weight_values, transposed=True)
         return matmul(input, weight, self.bias, on_a=self.on_input, on_b=self._on_transpose)
 
@@ -180,12 +196,15 @@ class SparseLinear(_Product):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if _is_saving_pretrained():
-            with torch.no_grad():
-                destination[prefix + "weight"] = self.weight.to_dense().cpu()
-            del destination[prefix + VALUES]
-        else:
-            destination[prefix + METADATA] = self._metadata()
+        destination[prefix + METADATA] = self._metadata()
+        pretrained.save_dense(SparseLinear)
+
+    def densify(self, state: dict[str, Any], prefix: str) -> None:
+        """Puts a dense layer's `weight` in place of this one's keys."""
+        if prefix + VALUES in state and prefix + METADATA in state:
+            values, metadata = (state.pop(prefix + key).detach().cpu() for key in (VALUES, METADATA))
+            shape = self.out_features, self.in_features
+            state[prefix + "weight"] = Sparse(values, metadata, shape, values.dtype).to_dense()
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         *_, missing, _, errors = rest
@@ -219,15 +238,7 @@ class SparseLinear(_Product):
         metadata = state.pop(METADATA)
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._buffers["_kept"] = _beside(self.weight_values, _kept_form(self, self.weight_values, metadata))
-
-
-def _is_saving_pretrained() -> bool:
-    """Hugging Face's `from_pretrained` builds dense layers, and leaves random the weights that it misses.
-
-    Its libraries have no hook for saving, and `convert` may have seen only a part of the model that is saved.
-    """
-    callers = traceback.walk_stack(inspect.currentframe())
-    return any(frame.f_code.co_name == "save_pretrained" for frame, _ in callers)
+        pretrained.save_dense(SparseLinear)
 
 
 def make_sparse(layer: nn.Module, values: nn.Parameter, kept: Tensor) -> None:
@@ -235,6 +246,7 @@ def make_sparse(layer: nn.Module, values: nn.Parameter, kept: Tensor) -> None:
     layer.__class__ = SparseLinear
     layer._parameters = {VALUES: values, **others}
     layer.register_buffer("_kept", kept, persistent=False)
+    pretrained.save_dense(SparseLinear)
 
 
 def _beside(values: Tensor, kept: Any) -> Any:
