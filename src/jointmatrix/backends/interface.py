@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from jointmatrix import ir
 from jointmatrix.arrays.view import Geometry
 from jointmatrix.dtypes import uint64
+from jointmatrix.errors import DeviceError
 from jointmatrix.ir import Program
 from jointmatrix.ir.printer import to_text
 
@@ -23,6 +24,10 @@ Grid = tuple[int, int, int]
 # Takes one value for each parameter (an array's address, or a number) and a stream, which the CPU ignores.
 # It may be called many times, and from several threads.
 Launch = Callable[[Sequence[Any], int], None]
+
+
+class ClusterRefused(DeviceError):
+    """A kernel with clusters was not started. A green context's stream may have no room for them."""
 
 
 class Executable(Protocol):

@@ -18,6 +18,7 @@ from support import assert_same, ptxas, random_bits
 import jointmatrix as jm
 from jointmatrix.arrays.view import HOST, Geometry
 from jointmatrix.backends import devices
+from jointmatrix.backends.interface import ClusterRefused
 from jointmatrix.backends.nvidia import driver, ptx
 from jointmatrix.backends.nvidia.hopper.tensor_maps import encode
 from jointmatrix.isa.targets import TARGETS
@@ -191,6 +192,59 @@ def test_smaller_clusters_keep_the_bits(monkeypatch, rng):
             results.append(jm.matmul(a, w.T, out_dtype=jm.float32))
         assert 2 < max(clusters) <= 8 if most == 8 else max(clusters) == 1
     assert_same(*results)
+
+
+def test_a_stream_that_refuses_clusters_gets_the_same_bits(monkeypatch, rng):
+    def prepare(function, *args):
+        launch = kernel.prepare(function, *args)
+
+        def on_stream(values, stream):
+            if function._options.cluster > room:
+                refused.append(function._options.cluster)
+                raise ClusterRefused
+            launch(values, stream)
+
+        return on_stream
+
+    monkeypatch.setattr(launches, "prepare", prepare)
+    monkeypatch.setattr(api, "_plans", {})
+    monkeypatch.setattr(api, "_repeats", {})
+    a, w = (rng.standard_normal((side, 2056)).astype(np.float16) for side in (3, 64))
+    results, refused, counts = [], [], []
+    with running_as(card()):
+        for room in 8, 2, 2:  # noqa: B007
+            results.append(jm.matmul(a, w.T, out_dtype=jm.float32))
+            counts.append(len(refused))
+    assert 0 == counts[0] < counts[1] == counts[2]
+    assert_same(results[1], results[0])
+    assert_same(results[2], results[0])
+
+
+@pytest.mark.gpu
+def test_a_small_green_context_gets_the_same_bits(monkeypatch):
+    monkeypatch.setattr(api, "_plans", {})
+    monkeypatch.setattr(api, "_repeats", {})
+    torch, gpu, call = pytest.importorskip("torch"), devices.gpu("cuda:0"), driver.call
+    if gpu.version < 12050:
+        pytest.skip("this driver has no streams of green contexts")
+    a, w = (torch.randn(side, 8192, dtype=torch.float16, device="cuda") for side in (4, 512))
+    expected = jm.matmul(a, w.T)
+    torch.cuda.synchronize()
+    with gpu.current() as cuda:
+        device = call(cuda.cuDeviceGet, 0)
+        whole = call(cuda.cuDeviceGetDevResource, device, cuda.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
+        ignore_coscheduling = 1
+        (part,) = call(cuda.cuDevSmResourceSplitByCount, 1, whole, ignore_coscheduling, 2)
+        flags = int(cuda.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM)
+        context = call(cuda.cuGreenCtxCreate, call(cuda.cuDevResourceGenerateDesc, [part], 1), device, flags)
+        stream = call(
+            cuda.cuGreenCtxStreamCreate, context, int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING), 0
+        )
+    # PyTorch's allocator remembers the stream, so that is never destroyed.
+    with torch.cuda.stream(torch.cuda.ExternalStream(int(stream))):
+        results = [jm.matmul(a, w.T), jm.matmul(a, w.T), jm.matmul(a, w.T, out=torch.empty_like(expected))]
+    gpu.finish(int(stream))
+    assert all(torch.equal(x, expected) for x in results)
 
 
 def test_work_groups_pair_up_only_where_two_fit():

@@ -8,9 +8,8 @@ import torch
 from support import BACKENDS, arranged, assert_margin_intact, assert_same, poisoned, ptxas, whole_numbers
 
 import jointmatrix as jm
-from jointmatrix.backends.nvidia import ptx
 from jointmatrix.isa.nvidia import PTX_NAMES
-from jointmatrix.isa.targets import TARGETS
+from jointmatrix.isa.targets import TARGETS, limited, ptx_of_driver
 
 CHIPS = [name for name in TARGETS if name.startswith("sm_")]
 
@@ -143,12 +142,12 @@ def test_an_old_driver_gets_the_plain_sparse_instruction(monkeypatch):
         np.zeros((1, 1), np.float32),
     )
     row = next(row for row in jm.instructions("sm_80") if row.sparse and row.c is jm.float32)
-    kernel, translate = jm.kernel(multiply), ptx.translate
+    kernel, chip = jm.kernel(multiply), TARGETS["sm_80"]
     for driver, name, version in (
         (12040, "mma.sp.sync", "8.0"),
         (12050, "mma.sp::ordered_metadata.sync", "8.5"),
     ):
-        monkeypatch.setattr(ptx, "translate", lambda program: translate(program, driver))
+        monkeypatch.setitem(TARGETS, "sm_80", limited(chip, ptx_of_driver(driver)))
         asm = kernel.compile(*arrays, arrays[2], row, target="sm_80").asm
         assert name in asm and f".version {version}" in asm
         ptxas(asm)

@@ -10,7 +10,7 @@ from typing import Any
 
 from jointmatrix import ir
 from jointmatrix.arrays.view import Geometry
-from jointmatrix.backends.interface import Grid, pack_sizes, pack_values, split_grid
+from jointmatrix.backends.interface import ClusterRefused, Grid, pack_sizes, pack_values, split_grid
 from jointmatrix.backends.nvidia import driver, ptx
 from jointmatrix.backends.nvidia.hopper.tensor_maps import encode
 from jointmatrix.backends.nvidia.lowering import ENTRY
@@ -22,7 +22,7 @@ _CAPTURES_EARLY_LAUNCHES = 12030  # the first driver that can record one in a gr
 class Function:
     def __init__(self, program: ir.Program, index: int) -> None:
         self.program, self.gpu = program, driver.gpu(index)
-        module = ptx.translate(program, self.gpu.version)
+        module = ptx.translate(program)
         self.tensor_maps = module.tensor_maps
         self.handle = self.gpu.load(module.ptx, ENTRY, program.shared_bytes)
 
@@ -67,6 +67,7 @@ class BoundLaunch:
         self.params = (ctypes.c_void_p * (len(addresses) + len(self.wanted)))(*addresses)
         self.params_address = ctypes.addressof(self.params)
         self.shape = (program.options.subgroups * program.target.lanes, 1, 1, program.shared_bytes)
+        self.has_clusters = program.options.cluster > 1
         self.fits = all(size <= most for size, most in zip(grid, _MAX_GRID))
         may_follow = program.target.generation >= 90 and self.gpu.version >= _CAPTURES_EARLY_LAUNCHES
         self.early = self._early_launch() if program.options.follows and self.fits and may_follow else None
@@ -93,7 +94,8 @@ class BoundLaunch:
             else:
                 status = self._launch_in_parts(stream)
         if status:
-            raise driver.failure("cuLaunchKernel", status)
+            error = driver.failure("cuLaunchKernel", status)
+            raise ClusterRefused(*error.args) if self.has_clusters else error
 
     def _encode_maps(self, values: Sequence[Any]) -> None:
         self.maps = [

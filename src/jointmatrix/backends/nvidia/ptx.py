@@ -11,7 +11,6 @@ from jointmatrix.backends.llvm.codegen import Machine
 from jointmatrix.backends.nvidia.hopper.lowering import OPERATIONS, HopperLowering, TensorMap
 from jointmatrix.backends.nvidia.lowering import NvidiaLowering
 from jointmatrix.errors import CompileError, DeviceError
-from jointmatrix.isa.targets import NEWEST_PTX, ptx_of_driver
 
 # The oldest PTX that has the chip and what we use of it. CUDA 12.0's driver (525) reads PTX 8.0.
 _PTX_VERSIONS = {100: 86, 120: 87}
@@ -29,9 +28,9 @@ class Module(NamedTuple):
     tensor_maps: list[TensorMap]
 
 
-def translate(program: ir.Program, driver_version: int | None = None) -> Module:
+def translate(program: ir.Program) -> Module:
     """In the oldest PTX that has what the program uses. The target says what its driver reads."""
-    newest = min(program.target.ptx, ptx_of_driver(driver_version) if driver_version else NEWEST_PTX)
+    newest = program.target.ptx
     ops, chip = [*program.body.walk()], program.target.name
     version = _PTX_VERSIONS.get(program.target.generation, 80)
     if any(op.name in OPERATIONS for op in ops):

@@ -10,9 +10,10 @@ import numpy as np
 from jointmatrix.arrays.interception import interceptable
 from jointmatrix.arrays.libraries import LIBRARIES, Allocator, Library, as_view
 from jointmatrix.arrays.view import HOST, Geometry, View
-from jointmatrix.backends.interface import Launch
+from jointmatrix.backends.interface import ClusterRefused, Launch
 from jointmatrix.compiler.capture import Capture, Hook
 from jointmatrix.dtypes import as_dtype, int64, uint64
+from jointmatrix.isa.targets import limited
 from jointmatrix.operands.packed import Packed
 from jointmatrix.operands.sparse import Sparse
 from jointmatrix.ops import bitmask
@@ -65,8 +66,11 @@ def matmul(
         if repeat := _repeats.get(key):
             launch, allocate, library, device = repeat
             result, addresses[2] = allocate()
-            launch(addresses, 0 if device == HOST else library.stream(device))
-            return result
+            try:
+                launch(addresses, 0 if device == HOST else library.stream(device))
+                return result
+            except ClusterRefused:
+                del result
     left, right = Operand.of(a, "a"), Operand.of(b, "b")
     x = left.view
     left = left if on_a is None else hooked(left, False, on_a, "on_a")
@@ -77,7 +81,10 @@ def matmul(
     call = Call(left, right, addend, *factors, epilogue, target, out_dtype, precision, bool(saturate), op)
     if type(alpha) is not int or type(beta) is not int:
         call = _with_whole_factors(call)
-    result, plan = _run(call, x)
+    try:
+        result, plan = _run(call, x)
+    except ClusterRefused:
+        result, plan = _run(call, x, without_clusters=True)
     if out is None and plan.dtype.per_byte > 1:
         return Packed(result, plan.dtype, plan.shape)
     if key and plan.launch:
@@ -129,8 +136,11 @@ def _with_whole_factors(call: Call) -> Call:
     return call._replace(alpha=alpha, beta=beta)
 
 
-def _run(call: Call, like: View) -> tuple[Any, Plan]:
-    """Gives the result, in `like`'s library, unless it went to `call.out`."""
+def _run(call: Call, like: View, without_clusters: bool = False) -> tuple[Any, Plan]:
+    """Gives the result, in `like`'s library, unless it went to `call.out`.
+
+    A plan that is made `without_clusters` has the same bits, and takes the place of the one that had them.
+    """
     a, b, c, alpha, beta, epilogue, out = call[:7]
     views, values = [a.view, b.view], []
     key: tuple[Any, ...] = (a.key, b.key, like.library, call[7:])
@@ -150,8 +160,9 @@ def _run(call: Call, like: View) -> tuple[Any, Plan]:
         key += (out.key,)
     place = place_of(views if out is None else [*views, out.view])
     plan = _plans.get((place, key))
-    if plan is None:
-        plan = make_plan(call, like, place)
+    if plan is None or without_clusters:
+        target = limited(place.target, cluster=1) if without_clusters else place.target
+        plan = make_plan(call, like, place._replace(target=target))
         keep(_plans, (place, key), plan)
     bitmask.check(epilogue, "epilogue", plan.epilogue_type, plan.shape)
     if plan.check_epilogue:
@@ -171,7 +182,7 @@ def _run(call: Call, like: View) -> tuple[Any, Plan]:
     others = views if c is None or c[:2] != d[:2] else views[:2] + views[3:]
     if any(d.overlaps(view) for view in others):
         draft = as_view(plan.allocate()[0], "out")
-        _run(call._replace(out=out._replace(view=draft)), like)
+        _run(call._replace(out=out._replace(view=draft)), like, without_clusters)
         copy_into(_as_matrices(d), _as_matrices(draft))
     elif plan.launch:
         submit(plan.launch, [*operands, d.address, *values], [*views, d])
