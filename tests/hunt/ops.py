@@ -62,10 +62,11 @@ def whole(values):
     return (values.astype(np.float64) if values.dtype.kind in "fV" else values).astype(object)
 
 
-def default_result(types):
-    """The first of int32, int64 and uint64 that holds both. None if none does."""
+def default_result(types, c):
+    """The first of int32, int64 and uint64 that holds the operands and c. None if none does."""
     if types[0].kind == "f":
         return stored(promoted(*(Value(0, x) for x in types)))
+    types = [*types, c] if c and c.kind != "f" else types
     low, high = min(x.limits[0] for x in types), max(x.limits[1] for x in types)
     return next((x for x in (T.int32, T.int64, T.uint64) if x.limits[0] <= low and high <= x.limits[1]), None)
 
@@ -168,7 +169,6 @@ class Matmul(Calls):
         self.epilogue = pick(None, None, None, thinned, is_odd)
         results = [T.float32, T.float16, T.int8, T.int4, T.uint4, *WIDE_RESULTS]
         self.result = T.bit if self.epilogue is is_odd else pick(None, pick(*results), pick(*results))
-        self.result = self.result or (None if default_result(self.types) else T.int64)
         factors, addends = (
             [2, -3, 1, 0],
             [T.float32, T.float64, stored(a)] if self.floats else [T.int32, T.int8],
@@ -180,6 +180,7 @@ class Matmul(Calls):
         if chance(0.4):
             self.options.update(alpha=pick(*factors), beta=pick(*factors))
         self.c = pick(None, pick(*addends))
+        self.result = self.result or (None if default_result(self.types, self.c) else T.int64)
         self.ranks = pick(
             (2, 2), (2, 2), (2, 2), (3, 2), (3, 3), (2, 3), (4, 3), (1, 2), (2, 1), (3, 1), (1, 3)
         )
@@ -232,7 +233,8 @@ class Matmul(Calls):
         total, size = exact_product(product, x, y)
         alpha, beta, c = options.get("alpha", 1), options.get("beta", 1), None
         has_floats = self.floats or float in (type(alpha), type(beta)) or bool(self.c and self.c.kind == "f")
-        dtype = self.result or (T.float32 if has_floats and not self.floats else default_result(self.types))
+        default = T.float32 if has_floats and not self.floats else default_result(self.types, self.c)
+        dtype = self.result or default
         if dtype.bits == 64 and dtype.kind != "f" and not self.epilogue and alpha % 1 == beta % 1 == 0:
             alpha, beta = int(alpha), int(beta)  # no float holds such a result
             has_floats = self.floats or bool(self.c and self.c.kind == "f")
@@ -243,7 +245,11 @@ class Matmul(Calls):
             total, size = total + beta * whole(c), size + abs(beta * c.astype(np.float64))
             if beta == 0 and self.c.kind == "f":
                 c[...] = np.nan
-        total = np.array(np.clip(total, *T.int32.limits) if "saturate" in options else total, object)
+        if "saturate" in options:
+            total = np.clip(np.array(total, object), *T.int32.limits)
+            if dtype.kind != "f" and not self.epilogue:
+                total = np.clip(np.array(total, object), *dtype.limits)
+        total = np.array(total, object)
         total = {None: total, thinned: thinned_array(total), is_odd: total % 2}[self.epilogue]
         total, out = np.array(total, object), None
         if self.has_out:
@@ -268,7 +274,7 @@ class Conv2d(Calls):
         self.hooks = [pick(*[None] * 4, "mask", "thin", "number") for _ in "xw"]
         self.epilogue = pick(None, None, thinned)
         self.result = pick(None, T.float32, T.int8, pick(*WIDE_RESULTS), pick(*WIDE_RESULTS))
-        self.result = self.result or (None if default_result(self.types) else T.int64)
+        self.result = self.result or (None if default_result(self.types, self.bias) else T.int64)
         self.groups, self.channels = pick(1, 1, 1, 2, 5, 16), pick(1, 1, 2, 3, 8, 16, 24, 33, 64)
 
     def call(self):
@@ -297,7 +303,8 @@ class Conv2d(Calls):
         if bias is not None:
             total, size = total + whole(bias)[:, None, None], size + abs(bias.astype(float))[:, None, None]
         has_floats = self.floats or bool(self.bias and self.bias.kind == "f")
-        dtype = self.result or (T.float32 if has_floats and not self.floats else default_result(self.types))
+        default = T.float32 if has_floats and not self.floats else default_result(self.types, self.bias)
+        dtype = self.result or default
         total = thinned_array(total) if self.epilogue else total
         arrays = [
             np.moveaxis(np.moveaxis(z, 1, 3).copy(), 3, 1) if self.chance(0.5) else self.laid_out(z)

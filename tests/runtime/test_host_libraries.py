@@ -37,6 +37,11 @@ def test_a_tensor_gives_a_tensor(rng):
     assert type(result) is torch.Tensor and torch.equal(result, a.float() @ b.T[:, 1:].float())
 
 
+def test_pairwise_asks_no_more_of_an_array_than_dlpack():
+    rows = Foreign(np.uint8([[0b0011], [0b0110]]))
+    assert jm.pairwise(rows, rows).tolist() == [[0, 2], [2, 0]]
+
+
 def test_dlpack_arrays_are_used_in_place(rng):
     a, out = whole_numbers(rng, (10, 12), np.float32)[1:, ::2], np.zeros((9, 9), np.float32)
     jm.matmul(Foreign(a), Foreign(a.T), out=Foreign(out))

@@ -48,7 +48,7 @@ def _matmul(a: Any, b: Any, c: Any, options: dict[str, Any]) -> Any:
         return _untraced("matmul", arguments)
     shape = plain.matmul_shape(a.shape, b.shape)
     if out is None:
-        return _traced("matmul", arguments, (a, b, ops.has_float(c, alpha, beta)), shape)
+        return _traced("matmul", arguments, (a, b, c), shape, float_factor=ops.has_float(alpha, beta))
     if (
         not isinstance(out, Tensor)
         or tuple(out.shape) != shape
@@ -86,7 +86,7 @@ def conv2d(
     channels_last = ops.is_channels_last(x, w)
     if not is_dense:
         shape = plain.conv2d_shape(x.shape, w.shape, sliding)
-        return _traced("conv2d", arguments, (x, w, ops.has_float(bias)), shape, channels_last)
+        return _traced("conv2d", arguments, (x, w, bias), shape, channels_last)
     if isinstance(sliding.padding, str):
         down, across = [(taps - 1) * gap for taps, gap in zip(w.shape[2:], sliding.dilation)]
         x = pad(x, (0, across % 2, 0, down % 2)) if down % 2 or across % 2 else x
@@ -196,16 +196,20 @@ def _untraced(name: str, arguments: dict[str, Any]) -> Any:
 
 
 def _traced(
-    name: str, arguments: dict[str, Any], types: Any, shape: tuple[int, ...], channels_last: bool = False
+    name: str,
+    arguments: dict[str, Any],
+    operands: tuple[Any, ...],
+    shape: tuple[int, ...],
+    channels_last: bool = False,
+    float_factor: bool = False,
 ) -> Any:
-    first, second, float_tail = types
     parts = Ingredients()
     recipe = parts.recipe(arguments)
     if not parts.is_complete:
         return _untraced(name, arguments)
     _refuse_tangents(parts.tensors)
-    operands = type_name(first.dtype), type_name(second.dtype), float_tail
-    key, dtype, element, per_byte = opaque.register(name, recipe, *operands, len(shape))
+    types = tuple([type_name(x.dtype) if isinstance(x, (Tensor, Packed, Sparse)) else None for x in operands])
+    key, dtype, element, per_byte = opaque.register(name, recipe, types, float_factor, len(shape))
     stored = shape if per_byte == 1 else (*shape[:-1], (shape[-1] + per_byte - 1) // per_byte)
     result = opaque.call(key, parts.tensors, parts.numbers, stored, dtype, channels_last)
     return result if per_byte == 1 else packed_of(result, element, shape, len(shape) - 1)

@@ -20,7 +20,7 @@ _calls: dict[str, tuple[str, Recipe]] = {}
 
 
 @at_trace_time
-def register(name: str, arguments: Recipe, a: str, b: str, float_tail: bool, ndim: int) -> tuple[Any, ...]:
+def register(name: str, arguments: Recipe, types: Any, float_factor: bool, ndim: int) -> tuple[Any, ...]:
     """The call's key; then its result's type in PyTorch, its name here, and how many share a byte."""
     key = hashlib.sha256(spelled((name, arguments)).encode()).hexdigest()[:32]
     _calls[key] = name, arguments
@@ -32,7 +32,7 @@ def register(name: str, arguments: Recipe, a: str, b: str, float_tail: bool, ndi
     out_dtype, epilogue = (
         x and cook(x, tensor, lambda index, kind: kind()) for x in map(given.get, ("out_dtype", "epilogue"))
     )
-    dtype = plain.result_type(a, b, float_tail, out_dtype, epilogue, ndim)
+    dtype = plain.result_type(types, float_factor, out_dtype, epilogue, "saturate" in given, ndim)
     return key, plain.torch_type(dtype), dtype.name, dtype.per_byte
 
 

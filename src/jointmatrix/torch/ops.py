@@ -45,7 +45,7 @@ matmul = _custom_op("matmul", run_matmul)
 def _matmul_like(
     a: Tensor, b: Tensor, c: Any, alpha: Any, beta: Any, precision: Any, out_dtype: Any
 ) -> Tensor:
-    dtype = plain.result_type(a.dtype, b.dtype, has_float(c, alpha, beta), out_dtype)
+    dtype = plain.result_type(_types(a, b, c), has_float(alpha, beta), out_dtype)
     return a.new_empty(plain.matmul_shape(a.shape, b.shape), dtype=plain.torch_type(dtype))
 
 
@@ -75,7 +75,7 @@ def _conv2d_like(x: Tensor, w: Tensor, bias: Any, *options: Any) -> Tensor:
     *sliding, _, out_dtype, channels_last = options
     return torch.empty(
         plain.conv2d_shape(x.shape, w.shape, Sliding(*sliding)),
-        dtype=plain.torch_type(plain.result_type(x.dtype, w.dtype, has_float(bias), out_dtype)),
+        dtype=plain.torch_type(plain.result_type(_types(x, w, bias), False, out_dtype)),
         device=x.device,
         memory_format=plain.memory_format(channels_last),
     )
@@ -88,11 +88,12 @@ def is_traced() -> bool:
     )
 
 
-def has_float(*terms: Any) -> bool:
-    return any(
-        x.is_floating_point() if isinstance(x, Tensor) else isinstance(x, (float, torch.SymFloat))
-        for x in terms
-    )
+def _types(*operands: Tensor | None) -> list[torch.dtype | None]:
+    return [None if x is None else x.dtype for x in operands]
+
+
+def has_float(*numbers: Any) -> bool:
+    return any(isinstance(x, (float, torch.SymFloat)) for x in numbers)
 
 
 def is_channels_last(x: Tensor, w: Tensor) -> bool:

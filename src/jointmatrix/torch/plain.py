@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from inspect import unwrap
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from jointmatrix.dtypes import DType, as_dtype, float32
+from jointmatrix.dtypes import DType, as_dtype
 from jointmatrix.ops import bitmask, hooks
 from jointmatrix.ops.conv.api import conv2d
 from jointmatrix.ops.conv.shapes import Sliding, conv_shapes
 from jointmatrix.ops.matmul.api import matmul
 from jointmatrix.ops.matmul.shapes import Shapes
-from jointmatrix.ops.matmul.types import choose_types
+from jointmatrix.ops.matmul.types import Wanted, choose_types, types_with_epilogue
 
 OPS: dict[str, Callable[..., Any]] = {"matmul": unwrap(matmul), "conv2d": unwrap(conv2d)}
 # Where `torch.compile` gives up on a call, it would else trace each function that the op calls.
@@ -43,18 +44,22 @@ def torch_type(dtype: DType) -> torch.dtype:
 
 
 def result_type(
-    a: Any, b: Any, float_tail: bool, out_dtype: Any, epilogue: Any = None, ndim: int = 0
+    operands: Sequence[Any],
+    float_factor: bool,
+    out_dtype: Any,
+    epilogue: Any = None,
+    saturate: bool = False,
+    ndim: int = 0,
 ) -> DType:
+    """`operands` are the types of a, b and c, which may be None."""
     if out_dtype is not None:
         return as_dtype(out_dtype)
-    types, hook = (
-        choose_types(as_dtype(a), as_dtype(b), 0, None, False, float_tail),
-        bitmask.as_function(epilogue),
-    )
-    if hook is None or types.result.is_float:
-        return types.result
-    returned = hooks.result_type(hook, types.work, hooks.coordinate_count(hook, "epilogue", ndim))
-    return float32 if returned.dtype.is_float else types.result
+    a, b, c = operands
+    addend, hook = None if c is None else as_dtype(c), bitmask.as_function(epilogue)
+    float_tail = float_factor or bool(addend and addend.is_float)
+    choose = partial(choose_types, as_dtype(a), as_dtype(b), 0, None, saturate, float_tail)
+    coordinates = 0 if hook is None else hooks.coordinate_count(hook, "epilogue", ndim)
+    return types_with_epilogue(choose, Wanted(addend=addend), hook, coordinates).result
 
 
 def matmul_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from support import assert_same, packed, whole_numbers
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import jointmatrix as jm
 
@@ -31,6 +32,8 @@ CASES = {
     "uint64": ((one(2**63 + 5, np.uint64), one(1, np.uint8)), {}, 2**63 + 5),
     "int64-float64": (filled(2, 2**40, np.int64), {"out_dtype": jm.float64}, 2**81),
     "int64-c": ((*filled(1, 1, np.int8), one(2**40, np.int64)), {"out_dtype": jm.int64}, 2**40 + 1),
+    "int64-c-default": ((*filled(1, 1, np.int8), one(2**40, np.int64)), {}, 2**40 + 1),
+    "uint32-c-default": ((*filled(1, 1, np.int8), one(3 * 10**9, np.uint32)), {}, 3 * 10**9 + 1),
     "int32-c-float": ((*filled(1, 1, np.int8), one(2**31 - 1, np.int32)), {"out_dtype": jm.float32}, 2**31),
     "large-alpha": (filled(1, 2, np.int8), {"alpha": 2**62, "out_dtype": jm.float32}, 2**64),
     "shift": (filled(1, 1, np.int8), {"out_dtype": jm.int64, "epilogue": lambda v: v << 40}, 2**40),
@@ -84,7 +87,7 @@ def test_bytes_pass_int32_in_a_long_sum(target):
 def test_default_results_hold_both_operands():
     for types, expected in ((np.uint32, np.int8), np.int64), ((np.uint16, np.int32), np.int32):
         assert jm.matmul(np.ones((0, 1), types[0]), np.ones((1, 1), types[1])).dtype == expected
-    with pytest.raises(TypeError, match=r"both uint64 and int8.*out_dtype"):
+    with pytest.raises(TypeError, match=r"holds uint64 and int8.*out_dtype"):
         jm.matmul(one(2**63, np.uint64), one(1, np.int8))
 
 
@@ -104,6 +107,31 @@ def test_an_alpha_of_0_reads_neither_operand(matmul, rng):
     assert np.isinf(matmul(a, a.T, c, alpha=3, beta=2)).all()
     for x in a, jm.compress(jm.prune(a)):
         assert_same(matmul(x, a.T, c, alpha=0, beta=2), 2 * c)
+
+
+@pytest.mark.thorough(but="cpu")
+@pytest.mark.parametrize(("dtype", "expected"), [(jm.int8, [127, -128]), (jm.uint4, [15, 0])], ids=str)
+def test_a_saturated_total_does_not_wrap_into_a_narrower_result(matmul, dtype, expected):
+    a, b = np.full((1, 8), 100, np.int8), np.int8([[100, -100]] * 8)
+    result = matmul(a, b, saturate=True, out_dtype=dtype)
+    assert (result.unpack() if dtype is jm.uint4 else result).tolist() == [expected]
+
+
+def test_a_traced_call_has_the_type_of_the_eager_one():
+    def calls(a, c, wide):
+        image = a[None, None]
+        return (
+            jm.matmul(a, a, c),
+            jm.matmul(a, a, c, epilogue=lambda v: v + 1),
+            jm.matmul(a, a, wide, saturate=True),
+            jm.conv2d(image, image, c),
+        )
+
+    arrays = torch.ones(1, 1, dtype=torch.int8), torch.tensor([2**40]), torch.ones(1, dtype=torch.uint32)
+    traced = make_fx(calls, tracing_mode="fake")(*arrays)
+    (declared,) = traced.graph.output_node().args
+    assert [x.meta["val"].dtype for x in declared] == [x.dtype for x in calls(*arrays)]
+    assert [x.item() for x in traced(*arrays)] == [2**40 + 1, 2**40 + 2, 2, 2**40 + 1]
 
 
 def test_zero_factors_agree_with_pytorch_where_there_is_a_gradient():

@@ -30,14 +30,7 @@ from jointmatrix.ops.conv.windows import Divisor, Windows
 from jointmatrix.ops.hook_checks import Check, prepare_check
 from jointmatrix.ops.matmul.costs import tiles as tile_count
 from jointmatrix.ops.matmul.problem import Problem, Storage
-from jointmatrix.ops.matmul.types import (
-    Types,
-    Wanted,
-    choose_types,
-    is_tripled,
-    largest_value,
-    types_with_epilogue,
-)
+from jointmatrix.ops.matmul.types import Types, Wanted, choose_types, is_tripled, types_with_epilogue
 from jointmatrix.runtime.kernel import Kernel, prepare
 from jointmatrix.runtime.places import Place
 
@@ -189,11 +182,7 @@ def _types(call: Call, depth: int) -> Types:
     if asked and asked.per_byte > 1:
         raise TypeError(f"conv2d returns an array, so out_dtype cannot be {asked}; use jm.pack on its result")
     x, w, bias = call.x.geometry.dtype, call.w.geometry.dtype, call.bias and call.bias.geometry.dtype
-    wanted = Wanted(
-        asked and container(asked),
-        largest_addend=largest_value(bias) if bias else 0,
-        on_accumulator=call.on_accumulator is not None,
-    )
+    wanted = Wanted(asked and container(asked), bias, on_accumulator=call.on_accumulator is not None)
     choose = partial(choose_types, x, w, depth, call.precision, False, bool(bias and bias.is_float))
     return types_with_epilogue(choose, wanted, call.epilogue, _epilogue_coordinates(call))
 

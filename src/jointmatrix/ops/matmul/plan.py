@@ -260,7 +260,7 @@ def _types(call: Call, shapes: Shapes, coordinates: int) -> Types:
     c = call.c and call.c.geometry.dtype
     float_tail = float in (type(call.alpha), type(call.beta)) or bool(c and c.is_float)
     alpha, beta = (1 if factor is None else largest_value(uint64) for factor in (call.alpha, call.beta))
-    wanted = Wanted(_asked_type(call, shapes.result), alpha, beta * largest_value(c) if c else 0)
+    wanted = Wanted(_asked_type(call, shapes.result), c, alpha, beta)
     choose = partial(choose_types, a, b, shapes.k, call.precision, call.saturate, float_tail)
     return types_with_epilogue(choose, wanted, as_function(call.epilogue), coordinates)
 

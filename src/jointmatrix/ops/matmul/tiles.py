@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from jointmatrix.compiler.language import convert, load, shared
-from jointmatrix.dtypes import DType, int32, int64, tf32, uint8
+from jointmatrix.compiler.tracing import intrinsic
+from jointmatrix.dtypes import DType, int32, int64, limits, tf32, uint8
 from jointmatrix.ops.hooks import apply_hook
 
 
@@ -82,6 +83,13 @@ def without_negative_zeros(sums: Any) -> Any:
     return sums + 0.0 if sums.dtype.is_float else sums
 
 
+@intrinsic
+def clamp_range(result: DType) -> tuple[int, int]:
+    """Of `saturate=True`: what both int32 and the result hold."""
+    low, high = limits(result if result.is_integer else int32)
+    return max(low, -(2**31)), min(high, 2**31 - 1)
+
+
 def finish(sums: Any, d: Any, batch: tuple[Any, ...], row: Any, col: Any, tail: Tail) -> Any:
     """The tile of `d` at (row, col), from its part of `a @ b`."""
     rows, cols = sums.shape
@@ -94,7 +102,8 @@ def finish(sums: Any, d: Any, batch: tuple[Any, ...], row: Any, col: Any, tail: 
         c = load(tail.c[batch_index(tail.c, batch)], corner, shape, dtype=tail.work_type)
         x = x + (c if tail.beta is None else c * tail.beta)
     if tail.saturate:
-        x = convert(min(max(x, -(2**31)), 2**31 - 1), int32)
+        low, high = clamp_range(d.dtype if tail.epilogue is None else int32)
+        x = convert(min(max(x, low), high), int32)
     if tail.epilogue is None and d.dtype.per_byte > 1:  # as a hook, it leaves the spare bits zero
         return apply_hook(lambda value: value, (), x, d, (*batch, row, col))
     if tail.epilogue is None:

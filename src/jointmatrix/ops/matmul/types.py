@@ -25,8 +25,9 @@ class Wanted(NamedTuple):
     """What a call does with its sums."""
 
     result: DType | None = None  # None for the default
+    addend: DType | None = None  # of c
     largest_alpha: int = 1  # in magnitude, as far as the types tell
-    largest_addend: int = 0  # `beta * c`, likewise
+    largest_beta: int = 1
     epilogue: bool = False
     on_accumulator: bool = False
 
@@ -88,7 +89,7 @@ def choose_types(
         return Types(*operands, total, total, total, result)
     if saturate:
         return Types(a, b, _holding(largest_sum(a, b, k)), int64, int32, wanted.result or int32)
-    result = wanted.result or (float32 if float_tail else _default_integer(a, b))
+    result = wanted.result or (float32 if float_tail else _default_integer(a, b, wanted.addend))
     total, work = _integer_steps(a, b, k, float_tail, wanted._replace(result=result))
     return Types(a, b, total, work, work, result)
 
@@ -116,11 +117,13 @@ def _holding(size: int, may_round: bool = False) -> DType:
     return int32 if size < 2**31 else float64 if may_round and size >= 2**63 else int64
 
 
-def _default_integer(a: DType, b: DType) -> DType:
+def _default_integer(*given: DType | None) -> DType:
+    types = [*dict.fromkeys(filter(None, given))]
     for dtype in int32, int64, uint64:
-        if _holds(dtype, a) and _holds(dtype, b):
+        if all(_holds(dtype, x) for x in types):
             return dtype
-    raise TypeError(f"no integer type holds both {a} and {b}; choose the result's with out_dtype")
+    names = " and ".join(map(str, types))
+    raise TypeError(f"no one integer type holds {names}; choose the result's with out_dtype")
 
 
 def _integer_steps(a: DType, b: DType, k: int, float_tail: bool, wanted: Wanted) -> tuple[DType, DType]:
@@ -136,7 +139,8 @@ def _integer_steps(a: DType, b: DType, k: int, float_tail: bool, wanted: Wanted)
     widest = uint64 if a.kind == b.kind == "uint" and uint64 in (a, b, result) else int64
     if result.is_float:
         may_round = not (wanted.epilogue or wanted.on_accumulator)  # hooks are given integers
-        work = _holding(largest * wanted.largest_alpha + wanted.largest_addend, may_round)
+        added = wanted.largest_beta * largest_value(wanted.addend) if wanted.addend else 0
+        work = _holding(largest * wanted.largest_alpha + added, may_round)
         return _holding(largest, may_round), widest if work is int64 else work
     if all(_holds(int32, dtype) for dtype in (a, b, result)):
         return int32, int32

@@ -37,6 +37,8 @@ def pairwise(x: Any, y: Any, metric: str = "hamming") -> Any:
     place_of([left.view, right.view])
     if not isinstance(x, Packed):
         x, y = Packed(x, bit, (left.length, left.bits)), Packed(y, bit, (right.length, right.bits))
+    if not hasattr(y.data, "T"):  # DLPack alone promises none
+        y = to_device(y, right.view.device)
     if metric == "hamming":
         return matmul(x, y.T, op="xor")
     counts: Any = [count_bits(z.cleaned(), scratch((z.length, 1), int32, left.view)) for z in (left, right)]
