@@ -5,6 +5,8 @@ from __future__ import annotations
 import linecache
 from typing import NamedTuple
 
+_PACKAGE = __file__.removesuffix("errors.py")
+
 
 class Location(NamedTuple):
     """A line of a kernel, and the call that inlined its function."""
@@ -12,6 +14,10 @@ class Location(NamedTuple):
     file: str
     line: int
     caller: Location | None = None
+
+    def of_user(self) -> Location:
+        """The innermost line that is not in one of the library's own functions."""
+        return self.caller.of_user() if self.caller and self.file.startswith(_PACKAGE) else self
 
     def __str__(self) -> str:
         source = linecache.getline(self.file, self.line).strip()

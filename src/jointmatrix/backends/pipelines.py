@@ -12,10 +12,12 @@ from jointmatrix.passes import prefetch, shared_memory
 from jointmatrix.passes.distribute import distribute
 from jointmatrix.passes.facts import Facts
 from jointmatrix.passes.fold import fold
+from jointmatrix.passes.masks import skip_masks
 from jointmatrix.passes.partition import Partition, SubgroupGrid
 from jointmatrix.passes.slice_k import fit_registers, fit_stages
 from jointmatrix.passes.stage import Accesses, stage
 from jointmatrix.passes.synchronize import synchronize
+from jointmatrix.passes.tidy import tidy
 from jointmatrix.passes.tile_order import order_tiles
 
 _STORE_BUFFER_BYTES = 32 << 10
@@ -31,10 +33,10 @@ def schedule(program: ir.Program, facts: Facts | None) -> ir.Program:
     if facts is None:
         return fit_registers(order_tiles(program), (), always=False)
     failures: list[shared_memory.OutOfSharedMemory] = []
-    for candidate in _candidates(fold(program, facts), facts):
+    for candidate in _candidates(skip_masks(fold(program, facts)), facts):
         try:
             shared_memory.place(candidate)
-            return verify(candidate)
+            return verify(tidy(candidate))
         except shared_memory.OutOfSharedMemory as failure:
             failures.append(failure)
     raise min(failures, key=lambda failure: failure.needed)
@@ -59,7 +61,7 @@ def _candidates(program: ir.Program, facts: Facts) -> Iterator[ir.Program]:
         staged = stage(accesses, None, only_operands)
         if facts.paired and target.cluster > 1:
             rings.mark_multicast(staged)
-        yield specialize.specialize(_distributed(staged, grid, written, most_bytes // 2), facts)
+        yield specialize.specialize(_distributed(staged, grid, facts, most_bytes // 2), facts)
 
     # Where copies go through registers, a deep ring hides nothing.
     ahead = 3 if target.vendor == "nvidia" and target.generation >= 80 else 1
@@ -67,13 +69,11 @@ def _candidates(program: ir.Program, facts: Facts) -> Iterator[ir.Program]:
         most_bytes = target.shared_bytes // min(3, 1 + ahead) // divisor
         accesses = Accesses(fit_stages(program, constant, most_bytes), facts)
         staged = stage(accesses, no_tma or "TMA's rings do not fit", only_operands)
-        parts = fit_registers(_distributed(staged, None, written, most_bytes // 2), constant, always=True)
-        for pipelined in prefetch.schedules(parts, written, ahead):
+        parts = fit_registers(_distributed(staged, None, facts, most_bytes // 2), constant, always=True)
+        for pipelined in prefetch.schedules(parts, facts, ahead):
             yield synchronize(pipelined, facts)
 
 
-def _distributed(
-    program: ir.Program, grid: SubgroupGrid | None, written: set[ir.Value], most_bytes: int
-) -> ir.Program:
-    partition = Partition(Graph(order_tiles(program)))
-    return distribute(partition, grid or partition.grid(), written, most_bytes)
+def _distributed(program: ir.Program, grid: SubgroupGrid | None, facts: Facts, most_bytes: int) -> ir.Program:
+    partition = Partition(Graph(order_tiles(program, facts.few_tiles)))
+    return distribute(partition, grid or partition.grid(), facts.written(program), most_bytes)

@@ -85,7 +85,7 @@ def _path(op: ir.Op) -> str | None:
 
 def report(program: ir.Program, asm: str) -> Report:
     loads = (
-        Load(op.location.file, op.location.line, path, op.attrs.get("why"))
+        Load(*op.location.of_user()[:2], path, op.attrs.get("why"))
         for op in program.body.walk()
         if (path := _path(op))
     )

@@ -204,7 +204,7 @@ def branch(test: Any, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
             region.yields = _flatten(whole, end)
 
     types, ops = _types(whole), regions[0].ops + regions[1].ops
-    cheap = len(ops) <= MAX_SPECULATED and all(op.name in ir.ARITHMETIC for op in ops)
+    cheap = len(ops) <= MAX_SPECULATED and all(op.name in ir.ARITHMETIC or op.name == "size" for op in ops)
     if cheap and all(isinstance(kind, ir.Scalar) for kind in types):
         current().region.ops += ops
         leaves = iter([scalars.select(condition, x, y) for x, y in zip(regions[0].yields, regions[1].yields)])

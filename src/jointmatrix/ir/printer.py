@@ -48,7 +48,10 @@ class _Printer:
             return
         attrs = ", ".join(f"{name}={self.attribute(x)}" for name, x in op.attrs.items())
         text = f"{op.name}({self.use(op.operands)})" + f" [{attrs}]" * bool(attrs)
-        yield f"{self.define(op.results)} = " * bool(op.results) + f"{text}  # line {op.location.line}"
+        yield (
+            f"{self.define(op.results)} = " * bool(op.results)
+            + f"{text}  # line {op.location.of_user().line}"
+        )
         labels = ("then", "else") if op.name == "if" else ("body",) * len(op.regions)
         for label, region in zip(labels, op.regions):
             if region.ops or region.yields:

@@ -19,6 +19,11 @@ class Int:
     builder: Builder
     value: Value
 
+    @property
+    def dtype(self) -> DType:
+        dtype: DType = self.value.type.dtype
+        return dtype
+
     def _binary(self, name: str, other: Index, neutral: int | None = None) -> Int:
         if isinstance(other, int) and other == neutral:
             return self
@@ -230,6 +235,29 @@ class Rewriter(Builder):
             writes=op.writes and values[op.operands.index(op.writes)],
             **op.attrs | attrs,
         )
+
+    def copy_carrying(
+        self, op: Op, state: dict[Any, Value], keys: Sequence[Any], at_end: Callable[[], None] = lambda: None
+    ) -> list[Value]:
+        """Copies a branch or loop that also carries `state[key]` for each key, as a variable of the pass's
+        own. `at_end` emits what follows each region's operations."""
+        before, is_loop = [state[key] for key in keys], op.name != "if"
+
+        def convert(region: Region) -> Region:
+            def body(*params: Value) -> list[Value]:
+                own = len(region.params)
+                state.update(zip(keys, params[own:] if is_loop else before))
+                results = self.run(region, *params[:own])
+                at_end()
+                return results + [state[key] for key in keys]
+
+            return self.build([x.type for x in region.params + before * is_loop], body)
+
+        operands, regions = [self[x] for x in op.operands] + before * is_loop, [*map(convert, op.regions)]
+        types = [x.type for x in op.results + before]
+        results = self.emit(op.name, types, *operands, regions=regions, **op.attrs)
+        state.update(zip(keys, results[len(op.results) :]))
+        return results[: len(op.results)]
 
     def run_body(self) -> None:
         self.run_ops(self.program.body.ops)

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
 from jointmatrix import ir
 from jointmatrix.arrays.view import Geometry
-from jointmatrix.ir.analysis import Graph, is_array, reach
+from jointmatrix.dtypes import int64
+from jointmatrix.ir.analysis import Graph, deciders, is_array, reach
 from jointmatrix.passes.divisibility import zeros_of
+from jointmatrix.passes.tile_order import MAX_FEW_TILES, is_uneven, row_axis
 
 CHUNK_BYTES = 16  # what wide loads, asynchronous copies and TMA are aligned to
 MAX_COORDINATE = 2**30  # TMA's have 32 bits, and a tile's corner plus its side must not wrap
 _TMA_MAX_AXES, _TMA_MAX_STRIDE = 5, 2**40
+_OF_SIZES: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add, "sub": operator.sub, "mul": operator.mul, "floordiv": operator.floordiv,
+    "min": min, "max": max,
+}  # fmt: skip
 
 
 class MemoryLayout(NamedTuple):
@@ -57,6 +64,7 @@ class Facts(NamedTuple):
     layouts: tuple[tuple[int, MemoryLayout], ...]
     zeros: tuple[tuple[int, int], ...]  # the trailing zero bits of integers
     overlapping: tuple[int, ...]
+    few_tiles: bool  # each `tiles` can count in 32 bits
     paired: bool  # work-groups 2i and 2i + 1 always take tiles that are neighbours in a column
 
     def layout(self, program: ir.Program, array: ir.Value) -> MemoryLayout:
@@ -87,7 +95,8 @@ class Probe:
     """Finds the facts of one program's launches."""
 
     def __init__(self, program: ir.Program) -> None:
-        graph, params = Graph(program), program.body.params
+        self.graph = graph = Graph(program)
+        params = program.body.params
         self.arrays = [i for i, x in enumerate(params) if is_array(x)]
         self.writes = [n for n, i in enumerate(self.arrays) if i in program.written]
         corners = (x for op in graph.ops if op.name in ("load", "store") for x in op.operands[-2:])
@@ -97,22 +106,25 @@ class Probe:
             i for i, x in enumerate(params) if x in needed and not is_array(x) and x.type.dtype.is_integer
         ]
         self.watched = self.arrays + self.numbers
-        self.tiled = self._tiled_axes(graph)
 
-    def _tiled_axes(self, graph: Graph) -> list[tuple[int, int, int]]:
-        """The array, axis and tile's side of each axis of the one `tiles`, if all are sizes of arrays."""
-        loops = [op for op in graph.ops if op.name == "tiles"]
-        if len(loops) != 1:
-            return []
-        rank, tile, axes = len(loops[0].operands) - len(loops[0].results), loops[0].attrs["tile"], []
-        for size, side in zip(loops[0].operands, (1,) * (rank - len(tile)) + tile):
-            op = graph.made_by(size, "size")
-            if not op or not (origin := graph.origin(op.operands[0])):
-                return []
-            array = self.arrays.index(graph.program.body.params.index(origin.array))
-            axes.append((array, origin.axes[op.attrs["axis"]], side))
-        paired = -2 if len(tile) > 1 else -1
-        return [axes.pop(paired), *axes]
+    def _evaluate(self, value: ir.Value, geometries: Sequence[Geometry]) -> int | None:
+        """An integer that the arrays' sizes decide, and that has 30 bits all the way."""
+        op, number = self.graph.maker.get(value), None
+        if op and op.name == "size" and (origin := self.graph.origin(op.operands[0])):
+            array = self.arrays.index(self.graph.program.body.params.index(origin.array))
+            number = geometries[array].shape[origin.axes[op.attrs["axis"]]]
+        elif op and op.name == "const" and value.type.dtype is int64:
+            number = op.attrs["value"]
+        elif op and op.name in _OF_SIZES and value.type.dtype is int64:
+            x, y = (self._evaluate(operand, geometries) for operand in op.operands)
+            number = None if x is None or not y else _OF_SIZES[op.name](x, y)
+        return number if number is not None and 0 <= number <= MAX_COORDINATE else None
+
+    def _tile_counts(self, loop: ir.Op, geometries: Sequence[Geometry]) -> list[int] | None:
+        sizes = [self._evaluate(x, geometries) for x in deciders(loop)]
+        sides = (1,) * (len(sizes) - len(loop.attrs["tile"])) + loop.attrs["tile"]
+        counts = [-(size // -side) for size, side in zip(sizes, sides) if size is not None]
+        return counts if len(counts) == len(sizes) else None
 
     def call(self, values: Sequence[Any], geometries: tuple[Geometry, ...]) -> Call:
         divisors = tuple([(x := values[i] | CHUNK_BYTES) & -x for i in self.watched])
@@ -128,10 +140,14 @@ class Probe:
         }
         return Call(divisors, (*sorted(overlapping),))
 
-    def facts(self, call: Call, geometries: Sequence[Geometry], resident: int | None) -> Facts:
-        """`resident` is about the size of a persistent grid, and None for any other."""
+    def facts(self, call: Call, geometries: Sequence[Geometry], groups: int, is_persistent: bool) -> Facts:
+        """`groups` is about the size of the grid."""
         layouts = zip(self.arrays, map(MemoryLayout.of, geometries, call.divisors))
         zeros = zip(self.numbers, map(zeros_of, call.divisors[len(self.arrays) :]))
-        counts = [-(geometries[array].shape[axis] // -side) for array, axis, side in self.tiled]
-        paired = bool(counts) and resident is not None and counts[0] % 2 == 0 and prod(counts) > resident > 1
-        return Facts((*layouts,), (*zeros,), call.overlapping, paired)
+        loops = [op for op in self.graph.ops if op.name == "tiles"]
+        counts = [self._tile_counts(op, geometries) for op in loops]
+        few_tiles = all(x is not None and max(prod(x), groups) <= MAX_FEW_TILES for x in counts)
+        paired = False
+        if is_persistent and len(loops) == 1 and counts[0] and not is_uneven(self.graph, loops[0]):
+            paired = counts[0][row_axis(loops[0])] % 2 == 0 and prod(counts[0]) > groups > 1
+        return Facts((*layouts,), (*zeros,), call.overlapping, few_tiles, paired)

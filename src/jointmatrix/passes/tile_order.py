@@ -2,47 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from jointmatrix import ir
-from jointmatrix.dtypes import int64, uint64
+from jointmatrix.dtypes import DType, int64, uint32, uint64
+from jointmatrix.ir.analysis import Graph, deciders, reach
 from jointmatrix.ir.rewriting import Int, Operand, Rewriter
 
 # Tiles go down this many rows before they go across, so that those that run together share operands in the
 # cache. It is even, so work-groups 2i and 2i + 1 get neighbours in a column if the rows are even in number.
 GROUP_M = 16
+MAX_FEW_TILES = 2**26  # with no more tiles or work-groups, no number here passes 32 bits
+
+Deal = tuple[Int, Callable[[Int], Int]]  # how many tiles a work-group takes, and the number of each
 
 
-class _TileOrder(Rewriter):
-    def visit(self, op: ir.Op) -> Sequence[Operand]:
-        if op.name != "tiles":
-            return self.copy(op)
-        rank, tile = len(op.operands) - len(op.results), op.attrs["tile"]
-        sides = (1,) * (rank - len(tile)) + tile
-        sizes = [self.int(self[x]).max(0).to(uint64) for x in op.operands[:rank]]
-        counts = [(size + (side - 1)) // side for size, side in zip(sizes, sides)]
-        total, group, groups = counts[0], self.int(0), self.int(1)
-        for count in counts[1:]:
-            total = total * count
-        for axis in range(3):
-            group = group + groups * self.int(self.make("group_id", ir.Scalar(int64), axis=axis))
-            groups = groups * self.int(self.make("group_count", ir.Scalar(int64), axis=axis))
-        group, groups = group.to(uint64), groups.to(uint64)
+def row_axis(op: ir.Op) -> int:
+    return len(deciders(op)) - min(len(op.attrs["tile"]), 2)
 
-        def number(wave: Int) -> Int:
-            """Every other wave is dealt backwards, which evens out tiles whose work grows along an axis."""
-            return wave * groups + (wave & 1).equals(0).select(group, groups - 1 - group)
 
-        def body(wave: ir.Value, *carried: ir.Value) -> list[ir.Value]:
-            indices = _indices(number(self.int(wave).to(uint64)), counts, len(tile) > 1)
-            return self.run(op.regions[0], *(i.to(int64) * side for i, side in zip(indices, sides)), *carried)
+def is_uneven(graph: Graph, op: ir.Op) -> bool:
+    """Whether the row of a tile decides how long a loop runs, as in causal attention."""
+    body = op.regions[0]
+    bounds = (x for inner in body.walk() if inner.name in ("for", "while") for x in deciders(inner))
+    return body.params[row_axis(op)] in reach(bounds, graph.sources)
 
-        waves = total // groups
-        waves = waves + (number(waves) < total).to(uint64)
-        initial = [self[x] for x in op.operands[rank:]]
-        return self.loop(
-            (0, waves.to(int64), 1), initial, body, independent=op.attrs.get("independent", False)
-        )
+
+def _in_waves(total: Int, group: Int, groups: Int) -> Deal:
+    """Every other wave is dealt backwards, which evens out work that grows along the batch."""
+
+    def number(wave: Int) -> Int:
+        return wave * groups + (wave & 1).equals(0).select(group, groups - 1 - group)
+
+    waves = total // groups
+    return waves + (number(waves) < total).to(total.dtype), number
+
+
+def _in_pairs(total: Int, group: Int, groups: Int) -> Deal:
+    """Two neighbours at a time, until that would leave some work-groups idle."""
+    rounds, rest = total // (2 * groups), total % (2 * groups)
+    last_pairs = rest.max(groups) - groups
+
+    def number(turn: Int) -> Int:
+        is_single = (turn >= 2 * rounds) & (group >= last_pairs)
+        return turn // 2 * 2 * groups + is_single.select(last_pairs + group, 2 * group + (turn & 1))
+
+    return 2 * rounds + (group < rest).to(total.dtype) + (group < last_pairs).to(total.dtype), number
 
 
 def _indices(number: Int, counts: list[Int], grouped: bool) -> list[Int]:
@@ -61,5 +66,46 @@ def _indices(number: Int, counts: list[Int], grouped: bool) -> list[Int]:
     return [*batch, first + number % height, number // height]
 
 
-def order_tiles(program: ir.Program) -> ir.Program:
-    return _TileOrder(program).rewrite() if any(op.name == "tiles" for op in program.body.walk()) else program
+class _TileOrder(Rewriter):
+    def __init__(self, program: ir.Program, dtype: DType) -> None:
+        super().__init__(program)
+        self.graph, self.dtype = Graph(program), dtype
+
+    def _grid(self) -> tuple[Int, Int]:
+        """This work-group's number, and how many there are."""
+        ids, counts = (
+            [self.int(self.make(name, ir.Scalar(int64), axis=axis)).to(self.dtype) for axis in range(3)]
+            for name in ("group_id", "group_count")
+        )
+        return ids[0] + counts[0] * (ids[1] + counts[1] * ids[2]), counts[0] * counts[1] * counts[2]
+
+    def visit(self, op: ir.Op) -> Sequence[Operand]:
+        if op.name != "tiles":
+            return self.copy(op)
+        rank, tile, uneven = len(deciders(op)), op.attrs["tile"], is_uneven(self.graph, op)
+        sides = (1,) * (rank - len(tile)) + tile
+        sizes = [self.int(self[x]).max(0).to(self.dtype) for x in deciders(op)]
+        counts = [(size + (side - 1)) // side for size, side in zip(sizes, sides)]
+        total = counts[0]
+        for count in counts[1:]:
+            total = total * count
+        turns, number = (_in_pairs if uneven else _in_waves)(total, *self._grid())
+
+        def body(turn: ir.Value, *carried: ir.Value) -> list[ir.Value]:
+            indices, axis = (
+                _indices(number(self.int(turn).to(self.dtype)), counts, len(tile) > 1),
+                row_axis(op),
+            )
+            if uneven:  # the last row, the first, the last but one: each pair has the same work
+                half = indices[axis] // 2
+                indices[axis] = (indices[axis] & 1).equals(0).select(counts[axis] - 1 - half, half)
+            return self.run(op.regions[0], *(i.to(int64) * side for i, side in zip(indices, sides)), *carried)
+
+        initial, independent = [self[x] for x in op.operands[rank:]], op.attrs.get("independent", False)
+        return self.loop((0, turns.to(int64), 1), initial, body, independent=independent)
+
+
+def order_tiles(program: ir.Program, few_tiles: bool = False) -> ir.Program:
+    if not any(op.name == "tiles" for op in program.body.walk()):
+        return program
+    return _TileOrder(program, uint32 if few_tiles else uint64).rewrite()

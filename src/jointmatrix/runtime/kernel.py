@@ -6,6 +6,7 @@ import enum
 import functools
 import inspect
 import linecache
+import math
 import operator
 from collections.abc import Callable, Sequence
 from types import FunctionType
@@ -77,7 +78,12 @@ def _bound(
 ) -> Launch:
     facts = None
     if probe and call:
-        facts = probe.facts(call, geometries, place.processors() if grid is persistent else None)
+        facts = probe.facts(
+            call,
+            geometries,
+            place.processors() if grid is persistent else math.prod(grid),
+            grid is persistent,
+        )
     executable = _executable(program, place, facts)
     return executable.bind((executable.resident(), 1, 1) if grid is persistent else grid, geometries)
 
@@ -110,7 +116,7 @@ class Kernel:
         program, _, probe = _program(keys, as_target(target), self._options)
         geometries = tuple(x.geometry for x in capture.views)
         call = probe.call(capture.values, geometries) if probe else None
-        facts = probe.facts(call, geometries, _USUAL_PROCESSORS) if probe and call else None
+        facts = probe.facts(call, geometries, _USUAL_PROCESSORS, True) if probe and call else None
         return places.inspect(program, facts)
 
     def _freeze(self, capture: Capture, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:

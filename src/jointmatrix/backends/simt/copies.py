@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import gcd
 from typing import NamedTuple
 
 from jointmatrix import ir
@@ -13,6 +14,7 @@ from jointmatrix.backends.simt.shared import CHUNK_BYTES, SharedArray
 from jointmatrix.backends.simt.tiles import Corner, Cursor, TileLowering
 from jointmatrix.dtypes import DType
 from jointmatrix.isa.layouts import COL, ROW
+from jointmatrix.passes.facts import MAX_COORDINATE
 
 _BATCH = 8  # accesses that a lane has in flight
 _MAX_STEPS = 16  # of an unrolled copy
@@ -44,6 +46,9 @@ class CopyLowering(TileLowering):
         if target.contiguous_axis == ROW:
             target, source, corner = target.transpose(), source.transpose(), corner[::-1]
         chunked = target.contiguous_axis == COL and target.aligned and not isinstance(source, SharedArray)
+        if op.attrs.get("whole_chunks"):
+            self._copy_masked(target, source, corner)
+            return
         self.sync_lanes()
         with code.when(target.valid):
             code.choose(
@@ -94,6 +99,34 @@ class CopyLowering(TileLowering):
         for down in range(0, rows, pitch):
             self.copy_chunk(writer.address(down, 0), address, CHUNK_BYTES)
             address = code.offset(address, step)
+
+    def _copy_masked(self, target: SharedArray, source: Strided, corner: Corner) -> None:
+        """Each chunk is wholly inside or outside, and the sizes have 30 bits. That needs no branch, so the
+        assembler can spread the copies among a loop's products."""
+        code, (rows, cols), width = self.code, target.fixed_shape, CHUNK_BYTES // source.dtype.itemsize
+        across = gcd(cols // width, self.threads)  # the lanes along a row
+        pitch = self.threads // across
+        top, left = self.thread // across, self.thread % across * width
+        row, col = (code.resize(code.clamp(x, -MAX_COORDINATE, MAX_COORDINATE), "i32") for x in corner)
+        height, length = (code.value(code.resize(size, "i32")) for size in source.shape)
+        writer = Cursor(target, (0, 0), (top, left))
+        start = code.offset(source.address(self.wide(top), self.wide(left)), source.offset(ROW, corner[ROW]))
+        start, step = (
+            code.offset(start, source.offset(COL, corner[COL])),
+            self.opaque(code.value(source.offset(ROW, pitch))),
+        )
+        for right in range(0, cols, across * width):
+            limit = code.select(
+                code.all(source.valid, code.compare("ult", left + col + right, length)), height, 0
+            )
+            address = code.offset(start, right * source.dtype.itemsize)
+            for down in range(0, rows, pitch):
+                size = code.select(
+                    code.compare("ult", top + row + down, limit), code.const("i32", CHUNK_BYTES), 0
+                )
+                with code.when(down + pitch <= rows or code.compare("ult", top + down, rows)):
+                    self.copy_chunk(writer.address(down, right), address, size)
+                address = code.offset(address, step)
 
     def _copy_chunks(self, target: SharedArray, source: Strided, corner: Corner, inside: bool) -> None:
         code, size = self.code, source.dtype.itemsize

@@ -67,7 +67,7 @@ class MatrixLowering(LaneLowering):
                 f"a matrix of {self.program.name} does not fit in {self.program.target.name}'s registers, "
                 f"and so lies in local memory, which is slow; use smaller tiles\n{op.location}"
             )
-            warnings.warn_explicit(message, PerformanceWarning, op.location.file, op.location.line)
+            warnings.warn_explicit(message, PerformanceWarning, *op.location.of_user()[:2])
         return results
 
     def _overfills(self, matrix: Fragment) -> bool:

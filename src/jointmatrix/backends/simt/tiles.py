@@ -10,6 +10,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import product
 
 from jointmatrix import ir
 from jointmatrix.backends.llvm.builder import Condition, Index, Val, vector
@@ -122,6 +123,49 @@ class TileLowering(ProductLowering):
         contiguous = run == 1 or self.runs_align(array, corner, axis, run * size)
         return code.all(array.covers(corner, matrix.shape), contiguous), move
 
+    def _wide_store_path(self, array: Strided, corner: Corner, matrix: Fragment) -> Path | None:
+        """Where four lanes hold neighbouring words of a row, they swap words until each has 16 bytes."""
+        code, layout, run = self.code, matrix.layout, 4 // array.dtype.itemsize
+        low, width = run.bit_length() - 1, 16 * run
+        if (
+            isinstance(array, SharedArray)
+            or not (
+                array.aligned
+                and array.strides[COL] == array.dtype.itemsize
+                and self.program.options.work_group
+            )
+            or not (
+                run and layout.lane_bits[:2] == ((COL, low), (COL, low + 1)) and layout.period(COL) == 4 * run
+            )
+            or (None in layout.lane_bits or matrix.rolled)
+            or (matrix.shape[ROW] % layout.period(ROW) or matrix.shape[COL] % width)
+        ):
+            return None
+
+        def move() -> None:
+            top, left = self.origin(layout)
+            cursor = Cursor(array, corner, (top, left * 4))
+            for row, col in product(
+                layout.offsets(ROW, matrix.shape[ROW]), range(0, matrix.shape[COL], width)
+            ):
+                places = (col + 4 * run * word + i for word in range(4) for i in range(run))
+                words = [
+                    code.cast("bitcast", x, "i32") for x in self.words([matrix.get(row, j) for j in places])
+                ]
+                for bit in 1, 2:
+                    is_upper = code.compare("ne", self.lane & bit, 0)
+                    for i in (i for i in range(4) if not i & bit):
+                        given = self.shuffle_word(
+                            code.select(is_upper, words[i], words[i | bit]), self.lane ^ bit
+                        )
+                        words[i], words[i | bit] = (
+                            code.select(is_upper, given, words[i]),
+                            code.select(is_upper, words[i | bit], given),
+                        )
+                code.store(code.pack(words), cursor.address(row, col), CHUNK_BYTES)
+
+        return array.covers(corner, matrix.shape), move
+
     def _move(self, array: Strided, corner: Corner, matrix: Fragment, store: bool) -> Fragment:
         code = self.code
 
@@ -140,8 +184,10 @@ class TileLowering(ProductLowering):
             path()
             return [] if store or matrix.rolled else self.flatten(matrix)
 
-        condition, fast = self.collective_path(array, corner, matrix, store) or self._vector_path(
-            array, corner, matrix, store
+        condition, fast = (
+            self.collective_path(array, corner, matrix, store)
+            or (store and self._wide_store_path(array, corner, matrix))
+            or self._vector_path(array, corner, matrix, store)
         )
         if isinstance(condition, bool):
             (fast if condition else checked)()

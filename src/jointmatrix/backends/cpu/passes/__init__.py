@@ -29,7 +29,11 @@ def _folded(program: ir.Program) -> ir.Program:
     """Strides are not known here. Emulation is what `fold` is tested against, and so does without it."""
     unknown = MemoryLayout(0, aligned=False, whole_chunks=False, in_reach=False)
     layouts = tuple((i, unknown) for i, x in enumerate(program.body.params) if is_array(x))
-    return fold(program, Facts(layouts, (), (), paired=False)) if program.target is CPU else program
+    return (
+        fold(program, Facts(layouts, (), (), few_tiles=False, paired=False))
+        if program.target is CPU
+        else program
+    )
 
 
 def prepare(program: ir.Program, isa: InstructionSet, threads: int) -> ir.Program:

@@ -188,7 +188,7 @@ def wgmma(a: Any, b: Any, c: Any, accumulate: Any = True, bits: bool = False, me
     _check_tile(b)
     types = (bit, bit) if bits else (a.type.dtype, b.type.dtype)
     wanted = (WARPGROUP, a.type.shape[0], c.type.shape[1], *types, c.type.dtype, metadata is not None)
-    rows = instructions(current().target.name)
+    rows = instructions(current().target)
     row = next((r for r in rows if (r._subgroups, r.m, r.n, r.a, r.b, r.c, r.sparse) == wanted), None)
     k_major = a.type.axes[0] < a.type.axes[1] and b.type.axes[0] > b.type.axes[1]
     if (

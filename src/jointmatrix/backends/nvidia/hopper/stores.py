@@ -4,18 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import gcd
+from functools import partial
+from math import gcd, prod
+from typing import Any, NamedTuple
 
 from jointmatrix import ir
+from jointmatrix.backends.nvidia.hopper.language import WARPGROUP
+from jointmatrix.backends.nvidia.hopper.products import REGISTERS
 from jointmatrix.backends.simt.shared import PANEL_BYTES
-from jointmatrix.dtypes import int64, uint64
-from jointmatrix.ir.analysis import Graph
-from jointmatrix.ir.rewriting import Builder, Int, Operand, Rewriter
+from jointmatrix.dtypes import int32, int64, uint64
+from jointmatrix.ir.analysis import Graph, is_matrix, nested
+from jointmatrix.ir.rewriting import Builder, Index, Int, Operand, Rewriter
 from jointmatrix.isa.layouts import COL, ROW
 from jointmatrix.passes.facts import CHUNK_BYTES, MAX_COORDINATE
 from jointmatrix.passes.stage import SWIZZLE_ROWS
 
 _MOST_ROWS = 32
+_WORKING_REGISTERS = 32  # beside the matrices of a loop that also stores
+_REGISTER_BYTES = 128  # over a sub-group
+
+
+def registers(values: Sequence[ir.Value]) -> int:
+    return sum(prod(x.type.shape) * x.type.dtype.itemsize // _REGISTER_BYTES for x in values if is_matrix(x))
 
 
 def tensor_corner(
@@ -64,6 +74,50 @@ def store_buffers(program: ir.Program, count: int) -> dict[ir.Shared, ir.Shared]
     }
 
 
+class _Deferral(NamedTuple):
+    """A tile's last pieces stay in registers, and are stored one at each turn of the next tile's loop."""
+
+    store: ir.Op
+    way: list[ir.Op]  # from the statement that has that loop down to the loop
+    first: int  # of those pieces
+
+
+def _deferral(graph: Graph, loop: ir.Op) -> _Deferral | None:
+    body, inside = loop.regions[0], [*loop.regions[0].walk()]
+    stores = [op for op in inside if _box(graph, op)]
+    products = [op for op in inside if op.name == "wgmma"]
+    is_ordered = any(
+        op.name == "take_turn" or (op.attrs.get("pending", 1) == 0 and op.name == "barrier") for op in inside
+    )
+    if len(stores) != 1 or not products or is_ordered or graph.home[store := stores[0]] is not body:
+        return None
+    way = graph.around(products[0])[: graph.around(products[0]).index(loop)][::-1]
+    if store.attrs["may_be_negative"] or [op.name for op in way] not in (["for"], ["if", "for"]):
+        return None
+    if graph.position[store] < graph.position[way[0]] or not (box := _box(graph, store)):
+        return None
+    # An accumulator is counted as the loop carries it, and again only where a turn makes a new one.
+    alive = [
+        x for op in body.ops[: body.ops.index(way[0])] for x in op.results if _outlives(graph, x, way[0])
+    ]
+    made = [
+        x
+        for op in way[-1].regions[0].walk()
+        for x in op.results
+        if op.name != "wgmma_wait" and not (op.name == "wgmma" and graph.constant(op.operands[3]))
+    ]
+    limit = REGISTERS[graph.program.options.subgroups // WARPGROUP][1] - _WORKING_REGISTERS
+    free = limit - registers([*alive, *way[-1].results, *made])
+    pieces = store.operands[1].type.shape[COL] // box.shape[COL]
+    count = min(pieces, free * _REGISTER_BYTES // box.storage_bytes)
+    return _Deferral(store, way, pieces - count) if count > 0 and pieces < 32 else None
+
+
+def _outlives(graph: Graph, value: ir.Value, statement: ir.Op) -> bool:
+    end = graph.position[statement] + len([*nested(statement)])
+    return any(graph.position[user] >= end for user in graph.users[value])
+
+
 class _Stores(Rewriter):
     def __init__(self, program: ir.Program, count: int) -> None:
         super().__init__(program)
@@ -73,6 +127,9 @@ class _Stores(Rewriter):
             box: self.index(self.make("shared", kind), number)
             for box, kind in store_buffers(program, count).items()
         }
+        self.deferral: _Deferral | None = None
+        # Each held piece by its number; the coordinates of the tile by their axes; a bit for each that waits.
+        self.held: dict[Any, ir.Value] = {}
 
     def run_body(self) -> None:
         super().run_body()
@@ -82,39 +139,119 @@ class _Stores(Rewriter):
     def visit(self, op: ir.Op) -> Sequence[Operand]:
         if op.name == "barrier" and op.attrs["pending"] == 0 and self.buffers:
             self.effect("tma_store_wait", pending=0, written=True)
-        if not (box := _box(self.graph, op)):
+        if op.attrs.get("independent") and (deferral := _deferral(self.graph, op)):
+            return self._tiles(op, deferral)
+        if self.deferral and op in self.deferral.way:
+            return self._next_tile(op, self.deferral)
+        if not _box(self.graph, op):
             return self.copy(op)
-        view, matrix, *corner = op.operands
-        buffers, axis, (row, col) = self.buffers[box], box.axes.index(1), (self.int(self[x]) for x in corner)
-        count, kind = buffers.type.shape[0], replace(matrix.type, shape=box.shape)
-        for i, left in enumerate(range(0, matrix.type.shape[COL], box.shape[COL])):
-            buffer = self.index(buffers, i % count)
-            tile = buffer if axis == COL else self.transpose(buffer)
-            self.effect("tma_store_wait", pending=count - 1)
-            self.effect(
-                "store", tile, self.make("columns", kind, self[matrix], start=left), 0, 0, writes=tile
-            )
-            self.effect("fence_shared")
-            array, axes, at = tensor_corner(self, self.graph, view, (row, col + left), axis, self.values)
-
-            def send() -> None:
-                inside = (x.to(uint64).min(MAX_COORDINATE).to(int64) for x in at)
-                self.effect("tma_store", array, buffer, *inside, writes=array, streams=False, axes=axes)
-
-            def by_lanes() -> None:
-                """TMA cannot store from a negative corner."""
-
-                def some_columns(first: ir.Value) -> None:
-                    piece = self.make("load", replace(kind, shape=(box.shape[ROW], 8)), tile, 0, first)
-                    target = self[self.graph.maker[view].operands[0]]
-                    self.effect("store", target, piece, row, col + left + self.int(first), writes=target)
-
-                self.loop((0, box.shape[COL], 8), [], some_columns, rolled=True)
-                self.effect("fence_shared", everywhere=True)
-                self.effect("tma_store_wait", pending=0)  # this buffer started no store, to count among them
-
-            self.branch((row | col + left) >= 0, send, by_lanes) if op.attrs["may_be_negative"] else send()
+        pieces, at = self._pieces(op), self._corner(op)
+        first = self.deferral.first if self.deferral and op is self.deferral.store else len(pieces)
+        for i, kind in enumerate(pieces):
+            piece = self.make("columns", kind, self[op.operands[1]], start=i * kind.shape[COL])
+            if i < first:
+                self._send(op, i, piece, at)
+            else:
+                self.held[i] = piece
+        if first < len(pieces):
+            self.held.update({("at", axis): x.to(int32).value for axis, x in enumerate(at)})
+            self.held["waiting"] = self.value(2 ** len(pieces) - 2**first, int32)
         return []
+
+    def _box(self, op: ir.Op) -> ir.Shared:
+        box = _box(self.graph, op)
+        assert box is not None
+        return box
+
+    def _pieces(self, op: ir.Op) -> list[ir.Matrix]:
+        kind, box = op.operands[1].type, self._box(op)
+        return [replace(kind, shape=box.shape)] * (kind.shape[COL] // box.shape[COL])
+
+    def _place(
+        self, op: ir.Op, values: dict[ir.Value, ir.Value]
+    ) -> tuple[ir.Value, tuple[int, ...], list[Int]]:
+        corner = [self.int(values[x]) for x in op.operands[2:]]
+        return tensor_corner(self, self.graph, op.operands[0], corner, self._box(op).axes.index(1), values)
+
+    def _corner(self, op: ir.Op) -> list[Int]:
+        """In 32 bits. A negative index puts the whole tile outside its array."""
+        *batch, down, across = self._place(op, self.values)[2]
+        outside = [x.to(uint64).min(MAX_COORDINATE).to(int64) for x in batch]
+        return [*outside, *(x.max(-MAX_COORDINATE).min(MAX_COORDINATE) for x in (down, across))]
+
+    def _send(self, op: ir.Op, i: int, piece: ir.Value, corner: Sequence[Int]) -> None:
+        """Stores the `i`th piece of the matrix that is at `corner`."""
+        box, self.location = self._box(op), op.location
+        count, is_plain, left = self.buffers[box].type.shape[0], box.axes == (0, 1), i * box.shape[COL]
+        buffer = self.index(self.buffers[box], i % count)
+        tile = buffer if is_plain else self.transpose(buffer)
+        self.effect("tma_store_wait", pending=count - 1)
+        self.effect("store", tile, piece, 0, 0, writes=tile)
+        self.effect("fence_shared")
+        at = [*corner[:-2], corner[-2] + left * (not is_plain), corner[-1] + left * is_plain]
+        origin = self.graph.origin(op.operands[0])
+        assert origin is not None
+        axes = (*origin.indices, *origin.axes[:: 1 if is_plain else -1])
+
+        def by_tma() -> None:
+            self.effect("tma_store", origin.array, buffer, *at, writes=origin.array, streams=False, axes=axes)
+
+        def by_lanes() -> None:
+            """TMA cannot store from a negative corner."""
+            array, row, col = self[op.operands[0]], *(self.int(self[x]) for x in op.operands[2:])
+
+            def some_columns(first: ir.Value) -> None:
+                part = self.make("load", replace(piece.type, shape=(box.shape[ROW], 8)), tile, 0, first)
+                self.effect("store", array, part, row, col + left + self.int(first), writes=array)
+
+            self.loop((0, box.shape[COL], 8), [], some_columns, rolled=True)
+            self.effect("fence_shared", everywhere=True)
+            self.effect("tma_store_wait", pending=0)  # this buffer started no store, to count among them
+
+        self.branch((at[-2] | at[-1]) >= 0, by_tma, by_lanes) if op.attrs["may_be_negative"] else by_tma()
+
+    # Stores behind the next tile's products
+
+    def _tiles(self, op: ir.Op, deferral: _Deferral) -> list[ir.Value]:
+        pieces, origin = self._pieces(deferral.store), self.graph.origin(deferral.store.operands[0])
+        assert origin is not None
+        zero = self.make("const", ir.Scalar(pieces[0].dtype), value=0.0 if pieces[0].dtype.is_float else 0)
+        self.held = {i: self.make("fill", pieces[i], zero) for i in range(deferral.first, len(pieces))}
+        self.held |= {("at", axis): self.value(0, int32) for axis in range(origin.array.type.ndim)}
+        self.held["waiting"], self.deferral = self.value(0, int32), deferral
+        results, self.deferral = self.copy_carrying(op, self.held, [*self.held]), None
+        self._send_held(deferral, -1)
+        return results
+
+    def _next_tile(self, op: ir.Op, deferral: _Deferral) -> list[ir.Value]:
+        def send_one() -> None:
+            if op is deferral.way[-1]:
+                waiting = self.int(self.held["waiting"])
+                self._send_held(deferral, 0 - waiting)
+                self.held["waiting"] = (waiting & waiting - 1).value
+
+        results = self.copy_carrying(op, self.held, ["waiting"], send_one)
+        if op is deferral.way[0]:  # the loop may have had few turns
+            self._send_held(deferral, -1)
+        return results
+
+    def _send_held(self, deferral: _Deferral, mask: Index) -> None:
+        """Stores the waiting pieces that have their bit in `mask`. A chain of equalities would become an
+        indirect jump, at which ptxas serialises."""
+        chosen, count = self.int(self.held["waiting"]) & mask, len(self._pieces(deferral.store))
+
+        def send(i: int) -> None:
+            # Nothing of this may move out of the loop, where it would hold more registers.
+            at = (
+                self.make("not_before", x.type, x) for key, x in self.held.items() if isinstance(key, tuple)
+            )
+            self._send(deferral.store, i, self.held[i], [self.int(x).to(int64) for x in at])
+
+        def send_some() -> None:
+            for i in range(deferral.first, count):
+                self.branch(self.compute("ne", chosen & 1 << i, 0), partial(send, i))
+
+        self.branch(self.compute("ne", chosen, 0), send_some)
 
 
 def store_by_tma(program: ir.Program, count: int) -> ir.Program:
