@@ -72,6 +72,8 @@ class WorkGroupKernel(Kernel):
         self.types = [*self.family, pick(*NUMBERS, T.bool)]
         if self.family not in TENSOR_TYPES:
             self.sides = [pick(8, 16, 24, 32, 40, 64, 64, 96) for _ in range(3)]
+        elif self.lean and self.chance(0.8):
+            self.sides = [pick(64, 128, 128, 192), pick(32, 64, 64, 128), pick(32, 64)]
         elif self.lean or self.chance(0.7 if self.tidy else 0.4):
             self.sides = [pick(64, 64, 64, 128, 128, 192, 256), pick(16, 32, 64, 64, 128, 256), pick(32, 64)]
         else:
@@ -241,7 +243,9 @@ class WorkGroupKernel(Kernel):
         if 1 in shape:
             axis = shape.index(1)
             fitting = [
-                x.shape for x in self.known("value", small=True) if x.shape[1 - axis] == shape[1 - axis]
+                x.shape
+                for x in self.known("value", small=True)
+                if x.shape[1 - axis] == shape[1 - axis] and x.shape[axis] <= 256
             ]
             other = tuple(pick(*self.sides) if i == axis else shape[i] for i in (0, 1))
             matrix = self.whole(wide, pick(*fitting * 4, other), use, 0)
@@ -364,7 +368,7 @@ class WorkGroupKernel(Kernel):
         names = [Name(f"({k} // {side})", "uniform")]
         with self.scope(names, depth=self.depth + 1, along=along, in_loop=True):
             start = len(self.names)
-            if self.chance(0.15):
+            if self.chance(0.07 if self.lean else 0.2):
                 self.write(pick(f"if {self.condition()}:", f"for _ in range({pick(2, 'n % 3')}):"))
                 with self.scope(depth=self.depth + 1):
                     body()

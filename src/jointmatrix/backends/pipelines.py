@@ -61,7 +61,11 @@ def _candidates(program: ir.Program, facts: Facts) -> Iterator[ir.Program]:
         staged = stage(accesses, None, only_operands)
         if facts.paired and target.cluster > 1:
             rings.mark_multicast(staged)
-        yield specialize.specialize(_distributed(staged, grid, facts, most_bytes // 2), facts)
+        specialized = specialize.specialize(_distributed(staged, grid, facts, most_bytes // 2), facts)
+        if isinstance(specialized, str):
+            no_tma = specialized
+            break
+        yield specialized
 
     # Where copies go through registers, a deep ring hides nothing.
     ahead = 3 if target.vendor == "nvidia" and target.generation >= 80 else 1

@@ -9,12 +9,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from math import prod
 from typing import NamedTuple
 
 from jointmatrix import ir
+from jointmatrix.backends.nvidia.hopper import registers
 from jointmatrix.backends.nvidia.hopper.language import WARPGROUP
-from jointmatrix.backends.nvidia.hopper.products import REGISTERS, SPARE_REGISTERS
 from jointmatrix.ir.analysis import PURE, Graph, inputs, is_array, is_matrix, nested
 from jointmatrix.ir.rewriting import Index, Operand, Rewriter
 
@@ -47,10 +46,6 @@ def _dependents(ops: Sequence[ir.Op], values: set[ir.Value], chosen: Sequence[ir
             found.append(op)
             values.update(op.results)
     return found
-
-
-def _registers(matrices: set[ir.Value]) -> int:
-    return sum(prod(x.type.shape) * x.type.dtype.itemsize // 128 for x in matrices if is_matrix(x))
 
 
 def _delayed(ops: list[ir.Op], last: ir.Op) -> list[ir.Op] | None:
@@ -89,8 +84,15 @@ def _rotation(graph: Graph, loop: ir.Op) -> _Rotation | None:
     ):
         return None
     slot, start = body.yields.index(last.results[0]), ops.index(first)
-    acc, limit = body.params[1 + slot], REGISTERS[graph.program.options.subgroups // WARPGROUP][1]
-    is_large = _registers({*first.results, *last.results, last.operands[0]}) + SPARE_REGISTERS > limit
+    acc = body.params[1 + slot]
+    together = {
+        *registers.live_across(graph)[first],
+        first.operands[0],
+        *first.results,
+        acc,
+        last.operands[0],
+    }
+    is_large = not registers.fits(graph.program.options.subgroups // WARPGROUP, registers.count(together))
     if is_large or acc in body.yields or _dependents(ops[: start + 1], {acc}):
         return None
     if not (delayed := _delayed(ops, last)):

@@ -18,10 +18,6 @@ from jointmatrix.isa.targets import Target
 from jointmatrix.passes.dead_code import remove_dead_code
 from jointmatrix.passes.partition import SubgroupGrid
 
-# The registers of a producer's lane and a consumer's, by the number of warpgroups that consume.
-REGISTERS = {1: (255, 255), 2: (40, 232), 3: (32, 160), 4: (32, 112)}
-SPARE_REGISTERS = 16  # for addresses and counters
-
 
 def wgmma_row(target: Target, op: ir.Op) -> Instruction | None:
     """The one that takes the place of a `mad`'s own row."""
@@ -40,10 +36,7 @@ def warpgroup_grid(program: ir.Program) -> SubgroupGrid | str:
     products = [op for op in program.body.walk() if op.name == "mad"]
     if not any(wgmma_row(program.target, op) for op in products):
         return "wgmma has no form for its products"
-    rows, cols = (max(op.results[0].type.shape[axis] for op in products) for axis in (ROW, COL))
-    groups = cdiv(rows, WARPGROUP_M)
-    if cols // 2 + SPARE_REGISTERS > REGISTERS[groups][1]:
-        return f"{groups} warpgroups lack the registers for accumulators of {cols} columns"
+    groups = cdiv(max(op.results[0].type.shape[ROW] for op in products), WARPGROUP_M)
     return SubgroupGrid(WARPGROUP * groups, 1, (WARP_M, 8))
 
 

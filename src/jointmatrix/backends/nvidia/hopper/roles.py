@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from jointmatrix import ir
 from jointmatrix.backends.nvidia.hopper.language import WARPGROUP
-from jointmatrix.backends.nvidia.hopper.products import REGISTERS
+from jointmatrix.backends.nvidia.hopper.registers import REGISTERS
 from jointmatrix.backends.nvidia.hopper.rings import CLUSTER, Ring
 from jointmatrix.backends.nvidia.hopper.stores import tensor_corner
 from jointmatrix.dtypes import int64, uint32, uint64

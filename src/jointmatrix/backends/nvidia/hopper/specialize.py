@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from jointmatrix import ir
-from jointmatrix.backends.nvidia.hopper import roles
+from jointmatrix.backends.nvidia.hopper import registers, roles
+from jointmatrix.backends.nvidia.hopper.language import WARPGROUP
 from jointmatrix.backends.nvidia.hopper.overlap import overlap
 from jointmatrix.backends.nvidia.hopper.products import choose_wgmma
 from jointmatrix.backends.nvidia.hopper.rings import deepen, find_rings, stage_count, use_rings
@@ -38,9 +39,14 @@ class _Fences(Rewriter):
         return results
 
 
-def specialize(program: ir.Program, facts: Facts) -> ir.Program:
+def specialize(program: ir.Program, facts: Facts) -> ir.Program | str:
+    """Or why the program cannot have this form."""
     constant = {*program.body.params} - facts.written(program)
     program = pool_buffers(fit_registers(choose_wgmma(program), constant, always=True))
+    groups, needed = program.options.subgroups // WARPGROUP, registers.most_at_a_product(program)
+    if not registers.fits(groups, needed):
+        most = registers.REGISTERS[groups][1]
+        return f"its matrices take {needed} registers at a product, which leaves too few of wgmma's {most}"
     graph = Graph(program)
     rings, fixed = find_rings(graph), [op.results[0].type for op in allocations(program)]
 

@@ -1,0 +1,57 @@
+"""Counts the registers that matrices take in a lane. Where they are too few, ptxas runs each `wgmma` alone,
+or gives up."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from jointmatrix import ir
+from jointmatrix.compiler.language import cdiv
+from jointmatrix.ir.analysis import CONTROL, Graph, inputs, is_matrix, nested
+from jointmatrix.isa.layouts import COL, ROW
+
+# Those of a producer's lane and a consumer's, by the number of warpgroups that consume.
+REGISTERS = {1: (255, 255), 2: (40, 232), 3: (32, 160), 4: (32, 112)}
+_SPARE = 16  # for addresses and counters
+
+
+def fits(warpgroups: int, count: int) -> bool:
+    return count + _SPARE <= REGISTERS[warpgroups][1]
+
+
+def count(matrices: Iterable[ir.Value]) -> int:
+    """A lane has every eighth row and every fourth column."""
+    kinds = (x.type for x in matrices if is_matrix(x))
+    return sum(cdiv(cdiv(x.shape[ROW], 8) * cdiv(x.shape[COL], 4) * x.dtype.itemsize, 4) for x in kinds)
+
+
+def live_across(graph: Graph) -> dict[ir.Op, set[ir.Value]]:
+    """The matrices that must outlive each statement. A `fill` is made where it is used."""
+    found: dict[ir.Op, set[ir.Value]] = {}
+
+    def held(values: Iterable[ir.Value]) -> set[ir.Value]:
+        return {x for x in values if is_matrix(x) and not graph.made_by(x, "fill")}
+
+    def follow(region: ir.Region, after: set[ir.Value]) -> None:
+        live = after | held(region.yields)
+        for op in region.ops[::-1]:
+            live = found[op] = live - {*op.results}
+            own = {x for inner in nested(op) for part in inner.regions for x in part.params}
+            own.update(x for inner in nested(op) for x in inner.results)
+            read = held(inputs(op)) - own
+            if op.name in CONTROL:
+                again = {x for part in op.regions for inner in part.ops for x in inputs(inner)} & read
+                found[op] = live if op.name == "if" else live | again
+                for part in op.regions:
+                    follow(part, found[op])
+            live = live | read
+
+    follow(graph.program.body, set())
+    return found
+
+
+def most_at_a_product(program: ir.Program) -> int:
+    """The sums take the place of C, unless that is used again."""
+    live = live_across(graph := Graph(program))
+    products = (op for op in graph.ops if op.name == "wgmma")
+    return max((count({*live[op], op.operands[0], *op.results}) for op in products), default=0)
