@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import arranged, assert_same, poisoned, whole_numbers
+from support import arranged, assert_same, poisoned, ptxas, whole_numbers
 
 import jointmatrix as jm
 
@@ -81,3 +81,39 @@ def test_the_padding_of_parts_does_not_outgrow_a_box_of_tma(rng):
     checked(tall, x, w, out, copy := poisoned(w.T.shape, w.dtype))
     assert_same(copy, w.T + 1)
     assert_same(out, x.astype(int) @ w.T.astype(int))
+
+
+@work_group
+def too_many_registers(x, w, out):
+    acc = jm.load(out, (0, 0), (256, 128))
+    low = jm.mad(jm.load(x, (0, 0), (256, 64), use="a"), jm.load(w, (0, 0), (64, 128), use="b"), acc)
+    low = jm.convert(low - jm.reduce(low, "max", 1), x.dtype, use="a")
+    jm.store(out, (0, 0), jm.mad(low, jm.load(w, (0, 0), (128, 128), use="b"), acc))
+
+
+@work_group
+def addend_computed_beside_a_product(x, w, out):
+    first = second = jm.fill(0, (64, 32), jm.float32)
+    for k in range(0, x.shape[1], 16):
+        a = jm.load(x, (0, k), (64, 16), use="a")
+        first = jm.mad(a, jm.load(w, (k, 0), (16, 32), use="b"), first)
+        second = jm.mad(a, jm.load(w, (k, 32), (16, 32), use="b"), second + jm.load(out, (0, k), (64, 1)))
+    jm.store(out, (0, 0), first * second)
+
+
+@work_group
+def product_read_within_its_turn(x, w, out):
+    a, acc = jm.load(x, (0, 0), (64, 16), use="a"), jm.load(out, (0, 0), (64, 64))
+    for k in range(0, x.shape[1], 64):
+        low = jm.mad(a, jm.load(w, (0, k), (16, 64), use="b"), jm.fill(0, (64, 64), jm.float32))
+        acc = jm.mad(jm.convert(low.T, x.dtype, use="a"), jm.load(w, (k, 0), (64, 64), use="b"), acc)
+    jm.store(out, (0, 0), acc)
+
+
+@pytest.mark.parametrize(
+    "kernel", [too_many_registers, addend_computed_beside_a_product, product_read_within_its_turn]
+)
+@pytest.mark.filterwarnings("ignore::jointmatrix.PerformanceWarning")
+def test_ptxas_keeps_products_asynchronous(rng, kernel):
+    x, out = halves(rng, 256, 128), poisoned((256, 128), np.float32)
+    assert "C75" not in ptxas(kernel.compile(x, x, out, target="sm_90").asm)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from jointmatrix import ir
 from jointmatrix.backends.nvidia.hopper.language import WARPGROUP
-from jointmatrix.backends.nvidia.hopper.products import REGISTERS
+from jointmatrix.backends.nvidia.hopper.registers import REGISTERS
 from jointmatrix.backends.simt.shared import PANEL_BYTES
 from jointmatrix.dtypes import int32, int64, uint64
 from jointmatrix.ir.analysis import Graph, is_matrix, nested

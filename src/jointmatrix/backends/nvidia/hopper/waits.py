@@ -1,7 +1,8 @@
 """Waits for each `wgmma` as late as is safe, and holds back the release of its tiles until then.
 
 One product may be in flight. It is waited for once the next has been issued, or before its result is read.
-It stays in flight round a loop only if its result goes straight into the next turn's product, and it reads
+It is also waited for before the next one's C is computed, which ptxas does not always allow beside it.
+It stays in flight round a loop only if all the loop's results go straight into other products, and it reads
 no registers: ptxas would not notice their being overwritten there.
 """
 
@@ -40,6 +41,8 @@ class _Waits(Rewriter):
         self.flying: _InFlight | None = None
         self.claims: Counter[Ring] = Counter()
         self.numbers: dict[ir.Value, int] = {}
+        addends = (op.operands[2] for op in self.graph.ops if op.name == "wgmma")
+        self.computed_addends = {x for x in addends if not self.graph.made_by(x, "wgmma", "fill")}
 
     def _wait(self, product: _InFlight, through: ir.Value, pending: int) -> None:
         """The matrix `through` passes through the wait, which keeps its readers behind it."""
@@ -75,6 +78,7 @@ class _Waits(Rewriter):
         inner = [*nested(op)]
         return (
             product.result in inputs(op)
+            or not self.computed_addends.isdisjoint(op.results)
             or any(x.name in ("wgmma", "ring_wait") for x in inner[1:])
             or any(x.writes and self.graph.arrays(x.writes) & product.buffers for x in inner)
         )
@@ -115,13 +119,13 @@ class _Waits(Rewriter):
 
     def _goes_round(self, loop: ir.Op) -> ir.Op | None:
         body, users = loop.regions[0], self.graph.users
-        last = next((op for op in body.ops[::-1] if op.name == "wgmma"), None)
-        if (
-            not last
-            or users[last.results[0]] != [loop]
-            or is_matrix(last.operands[0])
-            or last.attrs["row"].sparse
+        products = [op for op in body.ops if op.name == "wgmma"]
+        if not products or any(
+            x is not loop and x.name != "wgmma" for op in products for x in users[op.results[0]]
         ):
+            return None
+        last = products[-1]
+        if users[last.results[0]] != [loop] or is_matrix(last.operands[0]) or last.attrs["row"].sparse:
             return None
         readers = users[body.params[1 + body.yields.index(last.results[0])]]
         if len(readers) != 1 or readers[0].name != "wgmma" or self.graph.home[readers[0]] is not body:
