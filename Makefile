@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 .PHONY: demo test test-all lint
 
 demo: $(PACKAGE)
-	$(BIN)/jointmatrix bench matmul
+	$(BIN)/python benchmarks/demo.py
 
 test: $(READY)
 	$(PYTEST)

@@ -1,7 +1,7 @@
-"""Fused attention, softmax(Q Kᵀ / sqrt(width)) V, for any sequence length: `python examples/attention.py`.
+"""Fused attention, softmax(Q Kᵀ / sqrt(width)) V, for any lengths: `python examples/attention.py`.
 
-The scores never reach memory. Each sub-group takes a band of queries past all the keys, and keeps a running
-maximum and sum for each query (an online softmax).
+The scores never reach memory. Each work-group takes a tile of queries past all the keys, and keeps a running
+maximum and sum for each query (an online softmax). Several query heads may share one head of keys and values.
 """
 
 import math
@@ -10,49 +10,52 @@ import numpy as np
 
 import jointmatrix as jm
 
-QUERIES = 16  # for each sub-group
-KEYS = 64  # for each step
 
-
-@jm.kernel
-def attend(q, k, v, out, scale, width: jm.Const):
+@jm.kernel(scope="work_group")
+def attend(q, k, v, out, scale, width: jm.Const, causal: jm.Const = False):
     """The arrays are (heads, length, width). Columns past their own width read as zeros, and add nothing."""
-    row, head = QUERIES * jm.group_id(0), jm.group_id(1)
-    length = k.shape[1]
-    queries = jm.load(q[head], (row, 0), (QUERIES, width), use="a")
-    peak = jm.fill(-math.inf, (QUERIES, 1), jm.float32)
-    total = jm.fill(0, (QUERIES, 1), jm.float32)
-    acc = jm.fill(0, (QUERIES, width), jm.float32)
+    m, n = (192, 128) if width <= 64 else (128, 128) if width <= 128 else (128, 64)
+    scale = jm.float32(scale / math.log(2))  # it is positive, so it keeps the maximum in its place
+    for head, row in jm.tiles(q.shape[:2], (m,)):
+        shared = head // (q.shape[0] // k.shape[0])
+        queries = jm.load(q[head], (row, 0), (m, width), use="a")
+        peak = jm.fill(-math.inf, (m, 1), jm.float32)
+        total = jm.fill(0, (m, 1), jm.float32)
+        acc = jm.fill(0, (m, width), jm.float32)
 
-    for start in range(0, length, KEYS):
-        keys = jm.load(k[head].T, (0, start), (width, KEYS), use="b")
-        scores = jm.mad(queries, keys, jm.fill(0, (QUERIES, KEYS), jm.float32))
-        # Keys past the end read as zeros, and a score of zero would still get some weight.
-        scores = jm.apply(lambda s, i, j: s * scale if start + j < length else -math.inf, scores, coords=True)
+        def seen(i):
+            """How many keys the tile's query `i` attends to."""
+            return min(row + i + 1, k.shape[1]) if causal else k.shape[1]
 
-        new_peak = max(peak, jm.reduce(scores, "max", axis=1))
-        weights = jm.exp(scores - new_peak)
-        fade = jm.exp(peak - new_peak)
-        peak = new_peak
-        total = total * fade + jm.reduce(weights, "sum", axis=1)
+        for start in range(0, seen(m - 1), n):
+            keys = jm.load(k[shared].T, (0, start), (width, n), use="b")
+            scores = jm.mad(queries, keys, jm.fill(0, (m, n), jm.float32))
+            scores = jm.apply(lambda s, i, j: s if start + j < seen(i) else -math.inf, scores, coords=True)
 
-        values = jm.load(v[head], (start, 0), (KEYS, width), use="b")
-        acc = jm.mad(jm.convert(weights, v.dtype, use="a"), values, acc * fade)
+            new_peak = max(peak, jm.reduce(scores, "max", axis=1) * scale)
+            weights = jm.exp2(jm.fma(scores, scale, -new_peak))
+            fade = jm.exp2(peak - new_peak)
+            peak, total = new_peak, total * fade + jm.reduce(weights, "sum", axis=1)
 
-    jm.store(out[head], (row, 0), acc / total)
+            values = jm.load(v[shared], (start, 0), (n, width), use="b")
+            acc = jm.mad(jm.convert(weights, v.dtype, use="a"), values, acc * fade)
+
+        jm.store(out[head], (row, 0), acc * (1 / total))
 
 
-def attention(q, k, v, device):
+def attention(q, k, v, device, causal=False):
     """Takes and returns NumPy arrays of shape (heads, length, width)."""
-    heads, length, width = q.shape
+    width = q.shape[-1]
     arrays = [jm.to_device(x, device) for x in (q, k, v, np.empty_like(q))]
-    attend[jm.cdiv(length, QUERIES), heads](*arrays, 1 / math.sqrt(width), 16 * jm.cdiv(width, 16))
+    attend[jm.persistent](*arrays, 1 / math.sqrt(width), 16 * jm.cdiv(width, 16), causal)
     return jm.to_device(arrays[-1], "cpu")
 
 
-def reference(q, k, v):
-    q, k, v = (x.astype(np.float64) for x in (q, k, v))
-    scores = q @ k.mT / math.sqrt(q.shape[-1])
+def reference(q, k, v, causal=False):
+    k, v = (x.astype(np.float64).repeat(len(q) // len(x), axis=0) for x in (k, v))
+    scores = q.astype(np.float64) @ k.mT / math.sqrt(q.shape[-1])
+    if causal:
+        scores = np.where(np.tri(*scores.shape[1:], dtype=bool), scores, -math.inf)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     return weights / weights.sum(-1, keepdims=True) @ v
 
@@ -68,13 +71,13 @@ def best_device():
 def main():
     rng = np.random.default_rng(0)
     device = best_device()
-    for length in 1, 77, 500:
-        q, k, v = rng.standard_normal((3, 4, length, 64)).astype(np.float16)
-        result, expected = attention(q, k, v, device), reference(q, k, v)
-        np.testing.assert_allclose(result, expected, atol=2e-3, rtol=0)
-        print(
-            f"4 heads of length {length} on {device}: within {np.abs(result - expected).max():.1e} of NumPy"
-        )
+    for length, causal in (1, False), (77, False), (500, True):
+        q = rng.standard_normal((4, length, 64)).astype(np.float16)
+        k, v = rng.standard_normal((2, 2, length, 64)).astype(np.float16)
+        result, expected = attention(q, k, v, device, causal), reference(q, k, v, causal)
+        np.testing.assert_allclose(result, expected, atol=3e-3, rtol=0)
+        error, kind = np.abs(result - expected).max(), "causal, " * causal
+        print(f"4 heads on 2, {kind}length {length}, on {device}: within {error:.1e} of NumPy")
 
 
 if __name__ == "__main__":

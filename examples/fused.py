@@ -6,7 +6,6 @@ A weight is (outputs, inputs), as in a linear layer.
 import math
 
 import numpy as np
-from gemm import best_device
 
 import jointmatrix as jm
 
@@ -51,6 +50,14 @@ def logsumexp(x, w, out):
         peak = jm.reduce(acc, "max", axis=1)
         total = jm.reduce(jm.exp2((acc - peak) * LOG2_E), "sum", axis=1)
         jm.store(out, (row, col // 256), peak + jm.log(total))
+
+
+def best_device():
+    try:
+        jm.to_device(np.zeros(1), "cuda")
+    except jm.DeviceError:
+        return "cpu"
+    return "cuda"
 
 
 def main():

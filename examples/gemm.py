@@ -1,4 +1,4 @@
-"""A matrix product in ten lines: `python examples/gemm.py`.
+"""`x @ w.T` in nine lines: `python examples/gemm.py`.
 
 The same kernel runs on a GPU's tensor cores and on a CPU, for any sizes and strides.
 """
@@ -8,15 +8,15 @@ import numpy as np
 import jointmatrix as jm
 
 
-@jm.kernel
-def gemm(a, b, d):
-    row, col = 32 * jm.group_id(0), 32 * jm.group_id(1)
-    acc = jm.fill(0, (32, 32), jm.float32)
-    for k in range(0, a.shape[1], 16):
-        x = jm.load(a, (row, k), (32, 16), use="a")
-        y = jm.load(b, (k, col), (16, 32), use="b")
-        acc = jm.mad(x, y, acc)
-    jm.store(d, (row, col), acc)
+@jm.kernel(scope="work_group")
+def linear(x, w, out):
+    for row, col in jm.tiles(out.shape, (128, 256)):
+        acc = jm.fill(0, (128, 256), jm.float32)
+        for k in range(0, x.shape[1], 64):
+            a = jm.load(x, (row, k), (128, 64), use="a")
+            b = jm.load(w.T, (k, col), (64, 256), use="b")
+            acc = jm.mad(a, b, acc)
+        jm.store(out, (row, col), acc)
 
 
 def best_device():
@@ -28,16 +28,16 @@ def best_device():
 
 
 def main():
-    m, n, k = 300, 200, 100
+    m, n, k = 300, 200, 104
     rng = np.random.default_rng(0)
-    a = rng.standard_normal((m, k)).astype(np.float16)
-    b = rng.standard_normal((k, n)).astype(np.float16)
+    x = rng.standard_normal((m, k)).astype(np.float16)
+    w = rng.standard_normal((n, k)).astype(np.float16)
 
     device = best_device()
-    d = jm.to_device(np.full((m, n), np.nan, np.float32), device)
-    gemm[jm.cdiv(m, 32), jm.cdiv(n, 32)](jm.to_device(a, device), jm.to_device(b, device), d)
+    out = jm.to_device(np.full((m, n), np.nan, np.float32), device)
+    linear[jm.persistent](jm.to_device(x, device), jm.to_device(w, device), out)
 
-    result, expected = jm.to_device(d, "cpu"), a.astype(np.float64) @ b.astype(np.float64)
+    result, expected = jm.to_device(out, "cpu"), x.astype(np.float64) @ w.T
     np.testing.assert_allclose(result, expected, atol=1e-4, rtol=0)
     print(f"({m}, {k}) @ ({k}, {n}) on {device}: within {np.abs(result - expected).max():.1e} of NumPy")
 

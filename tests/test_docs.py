@@ -25,9 +25,9 @@ def test_the_readmes_kernel(device):
     for source, _ in BLOCK.findall(README.read_text()):
         run_cell(source.replace('device = "cpu"', f"device = {device!r}"), names)
     assert names["device"] == device
-    a, b, d, relu = (jm.to_device(names[x], "cpu").astype(np.float64) for x in ("a", "b", "d", "relu"))
-    np.testing.assert_allclose(d, a @ b, atol=1e-4)
-    np.testing.assert_allclose(relu, np.maximum(a @ b, 0), atol=1e-4, rtol=1e-3)
+    x, w, out, relu = (jm.to_device(names[x], "cpu").astype(np.float64) for x in ("x", "w", "out", "relu"))
+    np.testing.assert_allclose(out, x @ w.T, atol=1e-4)
+    np.testing.assert_allclose(relu, np.maximum(x @ w.T, 0), atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=name)

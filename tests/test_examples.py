@@ -20,7 +20,7 @@ def devices(request):
     return request.param
 
 
-@pytest.mark.parametrize(("name", "lines"), [("gemm", 1), ("attention", 3)])
+@pytest.mark.parametrize(("name", "lines"), [("gemm", 1), ("attention", 3), ("fused", 3)])
 def test_kernel_example(name, lines, devices, capsys):
     load(name)["main"]()
     assert len(re.findall(rf"on ({devices}): within", capsys.readouterr().out)) == lines
@@ -31,8 +31,14 @@ def test_attention_with_large_scores_and_an_odd_width(backend, rng):
     q, k, v = (rng.standard_normal((2, length, 20)).astype(np.float16) for length in (21, 131, 131))
     q *= 40
     out = np.full_like(q, np.nan)
-    backend.run(example["attend"], (2, 2), q, k, v, out, 20**-0.5, 32, also=("sm_75", "sm_120"))
+    backend.run(example["attend"], 2, q, k, v, out, 20**-0.5, 32)
     np.testing.assert_allclose(out, example["reference"](q, k, v), atol=3e-3, rtol=0)
+
+
+def test_the_demo_times_the_readmes_kernel(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(EXAMPLES.parent / "benchmarks")
+    runpy.run_path(str(EXAMPLES.parent / "benchmarks/demo.py"))["main"](cpu_side=256)
+    assert re.search(r"The README's kernel, .* ratio \d", capsys.readouterr().out)
 
 
 def test_minilm(devices, capsys):

@@ -32,14 +32,12 @@ def schedule(program: ir.Program, facts: Facts | None) -> ir.Program:
         return order_tiles(program)
     if facts is None:
         return fit_registers(order_tiles(program), (), always=False)
-    failures: list[shared_memory.OutOfSharedMemory] = []
+    tried = []
     for candidate in _candidates(skip_masks(fold(program, facts)), facts):
-        try:
-            shared_memory.place(candidate)
+        if shared_memory.place(candidate):
             return verify(tidy(candidate))
-        except shared_memory.OutOfSharedMemory as failure:
-            failures.append(failure)
-    raise min(failures, key=lambda failure: failure.needed)
+        tried.append(candidate)
+    raise shared_memory.too_large(min(tried, key=lambda candidate: candidate.shared_bytes), program)
 
 
 def _candidates(program: ir.Program, facts: Facts) -> Iterator[ir.Program]:

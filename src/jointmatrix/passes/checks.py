@@ -23,7 +23,8 @@ def complete(program: ir.Program) -> None:
     _refuse_nested_tiles(ops)
     if any(op.name == "multiple" for op in ops):
         divisibility.prove(program)
-    shared_memory.place(program)
+    if not shared_memory.place(program):
+        raise shared_memory.too_large(program)
     program.written = _written(program, ops)
     if any(op.name in _OF_THE_GROUP for op in ops):
         _refuse_divergence(program, ops)

@@ -90,8 +90,11 @@ class _Tile:
         op = self.graph.maker[value]
         if op.name in _COMPARISONS:
             return all(map(self._is_bounded, op.operands))
-        is_logic = op.name in ("select", "and", "or", "cast")
+        is_logic = op.name in ("select", "and", "or", "cast") or self._is_negation(op)
         return is_logic and all(x.type.dtype is boolean and self._is_test(x) for x in op.operands)
+
+    def _is_negation(self, op: ir.Op) -> bool:
+        return op.name == "xor" and self.graph.constant(op.operands[1]) is True
 
     def _is_bounded(self, value: ir.Value) -> bool:
         op = self.graph.maker.get(value)
@@ -109,6 +112,8 @@ class _Tile:
             return self.code.compute(op.name, *((x.high, y.low) if wanted else (x.low, y.high))) ^ (
                 not wanted
             )
+        if self._is_negation(op):
+            return self.is_always(op.operands[0], not wanted)
         parts = [self.is_always(x, wanted) for x in op.operands[op.name == "select" :]]
         if op.name == "select":
             first = [self.is_always(op.operands[0], x) for x in (True, False)]

@@ -4,32 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from math import prod
 
 from jointmatrix import ir
 from jointmatrix.errors import CompileError
-from jointmatrix.ir.analysis import VIEWS, Graph, nested
+from jointmatrix.ir.analysis import VIEWS, Graph, is_matrix, nested
 from jointmatrix.ir.rewriting import Operand, Rewriter
 
 MAX_ALIGNMENT = 1024  # the period of the widest swizzle
-
-
-class OutOfSharedMemory(CompileError):
-    """Smaller stages or buffers may cure it."""
-
-    def __init__(self, program: ir.Program, needed: int, largest: ir.Op) -> None:
-        target, self.needed = program.target, needed
-        remedy = "use smaller or fewer shared arrays"
-        if program.options.work_group:
-            shape, times = largest.results[0].type.shape[-2:], 2
-            while needed > times**2 * target.shared_bytes:
-                times *= 2
-            smaller = tuple(max(side // times, 8) for side in shape)
-            remedy = f"divide the sides of its tiles by {times}, so that this {shape} tile is {smaller}"
-        super().__init__(
-            f"the kernel needs {needed:,} bytes of shared memory, but {target.name} "
-            f"has {target.shared_bytes:,} for a work-group; {remedy}",
-            largest.location,
-        )
 
 
 def _alignment(kind: ir.Shared) -> int:
@@ -45,16 +27,44 @@ def allocations(program: ir.Program) -> list[ir.Op]:
     return [op for op in program.body.walk() if op.name == "shared"]
 
 
-def place(program: ir.Program) -> None:
-    """The most aligned come first, so none is padded."""
-    ops, program.shared_bytes = allocations(program), 0
-    for op in sorted(ops, key=lambda op: _alignment(op.results[0].type), reverse=True):
+def place(program: ir.Program) -> bool:
+    """Returns whether they fit. The most aligned come first, so none is padded."""
+    program.shared_bytes = 0
+    for op in sorted(allocations(program), key=lambda op: _alignment(op.results[0].type), reverse=True):
         kind = op.results[0].type
         op.attrs["offset"] = program.shared_bytes + -program.shared_bytes % _alignment(kind)
         program.shared_bytes = op.attrs["offset"] + kind.storage_bytes
-    if program.shared_bytes > program.target.shared_bytes:
-        largest = max(ops, key=lambda op: op.results[0].type.storage_bytes)
-        raise OutOfSharedMemory(program, program.shared_bytes, largest)
+    return program.shared_bytes <= program.target.shared_bytes
+
+
+def too_large(program: ir.Program, source: ir.Program | None = None) -> CompileError:
+    """For a program that does not fit. `source` is the work-group kernel that the passes made it from."""
+    ops, target = allocations(program), program.target
+    location = max(ops, key=lambda op: op.results[0].type.storage_bytes).location
+    remedy = "use smaller or fewer shared arrays"
+    if source:
+
+        def divided(shape: tuple[int, ...], times: int) -> tuple[int, ...]:
+            return (*shape[:-2], *(min(side, max(side // times // 8, 1) * 8) for side in shape[-2:]))
+
+        def fits(times: int) -> bool:
+            kinds = (op.results[0].type for op in ops)
+            return (
+                total_bytes(replace(x, storage=divided(x.storage, times)) for x in kinds)
+                <= target.shared_bytes
+            )
+
+        made = (x for op in source.body.walk() if op.location == location for x in op.results if is_matrix(x))
+        shape = max((x.type.shape for x in made), key=prod, default=None)
+        times = next(filter(fits, (2, 4, 8, 16, 32)), None)
+        remedy = "hold fewer tiles at once"
+        if shape and times:
+            remedy = f"divide the sides of its tiles by {times}, so that this {shape} tile is {divided(shape, times)}"
+    return CompileError(
+        f"the kernel needs {program.shared_bytes:,} bytes of shared memory, but {target.name} "
+        f"has {target.shared_bytes:,} for a work-group; {remedy}",
+        location,
+    )
 
 
 def uses(graph: Graph, array: ir.Value) -> list[ir.Op]:

@@ -148,7 +148,9 @@ class _Stage(Rewriter):
         if value.type.use == "b" and value in self.accesses.operands:
             return None
         around = self.graph.around(op)
-        if not around or around[0].name != "for" or self.accesses.is_written(op):
+        if self.accesses.is_written(op):
+            return self.accesses.why_not_tma(op)
+        if not around or around[0].name != "for":
             return "nothing could fetch it ahead of time"
         home = self.graph.home[op]
         is_used_here = all(self.graph.home[user] is home for user in self.graph.users[value])
