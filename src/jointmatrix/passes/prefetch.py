@@ -235,7 +235,8 @@ class _Pipeline:
         carried = [*initial, *self.state, *(code.value(0, uint32) for _ in self.rings)]
         carried += self._open(0) if self.plan.leading else []
         results = code.loop((0, self.turns, 1), carried, self._turn, **self.op.attrs | {"rolled": True})
-        code.effect("barrier", pending=0)  # the rings are free again
+        if code.graph.around(self.op) or self.op is not [*code.plans][-1]:
+            code.effect("barrier", pending=0)  # the rings are free again
         return results[: len(initial)]
 
     def _turn(self, number: ir.Value, *carried: ir.Value) -> list[Operand]:
