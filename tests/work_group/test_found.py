@@ -117,3 +117,13 @@ def product_read_within_its_turn(x, w, out):
 def test_ptxas_keeps_products_asynchronous(rng, kernel):
     x, out = halves(rng, 256, 128), poisoned((256, 128), np.float32)
     assert "C75" not in ptxas(kernel.compile(x, x, out, target="sm_90").asm)
+
+
+def test_small_unaligned_operands_need_none_of_hoppers_instructions(rng):
+    @work_group
+    def small(x, out):
+        a, b = jm.load(x, (0, 0), (64, 16), use="a"), jm.load(x, (0, 0), (16, 16), use="b")
+        jm.store(out, (0, 0), jm.mad(a, b, jm.fill(0, (64, 16), jm.float32)))
+
+    x, out = arranged(halves(rng, 64, 16), "misaligned"), poisoned((64, 16), np.float32, "misaligned")
+    assert "mma.sync" in small.compile(x, out, target="sm_90").asm

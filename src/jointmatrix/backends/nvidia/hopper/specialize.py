@@ -43,6 +43,8 @@ def specialize(program: ir.Program, facts: Facts) -> ir.Program | str:
     """Or why the program cannot have this form."""
     constant = {*program.body.params} - facts.written(program)
     program = pool_buffers(fit_registers(choose_wgmma(program), constant, always=True))
+    if not any(op.name == "wgmma" for op in program.body.walk()):
+        return "no B that wgmma could take is in shared memory"
     groups, needed = program.options.subgroups // WARPGROUP, registers.most_at_a_product(program)
     if not registers.fits(groups, needed):
         most = registers.REGISTERS[groups][1]
