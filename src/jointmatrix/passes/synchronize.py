@@ -6,6 +6,7 @@ Arrays are told apart, but not their elements. A shared array that is marked `or
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from jointmatrix import ir
@@ -56,8 +57,7 @@ class _Barriers(Rewriter):
         """`open_` is the accesses since the last barrier. Returns those at the region's end."""
         for op in region.ops:
             is_whole = op.name not in CONTROL or op.attrs.get("divergent", False)
-            # What a loop must wait for, it waits for before its first turn.
-            accesses = self._accesses(op) if is_whole or op.name != "if" else set()
+            accesses = self._accesses(op) if is_whole else set() if op.name == "if" else self._opening(op)
             clashes = [x for x in open_ if any(map(x.conflicts, accesses))]
             if clashes:
                 self.before[op] = self.before.get(op, False) or any(x.is_async for x in clashes)
@@ -72,6 +72,13 @@ class _Barriers(Rewriter):
             else:
                 open_ = self._loop(op, open_)
         return open_
+
+    def _opening(self, loop: ir.Op) -> set[_Access]:
+        """Those before the first barrier that the loop needs for itself. What they must wait for is better
+        waited for once, before the first turn."""
+        self._loop(loop, frozenset())
+        statements = takewhile(lambda op: op not in self.before and op.name != "barrier", loop.regions[0].ops)
+        return {x for op in statements for x in self._accesses(op)}
 
     def _loop(self, op: ir.Op, start: frozenset[_Access]) -> frozenset[_Access]:
         """Tiles come in no fixed order, so their writes need none among themselves."""
