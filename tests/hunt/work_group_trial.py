@@ -14,7 +14,6 @@ from hunt.trial import Trial, instruction, random_values, unpacked
 from hunt.work_groups import Alias, Array, WorkGroupKernel
 from jointmatrix.backends import pipelines
 from jointmatrix.backends.checker.launch import PROCESSORS
-from jointmatrix.passes.shared_memory import OutOfSharedMemory
 
 PATHS = {
     "TMA": lambda op: op.name == "tma_load",
@@ -104,5 +103,7 @@ class WorkGroupTrial(Trial):
             warnings.simplefilter("ignore", jm.PerformanceWarning)
             try:
                 super().check(name)
-            except OutOfSharedMemory:
+            except jm.CompileError as error:
+                if "bytes of shared memory" not in str(error):
+                    raise
                 self.paths = ["too-large"]

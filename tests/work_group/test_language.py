@@ -167,8 +167,8 @@ def many_shapes(x, out, side: jm.Const):
 
 
 def test_tiles_that_are_too_large_name_the_bytes_the_limit_and_one_that_fits():
-    x = np.zeros((8, 256), np.float32)
-    message = r"needs 100,352 bytes.*sm_75 has 65,536.*this \(8, 256\) tile is \(8, 128\)\n.*\n +b = jm.load"
+    x = np.zeros((8, 256))
+    message = r"needs 102,400 bytes.*sm_75 has 65,536.*this \(8, 256\) tile is \(8, 128\)\n.*\n +b = jm.load"
     with jm.emulate("sm_75"), pytest.raises(jm.CompileError, match=message):
         many_shapes[1](x, x.copy(), 256)
     with jm.emulate("sm_75", check=True):

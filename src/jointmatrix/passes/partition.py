@@ -161,7 +161,8 @@ class Partition:
         op = max(self.products, key=lambda op: prod(op.results[0].type.shape))
         kind, row = op.results[0].type, op.attrs["row"]
         units = (row.m, row.n) if row else (_UNIT, _UNIT)
-        words = prod(kind.shape) * max(1, kind.dtype.itemsize // 4)
+        # With few rows, it is B that needs the sub-groups.
+        words = max(kind.shape[ROW], 32) * kind.shape[COL] * max(1, kind.dtype.itemsize // 4)
         most = min(_MAX_SUBGROUPS, cdiv(words, lanes * _WORDS_IN_A_LANE))
         if self.needs_bands:
             height = SubgroupGrid(_MAX_SUBGROUPS, 1, units).part(MAD_SPLITS[0], kind.shape)[ROW]

@@ -55,6 +55,7 @@ class _Slices(Rewriter):
         is_large: Callable[[ir.Op, int], bool],
     ) -> None:
         super().__init__(program)
+        self.is_staging = not program.options.trusted and program.options.work_group
         self.graph, self.constant, self.step_of, self.is_large = Graph(program), constant, step_of, is_large
 
     def remakes(self, op: ir.Op, which: int) -> bool:
@@ -101,6 +102,8 @@ class _Slices(Rewriter):
         if not depth or (step := self.step_of(self, op)) >= depth:
             return self.copy(op)
         remade = [self.remakes(op, which) for which in range(len(factors(op)))]
+        if self.is_staging and depth // step <= _MAX_UNROLLED_SLICES and len(remade) > 2:
+            remade[2] = False  # TMA takes as long for metadata's short rows as for whole ones
         acc, first = self[op.operands[2]], 0
         if all(remade) and (depth // step > _MAX_UNROLLED_SLICES or not op.attrs["row"]):
             first = depth - depth % step
