@@ -159,20 +159,21 @@ def test_a_deep_tile_is_cut_into_stages_that_fit(rng):
 
 
 @jm.kernel(scope="work_group")
-def many_shapes(x, out, side: jm.Const):
-    """No two of these can share their room, and none is deep enough to cut."""
-    for cols in range(side, side // 2, -8):
-        b = jm.load(x, (0, 0), (8, cols), use="b")
-        jm.store(out, (0, 0), jm.mad(jm.fill(1, (8, 8), x.dtype, "a"), b, jm.fill(0, (8, cols), x.dtype)))
+def many_shapes(arrays, out, side: jm.Const):
+    """No two of these tiles can share their room, and none is deep enough to cut."""
+    for x in arrays:
+        for cols in side, side * 3 // 4:
+            b = jm.load(x, (0, 0), (8, cols), use="b")
+            jm.store(out, (0, 0), jm.mad(jm.fill(1, (8, 8), x.dtype, "a"), b, jm.fill(0, (8, cols), x.dtype)))
 
 
 def test_tiles_that_are_too_large_name_the_bytes_the_limit_and_one_that_fits():
-    x = np.zeros((8, 256))
-    message = r"needs 102,400 bytes.*sm_75 has 65,536.*this \(8, 256\) tile is \(8, 128\)\n.*\n +b = jm.load"
+    arrays, out = [np.zeros((8, 256), dtype) for dtype in (np.float64, np.int64, np.uint64)], halves(8, 256)
+    message = r"needs 86,016 bytes.*sm_75 has 65,536.*\(8, 256\) tile is \(8, 128\)\n.*\n +b = jm.load"
     with jm.emulate("sm_75"), pytest.raises(jm.CompileError, match=message):
-        many_shapes[1](x, x.copy(), 256)
+        many_shapes[1](arrays, out, 256)
     with jm.emulate("sm_75", check=True):
-        many_shapes[1](x, x.copy(), 128)
+        many_shapes[1](arrays, out, 128)
 
 
 @jm.kernel

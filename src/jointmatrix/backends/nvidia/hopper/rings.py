@@ -122,7 +122,7 @@ def deepen(rings: Sequence[Ring], room: int) -> None:
 
 
 def stage_count(rings: Sequence[Ring]) -> int:
-    return min((max(1, ring.depth // ring.per_turn) for ring in rings if ring.is_hot), default=1)
+    return min((-(ring.depth // -ring.per_turn) for ring in rings if ring.is_hot), default=1)
 
 
 class _Slots(Rewriter):

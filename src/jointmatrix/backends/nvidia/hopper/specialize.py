@@ -52,14 +52,15 @@ def specialize(program: ir.Program, facts: Facts) -> ir.Program | str:
     graph = Graph(program)
     rings, fixed = find_rings(graph), [op.results[0].type for op in allocations(program)]
 
-    def stages_beside(buffers: int) -> int:
+    def slots_beside(buffers: int) -> int:
+        """Of the ring whose slots are largest, among those of inner loops."""
         taken = total_bytes([*fixed, *store_buffers(program, buffers).values()])
         deepen(rings, program.target.shared_bytes - taken)
-        return stage_count(rings)
+        return max(((ring.slot_bytes, ring.depth) for ring in rings if ring.is_hot), default=(0, 1))[1]
 
-    buffers = 1 if stages_beside(2) < stages_beside(1) <= _ENOUGH_STAGES else 2
-    stages = stages_beside(buffers)
+    buffers = 1 if slots_beside(2) < slots_beside(1) <= _ENOUGH_STAGES else 2
+    slots_beside(buffers)
     whole = use_rings(graph, rings)
     consumer = place_waits(overlap(_Fences(roles.consumer_of(whole)).rewrite()))
     consumer = store_by_tma(synchronize(consumer, facts), buffers)
-    return replace(roles.join_roles(roles.producer_of(whole), consumer, rings), stages=stages)
+    return replace(roles.join_roles(roles.producer_of(whole), consumer, rings), stages=stage_count(rings))
