@@ -232,9 +232,10 @@ class Torch(Library):
 
 
 def _room(elements: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    """Stands for a storage's size in the key of a view with an offset, so that all slices have one key.
+    """A key holds the size of a tensor's storage, so that one which has shrunk misses and is checked again.
 
-    It is -1 if the view fits in so many elements. Otherwise it is 0, which no call that passed has had.
+    This takes its place for a view with an offset, so that all slices that fit share a key: -1 if the view
+    fits in so many elements, and else 0. No call that was kept has a size of either.
     """
     return -(_elements_spanned(shape, strides) <= elements)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -33,10 +34,15 @@ class Geometry(NamedTuple):
 
     def span(self) -> tuple[int, int]:
         """The bytes that the elements lie in, from the array's address; (0, 0) if there are none."""
-        if 0 in self.shape:
-            return 0, 0
-        reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides)]
-        return sum(min(0, r) for r in reaches), sum(max(0, r) for r in reaches) + self.dtype.itemsize
+        return _span(*self)
+
+
+@lru_cache(maxsize=1024)  # each call with `out` asks for several
+def _span(dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int]:
+    if 0 in shape:
+        return 0, 0
+    reaches = [(size - 1) * stride for size, stride in zip(shape, strides)]
+    return sum(min(0, r) for r in reaches), sum(max(0, r) for r in reaches) + dtype.itemsize
 
 
 class View(NamedTuple):
