@@ -26,6 +26,7 @@ Key = tuple[Any, ...]  # a tag, then its parts; `frontend.thaw` reads them
 _NO_ATTRIBUTES: Attributes = {}
 MAX_ITEMS = 16 * MAX_UNROLLED  # of all the sequences in a call, however they nest
 MAX_NESTING = 64
+_BUILTINS = dict(vars(builtins))  # a copy, since `torch.export` replaces `max` and `min` while it traces
 _PLAIN = {type(None), str, DType, Instruction, Packing}
 
 
@@ -107,7 +108,7 @@ class Capture:
                 if name in cells:
                     value = cells[name].cell_contents
                 else:
-                    value = module[name] if name in module else vars(builtins)[name]
+                    value = module[name] if name in module else _BUILTINS[name]
             except (KeyError, ValueError):
                 continue  # an error only if the compiler reaches it
             captures.append((name, self._captured(value, name, vary, attributes)))

@@ -58,8 +58,10 @@ def result_type(
     addend, hook = None if c is None else as_dtype(c), bitmask.as_function(epilogue)
     float_tail = float_factor or bool(addend and addend.is_float)
     choose = partial(choose_types, as_dtype(a), as_dtype(b), 0, None, saturate, float_tail)
-    coordinates = 0 if hook is None else hooks.coordinate_count(hook, "epilogue", ndim)
-    return types_with_epilogue(choose, Wanted(addend=addend), hook, coordinates).result
+    result = choose(wanted := Wanted(addend=addend)).result
+    if hook is None or result.is_float:
+        return result
+    return types_with_epilogue(choose, wanted, hook, hooks.coordinate_count(hook, "epilogue", ndim)).result
 
 
 def matmul_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:

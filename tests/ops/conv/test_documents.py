@@ -13,7 +13,7 @@ from jointmatrix.compiler.product import TF32_BITS
 from jointmatrix.dtypes import as_dtype, unsigned
 from jointmatrix.isa.table import fastest
 from jointmatrix.isa.targets import TARGETS
-from jointmatrix.ops.matmul.types import choose_types
+from jointmatrix.ops.matmul.types import Wanted, choose_types
 
 ROOT = Path(__file__).parents[3]
 
@@ -28,7 +28,7 @@ def table(second_heading):
 
 
 def sum_type(dtype):
-    return choose_types(dtype, dtype, 1, None, False, False).sum
+    return choose_types(dtype, dtype, 1, None, False, False, Wanted()).sum
 
 
 def test_the_table_of_bits():

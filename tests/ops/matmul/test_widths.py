@@ -134,6 +134,15 @@ def test_a_traced_call_has_the_type_of_the_eager_one():
     assert [x.item() for x in traced(*arrays)] == [2**40 + 1, 2**40 + 2, 2, 2**40 + 1]
 
 
+def test_an_integer_epilogue_with_max_can_be_exported():
+    class Layer(torch.nn.Module):
+        def forward(self, a):
+            return jm.matmul(a, a, alpha=-1, epilogue=lambda v: max(v, 0) + 1)
+
+    a = torch.ones(1, 1, dtype=torch.int8)
+    assert torch.export.export(Layer(), (a,)).module()(a).item() == 1
+
+
 def test_zero_factors_agree_with_pytorch_where_there_is_a_gradient():
     a, c = torch.ones(3, 3, requires_grad=True), torch.full((3, 3), torch.nan, requires_grad=True)
     ours, theirs = jm.matmul(a, a, c, beta=0), torch.addmm(c, a, a, beta=0)

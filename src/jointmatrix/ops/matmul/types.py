@@ -32,9 +32,6 @@ class Wanted(NamedTuple):
     on_accumulator: bool = False
 
 
-_DEFAULT = Wanted()
-
-
 def is_tripled(types: Types, precision: object) -> bool:
     """Whether the operands are to be copied as three tf32 terms each."""
     return precision == "tf32x3" and types.a is types.b is types.sum is float32
@@ -70,7 +67,7 @@ def operand_types(a: DType, b: DType, sparse: DType | None, precision: object) -
 
 
 def choose_types(
-    a: DType, b: DType, k: int, precision: object, saturate: bool, float_tail: bool, wanted: Wanted = _DEFAULT
+    a: DType, b: DType, k: int, precision: object, saturate: bool, float_tail: bool, wanted: Wanted
 ) -> Types:
     """`float_tail` says whether alpha, beta or c is a float. No step is narrower than the result."""
     if precision not in PRECISIONS:
