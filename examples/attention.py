@@ -15,7 +15,7 @@ import jointmatrix as jm
 def attend(q, k, v, out, scale, width: jm.Const, causal: jm.Const = False):
     """The arrays are (heads, length, width). Columns past their own width read as zeros, and add nothing."""
     m, n = (192, 128) if width <= 64 else (128, 128) if width <= 128 else (128, 64)
-    scale = jm.float32(scale / math.log(2))  # it is positive, so it keeps the maximum in its place
+    scale = scale * math.log2(math.e)  # it is positive, so it keeps the maximum in its place
     for head, row in jm.tiles(q.shape[:2], (m,)):
         shared = head // (q.shape[0] // k.shape[0])
         queries = jm.load(q[head], (row, 0), (m, width), use="a")

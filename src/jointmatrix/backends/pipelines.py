@@ -10,6 +10,7 @@ from jointmatrix.ir.verifier import verify
 from jointmatrix.isa.targets import CPU
 from jointmatrix.passes import prefetch, shared_memory
 from jointmatrix.passes.distribute import distribute
+from jointmatrix.passes.divisions import narrow_divisions
 from jointmatrix.passes.facts import Facts
 from jointmatrix.passes.fold import fold
 from jointmatrix.passes.masks import skip_masks
@@ -33,7 +34,7 @@ def schedule(program: ir.Program, facts: Facts | None) -> ir.Program:
     if facts is None:
         return fit_registers(order_tiles(program), (), always=False)
     tried = []
-    for candidate in _candidates(skip_masks(fold(program, facts)), facts):
+    for candidate in _candidates(skip_masks(narrow_divisions(fold(program, facts), facts)), facts):
         if shared_memory.place(candidate):
             return verify(tidy(candidate))
         tried.append(candidate)

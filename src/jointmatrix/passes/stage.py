@@ -187,6 +187,8 @@ class _Stage(Rewriter):
             return value.type.dtype is int64 and all(map(self._is_natural, op.operands))
         if self.graph.made_by(value, "size", "group_id", "group_count"):
             return True
+        if op := self.graph.made_by(value, "cast"):
+            return bool(op.operands[0].type.dtype.kind == "uint" and op.operands[0].type.dtype.bits < 64)
         if op := self.graph.made_by(value, "const"):
             return bool(0 <= op.attrs["value"] <= MAX_COORDINATE)
         loop = self.graph.loop_of.get(value)

@@ -11,7 +11,7 @@ from jointmatrix.ir.analysis import CONTROL, Graph, inputs, is_matrix, nested
 from jointmatrix.isa.layouts import COL, ROW
 
 # Those of a producer's lane and a consumer's, by the number of warpgroups that consume.
-REGISTERS = {1: (255, 255), 2: (40, 232), 3: (32, 160), 4: (32, 112)}
+REGISTERS = {1: (255, 255), 2: (24, 240), 3: (32, 160), 4: (32, 112)}
 _SPARE = 16  # for addresses and counters
 
 
