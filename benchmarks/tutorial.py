@@ -10,6 +10,8 @@ import torch
 from gpu import check, operands
 from timing import compare, device_seconds, report
 
+import jointmatrix as jm
+
 PAGE = Path(__file__).parent.parent / "docs/tutorial.md"
 SIDE = 4096
 
@@ -23,12 +25,15 @@ def main():
         blocks = re.findall(r"^@jm\.kernel.*?\n\n\n", PAGE.read_text(), re.S | re.M)
         source.write_text("import jointmatrix as jm\n" + "".join(blocks))
         kernels = runpy.run_path(str(source))
-        for name, tile, arguments, expected in [
-            ("tiled", 64, [out], exact),
-            ("staged", 128, [out], exact),
-            ("linear", 128, [bias, out, lambda v: max(v, 0)], (exact + bias).relu()),
+        fused = [bias, out, lambda v: max(v, 0)], (exact + bias).relu()
+        for name, grid, arguments, expected in [
+            ("product", jm.persistent, [out], exact),
+            ("layer", jm.persistent, *fused),
+            ("tiled", (SIDE // 64,) * 2, [out], exact),
+            ("staged", (SIDE // 128,) * 2, [out], exact),
+            ("linear", (SIDE // 128,) * 2, *fused),
         ]:
-            ours = partial(kernels[name][SIDE // tile, SIDE // tile], x, b.T, *arguments)
+            ours = partial(kernels[name][grid], x, b.T, *arguments)
             out.zero_()
             ours()
             check(out, expected, torch.float16)
