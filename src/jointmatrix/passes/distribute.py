@@ -56,9 +56,9 @@ class _Distribute(Exchange):
         """`part` is this sub-group's under `split`. The other splits that users want are made here, once."""
         split = self.grid.fitted(split, value.type.shape)
         for target in self.wanted[value]:
-            self.parts[value, target] = (
-                part if target == split else self.move(part, value.type, split, target)
-            )
+            is_b = value.type.use == "b" and target == self._operand_split(value)  # read from shared memory
+            moved = part if target == split else self.move(part, value.type, split, target, at_once=is_b)
+            self.parts[value, target] = moved
 
     def part(self, value: ir.Value, split: Split) -> ir.Value:
         if not is_matrix(value):

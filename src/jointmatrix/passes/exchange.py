@@ -76,8 +76,11 @@ class Exchange(Rewriter):
     def _bitcast(self, matrix: ir.Value, dtype: DType) -> ir.Value:
         return self.map(dtype, lambda x, *_: self.make("bitcast", ir.Scalar(dtype), x), matrix)
 
-    def move(self, part: ir.Value, kind: ir.Matrix, source: Split, target: Split) -> ir.Value:
-        """The part under `target` of a matrix of type `kind`. Only `source`'s first holders are asked."""
+    def move(
+        self, part: ir.Value, kind: ir.Matrix, source: Split, target: Split, at_once: bool = False
+    ) -> ir.Value:
+        """The part under `target` of a matrix of type `kind`. Only `source`'s first holders are asked. A
+        large one goes in pieces, unless `at_once`."""
         if kind.dtype.bits < 8:
             byte = container(kind.dtype)
             moved = self.move(self._bitcast(part, byte), replace(kind, dtype=byte), source, target)
@@ -92,7 +95,7 @@ class Exchange(Rewriter):
         writer = self.is_first_holder(source, kind.shape)
         start, end = (self.corner(split, kind.shape) for split in (source, target))
         runs = self.most_bytes // (room.storage_bytes // room.storage[0]) // SWIZZLE_ROWS * SWIZZLE_ROWS
-        if room.storage[0] <= max(runs, SWIZZLE_ROWS) or kind.use == "b":  # products read B from there
+        if room.storage[0] <= max(runs, SWIZZLE_ROWS) or at_once:
             buffer = self.make("buffer", room, padded=padded)
             self.only_if(writer, lambda: self.effect("store", buffer, part, *start, writes=buffer))
             return self.make("load", result_type, buffer, *end)

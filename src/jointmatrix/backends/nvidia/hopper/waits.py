@@ -32,6 +32,7 @@ class _InFlight:
     result: ir.Value  # of the old program
     buffers: set[ir.Value]  # the shared arrays that it reads, other than rings
     releases: list[_Release] = field(default_factory=list)
+    successors: set[ir.Value] = field(default_factory=set)  # what takes its operands' registers in a loop
 
 
 class _Waits(Rewriter):
@@ -78,7 +79,7 @@ class _Waits(Rewriter):
         inner = [*nested(op)]
         return (
             product.result in inputs(op)
-            or not self.computed_addends.isdisjoint(op.results)
+            or any(x in self.computed_addends or x in product.successors for x in op.results)
             or any(x.name in ("wgmma", "ring_wait") for x in inner[1:])
             or any(x.writes and self.graph.arrays(x.writes) & product.buffers for x in inner)
         )
@@ -101,7 +102,12 @@ class _Waits(Rewriter):
 
     def _issue(self, op: ir.Op) -> None:
         (result,), before = op.results, self.flying
-        self.values[result], self.flying = self.copy(op)[0], _InFlight(result, self._buffers(op))
+        region, factors = self.graph.home[op], [*filter(is_matrix, (op.operands[0], *op.operands[5:]))]
+        successors = {new for old, new in zip(region.params[::-1], region.yields[::-1]) if old in factors}
+        self.values[result], self.flying = (
+            self.copy(op)[0],
+            _InFlight(result, self._buffers(op), [], successors),
+        )
         if op.attrs.get("passes_turn"):
             self.effect("pass_turn")
         if before:
