@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import arranged, assert_same, poisoned, ptxas, whole_numbers
+from support import BACKENDS, arranged, assert_same, poisoned, ptxas, whole_numbers
 
 import jointmatrix as jm
 
@@ -127,3 +127,24 @@ def test_small_unaligned_operands_need_none_of_hoppers_instructions(rng):
 
     x, out = arranged(halves(rng, 64, 16), "misaligned"), poisoned((64, 16), np.float32, "misaligned")
     assert "mma.sync" in small.compile(x, out, target="sm_90").asm
+
+
+@pytest.mark.parametrize("on", ["checker", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("scales_in_loop", [False, True])
+def test_no_wgmma_in_a_loop_reads_registers_from_before_it(rng, on, scales_in_loop):
+    @work_group
+    def scaled(q, k, out):
+        a, acc = jm.load(q, (0, 0), (64, 64), use="a"), jm.fill(0, (64, 64), jm.float32)
+        a = a if scales_in_loop else 2 * a
+        for at in range(0, k.shape[0], 64):
+            b = jm.load(k.T, (0, at), (64, 64), use="b")
+            low = jm.mad(2 * a if scales_in_loop else a, b, jm.fill(0, (64, 64), jm.float32))
+            acc = jm.mad(jm.convert(low, k.dtype, use="a"), jm.load(k, (at, 0), (64, 64), use="b"), acc) + 1
+        jm.store(out, (0, 0), acc)
+
+    q, k, out = halves(rng, 64, 64), halves(rng, 192, 64), poisoned((64, 64), np.float32)
+    BACKENDS[on].run(scaled, 1, q, k, out)
+    assert_same(out, 2 * q.astype(int) @ k.T.astype(int) @ k.astype(int) + 3)
+    asm = scaled.compile(q, k, out, target="sm_90").asm
+    from_registers = [line for line in asm.splitlines() if "wgmma.mma_async" in line and "}, {" in line]
+    assert (len(from_registers), asm.count("vote.sync")) == ((2, 1) if scales_in_loop else (1, 0))

@@ -59,7 +59,8 @@ def too_large(program: ir.Program, source: ir.Program | None = None) -> CompileE
         times = next(filter(fits, (2, 4, 8, 16, 32)), None)
         remedy = "hold fewer tiles at once"
         if shape and times:
-            remedy = f"divide the sides of its tiles by {times}, so that this {shape} tile is {divided(shape, times)}"
+            smaller = divided(shape, times)
+            remedy = f"divide the sides of its tiles by {times}, so that this {shape} tile is {smaller}"
     return CompileError(
         f"the kernel needs {program.shared_bytes:,} bytes of shared memory, but {target.name} "
         f"has {target.shared_bytes:,} for a work-group; {remedy}",

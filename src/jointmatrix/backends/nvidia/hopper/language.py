@@ -5,7 +5,8 @@ through the asynchronous proxy: they go on after the call returns, until somethi
 
 The passes emit the same operations, in some more forms:
     wgmma(a, b, c, accumulate, top, *metadata) [row, depth]     A is the 64 × `depth` part of its tile from
-                                    row `top`, or else a band in registers
+                                    row `top`, or else a band in registers. With [copies], it reads copies
+                                    of its registers, which are made just before it
     wgmma_wait(c, *arrays)          the arrays are those that the finished products read
     tma_load, tma_store [axes]      the array's axes in the order of the corner; the last is contiguous
     tma_store_wait [written]        the stores have also reached global memory

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import gcd, prod
 from typing import NamedTuple
 
@@ -233,6 +233,13 @@ class HopperLowering(NvidiaLowering):
         words = self.words([a.get(i, left + j) for i, j in row._operands["a"].elements])
         return [self.code.cast("bitcast", word, "i32") for word in words]
 
+    def _copier(self) -> Callable[[Val], Val]:
+        """Copies words by an AND with the warp's vote, which no optimiser removes or moves out of a loop."""
+        [ones] = self.asm(
+            "vote.sync.ballot.b32 $0, $1, 0xffffffff;", self.code.const("i1", 1), outputs=["i32"]
+        )
+        return lambda word: word & ones
+
     def op_wgmma(
         self,
         op: ir.Op,
@@ -249,9 +256,10 @@ class HopperLowering(NvidiaLowering):
         a_steps = range(0, depth, row._shape("a")[COL])
         b_parts = self._descriptors(b, ROW, range(0, depth << row.sparse, row._shape("b")[ROW]))
         flags = ", 1, 1" * row.a.is_float
+        copy = self._copier() if op.attrs.get("copies") else lambda word: word
         if isinstance(a, Fragment):
             a = self.relayout(a, self.default_layout("a", a.dtype))
-            a_parts = [self._a_registers(row, a, left) for left in a_steps]
+            a_parts = [[copy(x) for x in self._a_registers(row, a, left)] for left in a_steps]
         else:
             a_parts = [[x] for x in self._descriptors(a, COL, a_steps, top)]
             flags += f", {int(a.contiguous_axis == ROW)}" * (row.a.bits == 16)
@@ -259,7 +267,7 @@ class HopperLowering(NvidiaLowering):
         n = len(sums)  # operand n says whether to accumulate, and each instruction's own follow it
         inputs, products = [self.scalars.truth(accumulate)], []
         for i, (x, y) in enumerate(zip(a_parts, b_parts)):
-            first, rest = n + len(inputs), [y, *(self._metadata(row, matrix, i) for matrix in metadata)]
+            first, rest = n + len(inputs), [y, *(copy(self._metadata(row, matrix, i)) for matrix in metadata)]
             names = [registers(first, len(x)) if len(x) > 1 else f"${first}"]
             names += [f"${first + len(x) + j}" for j in range(len(rest))] + ["0"] * row.sparse
             products.append(

@@ -1,15 +1,22 @@
-"""Chooses `wgmma` for the products that it can do with the same bits."""
+"""Chooses `wgmma` for the products that it can do with the same bits.
+
+Where a loop's `wgmma` reads registers that were set before the loop, ptxas 12.4 and 13.0 let a later product
+of the turn overwrite them, without a word. So an A from outside the loop goes through shared memory, and any
+other operand that an optimiser might move out of the loop is copied in each turn.
+"""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from jointmatrix import ir
 from jointmatrix.backends.nvidia.hopper.language import WARP_M, WARPGROUP, WARPGROUP_M
 from jointmatrix.compiler.language import cdiv
-from jointmatrix.dtypes import boolean
-from jointmatrix.ir.analysis import Graph
-from jointmatrix.ir.rewriting import Operand, Rewriter
+from jointmatrix.dtypes import boolean, int64
+from jointmatrix.ir.analysis import CONTROL, Graph, is_matrix, reach
+from jointmatrix.ir.rewriting import Int, Operand, Rewriter
 from jointmatrix.isa.arithmetic import rule_of
 from jointmatrix.isa.instruction import Instruction
 from jointmatrix.isa.layouts import COL, ROW
@@ -17,6 +24,7 @@ from jointmatrix.isa.table import fastest
 from jointmatrix.isa.targets import Target
 from jointmatrix.passes.dead_code import remove_dead_code
 from jointmatrix.passes.partition import SubgroupGrid
+from jointmatrix.passes.stage import shared_tile
 
 
 def wgmma_row(target: Target, op: ir.Op) -> Instruction | None:
@@ -40,10 +48,57 @@ def warpgroup_grid(program: ir.Program) -> SubgroupGrid | str:
     return SubgroupGrid(WARPGROUP * groups, 1, (WARP_M, 8))
 
 
+def _loops(graph: Graph, op: ir.Op) -> list[ir.Op]:
+    """Those around the operation, the nearest first."""
+    return [x for x in graph.around(op) if x.name in ("for", "while")]
+
+
+def _is_within(graph: Graph, value: ir.Value, loop: ir.Op) -> bool:
+    regions = (loop.regions[0], *(region for op in loop.regions[0].walk() for region in op.regions))
+    return any(value in region.params or any(value in op.results for op in region.ops) for region in regions)
+
+
+def _varying(graph: Graph, loop: ir.Op) -> set[ir.Value]:
+    """The matrices whose every element is sure to come from a load or a product of this turn."""
+    fresh = {x for op in loop.regions[0].walk() if op.name in ("load", "mad") for x in op.results}
+    found = set(fresh)
+
+    def varies(op: ir.Op, place: int) -> bool:
+        if op.name in CONTROL:
+            return all(region.yields[place - len(op.results)] in found for region in op.regions)
+        if op.name == "reduce":
+            return bool(fresh & reach(op.operands, graph.sources))
+        if op.name == "apply":  # coordinates may choose a constant for some elements
+            *elements, row, col = (graph.users[x] for x in op.regions[0].params)
+            return not (row or col) and any(users and x in found for x, users in zip(op.operands, elements))
+        return bool(found.intersection(op.operands))
+
+    def follow(region: ir.Region) -> None:
+        for op in region.ops:
+            for inner in op.regions:
+                follow(inner)
+            found.update(x for place, x in enumerate(op.results) if is_matrix(x) and varies(op, place))
+
+    follow(loop.regions[0])
+    return found
+
+
 class _Products(Rewriter):
     def __init__(self, program: ir.Program) -> None:
         super().__init__(program)
-        self.graph = Graph(program)
+        self.graph = graph = Graph(program)
+        self.chosen = {op: row for op in graph.ops if (row := self._row(op))}
+        self.parked: dict[ir.Op, dict[ir.Value, None]] = defaultdict(
+            dict
+        )  # each A, by the loop that it precedes
+        self.buffers: dict[tuple[ir.Op, ir.Value], ir.Value] = {}
+        for op in (op for op in self.chosen if not self._in_shared(op.operands[0], COL)):
+            if loop := self._loop_after_a(op):
+                self.parked[loop][op.operands[0]] = None
+
+    def _row(self, op: ir.Op) -> Instruction | None:
+        is_possible = op.name == "mad" and self._in_shared(op.operands[1], ROW)
+        return wgmma_row(self.program.target, op) if is_possible else None
 
     def _in_shared(self, matrix: ir.Value, k_axis: int) -> ir.Op | None:
         """The load that gives the matrix, if `wgmma` can read its tile instead."""
@@ -53,19 +108,43 @@ class _Products(Rewriter):
         is_k_major = load.operands[0].type.axes[k_axis] == 1
         return load if is_k_major or matrix.type.dtype.bits == 16 else None
 
-    def visit(self, op: ir.Op) -> Sequence[Operand]:
-        row = op.name == "mad" and wgmma_row(self.program.target, op)
-        if not row or not (b := self._in_shared(op.operands[1], ROW)):
-            return self.copy(op)
-        a, c, metadata = op.operands[0], op.operands[2], op.operands[3:]
-        top: Operand = 0
+    def _loop_after_a(self, op: ir.Op) -> ir.Op | None:
+        """The outermost loop around a product that its A is made before."""
+        loops = _loops(self.graph, op)[::-1]
+        return next((loop for loop in loops if not _is_within(self.graph, op.operands[0], loop)), None)
+
+    def _band(self) -> Int:
+        return self.int(self.make("subgroup_id", ir.Scalar(int64))) * WARP_M
+
+    def _park(self, a: ir.Value) -> ir.Value:
+        whole = replace(a.type, shape=(WARP_M * self.program.options.subgroups, a.type.shape[COL]))
+        buffer = self.make("buffer", shared_tile(whole, COL), padded=False)
+        self.effect("store", buffer, self[a], self._band(), 0, writes=buffer)
+        return buffer
+
+    def _a(self, op: ir.Op) -> tuple[ir.Value, Operand]:
+        """In registers, or else a shared tile and the warpgroup's first row in it."""
+        a = op.operands[0]
         if load := self._in_shared(a, COL):
-            a, top = load.operands[0], self.int(self[load.operands[1]]) & -WARPGROUP_M
+            return self[load.operands[0]], self.int(self[load.operands[1]]) & -WARPGROUP_M
+        if loop := self._loop_after_a(op):
+            return self.buffers[loop, a], self._band() & -WARPGROUP_M
+        return self[a], 0
+
+    def visit(self, op: ir.Op) -> Sequence[Operand]:
+        self.buffers.update({(op, a): self._park(a) for a in self.parked.get(op, ())})
+        if op not in self.chosen:
+            return self.copy(op)
+        (a, top), (_, b, c, *metadata) = self._a(op), op.operands
         fill = self.graph.made_by(c, "fill")
         is_zero = fill is not None and repr(self.graph.constant(fill.operands[0])) in ("0", "0.0")
-        operands = self[a], self[b.operands[0]], self[c], self.value(not is_zero, boolean), top
-        depth = op.operands[0].type.shape[COL]
-        return [self.make("wgmma", c.type, *operands, *(self[x] for x in metadata), row=row, depth=depth)]
+        tile, accumulates = self[self.graph.maker[b].operands[0]], self.value(not is_zero, boolean)
+        operands = a, tile, self[c], accumulates, top, *(self[x] for x in metadata)
+        attrs = {"row": self.chosen[op], "depth": op.operands[0].type.shape[COL]}
+        in_registers, loops = op.operands[: is_matrix(a)] + metadata, _loops(self.graph, op)
+        if in_registers and loops and not _varying(self.graph, loops[0]).issuperset(in_registers):
+            attrs["copies"] = True
+        return [self.make("wgmma", c.type, *operands, **attrs)]
 
 
 def choose_wgmma(program: ir.Program) -> ir.Program:
