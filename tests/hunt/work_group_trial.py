@@ -36,7 +36,9 @@ def make_array(rng, array, rough):
         values = np.where(keep, values, np.zeros_like(values))
         return values, jm.compress(values, own, keep)
     transposed = array.layout == "transposed"
-    layout = "row-major" if transposed else array.layout
+    layout = array.layout if array.layout in support.LAYOUTS else "row-major"
+    if array.layout == "reversed" and dtype.bits >= 8:
+        return values, support.arranged(values[..., ::-1, :], layout)[..., ::-1, :]
     if dtype.bits < 8:
         return values, support.packed(values, own, -1 - transposed, layout)
     return values, support.arranged(values.mT, layout).mT if transposed else support.arranged(values, layout)

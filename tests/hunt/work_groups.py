@@ -30,7 +30,8 @@ OTHER_TYPES = [
 
 @dataclass(frozen=True)
 class Array:
-    """An argument. `role` is as an `Operand`'s. `layout` is one of `support.LAYOUTS`, or "transposed"."""
+    """An argument. `role` is as an `Operand`'s. `layout` is one of `support.LAYOUTS`, "transposed" or
+    "reversed"."""
 
     dtype: Type
     shape: tuple
@@ -153,7 +154,9 @@ class WorkGroupKernel(Kernel):
 
     def array(self, dtype, shape, role):
         layouts = (
-            ("strided", "misaligned", "column-major") if self.untidy(0.4) else ("row-major", "transposed")
+            ("strided", "misaligned", "column-major", "reversed")
+            if self.untidy(0.4)
+            else ("row-major", "transposed")
         )
         return Array(dtype, shape, role, self.pick(*layouts))
 
@@ -168,6 +171,8 @@ class WorkGroupKernel(Kernel):
             return pick(
                 -3 * unit, unit, 4 * unit, f"({self.index()} % 5 - 1) * {unit * pick(1, 3)}"
             ), side + 8
+        if self.chance(0.02):
+            return f"({self.index()} % 3 - 1) * 2**{pick(31, 32, 40)}", side
         if steps and self.chance(0.85):
             return pick(*steps)
         if self.chance(0.2):
@@ -266,13 +271,18 @@ class WorkGroupKernel(Kernel):
         second = self.whole(dtype, other, use, int(other != shape and self.chance(0.6)))
         return self.combined(self.pick("+", "-", "max", "min"), [text, second])
 
+    def changed(self, text, dtype):
+        """The least work that keeps an operand in registers."""
+        return f"jm.convert({f'{text} < 1' if dtype is T.bit else f'abs({text})'}, {dtype})"
+
     def factor(self, dtype, shape, use, depth):
         if use == "accumulator" and self.chance(0.8):
             return f"jm.fill({self.pick(0, 0, 0, 'n')}, {shape}, {dtype})"
         if self.chance(0.97 if self.lean else 0.3 if depth else 0.9):
             is_made_for_it = self.known("value", dtype=dtype, shape=shape, use=use, small=True)
             if is_made_for_it and self.chance(0.8):
-                return is_made_for_it[-1].text
+                text = is_made_for_it[-1].text
+                return self.changed(text, dtype) if use == "a" and self.chance(0.2) else text
             reused = not self.lean and self.chance(0.2) and self.reused(dtype, shape, use)
             return reused or self.load(dtype, shape, use, small=not self.rough)
         return self.whole(dtype, shape, use, depth)
@@ -285,7 +295,10 @@ class WorkGroupKernel(Kernel):
         k += -k % 8
         x, y = (name and self.recast(name[0], name[1], *to) for name, to in zip(given, [(a, "a"), (b, "b")]))
         sparse = self.chance(0.12) and not (x and y) and a is b is not T.bit and a.bits < 64
-        if sparse and not y and (x or self.chance(0.3)):
+        hoisted = self.known("sparse", dtype=a, shape=(m, k))
+        if hoisted and not x and a is b:
+            x, sparse = hoisted[-1].text, True
+        elif sparse and not y and (x or self.chance(0.3)):
             y = self.sparse(b, (n, k)) + ".T"
         elif sparse:
             x = self.sparse(a, (m, k))
@@ -390,12 +403,19 @@ class WorkGroupKernel(Kernel):
         totals, k = [*map(self.accumulator, shapes)], self.some_depth(a)
         k += -k % 8
 
+        ahead = None
+        if self.chance(0.12):  # each turn loads an operand for the next
+            ahead = pick((a, (m, k), "a"), (b, (k, n), "b"))
+            carried = self.keep(self.load(*ahead, small=True), *ahead, shown=False)
+
         def body():
             if len(totals) > 1 and self.chance(0.7):
                 kind = (a, (m, k), "a") if shapes[1][0] == m else (b, (k, n), "b")
                 self.keep(self.load(*kind, small=True), *kind, shown=False)
             for total in totals + totals[:1] * self.chance(0.1):
                 self.add_product(total, pick(0, 0, 1), k=k)
+            if ahead:
+                self.write(f"{carried.text} = {self.load(*ahead, small=True)}")
 
         self.over_k(k, body)
 
@@ -410,10 +430,15 @@ class WorkGroupKernel(Kernel):
             inner, k, shape = n, n, (m, n)
         inner = k if form == "c" else inner
         shape = shape[::-1] if form[1:] else shape
-        if self.chance(0.6):
+        if a is not T.bit and a.bits < 64 and self.chance(0.1):
+            name = Name(self.fresh("s"), "sparse", a, (shape[0], inner + -inner % 8))
+            self.write(f"{name.text} = {self.sparse(a, name.shape)}")
+            self.names.append(name)
+        elif self.chance(0.65):
             kind = a, (shape[0], inner + -inner % 8), "a"
             turned = a, kind[1][::-1], "accumulator"
-            computed = self.chance(0.25) and f"jm.convert(({self.whole(*turned, 1)}).T, use='a')"
+            computed = self.chance(0.15) and f"jm.convert(({self.whole(*turned, 1)}).T, use='a')"
+            computed = computed or (self.chance(0.3) and self.changed(self.load(*kind, small=True), a))
             self.keep(computed or self.load(*kind, small=True), *kind, shown=False)
         peak = self.chance(0.5) and self.keep(f"jm.fill(0, {shape[0], 1}, {c})", c, (shape[0], 1), total.use)
 
