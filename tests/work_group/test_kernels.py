@@ -83,6 +83,35 @@ def test_stores_and_copies_that_run_into_the_next_tile(target, depth, rng):
     assert_same(emulated(target, LINEAR, *args, check=True), emulated(target, LINEAR, *args))
 
 
+@pytest.mark.thorough(but="131-gfx942|checker")
+@pytest.mark.parametrize("depth", [131, 134, 132])
+def test_rows_that_start_on_2_4_or_8_bytes(depth, backend, rng):
+    on_backend(backend, LINEAR, normal(rng, 70, depth), normal(rng, 40, depth), poisoned((70, 40), bfloat16))
+
+
+@jm.kernel(scope="work_group")
+def widening(x, w, out, rows: jm.Const):
+    for row, col in jm.tiles(out.shape, (rows, 128)):
+        acc = jm.fill(0, (rows, 128), jm.float32 if x.dtype == jm.bfloat16 else jm.int32)
+        for k in range(0, x.shape[1], 64):
+            b = jm.load(w, (k, col), (64, 128), use="b", dtype=None if x.dtype == jm.uint8 else x.dtype)
+            acc = jm.mad(jm.load(x, (row, k), (rows, 64), use="a"), b, acc)
+        jm.store(out, (row, col), acc)
+
+
+@pytest.mark.parametrize("where", ["checker", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("x_type", "w_type", "rows"),
+    [(bfloat16, np.int8, 128), (np.uint8, np.int8, 96), (bfloat16, bfloat16, 16)],
+)
+def test_a_product_is_transposed_where_that_suits_wgmma(x_type, w_type, rows, where, rng):
+    x, w = abs(9 * normal(rng, 150, 144)).astype(x_type), (9 * normal(rng, 144, 208)).astype(w_type)
+    out = poisoned((150, 208), np.float32 if x_type is bfloat16 else np.int32)
+    code = widening.compile(x, w, out, rows, target="sm_90")
+    assert f"m64n{rows}k" in code.asm and "barrier() [" not in code.ir
+    on_backend(BACKENDS[where], widening, x, w, out, rows)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernel", [LINEAR, portable(LINEAR)], ids=["hopper", "portable"])
 @pytest.mark.parametrize("shape", [(4300, 2300, 72), (4070, 2408, 328), (4200, 2409, 131)], ids=str)

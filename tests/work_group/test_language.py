@@ -33,7 +33,7 @@ def halves(*shape):
 def test_what_the_compiler_chooses_cannot_be_written(statement):
     kernel = run_cell(f"@jm.kernel(scope='work_group')\ndef f(x):\n    {statement}")["f"]
     with pytest.raises(
-        jm.CompileError, match="cannot stand in a kernel with scope='work_group'.*; "
+        jm.CompileError, match=r"cannot stand in a kernel with scope='work_group'.*; "
     ) as error:
         kernel[1](halves(8, 8))
     assert error.value.location.line == 3

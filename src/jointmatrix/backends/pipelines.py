@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 from jointmatrix import ir
 from jointmatrix.ir.analysis import Graph
@@ -43,35 +43,48 @@ def schedule(program: ir.Program, facts: Facts | None) -> ir.Program:
 
 def _candidates(program: ir.Program, facts: Facts) -> Iterator[ir.Program]:
     """The fastest first, and then ones that take less shared memory."""
-    target, written = program.target, facts.written(program)
-    constant = {*program.body.params} - written
-    no_tma = f"{target.name} has no TMA" if target.name != "sm_90" else None
-    if program.options.portable:
+    if program.target.name != "sm_90":
+        no_tma = f"{program.target.name} has no TMA"
+    elif program.options.portable:
         no_tma = "Hopper's instructions are turned off"
-    for divisor, only_operands in _TRIES if not no_tma else ():
-        from jointmatrix.backends.nvidia.hopper import products, rings, specialize
+    else:
+        from jointmatrix.backends.nvidia.hopper.transposes import transposed
 
+        if other := transposed(Accesses(program, facts)):
+            yield from _for_hopper(other, facts)
+        no_tma = yield from _for_hopper(program, facts)
+    yield from _for_any_gpu(program, facts, no_tma)
+
+
+def _for_hopper(program: ir.Program, facts: Facts) -> Generator[ir.Program, None, str]:
+    """Returns why there are no more."""
+    from jointmatrix.backends.nvidia.hopper import products, rings, specialize
+
+    target, constant = program.target, {*program.body.params} - facts.written(program)
+    for divisor, only_operands in _TRIES:
         most_bytes = (target.shared_bytes - _STORE_BUFFER_BYTES) // 3 // divisor
         accesses = Accesses(fit_stages(program, constant, most_bytes), facts)
         grid = accesses.obstacle() or products.warpgroup_grid(accesses.program)
         if isinstance(grid, str):
-            no_tma = grid
-            break
+            return grid
         staged = stage(accesses, None, only_operands)
         if facts.paired and target.cluster > 1:
             rings.mark_multicast(staged)
         specialized = specialize.specialize(_distributed(staged, grid, facts, most_bytes // 2), facts)
         if isinstance(specialized, str):
-            no_tma = specialized
-            break
+            return specialized
         yield specialized
+    return "TMA's rings do not fit in shared memory"
 
+
+def _for_any_gpu(program: ir.Program, facts: Facts, no_tma: str) -> Iterator[ir.Program]:
+    target, constant = program.target, {*program.body.params} - facts.written(program)
     # Where copies go through registers, a deep ring hides nothing.
     ahead = 3 if target.vendor == "nvidia" and target.generation >= 80 else 1
     for divisor, only_operands in _TRIES:
         most_bytes = target.shared_bytes // min(3, 1 + ahead) // divisor
         accesses = Accesses(fit_stages(program, constant, most_bytes), facts)
-        staged = stage(accesses, no_tma or "TMA's rings do not fit", only_operands)
+        staged = stage(accesses, no_tma, only_operands)
         parts = fit_registers(_distributed(staged, None, facts, most_bytes // 2), constant, always=True)
         for pipelined in prefetch.schedules(parts, facts, ahead):
             yield synchronize(pipelined, facts)

@@ -44,7 +44,9 @@ dropped; for `index`, `get`, `set` and `atomic` the checker reports it.
                                     address and the other strides (of axes longer than 1) are multiples of 16
     get(array, *indices), set(array, value, *indices)
     atomic(array, value, *indices) [kind: add, min, max; on uint8: and, or]   gives the old value
-    copy(shared, array, row, col)   by the whole work-group; both are 2-D and of one type
+    copy(shared, array, row, col)   by the whole work-group; both are 2-D and of one type. [unit] promises
+                                    sizes of 30 bits, and that so many bytes at a time are aligned neighbours,
+                                    all inside the array or all outside it
     gather(shared, array) of_row, of_column [run]           a `copy` from scattered places; see gather.py
     prefetch(array, row, col) [shape]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from math import prod
+from math import gcd, prod
 from typing import Any, NamedTuple
 
 from jointmatrix import ir
@@ -27,8 +27,12 @@ _OF_SIZES: dict[str, Callable[[int, int], int]] = {
 class MemoryLayout(NamedTuple):
     axis: int  # along which neighbours are nearest
     aligned: bool  # they touch, and each run of them starts on 16 bytes
-    whole_chunks: bool  # and ends on 16 bytes
+    unit: int  # the bytes, up to 16, that those runs start and end on; an element's if they do not touch
     in_reach: bool  # a tensor map can hold its sizes and strides
+
+    @property
+    def whole_chunks(self) -> bool:
+        return self.unit == CHUNK_BYTES
 
     @staticmethod
     def of(geometry: Geometry, address: int) -> MemoryLayout:
@@ -42,13 +46,15 @@ class MemoryLayout(NamedTuple):
 
         aligned = [axis for axis in range(len(shape)) if is_aligned(axis)]
         axis = aligned[-1] if aligned else min(long[::-1], key=lambda i: abs(strides[i]), default=0)
-        whole_chunks = bool(aligned) and shape[axis] * dtype.itemsize % CHUNK_BYTES == 0
+        unit = dtype.itemsize
+        if shape and (axis not in long or strides[axis] == unit):
+            unit = gcd(CHUNK_BYTES, address, shape[axis] * unit, *(strides[i] for i in long if i != axis))
         in_reach = (
             len(shape) <= _TMA_MAX_AXES
             and all(0 < size <= MAX_COORDINATE // 2 for size in shape)
             and all(0 < strides[i] < _TMA_MAX_STRIDE for i in long)
         )
-        return MemoryLayout(axis, bool(aligned), whole_chunks, in_reach)
+        return MemoryLayout(axis, bool(aligned), unit, in_reach)
 
 
 class Call(NamedTuple):

@@ -156,8 +156,11 @@ class Partition:
         lanes = self.graph.program.target.lanes
         if not self.products:
             matrices = [x for op in self.graph.ops for x in op.results if is_matrix(x)]
-            largest = max((prod(x.type.shape) for x in matrices), default=1)
-            return SubgroupGrid(min(_MAX_SUBGROUPS, cdiv(largest, lanes * _WORDS_IN_A_LANE // 2)), 1)
+            if not (largest := max(matrices, key=lambda x: prod(x.type.shape), default=None)):
+                return SubgroupGrid(1, 1)
+            shape, is_by_columns = largest.type.shape, self.split(largest)[COL] is not None
+            worth = cdiv(prod(shape), lanes * _WORDS_IN_A_LANE // 2)
+            return SubgroupGrid(min(_MAX_SUBGROUPS, worth, cdiv(shape[is_by_columns], _UNIT)), 1)
         op = max(self.products, key=lambda op: prod(op.results[0].type.shape))
         kind, row = op.results[0].type, op.attrs["row"]
         units = (row.m, row.n) if row else (_UNIT, _UNIT)

@@ -133,9 +133,9 @@ def _leading(graph: Graph, loop: ir.Op, plan: _Loop, varying: set[ir.Value]) -> 
 
 
 class _Prefetch(Rewriter):
-    def __init__(self, graph: Graph, facts: Facts, plans: dict[ir.Op, _Loop], ahead: int) -> None:
+    def __init__(self, graph: Graph, plans: dict[ir.Op, _Loop], ahead: int) -> None:
         super().__init__(graph.program)
-        self.graph, self.facts, self.plans, self.ahead = graph, facts, plans, ahead
+        self.graph, self.plans, self.ahead = graph, plans, ahead
 
     def visit(self, op: ir.Op) -> Sequence[Operand]:
         if op in self.plans:
@@ -146,16 +146,9 @@ class _Prefetch(Rewriter):
         self.fill(op, tile, self[op.operands[0]], ahead=False)
         return [tile]
 
-    def has_whole_chunks(self, site: ir.Op) -> bool:
-        origin = self.graph.origin(site.operands[0])
-        if not origin or not self.graph.made_by(site.operands[0], "aligned"):
-            return False
-        layout = self.facts.layout(self.program, origin.array)
-        return layout.whole_chunks and layout.in_reach
-
     def fill(self, site: ir.Op, tile: ir.Value, array: ir.Value, ahead: bool) -> None:
         self.location, corner = site.location, (self[x] for x in site.operands[1:])
-        attrs = {"why": site.attrs["why"], "ahead": ahead, "whole_chunks": self.has_whole_chunks(site)}
+        attrs = {"why": site.attrs["why"], "ahead": ahead, "unit": site.attrs["unit"]}
         self.effect("copy", tile, array, *corner, writes=tile, **attrs)
 
 
@@ -175,7 +168,7 @@ class _Pipeline:
             ring = ir.Shared(kind.dtype, (depth, *kind.storage), (0, 1, 2))
             self.rings.append(code.make("buffer", ring, ordered=True, padded=bool(self.plan.leading)))
         code.location = op.location
-        self.is_branchless = self.plan.may_overrun and all(map(code.has_whole_chunks, self.plan.ends))
+        self.is_branchless = self.plan.may_overrun and all(site.attrs["unit"] for site in self.plan.ends)
         self.state = [code[op.operands[3 + i]] for i in self.plan.carried]
         self.firsts: Sequence[Index] = [0] * len(self.rings)
 
@@ -283,5 +276,5 @@ def schedules(program: ir.Program, facts: Facts, most_ahead: int) -> Iterator[ir
     if hint := program.options.stages:
         most_ahead = min(hint - 1, 8) * length
     for ahead in range(most_ahead if plans else 0, -1, -1):
-        rewritten = _Prefetch(graph, facts, plans if ahead else {}, ahead).rewrite()
+        rewritten = _Prefetch(graph, plans if ahead else {}, ahead).rewrite()
         yield replace(pool_buffers(remove_dead_code(rewritten)), stages=1 + ahead // max(1, length))

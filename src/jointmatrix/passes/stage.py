@@ -1,8 +1,8 @@
 """Sends each load that feeds a product through shared memory, and says how its tile can get there.
 
-stage(array, row, col) [tma, why]     a shared tile with the array's elements from that corner, which
-                                      keeps them for as long as it is used. `tma` says that Hopper's copy
-                                      engine can fill it ahead of time, and `why` why not.
+stage(array, row, col) [why, unit]    a shared tile with the array's elements from that corner, which keeps
+                                      them for as long as it is used. `why` says why TMA does not fill it,
+                                      and `unit` is as for `copy`.
 """
 
 from __future__ import annotations
@@ -63,6 +63,15 @@ class Accesses:
             return 0
         zeros = min(self.zeros.get(op.operands[axis - 2], 0), 4)
         return int(min(origin.array.type.dtype.itemsize << zeros, CHUNK_BYTES))
+
+    def unit(self, op: ir.Op) -> int | None:
+        """The bytes that can be copied at once, each wholly inside or outside an array of small sizes."""
+        origin, axis = self.graph.origin(op.operands[0]), self.axis(op)
+        if not origin or axis is None or self.is_written(op):
+            return None
+        layout, size = self.facts.layout(self.program, origin.array), origin.array.type.dtype.itemsize
+        zeros = min(self.zeros.get(op.operands[axis - 2], 0), 4)
+        return int(min(layout.unit, size << zeros)) if layout.in_reach and layout.unit >= size else None
 
     def why_not_mapped(self, op: ir.Op) -> str | None:
         """Why no tensor map serves this access, whatever its corner."""
@@ -172,7 +181,7 @@ class _Stage(Rewriter):
         for i in (ROW, COL) if self.accesses.is_written(op) else ():  # others may be writing beside the tile
             array = self.make("head", array.type, array, self.int(corner[i]) + kind.shape[i], axis=i)
         why = self.no_tma and (self.accesses.why_not_tma(op) or self.no_tma)
-        tile = self.make("stage", tile_type, array, *start, tma=not self.no_tma, why=why)
+        tile = self.make("stage", tile_type, array, *start, why=why, unit=self.accesses.unit(op))
         matrix = self.make("load", kind, tile, *offset)
         if not self.no_tma and is_operand and kind.use == "b" and axis != along_k and kind.dtype.bits != 16:
             # `wgmma` reads these types only along K. A computed B is stored that way.

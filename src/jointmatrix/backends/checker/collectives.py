@@ -54,8 +54,19 @@ def _start_copy(sub: SubGroup, op: ir.Op, *operands: Any) -> Suspending[Actor | 
 @operation("copy")
 def _copy(sub: SubGroup, op: ir.Op, destination: View, source: View, *corner: Any) -> Suspending[None]:
     if actor := (yield from _start_copy(sub, op, destination, source, corner)):
+        _check_unit(op, source, corner, destination.axes.index(max(destination.axes)))
         elements = read_tile(sub, op, actor, source, corner, destination.shape)
         write_tile(sub, op, actor, destination, (0, 0), elements)
+
+
+def _check_unit(op: ir.Op, source: View, corner: tuple[Any, ...], axis: int) -> None:
+    (dtype, shape, strides), along = source.storage.geometry, source.axes[axis]
+    if (unit := op.attrs.get("unit") or dtype.itemsize) == dtype.itemsize:
+        return
+    steps = [x for i, x in enumerate(strides) if i != along and shape[i] > 1]
+    ends = source.storage.address, shape[along] * dtype.itemsize, int(corner[axis]) * dtype.itemsize
+    if (strides[along] != dtype.itemsize and shape[along] > 1) or any(x % unit for x in (*steps, *ends)):
+        raise KernelFault(f"{source.storage.name} does not come in aligned runs of {unit} bytes", op.location)
 
 
 @operation("gather")

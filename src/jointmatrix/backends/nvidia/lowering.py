@@ -9,7 +9,7 @@ from jointmatrix import ir
 from jointmatrix.backends.llvm.builder import Builder, Condition, Index, Val
 from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.backends.llvm.scalars import Scalars, llvm_type
-from jointmatrix.backends.simt.copies import CopyLowering
+from jointmatrix.backends.simt.copies import CopyLowering, Unit
 from jointmatrix.backends.simt.fragments import Fragment, sweep
 from jointmatrix.backends.simt.shared import CHUNK_BYTES, SHARED_POINTER, SharedArray
 from jointmatrix.backends.simt.tiles import Corner, Cursor, Path
@@ -182,6 +182,14 @@ class NvidiaLowering(CopyLowering):
 
         is_simple = self.async_copies and code.compare("eq", size % CHUNK_BYTES, 0)
         code.choose(is_simple, whole_or_zeros, partial(super().copy_chunk, target, source, size))
+
+    def copy_units(self, pieces: list[Unit], size: int) -> None:
+        if not self.async_copies or size not in (4, 8):
+            super().copy_units(pieces, size)
+            return
+        for target, source, inside, exists in pieces:
+            with self.code.when(exists):
+                self.asm(f"cp.async.ca.shared.global [$0], [$1], {size}, $2;", target, source, inside ^ 1)
 
     def op_prefetch(self, op: ir.Op, array: Strided, *corner: Val) -> None:
         """One request for each cache line along the rows; if columns are what is contiguous, along those."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import gcd
+from math import gcd, prod
 from typing import NamedTuple
 
 from jointmatrix import ir
@@ -12,12 +12,20 @@ from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.backends.simt.fragments import sweep
 from jointmatrix.backends.simt.shared import CHUNK_BYTES, SharedArray
 from jointmatrix.backends.simt.tiles import Corner, Cursor, TileLowering
-from jointmatrix.dtypes import DType
+from jointmatrix.dtypes import DType, unsigned
 from jointmatrix.isa.layouts import COL, ROW
 from jointmatrix.passes.facts import MAX_COORDINATE
 
 _BATCH = 8  # accesses that a lane has in flight
 _MAX_STEPS = 16  # of an unrolled copy
+_MAX_UNITS = 64  # for each lane, of a copy without branches
+
+
+class Unit(NamedTuple):
+    target: Val
+    source: Val
+    inside: Val  # of the source's array
+    exists: Condition  # in the tile
 
 
 class _Piece(NamedTuple):
@@ -46,8 +54,9 @@ class CopyLowering(TileLowering):
         if target.contiguous_axis == ROW:
             target, source, corner = target.transpose(), source.transpose(), corner[::-1]
         chunked = target.contiguous_axis == COL and target.aligned and not isinstance(source, SharedArray)
-        if op.attrs.get("whole_chunks"):
-            self._copy_masked(target, source, corner)
+        unit, size = op.attrs.get("unit"), prod(target.fixed_shape) * target.dtype.itemsize
+        if unit and size <= _MAX_UNITS * unit * self.threads:
+            self._copy_masked(target, source, corner, unit)
             return
         self.sync_lanes()
         with code.when(target.valid):
@@ -100,33 +109,43 @@ class CopyLowering(TileLowering):
             self.copy_chunk(writer.address(down, 0), address, CHUNK_BYTES)
             address = code.offset(address, step)
 
-    def _copy_masked(self, target: SharedArray, source: Strided, corner: Corner) -> None:
-        """Each chunk is wholly inside or outside, and the sizes have 30 bits. That needs no branch, so the
-        assembler can spread the copies among a loop's products."""
-        code, (rows, cols), width = self.code, target.fixed_shape, CHUNK_BYTES // source.dtype.itemsize
+    def _copy_masked(self, target: SharedArray, source: Strided, corner: Corner, unit: int) -> None:
+        """With the promise of a `unit`, no branch is needed, so the assembler can spread the copies among a
+        loop's products."""
+        code, (rows, cols), width = self.code, target.fixed_shape, unit // source.dtype.itemsize
         across = gcd(cols // width, self.threads)  # the lanes along a row
         pitch = self.threads // across
         top, left = self.thread // across, self.thread % across * width
         row, col = (code.resize(code.clamp(x, -MAX_COORDINATE, MAX_COORDINATE), "i32") for x in corner)
         height, length = (code.value(code.resize(size, "i32")) for size in source.shape)
-        writer = Cursor(target, (0, 0), (top, left))
+        writer, step = Cursor(target, (0, 0), (top, left)), self.opaque(code.value(source.offset(ROW, pitch)))
         start = code.offset(source.address(self.wide(top), self.wide(left)), source.offset(ROW, corner[ROW]))
-        start, step = (
-            code.offset(start, source.offset(COL, corner[COL])),
-            self.opaque(code.value(source.offset(ROW, pitch))),
-        )
+        start, pieces = code.offset(start, source.offset(COL, corner[COL])), []
         for right in range(0, cols, across * width):
             limit = code.select(
                 code.all(source.valid, code.compare("ult", left + col + right, length)), height, 0
             )
-            address = code.offset(start, right * source.dtype.itemsize)
+            address = code.offset(start, source.offset(COL, right))
             for down in range(0, rows, pitch):
-                size = code.select(
-                    code.compare("ult", top + row + down, limit), code.const("i32", CHUNK_BYTES), 0
-                )
-                with code.when(down + pitch <= rows or code.compare("ult", top + down, rows)):
-                    self.copy_chunk(writer.address(down, right), address, size)
+                exists = down + pitch <= rows or code.compare("ult", top + down, rows)
+                inside = code.value(code.all(exists, code.compare("ult", top + row + down, limit)))
+                pieces.append(Unit(writer.address(down, right), address, inside, exists))
                 address = code.offset(address, step)
+        self.copy_units(pieces, unit)
+
+    def copy_units(self, pieces: list[Unit], size: int) -> None:
+        """Copies `size` bytes for each piece, or writes zeros. A batch's loads precede its stores."""
+        code = self.code
+        if size == CHUNK_BYTES:
+            for target, source, inside, exists in pieces:
+                with code.when(exists):
+                    self.copy_chunk(target, source, code.select(inside, code.const("i32", size), 0))
+            return
+        dtype = unsigned(8 * size)
+        for batch in (pieces[i : i + 2 * _BATCH] for i in range(0, len(pieces), 2 * _BATCH)):
+            values = [self.read_element(dtype, piece.source, piece.inside) for piece in batch]
+            for piece, value in zip(batch, values):
+                self.write_element(value, dtype, piece.target, piece.exists)
 
     def _copy_chunks(self, target: SharedArray, source: Strided, corner: Corner, inside: bool) -> None:
         code, size = self.code, source.dtype.itemsize

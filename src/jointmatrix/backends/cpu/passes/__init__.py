@@ -27,7 +27,7 @@ from jointmatrix.passes.tile_order import order_tiles
 
 def _folded(program: ir.Program) -> ir.Program:
     """Strides are not known here. Emulation is what `fold` is tested against, and so does without it."""
-    unknown = MemoryLayout(0, aligned=False, whole_chunks=False, in_reach=False)
+    unknown = MemoryLayout(0, aligned=False, unit=1, in_reach=False)
     layouts = tuple((i, unknown) for i, x in enumerate(program.body.params) if is_array(x))
     return (
         fold(program, Facts(layouts, (), (), few_tiles=False, paired=False))

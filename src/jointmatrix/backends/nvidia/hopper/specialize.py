@@ -11,7 +11,7 @@ from jointmatrix.backends.nvidia.hopper.language import WARPGROUP
 from jointmatrix.backends.nvidia.hopper.overlap import overlap
 from jointmatrix.backends.nvidia.hopper.products import choose_wgmma
 from jointmatrix.backends.nvidia.hopper.rings import deepen, find_rings, stage_count, use_rings
-from jointmatrix.backends.nvidia.hopper.stores import store_buffers, store_by_tma
+from jointmatrix.backends.nvidia.hopper.stores import store_buffers, store_by_tma, stores_by_bands
 from jointmatrix.backends.nvidia.hopper.waits import place_waits
 from jointmatrix.ir.analysis import Graph, is_array
 from jointmatrix.ir.rewriting import Operand, Rewriter
@@ -42,7 +42,7 @@ class _Fences(Rewriter):
 def specialize(program: ir.Program, facts: Facts) -> ir.Program | str:
     """Or why the program cannot have this form."""
     constant = {*program.body.params} - facts.written(program)
-    program = pool_buffers(fit_registers(choose_wgmma(program), constant, always=True))
+    program = pool_buffers(fit_registers(choose_wgmma(stores_by_bands(program)), constant, always=True))
     if not any(op.name == "wgmma" for op in program.body.walk()):
         return "no B that wgmma could take is in shared memory"
     groups, needed = program.options.subgroups // WARPGROUP, registers.most_at_a_product(program)

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from math import gcd, prod
+from math import gcd
 from typing import Any, NamedTuple
 
 from jointmatrix import ir
+from jointmatrix.backends.nvidia.hopper import registers
 from jointmatrix.backends.nvidia.hopper.language import WARPGROUP
-from jointmatrix.backends.nvidia.hopper.registers import REGISTERS
 from jointmatrix.backends.simt.shared import PANEL_BYTES
+from jointmatrix.compiler.matrices import flipped
 from jointmatrix.dtypes import int32, int64, uint64
-from jointmatrix.ir.analysis import Graph, is_matrix, nested
+from jointmatrix.ir.analysis import Graph, nested
 from jointmatrix.ir.rewriting import Builder, Index, Int, Operand, Rewriter
 from jointmatrix.isa.layouts import COL, ROW
 from jointmatrix.passes.facts import CHUNK_BYTES, MAX_COORDINATE
@@ -22,10 +23,6 @@ from jointmatrix.passes.stage import SWIZZLE_ROWS
 _MOST_ROWS = 32
 _WORKING_REGISTERS = 32  # beside the matrices of a loop that also stores
 _REGISTER_BYTES = 128  # over a sub-group
-
-
-def registers(values: Sequence[ir.Value]) -> int:
-    return sum(prod(x.type.shape) * x.type.dtype.itemsize // _REGISTER_BYTES for x in values if is_matrix(x))
 
 
 def tensor_corner(
@@ -59,6 +56,25 @@ def _box(graph: Graph, op: ir.Op) -> ir.Shared | None:
     run = box.storage[1] * kind.dtype.itemsize
     fits = rows <= _MOST_ROWS and rows % SWIZZLE_ROWS == cols % SWIZZLE_ROWS == 0
     return box if fits and run >= CHUNK_BYTES and PANEL_BYTES % run == 0 else None
+
+
+class _Upright(Rewriter):
+    def __init__(self, program: ir.Program) -> None:
+        super().__init__(program)
+        self.graph = Graph(program)
+
+    def visit(self, op: ir.Op) -> Sequence[Operand]:
+        if op.name != "store" or not op.attrs.get("tma") or op.operands[1].type.shape[ROW] <= _MOST_ROWS:
+            return self.copy(op)
+        aligned, (_, matrix, row, col) = self.graph.maker[op.operands[0]], (self[x] for x in op.operands)
+        array = self.transpose(self[aligned.operands[0]])
+        array = self.make("aligned", array.type, array, axis=1 - aligned.attrs["axis"])
+        return self.copy(op, [array, self.make("flip", flipped(matrix.type), matrix), col, row])
+
+
+def stores_by_bands(program: ir.Program) -> ir.Program:
+    """A part that is a band of columns is stored as a band of the array's transpose."""
+    return _Upright(program).rewrite()
 
 
 def store_buffers(program: ir.Program, count: int) -> dict[ir.Shared, ir.Shared]:
@@ -106,8 +122,8 @@ def _deferral(graph: Graph, loop: ir.Op) -> _Deferral | None:
         for x in op.results
         if op.name != "wgmma_wait" and not (op.name == "wgmma" and graph.constant(op.operands[3]))
     ]
-    limit = REGISTERS[graph.program.options.subgroups // WARPGROUP][1] - _WORKING_REGISTERS
-    free = limit - registers([*alive, *way[-1].results, *made])
+    limit = registers.REGISTERS[graph.program.options.subgroups // WARPGROUP][1] - _WORKING_REGISTERS
+    free = limit - registers.count([*alive, *way[-1].results, *made])
     pieces = store.operands[1].type.shape[COL] // box.shape[COL]
     count = min(pieces, free * _REGISTER_BYTES // box.storage_bytes)
     return _Deferral(store, way, pieces - count) if count > 0 and pieces < 32 else None
