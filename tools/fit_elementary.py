@@ -1,4 +1,4 @@
-"""Fit the polynomials of `jointmatrix.compiler.elementary`, and print them as they stand there.
+"""Fit the polynomials of `compiler/elementary.py` and `trigonometry.py`, and print them as they stand.
 
 Run it with `python tools/fit_elementary.py`; it needs mpmath. Each fit is close to minimax: least squares,
 with the weights moved towards the worst points (Lawson's iteration). The coefficients are then rounded one
@@ -13,6 +13,7 @@ from mpmath import mp, mpf
 mp.dps = 100  # the normal equations square the condition number
 POINTS = 160
 ROUNDS = 40
+QUARTER = mp.pi / 4 * 1.01  # the nearest multiple of pi / 2 is found with a rounded factor
 
 
 def least_squares(xs, ys, weights, powers):
@@ -100,6 +101,28 @@ def erf_far(name, dtype, count, end):
     fit(name, dtype, count, (0, end - 1), root, lambda t: 4 * root(t) ** 3)
 
 
+def sin(name, dtype, count):
+    def ratio(z):
+        return mp.sinc(mp.sqrt(z))
+
+    fit(name, dtype, count, (0, QUARTER**2), lambda z: (ratio(z) - 1) / z, lambda z: z / ratio(z))
+
+
+def cos(name, dtype, count):
+    def value(z):
+        return mp.cos(mp.sqrt(z))
+
+    fit(name, dtype, count, (0, QUARTER**2), lambda z: (value(z) - 1) / z, lambda z: z / value(z))
+
+
+def two_over_pi(name, count, zeros):
+    with mp.workprec(64 * count + 64):
+        bits = int(mp.ldexp(2 / mp.pi, 64 * count - zeros))
+    text = ", ".join(f"0x{bits >> 64 * i & 2**64 - 1:016X}" for i in reversed(range(count)))
+    print(f"# The bits of 2 / pi, after {zeros} zeros.")
+    print(f"{name} = (\n{textwrap.indent(textwrap.fill(text + ',', 106), '    ')}\n)  # fmt: skip")
+
+
 def main():
     exp("EXP32", np.float32, 5)
     exp("EXP64", np.float64, 10)
@@ -115,6 +138,11 @@ def main():
     erf_far("ERF32_FAR", np.float32, 9, 4)
     erf_near("ERF64_NEAR", np.float64, 12)
     erf_far("ERF64_FAR", np.float64, 21, 6)
+    sin("SIN32", np.float32, 3)
+    sin("SIN64", np.float64, 6)
+    cos("COS32", np.float32, 4)
+    cos("COS64", np.float64, 7)
+    two_over_pi("TWO_OVER_PI_BITS", 19, 24)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,21 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from jointmatrix.compiler.functions import erf, exp, exp2, log, tanh
+from jointmatrix.compiler.functions import (
+    ceil,
+    cos,
+    erf,
+    exp,
+    exp2,
+    floor,
+    log,
+    log2,
+    random,
+    rsqrt,
+    sin,
+    tanh,
+    where,
+)
 from jointmatrix.compiler.language import (
     Const,
     apply,
@@ -66,12 +80,12 @@ from jointmatrix.runtime.places import emulate
 __all__ = [
     "Array", "BitMask", "CompileError", "Const", "DeviceError", "KernelFault", "Packed", "PerformanceWarning",
     "Sparse", "apply", "atomic_add", "atomic_max", "atomic_min", "barrier", "bfloat16", "bit", "bitcast",
-    "cdiv", "compress", "conv2d", "convert", "copy", "emulate", "erf", "exp", "exp2", "fill", "float16",
-    "float32", "float64", "fma", "group_count", "group_id", "instructions", "int4", "int8", "int16", "int32",
-    "int64", "kernel", "load", "log", "mad", "matmul", "nearest", "pack", "pairwise", "parallel",
-    "persistent", "popcount", "prefetch", "prune", "reduce", "rint", "round_to_tf32", "shared", "sqrt",
-    "store", "subgroup_id", "tanh", "tf32", "tiles", "to_device", "uint4", "uint8", "uint16", "uint32",
-    "uint64",
+    "cdiv", "ceil", "compress", "conv2d", "convert", "copy", "cos", "emulate", "erf", "exp", "exp2", "fill",
+    "float16", "float32", "float64", "floor", "fma", "group_count", "group_id", "instructions", "int4",
+    "int8", "int16", "int32", "int64", "kernel", "load", "log", "log2", "mad", "matmul", "nearest", "pack",
+    "pairwise", "parallel", "persistent", "popcount", "prefetch", "prune", "random", "reduce", "rint",
+    "round_to_tf32", "rsqrt", "shared", "sin", "sqrt", "store", "subgroup_id", "tanh", "tf32", "tiles",
+    "to_device", "uint4", "uint8", "uint16", "uint32", "uint64", "where",
 ]  # fmt: skip
 
 if not _TYPE_CHECKING:  # to a type checker, it would make every name valid

@@ -1,4 +1,4 @@
-"""`exp`, `exp2`, `log`, `tanh` and `erf`, written in the kernel language so that targets agree on the bits.
+"""`exp`, `exp2`, `log`, `log2`, `tanh` and `erf`, in the kernel language so that targets agree on the bits.
 
 None has a branch or a table, and the float32 ones have no division, since they run in matmul's epilogue.
 The coefficients, highest power first, are the output of `tools/fit_elementary.py`.
@@ -87,7 +87,9 @@ ERF64_FAR = (
 
 LOG2_E = 1.4426950408889634
 LN2 = 0.6931471805599453
-# What is left of ln 2 after rounding it to each type.
+# What is left of each after rounding it to each type.
+LOG2_E_REST32 = 1.9259629911266175e-08
+LOG2_E_REST64 = 2.0355273740931033e-17
 LN2_REST32 = -1.904654299957768e-09
 LN2_REST64 = 2.3190468138462996e-17
 
@@ -170,28 +172,54 @@ def log_edges(x: Any, result: Any) -> Any:
     return nan if x < 0 else result
 
 
-def log32(x: Any) -> Any:
-    """n ln 2 + log(1 + f), where x = 2^n (1 + f) and 1 + f is within a factor of sqrt(2) from 1."""
+def split32(x: Any) -> Any:
+    """n and f, where x = 2^n (1 + f) and 1 + f is within a factor of sqrt(2) from 1."""
     subnormal = x < 2.0**-126
     bits = bitcast(x * 2.0**23 if subnormal else x, int32)
     n = (bits - SQRT_HALF_BITS32) >> 23
     f = bitcast(bits - (n << 23), float32) - 1.0
-    exponent = convert(n - 23 if subnormal else n, float32)
-    return log_edges(x, fma(exponent, LN2, fma(f * polynomial(f, LOG32), f, f)))
+    return convert(n - 23 if subnormal else n, float32), f
 
 
-def log64(x: Any) -> Any:
-    """As `log32`, with log(1 + f) = 2 atanh(s) for s = f / (2 + f), whose series is much shorter."""
+def split64(x: Any) -> Any:
     subnormal = x < 2.0**-1022
     bits = bitcast(x * 2.0**52 if subnormal else x, int64)
     n = (bits - SQRT_HALF_BITS64) >> 52
     f = bitcast(bits - (n << 52), float64) - 1.0
-    exponent = convert(convert(n - 52 if subnormal else n, int32), float64)
+    return convert(convert(n - 52 if subnormal else n, int32), float64), f
+
+
+def log32(x: Any) -> Any:
+    """n ln 2 + log(1 + f)."""
+    n, f = split32(x)
+    return log_edges(x, fma(n, LN2, fma(f * polynomial(f, LOG32), f, f)))
+
+
+def log_series64(f: Any) -> Any:
+    """s and t with log(1 + f) = f + s t. That is 2 atanh(s) for s = f / (2 + f), whose series is short."""
     s = f / (2.0 + f)
     z = s * s
     # 2 s = f - s f, which keeps the rounding of s out of the leading term.
-    rest = fma(s, fma(z, polynomial(z, LOG64), -f), f)
-    return log_edges(x, fma(exponent, LN2, fma(exponent, LN2_REST64, rest)))
+    return s, fma(z, polynomial(z, LOG64), -f)
+
+
+def log64(x: Any) -> Any:
+    n, f = split64(x)
+    s, t = log_series64(f)
+    return log_edges(x, fma(n, LN2, fma(n, LN2_REST64, fma(s, t, f))))
+
+
+def log2_32(x: Any) -> Any:
+    """n + log(1 + f) / ln 2, which is exact for a power of two."""
+    n, f = split32(x)
+    tail = f * fma(f * polynomial(f, LOG32), LOG2_E, LOG2_E_REST32)
+    return log_edges(x, n + fma(f, LOG2_E, tail))
+
+
+def log2_64(x: Any) -> Any:
+    n, f = split64(x)
+    s, t = log_series64(f)
+    return log_edges(x, n + fma(f, LOG2_E, fma(s * t, LOG2_E, f * LOG2_E_REST64)))
 
 
 def tanh32(x: Any) -> Any:

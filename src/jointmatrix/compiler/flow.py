@@ -20,6 +20,7 @@ from jointmatrix.compiler.tracing import (
     describe,
     emit_many,
     inside,
+    intrinsic,
 )
 from jointmatrix.dtypes import boolean, int64, uint64, wrap
 from jointmatrix.errors import CompileError
@@ -184,7 +185,7 @@ def _write_all(patterns: dict[_Slot, Any], leaves: Iterator[ir.Value]) -> None:
         write(slot.container, slot.key, _build(pattern, leaves))
 
 
-def branch(test: Any, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
+def branch(test: Any, yes: Callable[[], Any], no: Callable[[], Any], speculate: bool = True) -> Any:
     """`yes() if test else no()`."""
     condition = scalars.truth(test)
     if isinstance(condition, bool):
@@ -205,7 +206,7 @@ def branch(test: Any, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
 
     types, ops = _types(whole), regions[0].ops + regions[1].ops
     cheap = len(ops) <= MAX_SPECULATED and all(op.name in ir.ARITHMETIC or op.name == "size" for op in ops)
-    if cheap and all(isinstance(kind, ir.Scalar) for kind in types):
+    if speculate and cheap and all(isinstance(kind, ir.Scalar) for kind in types):
         current().region.ops += ops
         leaves = iter([scalars.select(condition, x, y) for x, y in zip(regions[0].yields, regions[1].yields)])
     else:
@@ -213,6 +214,12 @@ def branch(test: Any, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
     result = _build(whole.items[0], leaves)
     _write_all(dict(zip(slots, whole.items[1:])), leaves)
     return usable(result, "the result")
+
+
+@intrinsic
+def rarely(test: Any, rare: Callable[[], Any], usual: Any) -> Any:
+    """`rare() if test else usual`, always as a branch. It is for the library's own kernels."""
+    return branch(test, rare, lambda: usual, speculate=False)
 
 
 def loop(name: str, operands: Sequence[ir.Value], body: Callable[[ir.Region], None], **attrs: Any) -> None:

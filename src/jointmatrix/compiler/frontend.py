@@ -13,7 +13,7 @@ from jointmatrix.compiler.capture import Capture, Key
 from jointmatrix.compiler.flow import Frame, List, Unusable
 from jointmatrix.compiler.interpreter import Closure, call
 from jointmatrix.compiler.operators import Record
-from jointmatrix.compiler.tracing import INTRINSICS, Tracer, constant, describe, tracing
+from jointmatrix.compiler.tracing import INTRINSICS, NeedsUnrolling, Tracer, describe, tracing
 from jointmatrix.dtypes import DType
 from jointmatrix.errors import CompileError, Location
 from jointmatrix.isa.targets import CPU, Target
@@ -27,9 +27,13 @@ def _math(function: Callable[..., Any]) -> Callable[..., Any]:
     def evaluate(*args: Any) -> Any:
         if function in ALIASES and any(isinstance(x, ir.Value) for x in args):
             return ALIASES[function](*args)
-        for arg in args:
-            for x in arg if isinstance(arg, tuple | list) else [arg]:
-                constant(x, f"an argument of math.{function.__name__}")
+        for x in (x for arg in args for x in (arg if isinstance(arg, tuple | list) else [arg])):
+            if isinstance(x, ir.Value):
+                raise NeedsUnrolling(
+                    f"math.{function.__name__} works only on constants in a kernel, but got {x.type} that is "
+                    "computed at run time; write it with operators and the functions that take any value: "
+                    + ", ".join(sorted(alias.__name__ for alias in ALIASES))
+                )
         return function(*args)
 
     return evaluate

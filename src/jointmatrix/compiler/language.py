@@ -107,11 +107,19 @@ def apply(fn: Callable[..., Any], m: Any, *more: Any, coords: bool = False) -> A
 
 @intrinsic
 def reduce(m: Any, op: str, axis: int) -> Any:
-    """The "sum", "max" or "min" along an axis, which stays with length 1."""
+    """The "sum", "max", "min", "argmax" or "argmin" along an axis, which stays with length 1."""
     collective("reduce")
     kind = matrices.type_of(m, "what is reduced")
-    name = {"sum": "add"}.get(one_of(op, "the reduction", "sum", "max", "min"), op)
+    name = {"sum": "add"}.get(one_of(op, "the reduction", "sum", "max", "min", "argmax", "argmin"), op)
     axis = one_of(axis, "axis", 0, 1, -1, -2) % 2
+    if op.startswith("arg"):
+
+        def place(x: ir.Value, best: ir.Value, *position: ir.Value) -> ir.Value:
+            """If there is a NaN, it is the best, and equals nothing."""
+            is_best = scalars.binary("or", scalars.compare("eq", x, best), scalars.compare("ne", x, x))
+            return scalars.select(is_best, scalars.convert(position[axis], int32), kind.shape[axis])
+
+        return reduce(matrices.apply(place, [m, reduce(m, op[3:], axis)], coords=True), "min", axis)
     is_widened = op == "sum" or kind.dtype is boolean or kind.dtype.bits < 8
     dtype = int32 if is_widened and not kind.dtype.is_float and kind.dtype.bits < 32 else kind.dtype
     wide = float32 if dtype.is_float and dtype.bits == 16 else dtype
