@@ -69,33 +69,42 @@ def _delayed(ops: list[ir.Op], last: ir.Op) -> list[ir.Op] | None:
     return [*waits, *tiles, last, *releases]
 
 
-def _rotation(graph: Graph, loop: ir.Op) -> _Rotation | None:
-    body, ops = loop.regions[0], loop.regions[0].ops
-    products = [op for op in body.walk() if op.name == "wgmma"]
-    claims = [op for op in body.walk() if op.name == "ring_claim"]
-    if len(products) < 2 or any(graph.home[op] is not body for op in products + claims):
+def _chain(graph: Graph, loop: ir.Op) -> tuple[ir.Op, ir.Op] | None:
+    """The loop's first and last products, if the last needs the first and only the next turn needs it."""
+    body, inside = loop.regions[0], [*loop.regions[0].walk()]
+    products = [op for op in inside if op.name == "wgmma"]
+    is_flat = all(graph.home[op] is body for op in inside if op.name in ("wgmma", "ring_claim"))
+    writes_shared = any(op.writes and isinstance(op.writes.type, ir.Shared) for op in inside)
+    if len(products) < 2 or not is_flat or writes_shared:
         return None
     first, last = products[0], products[-1]
-    writes_shared = any(op.writes and isinstance(op.writes.type, ir.Shared) for op in body.walk())
-    if (
-        graph.users[last.results[0]] != [loop]
-        or writes_shared
-        or last not in _dependents(ops, {*first.results})
-    ):
+    is_chain = last in _dependents(body.ops, {*first.results}) and graph.users[last.results[0]] == [loop]
+    return (first, last) if is_chain else None
+
+
+def _fit_together(graph: Graph, first: ir.Op, last: ir.Op, acc: ir.Value) -> bool:
+    in_flight = {first.operands[0], *first.results, last.operands[0], acc}
+    matrices = in_flight | registers.live_across(graph)[first]
+    return registers.fits(graph.program.options.subgroups // WARPGROUP, registers.count(matrices))
+
+
+def _conversions(graph: Graph, matrix: ir.Value, ops: list[ir.Op]) -> tuple[ir.Value, list[ir.Op]]:
+    """What a matrix is converted from, and those of `ops` that convert it."""
+    steps, converters = [], {op.results[0]: op for op in ops if _only_converts(op)}
+    while len(graph.users[matrix]) == 1 and (op := converters.get(matrix)):
+        matrix = op.operands[0]
+        steps.append(op)
+    return matrix, steps
+
+
+def _rotation(graph: Graph, loop: ir.Op) -> _Rotation | None:
+    if not (chain := _chain(graph, loop)):
         return None
+    (first, last), body, ops = chain, loop.regions[0], loop.regions[0].ops
     slot, start = body.yields.index(last.results[0]), ops.index(first)
     acc = body.params[1 + slot]
-    together = {
-        *registers.live_across(graph)[first],
-        first.operands[0],
-        *first.results,
-        acc,
-        last.operands[0],
-    }
-    is_large = not registers.fits(graph.program.options.subgroups // WARPGROUP, registers.count(together))
-    if is_large or acc in body.yields or _dependents(ops[: start + 1], {acc}):
-        return None
-    if not (delayed := _delayed(ops, last)):
+    is_needed_early = acc in body.yields or _dependents(ops[: start + 1], {acc})
+    if is_needed_early or not _fit_together(graph, first, last, acc) or not (delayed := _delayed(ops, last)):
         return None
     made = {x for op in delayed for x in op.results}
     own = {*body.params, *(x for op in ops for x in op.results)} - made
@@ -103,16 +112,8 @@ def _rotation(graph: Graph, loop: ir.Op) -> _Rotation | None:
 
     moved = [*_with_releases(ops, first), *(op for op in delayed if op.name != "ring_tile")]
     rest = [op for op in ops[start:] if op not in moved]
-    source, narrowing = last.operands[0], []
-    while (
-        (op := graph.maker.get(source))
-        and op in rest
-        and _only_converts(op)
-        and len(graph.users[source]) == 1
-    ):
-        source = op.operands[0]
-        narrowing.append(op)
-    after = _dependents(rest, {acc}, narrowing)
+    source, conversions = _conversions(graph, last.operands[0], rest)
+    after = _dependents(rest, {acc}, conversions)
     if any(x.name not in PURE for op in after for x in nested(op)):
         after = rest[rest.index(after[0]) :]
     beside = [op for op in rest if op not in after]
@@ -122,7 +123,9 @@ def _rotation(graph: Graph, loop: ir.Op) -> _Rotation | None:
 
 def _only_converts(op: ir.Op) -> bool:
     is_cast = (
-        op.name == "apply" and len(op.operands) == 1 and all(x.name == "cast" for x in op.regions[0].ops)
+        op.name == "apply"
+        and len(op.operands) == len(op.results) == 1
+        and all(x.name == "cast" for x in op.regions[0].ops)
     )
     return is_cast or op.name == "relabel"
 
@@ -137,11 +140,8 @@ class _Rotate(Rewriter):
         if op.name != "for" or not (plan := _rotation(self.graph, op)):
             return self.copy(op)
         start, stop, step = (self.int(self[x]) for x in op.operands[:3])
-        turns, initial, body = (
-            self.turns(start, stop, step),
-            [self[x] for x in op.operands[3:]],
-            op.regions[0],
-        )
+        turns, body = self.turns(start, stop, step), op.regions[0]
+        initial = [self[x] for x in op.operands[3:]]
         count = len(initial) - 1
         # A barrier for these must come before the turn is taken: the others cannot reach one within it.
         operands = (x for product in plan.first + plan.delayed for x in product.operands if is_array(x))
@@ -176,9 +176,7 @@ class _Rotate(Rewriter):
             for x in [acc, *plan.pinned] if held is not None else ():
                 self.values[x] = self.make("not_before", x.type, self[x])
             self.run_ops(plan.after)
-            return [self[x] for i, x in enumerate(body.yields) if i != plan.slot] + [
-                self[x] for x in plan.held
-            ]
+            return [self[x] for x in (*body.yields[: plan.slot], *body.yields[plan.slot + 1 :], *plan.held)]
 
         def run() -> list[ir.Value]:
             state = turn(0, initial[: plan.slot] + initial[plan.slot + 1 :], None)
