@@ -8,7 +8,7 @@ import random
 import re
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from math import prod
 
 from hunt.reading import TYPES, T, Type
@@ -97,6 +97,14 @@ class Kernel:
 
     def pick(self, *options):
         return self.random.choice(options)
+
+    @cached_property
+    def variants(self):
+        return random.Random(f"variants {self.seed}")
+
+    def variant(self, *options):
+        """As `pick`, but the choice changes nothing else in the seed's kernel."""
+        return self.variants.choice(options)
 
     def chance(self, share):
         return self.random.random() < share
@@ -252,7 +260,8 @@ class Kernel:
             return f"({same(x)} {pick('<', '<=', '>', '>=', '==', '!=')} {y})"
         floats = dtype.kind == "f"
         if self.chance(0.25):
-            own = ["jm.sqrt", "jm.rint"] + ["jm.round_to_tf32"] * (dtype.bits == 32)
+            own = [self.variant("jm.sqrt", "jm.rsqrt"), self.variant("jm.rint", "jm.floor", "jm.ceil")]
+            own += ["jm.round_to_tf32"] * (dtype.bits == 32)
             return f"{pick('-', 'abs', *(own if floats else ['~', 'jm.popcount']))}({same(dtype)})"
         if floats and self.chance(0.08):
             return f"jm.fma({same(dtype)}, {other(dtype)}, {other(dtype)})"
@@ -293,7 +302,8 @@ class Kernel:
 
     def choice(self, dtype, shape, use, depth):
         yes, no = (self.value(dtype, shape, use, depth - less) for less in (0, 1))
-        return f"({yes} if {self.condition(depth=0)} else {no})"
+        condition = self.condition(depth=0)
+        return self.variant(f"({yes} if {condition} else {no})", f"jm.where({condition}, {yes}, {no})")
 
     def relabelled(self, dtype, shape, use, depth):
         if self.chance(0.5):
@@ -303,8 +313,10 @@ class Kernel:
     def reduced(self, dtype, shape, use, depth):
         axis, op = self.pick(*(i for i in (0, 1) if shape[i] == 1)), self.pick("sum", "sum", "max", "min")
         whole = tuple(self.pick(*self.sides) if i == axis else shape[i] for i in (0, 1))
+        op = op if op == "sum" else self.variant(op, "arg" + op)
         text = f"jm.reduce({self.value(dtype, whole, use, depth)}, {op!r}, {axis})"
-        return text if dtype.kind == "f" or dtype.bits >= 32 else self.converted(text, T.int32, dtype)
+        keeps_type = "arg" not in op and (dtype.kind == "f" or dtype.bits >= 32)
+        return text if keeps_type else self.converted(text, T.int32, dtype)
 
     def elements(self, shape, use, depth):
         """The operands of an `apply`, and the names of its function's parameters."""
@@ -432,11 +444,22 @@ class Kernel:
             else:
                 self.write(f"jm.store({self.output(dtype, self.around(x.shape))}, {self.corner()}, {x.text})")
 
-    def block(self, header, names=(), **state):
+    def jump(self, turn):
+        """Perhaps leaves a turn or its loop, in all sub-groups alike if `turn` is the same in all."""
+        jump, test = self.variant("break", "continue"), f"({turn} + n) % {self.variant(2, 3)} == 1"
+        nested = [f"if n != {self.variant(0, 1, 2)}:", f"    if {test}:", f"        {jump}"]
+        for line in self.variant([], [], [], [f"if {test}:", f"    {jump}"], nested):
+            self.write(line)
+
+    def block(self, header, names=(), turn=None, **state):
         self.write(header)
         with self.scope(names, depth=self.depth + 1, **state):
             start = len(self.names)
+            if turn:
+                self.jump(turn)
             self.statements(self.pick(1, 1, 2))
+            if turn:
+                self.jump(turn)
             self.show(self.names[start:])
 
     def before_block(self):
@@ -466,7 +489,7 @@ class Kernel:
             turns = self.pick(
                 f"range({turns})", f"range({turns}, -1, -2)", f"range(1, 3 * ({turns}), 3)", (0, 5)
             )
-            self.block(f"for {t} in {turns}:", [name], uniform=uniform, in_loop=True)
+            self.block(f"for {t} in {turns}:", [name], t, uniform=uniform, in_loop=True)
 
     def accumulate(self):
         """The usual loop over K."""

@@ -198,7 +198,17 @@ def fma(x, y, z):
     return Value(np.asarray(np.frompyfunc(one, 3, 1)(x.data, y.data, z.data), np.float64), x.dtype)
 
 
+def rsqrt(x):
+    return convert(1.0 / Value(np.sqrt(x.data), at_least_single(x.dtype)), x.dtype)
+
+
+def where(condition, x, y):
+    return Value(np.where(getattr(condition, "data", condition), x.data, y.data), x.dtype)
+
+
 def reduce(m, op, axis):
+    if op.startswith("arg"):
+        return Value(getattr(np, op)(m.data, axis, keepdims=True), T.int32)
     dtype = T.int32 if op == "sum" and m.dtype.kind != "f" and m.dtype.bits < 32 else m.dtype
     wide = at_least_single(dtype)
     x = np.moveaxis(convert(m, wide).data, axis, 0).copy()
@@ -268,12 +278,17 @@ class Run:
     def __init__(self):
         vars(self).update(
             TYPES,
-            **{f.__name__: f for f in (convert, fma, reduce, bitcast, round_to_tf32, load, store)},
+            **{
+                f.__name__: f
+                for f in (convert, fma, reduce, bitcast, round_to_tf32, load, store, rsqrt, where)
+            },
             fill=lambda x, shape, dtype, use=None: Value(np.broadcast_to(lift(x).data, shape), dtype),
             copy=lambda target, source, offset: store(target, (0, 0), load(source, offset, target.shape)),
             prefetch=lambda *_: None,
             sqrt=lambda x: Value(np.sqrt(x.data), x.dtype),
             rint=lambda x: Value(np.rint(x.data), x.dtype),
+            floor=lambda x: Value(np.floor(x.data), x.dtype),
+            ceil=lambda x: Value(np.ceil(x.data), x.dtype),
             popcount=lambda x: Value(np.bitwise_count(x.data.astype("u8") << 64 - x.dtype.bits), x.dtype),
             atomic_add=partial(self.atomic, np.add),
             atomic_min=partial(self.atomic, np.minimum),

@@ -19,8 +19,8 @@ def bad(x, out, n):
 """
 
 SYNTAX = [
-    ("for i in range(n):\n    break", "Break syntax"),
-    ("for i in range(n):\n    continue", "Continue syntax"),
+    ("for i in jm.parallel(n):  # here\n    break", "no break; use continue"),
+    ("for at in jm.tiles((n,), (8,)):  # here\n    if n:\n        break", "no break; use continue"),
     ("try:  # here\n    pass\nfinally:\n    pass", "Try syntax"),
     ("with x:  # here\n    pass", "With syntax"),
     ("raise ValueError", "Raise syntax"),

@@ -256,10 +256,50 @@ def counted_loop(name: str, bounds: Sequence[Any], body: Callable[[ir.Value], No
     loop(name, [scalars.index(bound, "a loop's bound") for bound in bounds], trace)
 
 
-def while_loop(test: Callable[[], Any], body: Callable[[], None]) -> None:
+class _MayBreak(Exception):
+    """Ends the tracing of a `for` that has to be a `while`."""
+
+
+def range_loop(bounds: Sequence[Any], body: Callable[[ir.Value], Any]) -> None:
+    """`body` gives whether the loop goes on. Only if that is not always so is it a `while`."""
+
+    def whole_turn(index: ir.Value) -> None:
+        if body(index) is not True:
+            raise _MayBreak
+
+    try:
+        counted_loop("for", bounds, whole_turn)
+    except _MayBreak:
+        _breakable_loop(*(scalars.convert(bound, int64, weak=True) for bound in bounds), body=body)
+
+
+def _breakable_loop(
+    start: ir.Value, stop: ir.Value, step: ir.Value, *, body: Callable[[ir.Value], Any]
+) -> None:
+    """The index is computed from a count of turns, so that the passes see what it is a multiple of."""
+    binary, compare, state = scalars.binary, scalars.compare, Frame()
+    state["turns"], rises = 0, compare("lt", 0, step)
+    stride = scalars.convert(scalars.unary("abs", step), uint64)
+
     def trace(region: ir.Region) -> None:
-        body()
-        region.yields = [scalars.convert(scalars.truth(test()), boolean)]
+        index = binary("add", start, binary("mul", state["turns"], step))
+        goes_on = body(index)
+        write(state, "turns", binary("add", state["turns"], 1))
+        left = scalars.select(rises, binary("sub", stop, index), binary("sub", index, stop))
+        has_next = compare("lt", stride, scalars.convert(left, uint64))  # the next index itself might wrap
+        region.yields = [scalars.convert(binary("and", goes_on, has_next), boolean)]
+
+    falls = binary("and", compare("lt", step, 0), compare("lt", stop, start))
+    first = scalars.select(rises, compare("lt", start, stop), falls)
+    loop("while", [scalars.convert(first, boolean)], trace)
+
+
+def while_loop(test: Callable[[], Any], body: Callable[[], Any]) -> None:
+    """`body` gives whether the loop goes on. If not, `test` is not evaluated."""
+
+    def trace(region: ir.Region) -> None:
+        again = branch(body(), lambda: scalars.truth(test()), lambda: False)
+        region.yields = [scalars.convert(again, boolean)]
 
     first = scalars.truth(test())
     if first is not False:

@@ -10,7 +10,7 @@ from functools import partial
 from inspect import Parameter, Signature
 from typing import Any
 
-from jointmatrix.compiler import arrays, flow, matrices, operators, scalars
+from jointmatrix.compiler import arrays, flow, jumps, matrices, operators, scalars
 from jointmatrix.compiler.flow import Frame, List
 from jointmatrix.compiler.operators import MAX_UNROLLED, Parallel, Range, items
 from jointmatrix.compiler.source import Definition
@@ -31,8 +31,6 @@ _COMPARISONS = {
     ast.IsNot: "is not", ast.In: "in", ast.NotIn: "not in",
 }  # fmt: skip
 _REMEDIES = {
-    ast.Break: "put the condition in a while loop",
-    ast.Continue: "put the rest of the body under an if",
     ast.MatMult: "use jm.mad",
     ast.Nonlocal: "return the value",
     ast.Global: "write to an array",
@@ -220,20 +218,29 @@ class Interpreter:
 
     def visit_While(self, node: ast.While) -> None:
         if node.orelse or _returns(node):
-            raise CompileError("a while loop can have no else and no return; leave it through its condition")
-        flow.while_loop(lambda: self.visit(node.test), lambda: self.run(node.body))
+            raise CompileError("a while loop can have no else and no return; leave it with break")
+        turn = jumps.Body(node)
+        flow.while_loop(lambda: self.visit(node.test), lambda: self.take(turn))
+
+    def take(self, turn: jumps.Body) -> Any:
+        """Runs a turn of a run-time loop, and gives whether it ended without a `break`."""
+        self.run(turn.statements)
+        return self.frame[turn.goes_on] if turn.breaks else True
 
     def visit_For(self, node: ast.For) -> list[ast.stmt | _Bind] | None:
         """A loop over a range is unrolled only if its body cannot be compiled otherwise."""
         over = self.visit(node.iter)
         if node.orelse:
             raise CompileError("a for loop can have no else")
+        turn = jumps.Body(node)
+        if turn.breaks and isinstance(over, Tiles | Parallel):
+            raise CompileError(f"the turns of {over} have no order, so there is no break; use continue")
 
-        def body(index: Any) -> None:
+        def body(index: Any) -> Any:
             if _returns(node):
                 raise NeedsUnrolling("a run-time loop cannot return; keep the result in a variable")
             self.assign(node.target, index)
-            self.run(node.body)
+            return self.take(turn)
 
         if isinstance(over, Tiles):
             over.loop(body)
@@ -244,7 +251,7 @@ class Interpreter:
             return None
         if isinstance(over, Range) and (over.known() is None or (over.known() or ())[1:]):
             try:
-                flow.counted_loop("for", [over.start, over.stop, over.step], body)
+                flow.range_loop([over.start, over.stop, over.step], body)
                 return None
             except NeedsUnrolling as error:
                 known = over.known()
@@ -255,8 +262,7 @@ class Interpreter:
                     raise NeedsUnrolling(
                         f"{error.args[0].partition(' (the loop')[0]} {limit}", error.location
                     ) from None
-        turns: Iterator[list[ast.stmt | _Bind]] = ([_Bind(node.target, x), *node.body] for x in items(over))
-        return [step for turn in turns for step in turn]
+        return turn.unrolled([_Bind(node.target, x) for x in items(over)])
 
     # Expressions
 
