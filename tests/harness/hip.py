@@ -196,6 +196,10 @@ class Hip:
     def hipStreamSynchronize(self, stream):
         self.log.append(("synchronise", stream or 0))
 
+    @_takes()
+    def hipDeviceSynchronize(self):
+        self.log.append(("synchronise device", self.device))
+
     @_takes(c_void_p, _INT)
     def hipStreamIsCapturing(self, stream, status):
         status[0] = stream in self.capturing

@@ -98,9 +98,9 @@ def test_a_library_that_cannot_serve_is_a_device_error(runtime, monkeypatch, tmp
         )
     monkeypatch.setenv("ROCM_PATH", str(tmp_path))
     with monkeypatch.context() as nothing_loaded, pytest.raises(jm.DeviceError, match=message):
-        nothing_loaded.setattr(hip, "_loaded", list)
+        nothing_loaded.setattr(hip, "loaded", list)
         hip.api.__wrapped__()
-    assert (str(library) in hip._loaded()) == bool(source)
+    assert (str(library) in hip.loaded()) == bool(source)
 
 
 @pytest.mark.parametrize("path", ["torch/lib/libamdhip64.so", "_rocm_sdk_core/lib/libamdhip64.so.7"])
@@ -113,7 +113,7 @@ def test_pytorchs_library_is_used_without_importing_pytorch(monkeypatch, tmp_pat
     monkeypatch.delitem(sys.modules, package, raising=False)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("ROCM_PATH", str(tmp_path / "rocm"))
-    monkeypatch.setattr(hip, "_loaded", list)
+    monkeypatch.setattr(hip, "loaded", list)
     with pytest.raises(jm.DeviceError, match=f"cannot be loaded.*{path}"):
         hip.api.__wrapped__()
 

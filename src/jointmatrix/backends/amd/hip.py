@@ -30,6 +30,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "hipGetDeviceCount": (POINTER(c_int),),
     "hipGetDevice": (POINTER(c_int),),
     "hipSetDevice": (c_int,),
+    "hipDeviceSynchronize": (),
     _PROPERTIES: (c_void_p, c_int),
     "hipGetErrorName": (c_int,),
     "hipGetLastError": (),
@@ -54,7 +55,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
 }
 
 
-def _loaded() -> list[str]:
+def loaded() -> list[str]:
     maps = Path("/proc/self/maps")
     return re.findall(rf"/.*/{re.escape(_LIBRARY)}[^/\s]*$", maps.read_text() if maps.exists() else "", re.M)
 
@@ -62,7 +63,7 @@ def _loaded() -> list[str]:
 def _candidates() -> Iterator[str]:
     """One that is loaded already comes first, since no other knows its streams. Next comes the one that
     PyTorch would load, which finds no GPU once another has started."""
-    yield from _loaded()
+    yield from loaded()
     packages = filter(None, map(importlib.util.find_spec, _PYTORCH_PACKAGES))
     bundled = [folder for package in packages for folder in package.submodule_search_locations or ()]
     for root in *bundled, os.environ.get("ROCM_PATH"), sys.prefix, "/opt/rocm":
