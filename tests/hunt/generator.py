@@ -262,7 +262,10 @@ class Kernel:
         if self.chance(0.25):
             own = [self.variant("jm.sqrt", "jm.rsqrt"), self.variant("jm.rint", "jm.floor", "jm.ceil")]
             own += ["jm.round_to_tf32"] * (dtype.bits == 32)
-            return f"{pick('-', 'abs', *(own if floats else ['~', 'jm.popcount']))}({same(dtype)})"
+            function, operand = pick("-", "abs", *(own if floats else ["~", "jm.popcount"])), same(dtype)
+            if function == "jm.popcount" and self.variant(False, True):
+                return f"jm.convert(jm.random(n * 2**31 - 1, {operand}), {dtype})"
+            return f"{function}({operand})"
         if floats and self.chance(0.08):
             return f"jm.fma({same(dtype)}, {other(dtype)}, {other(dtype)})"
         mixed = self.chance(0.2)

@@ -202,6 +202,16 @@ def rsqrt(x):
     return convert(1.0 / Value(np.sqrt(x.data), at_least_single(x.dtype)), x.dtype)
 
 
+def random(seed, counter):
+    seed, counter = (convert(x, T.uint64).data for x in (seed, counter))
+    low, keys, words = 2**32 - 1, (seed, seed >> 32), (counter, counter >> 32, 0, 0)
+    for turn in range(10):
+        p, q = (words[0] & low) * 0xD2511F53, np.uint64(words[2] & low) * 0xCD9E8D57
+        first, second = keys[0] + turn * 0x9E3779B9, keys[1] + turn * 0xBB67AE85
+        words = q >> 32 ^ words[1] ^ first, q, p >> 32 ^ words[3] ^ second, p
+    return Value(words[0], T.uint32)
+
+
 def where(condition, x, y):
     return Value(np.where(getattr(condition, "data", condition), x.data, y.data), x.dtype)
 
@@ -280,7 +290,7 @@ class Run:
             TYPES,
             **{
                 f.__name__: f
-                for f in (convert, fma, reduce, bitcast, round_to_tf32, load, store, rsqrt, where)
+                for f in (convert, fma, reduce, bitcast, round_to_tf32, load, store, rsqrt, where, random)
             },
             fill=lambda x, shape, dtype, use=None: Value(np.broadcast_to(lift(x).data, shape), dtype),
             copy=lambda target, source, offset: store(target, (0, 0), load(source, offset, target.shape)),

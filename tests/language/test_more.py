@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from support import BACKENDS, assert_same, card_target, poisoned, random_bits
+from support import BACKENDS, assert_same, card_target, poisoned, ptxas, random_bits
 
 import jointmatrix as jm
 from jointmatrix.compiler.philox import philox
@@ -95,6 +95,17 @@ def test_a_large_angle_takes_a_branch_of_its_own():
         x[0] = jm.sin(x[0])
 
     assert " if(" in sine.compile(np.ones(1, np.float32), target="sm_90").ir.replace(" (", "(")
+
+
+@pytest.mark.thorough
+def test_the_sine_of_a_whole_accumulator_spills_nothing():
+    @jm.kernel(scope="work_group")
+    def kernel(x, out):
+        a, b = jm.load(x, (0, 0), (128, 64), use="a"), jm.load(x, (0, 0), (64, 128), use="b")
+        jm.store(out, (0, 0), jm.sin(jm.mad(a, b, jm.fill(0, (128, 128), jm.float32))))
+
+    x = np.ones((128, 128), np.float16)
+    assert " 0 bytes spill stores" in ptxas(kernel.compile(x, x.astype(np.float32), target="sm_90").asm)
 
 
 def test_the_math_module_has_pythons_types():

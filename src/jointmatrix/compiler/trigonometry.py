@@ -107,16 +107,6 @@ def reduce_large64(a: Any) -> Any:
     return quadrant, -r if is_negative else r
 
 
-def reduce32(a: Any) -> Any:
-    small = reduce_small(a, HALF_PI32, ROUNDER32, int32)
-    return rarely(LARGE32 <= a < inf, lambda: reduce_large32(a), small)
-
-
-def reduce64(a: Any) -> Any:
-    small = reduce_small(a, HALF_PI64, ROUNDER64, int64)
-    return rarely(LARGE64 <= a < inf, lambda: reduce_large64(a), small)
-
-
 def sine(n: Any, r: Any, odd: tuple[float, ...], even: tuple[float, ...]) -> Any:
     """sin(n pi / 2 + r)."""
     z = r * r
@@ -125,21 +115,35 @@ def sine(n: Any, r: Any, odd: tuple[float, ...], even: tuple[float, ...]) -> Any
     return -result if n & 2 else result
 
 
+def shifted_sine32(a: Any, quarters: Any) -> Any:
+    """sin(a + quarters pi / 2). The branch comes last, so that only one value of each element outlives it."""
+
+    def finish(n: Any, r: Any) -> Any:
+        return sine(n + quarters, r, SIN32, COS32)
+
+    small = finish(*reduce_small(a, HALF_PI32, ROUNDER32, int32))
+    return rarely(LARGE32 <= a < inf, lambda: finish(*reduce_large32(a)), small)
+
+
+def shifted_sine64(a: Any, quarters: Any) -> Any:
+    def finish(n: Any, r: Any) -> Any:
+        return sine(n + quarters, r, SIN64, COS64)
+
+    small = finish(*reduce_small(a, HALF_PI64, ROUNDER64, int64))
+    return rarely(LARGE64 <= a < inf, lambda: finish(*reduce_large64(a)), small)
+
+
 def sin32(x: Any) -> Any:
-    n, r = reduce32(abs(x))
-    return sine(n ^ (bitcast(x, int32) >> 30 & 2), r, SIN32, COS32)
+    return shifted_sine32(abs(x), bitcast(x, int32) >> 30 & 2)
 
 
 def sin64(x: Any) -> Any:
-    n, r = reduce64(abs(x))
-    return sine(n ^ convert(bitcast(x, int64) >> 62 & 2, int32), r, SIN64, COS64)
+    return shifted_sine64(abs(x), convert(bitcast(x, int64) >> 62 & 2, int32))
 
 
 def cos32(x: Any) -> Any:
-    n, r = reduce32(abs(x))
-    return sine(n + 1, r, SIN32, COS32)
+    return shifted_sine32(abs(x), 1)
 
 
 def cos64(x: Any) -> Any:
-    n, r = reduce64(abs(x))
-    return sine(n + 1, r, SIN64, COS64)
+    return shifted_sine64(abs(x), 1)
