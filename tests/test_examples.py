@@ -20,7 +20,7 @@ def devices(request):
     return request.param
 
 
-@pytest.mark.parametrize(("name", "lines"), [("gemm", 1), ("attention", 3), ("fused", 3)])
+@pytest.mark.parametrize(("name", "lines"), [("gemm", 1), ("attention", 3), ("fused", 3), ("experts", 1)])
 def test_kernel_example(name, lines, devices, capsys):
     load(name)["main"]()
     assert len(re.findall(rf"on ({devices}): within", capsys.readouterr().out)) == lines

@@ -44,7 +44,7 @@ def transpose(array: ir.Value) -> ir.Value:
 def indices(array: ir.Value, key: Any) -> list[ir.Value]:
     items = key if isinstance(key, tuple) else (key,)
     if any(isinstance(item, slice) for item in items):
-        raise CompileError("arrays cannot be sliced in a kernel; give jm.load the tile's corner and shape")
+        raise CompileError("one element is needed here, not a slice; jm.store writes a tile into a slice")
     if len(items) > array.type.ndim:
         raise CompileError(f"{len(items)} indices are too many for {array.type}")
     return [scalars.index(item) for item in items]
@@ -59,8 +59,37 @@ def element_indices(array: Any, key: Any, what: str) -> list[ir.Value]:
     return at
 
 
+def has_slice(key: Any) -> bool:
+    return any(isinstance(item, slice) for item in (key if isinstance(key, tuple) else [key]))
+
+
+def sliced(array: ir.Value, key: Any) -> ir.Value:
+    """For a key that has a slice."""
+    items, axis = key if isinstance(key, tuple) else (key,), 0
+    if isinstance(array.type, ir.Shared):
+        raise CompileError("a shared array cannot be sliced; give jm.load the tile's corner and shape")
+    if len(items) > array.type.ndim:
+        raise CompileError(f"{len(items)} indices are too many for {array.type}")
+    for item in items:
+        if not isinstance(item, slice):
+            rest = replace(array.type, ndim=array.type.ndim - 1)
+            array = emit("index", rest, array, scalars.index(item), axis=axis)
+            continue
+        if item.step is not None and not (type(item.step) is int and item.step == 1):
+            raise CompileError("a slice in a kernel can have no step; pass x[::step] at the launch")
+        if item.start is not None or item.stop is not None:
+            bounds = (0 if item.start is None else item.start, 2**62 if item.stop is None else item.stop)
+            array = emit(
+                "slice", array.type, array, *(scalars.index(x, "a slice's bound") for x in bounds), axis=axis
+            )
+        axis += 1
+    return array
+
+
 def get(array: ir.Value, key: Any) -> ir.Value:
-    """An element, or a view without the leading axes."""
+    """An element, or a view."""
+    if has_slice(key):
+        return sliced(array, key)
     at = indices(array, key)
     if len(at) == array.type.ndim:
         return emit("get", ir.Scalar(array.type.dtype), array, *at)

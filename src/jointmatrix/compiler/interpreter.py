@@ -15,7 +15,7 @@ from jointmatrix.compiler.flow import Frame, List
 from jointmatrix.compiler.operators import MAX_UNROLLED, Parallel, Range, items
 from jointmatrix.compiler.source import Definition
 from jointmatrix.compiler.tiles import Tiles
-from jointmatrix.compiler.tracing import NeedsUnrolling, collective, constant, constant_int, current, describe
+from jointmatrix.compiler.tracing import NeedsUnrolling, collective, constant, current, describe
 from jointmatrix.dtypes import DType
 from jointmatrix.errors import CompileError, Location
 
@@ -285,19 +285,19 @@ class Interpreter:
     def subscript(self, node: ast.Subscript) -> tuple[Any, Any]:
         container = self.visit(node.value)
         for index in getattr(node.slice, "elts", [node.slice]) if arrays.is_indexable(container) else ():
-            match index:
-                case ast.UnaryOp(ast.USub(), ast.Constant()):
-                    raise CompileError(
-                        "an array's indices do not count from the end; subtract from its .shape"
-                    )
+            for part in (index.lower, index.upper) if isinstance(index, ast.Slice) else [index]:
+                match part:
+                    case ast.UnaryOp(ast.USub(), ast.Constant()):
+                        raise CompileError(
+                            "an array's indices do not count from the end; subtract from its .shape"
+                        )
         return container, self.visit(node.slice)
 
     def visit_Subscript(self, node: ast.Subscript) -> Any:
         return operators.get_item(*self.subscript(node))
 
     def visit_Slice(self, node: ast.Slice) -> slice:
-        parts = (part and self.visit(part) for part in (node.lower, node.upper, node.step))
-        return slice(*(part if part is None else constant_int(part, "a slice's bound") for part in parts))
+        return slice(*(part and self.visit(part) for part in (node.lower, node.upper, node.step)))
 
     def spread(self, nodes: Sequence[ast.expr]) -> Iterator[Any]:
         for node in nodes:

@@ -41,14 +41,38 @@ def _dtype(x: Any) -> DType:
 
 
 @intrinsic
-def load(array: Any, offset: Any, shape: Any, use: str = "accumulator", dtype: Any = None) -> Any:
-    """The matrix at `offset` = (row, col) of a 2-D array. Elements outside the array read as 0."""
+def load(
+    array: Any, offset: Any, shape: Any, use: str = "accumulator", dtype: Any = None, other: Any = 0
+) -> Any:
+    """The matrix at `offset` = (row, col) of a 2-D array. Elements outside the array read as `other`."""
     collective("load")
+    if repr(other) not in ("0", "0.0", "False"):
+        return _with_outside(load(array, offset, shape, use, dtype), array, offset, other)
     if isinstance(array, Compound):
         return array.load(offset, shape, use, dtype and _dtype(dtype))
     corner = arrays.corner(array, offset, "load")
     kind = matrices.checked_type(array.type.dtype if dtype is None else _dtype(dtype), shape, use)
     return matrices.convert(emit("load", replace(kind, dtype=array.type.dtype), array, *corner), kind.dtype)
+
+
+def _with_outside(m: Any, array: Any, offset: Any, other: Any) -> Any:
+    """The loaded `m`, with `other` in the places that are outside `array`."""
+    if not matrices.is_matrix(m):
+        raise CompileError(f"outside {array} there can be only zeros; leave out other=")
+    dtype, data = m.type.dtype, getattr(array, "data", array)
+    if dtype.is_integer and type(other) is int and dtypes.wrap(other, dtype) != other:
+        raise CompileError(f"other={other} does not fit {dtype}; give the load a wider dtype=")
+    exists, filler = emit("exists", ir.Scalar(boolean), data), scalars.convert(other, dtype)
+    starts, sizes = arrays.corner(data, offset, "load"), operators.attribute(array, "shape")
+
+    def choose(x: ir.Value, *at: ir.Value) -> ir.Value:
+        inside, binary, compare = exists, scalars.binary, scalars.compare
+        for start, size, i in zip(starts, sizes, at):
+            place = binary("add", start, i)
+            inside = binary("and", inside, binary("and", compare("le", 0, place), compare("lt", place, size)))
+        return scalars.select(inside, x, filler)
+
+    return matrices.apply(choose, [m], coords=True)
 
 
 @intrinsic

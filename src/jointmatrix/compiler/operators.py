@@ -201,7 +201,10 @@ def get_item(x: Any, key: Any) -> Any:
         return x.get(key)
     if isinstance(x, tuple | list):
         if isinstance(key, slice):
-            return sequence(x, x[key])
+            parts = key.start, key.stop, key.step
+            return sequence(
+                x, x[slice(*(i if i is None else constant_int(i, "a slice's bound") for i in parts))]
+            )
         return flow.usable(x[_position(x, key)], "this item")
     if isinstance(x, dict):
         if constant(key, "a key") not in x:

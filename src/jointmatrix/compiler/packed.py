@@ -42,6 +42,9 @@ class PackedArray(Compound):
         return PackedArray(arrays.transpose(self.data), self.length, packing)
 
     def get(self, key: Any) -> Any:
+        if arrays.has_slice(key):
+            packing = after_slicing(self.packing, key, self)
+            return PackedArray(arrays.sliced(self.data, key), self.length, packing)
         at, axis = tuple(arrays.indices(self.data, key)), self.packing.axis
         if len(at) < self.ndim:
             packing = without_leading(self.packing, len(at), self)
@@ -101,6 +104,16 @@ class PackedArray(Compound):
 
 def with_item(items: Any, position: int, item: Any) -> tuple[Any, ...]:
     return (*items[:position], item, *items[position + 1 :])
+
+
+def after_slicing(packing: Packing, key: Any, array: Compound) -> Packing:
+    items = key if isinstance(key, tuple) else (key,)
+    if any(item != slice(None) for item in items[packing.axis : packing.axis + 1]):
+        raise CompileError(
+            f"a view of {array} must keep all of axis {packing.axis}, along which it is packed; "
+            "write : there, and give jm.load the tile's corner"
+        )
+    return replace(packing, axis=packing.axis - sum(not isinstance(x, slice) for x in items[: packing.axis]))
 
 
 def without_leading(packing: Packing, count: int, array: Compound) -> Packing:

@@ -10,7 +10,7 @@ from jointmatrix.compiler import arrays, matrices, operators, scalars
 from jointmatrix.compiler.compound import Compound, Packing
 from jointmatrix.compiler.frontend import inline
 from jointmatrix.compiler.language import convert
-from jointmatrix.compiler.packed import PackedArray, with_item, without_leading
+from jointmatrix.compiler.packed import PackedArray, after_slicing, with_item, without_leading
 from jointmatrix.compiler.product import SparseMatrix
 from jointmatrix.compiler.tracing import emit, emit_effect, intrinsic
 from jointmatrix.dtypes import DType, sparse_group, uint4
@@ -45,6 +45,11 @@ class SparseArray(Compound):
         return SparseArray(operators.attribute(self.values, "T"), self.metadata.T, self.length, packing)
 
     def get(self, key: Any) -> Any:
+        if arrays.has_slice(key):
+            packing = after_slicing(self.packing, key, self)
+            return SparseArray(
+                operators.get_item(self.values, key), self.metadata.get(key), self.length, packing
+            )
         at, axis = tuple(arrays.indices(self.metadata.data, key)), self.packing.axis
         if len(at) == self.ndim:
             return inline(

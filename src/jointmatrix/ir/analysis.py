@@ -9,11 +9,11 @@ from typing import NamedTuple
 from jointmatrix.ir.nodes import ARITHMETIC, Global, Matrix, Op, Program, Region, Shared, Value
 
 CONTROL = ("if", "for", "while", "tiles")
-VIEWS = ("index", "transpose", "aligned", "head")
+VIEWS = ("index", "transpose", "aligned", "slice")
 # The operations that neither touch memory nor wait, unless something inside them does.
 PURE = ARITHMETIC | {
-    *VIEWS, "size", "group_id", "group_count", "subgroup_id", "fill", "relabel", "flip", "columns", "pack",
-    "unpack", "apply", "reduce", "mad", "if", "for", "tiles",
+    *VIEWS, "size", "exists", "group_id", "group_count", "subgroup_id", "fill", "relabel", "flip", "columns",
+    "pack", "unpack", "apply", "reduce", "mad", "if", "for", "tiles",
 }  # fmt: skip
 
 
@@ -71,11 +71,13 @@ def reach(start: Iterable[Value], edges: Mapping[Value, list[Value]]) -> set[Val
 
 
 class Origin(NamedTuple):
-    """A view as its array, an index for each axis that it dropped, and the axes that it has."""
+    """A view as its array, an index for each axis that it dropped, and the axes that it has. Some of those
+    may be sliced, from a start to a stop."""
 
     array: Value
     indices: dict[int, Value]
     axes: tuple[int, ...]
+    slices: dict[int, tuple[Value, Value]]
 
 
 class Graph:
@@ -142,15 +144,19 @@ class Graph:
         """The parameters and allocations that it may be a view of."""
         return {x for x in reach([view], self._aliases) if x not in self._aliases}
 
-    def origin(self, view: Value) -> Origin | None:
-        """None if a branch or a loop chooses the view, or it is cut."""
+    def origin(self, view: Value, sliced: bool = False) -> Origin | None:
+        """None if a branch or a loop chooses the view. With `sliced`, each axis may have been sliced once."""
         if view not in self._aliases:
-            return Origin(view, {}, (*range(view.type.ndim),))
-        op = self.made_by(view, "index", "transpose", "aligned")
-        if not op or not (whole := self.origin(op.operands[0])):
+            return Origin(view, {}, (*range(view.type.ndim),), {})
+        op = self.made_by(view, *VIEWS)
+        if not op or not (whole := self.origin(op.operands[0], sliced)):
             return None
-        if op.name == "aligned":
-            return whole
-        if op.name == "transpose":
-            return whole._replace(axes=whole.axes[::-1])
-        return Origin(whole.array, whole.indices | {whole.axes[0]: op.operands[1]}, whole.axes[1:])
+        if op.name in ("aligned", "transpose"):
+            return whole if op.name == "aligned" else whole._replace(axes=whole.axes[::-1])
+        axis = whole.axes[op.attrs.get("axis", 0)]
+        if axis in whole.slices or (op.name == "slice" and not sliced):
+            return None
+        if op.name == "slice":
+            return whole._replace(slices=whole.slices | {axis: (op.operands[1], op.operands[2])})
+        rest = tuple(x for x in whole.axes if x != axis)
+        return whole._replace(indices=whole.indices | {axis: op.operands[1]}, axes=rest)

@@ -37,9 +37,10 @@ Arrays. Outside an array, and in all of an `index` view that is out of range, re
 dropped; for `index`, `get`, `set` and `atomic` the checker reports it.
     shared [offset]                 the same memory for all sub-groups, and on each turn of a loop
     size(array) [axis]
-    index(array, i)                 drops the first axis
+    index(array, i) [axis]          drops that axis; by default the first, and in a shared array no other
+    exists(array)                   false in a view that was indexed out of range
     transpose(array)                reverses the axes
-    head(array, stop) [axis]        a 2-D global array, cut off at `stop` along `axis`
+    slice(array, start, stop) [axis]    that part of a global array; the bounds are clipped to it
     aligned(array) [axis]           the same array, with a promise: neighbours along `axis` touch, and the
                                     address and the other strides (of axes longer than 1) are multiples of 16
     get(array, *indices), set(array, value, *indices)

@@ -68,7 +68,7 @@ def _index_tests(trace: Trace, name: str, shape: tuple[int, ...], views: Sequenc
         if op.name in ("get", "index") and op.operands[0] in trace.arrays:
             param, axes = trace.arrays[op.operands[0]]
             sizes = trace.view(param, views).geometry.shape
-            for axis, index in zip(axes, op.operands[1:]):
+            for axis, index in zip(axes[op.attrs.get("axis", 0) :], op.operands[1:]):
                 choices = _choices(trace, index, _is_cast)
                 for coordinate, length in zip(trace.coordinates, shape):
                     if coordinate in choices and sizes[axis] < length:

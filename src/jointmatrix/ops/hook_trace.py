@@ -69,7 +69,8 @@ class Trace:
         for op in self.ops:
             if op.name in ("index", "transpose") and op.operands[0] in self.arrays:
                 param, axes = self.arrays[op.operands[0]]
-                self.arrays[op.results[0]] = param, axes[1:] if op.name == "index" else axes[::-1]
+                rest = tuple(x for i, x in enumerate(axes) if i != op.attrs.get("axis", 0))
+                self.arrays[op.results[0]] = param, rest if op.name == "index" else axes[::-1]
 
     def arms(self, value: ir.Value) -> list[ir.Value]:
         """The two values between which a branch chooses this one; or none."""

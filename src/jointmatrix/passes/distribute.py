@@ -133,7 +133,7 @@ class _Distribute(Exchange):
         for axis in (
             axis for axis in (ROW, COL) if clips and self.grid.extent(split, shape)[axis] > shape[axis]
         ):
-            array = self.make("head", array.type, array, corner[axis] + shape[axis], axis=axis)
+            array = self.make("slice", array.type, array, 0, corner[axis] + shape[axis], axis=axis)
         return [array, *(x + y for x, y in zip(corner, self.corner(split, shape)))]
 
     def _load(self, op: ir.Op) -> None:

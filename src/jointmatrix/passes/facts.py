@@ -17,7 +17,7 @@ from jointmatrix.passes.tile_order import MAX_FEW_TILES, is_uneven, row_axis
 
 CHUNK_BYTES = 16  # what wide loads, asynchronous copies and TMA are aligned to
 MAX_COORDINATE = 2**30  # TMA's have 32 bits, and a tile's corner plus its side must not wrap
-_TMA_MAX_AXES, _TMA_MAX_STRIDE = 5, 2**40
+TMA_MAX_AXES, _TMA_MAX_STRIDE = 5, 2**40
 _OF_SIZES: dict[str, Callable[[int, int], int]] = {
     "add": operator.add, "sub": operator.sub, "mul": operator.mul, "floordiv": operator.floordiv,
     "min": min, "max": max,
@@ -50,7 +50,7 @@ class MemoryLayout(NamedTuple):
         if shape and (axis not in long or strides[axis] == unit):
             unit = gcd(CHUNK_BYTES, address, shape[axis] * unit, *(strides[i] for i in long if i != axis))
         in_reach = (
-            len(shape) <= _TMA_MAX_AXES
+            len(shape) <= TMA_MAX_AXES
             and all(0 < size <= MAX_COORDINATE // 2 for size in shape)
             and all(0 < strides[i] < _TMA_MAX_STRIDE for i in long)
         )
@@ -106,8 +106,9 @@ class Probe:
         self.arrays = [i for i, x in enumerate(params) if is_array(x)]
         self.writes = [n for n, i in enumerate(self.arrays) if i in program.written]
         corners = (x for op in graph.ops if op.name in ("load", "store") for x in op.operands[-2:])
+        bounds = (x for op in graph.ops if op.name == "slice" for x in op.operands[1:])
         dividends = (op.operands[0] for op in graph.ops if op.name == "mod")
-        needed = reach([*corners, *dividends], graph.sources)
+        needed = reach([*corners, *bounds, *dividends], graph.sources)
         self.numbers = [
             i for i, x in enumerate(params) if x in needed and not is_array(x) and x.type.dtype.is_integer
         ]

@@ -16,7 +16,7 @@ from jointmatrix.ir.analysis import Graph, reach
 from jointmatrix.ir.rewriting import Int, Operand, Rewriter
 from jointmatrix.passes.dead_code import remove_dead_code
 
-_UNIFORM = ir.ARITHMETIC | {"size"}
+_UNIFORM = ir.ARITHMETIC | {"size", "exists"}
 _MONOTONIC = ("add", "sub", "neg", "mul", "min", "max", "cast")
 _COMPARISONS = ("lt", "le")
 _LARGEST = 2**30

@@ -199,7 +199,7 @@ class _Pipeline:
             code.run_ops(plan.scalars)
             array, axis = code[site.operands[0]], site.results[0].type.axes.index(1)
             if is_branchless:  # a turn past the last fills its slots with zeros
-                array = code.make("head", array.type, array, exists.select(MAX_COORDINATE, 0), axis=axis)
+                array = code.make("slice", array.type, array, 0, exists.select(MAX_COORDINATE, 0), axis=axis)
             code.fill(site, self._tile(site, turns_later), array, ahead=True)
             return [code[body.yields[i]] for i in plan.carried] if site is plan.steps[-1][-1] else self.state
 

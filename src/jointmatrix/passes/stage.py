@@ -12,11 +12,11 @@ from dataclasses import replace
 
 from jointmatrix import ir
 from jointmatrix.dtypes import int64
-from jointmatrix.ir.analysis import Graph, is_matrix, reach
+from jointmatrix.ir.analysis import Graph, Origin, is_matrix, reach
 from jointmatrix.ir.rewriting import Operand, Rewriter
 from jointmatrix.isa.layouts import COL, ROW
 from jointmatrix.passes.divisibility import trailing_zeros
-from jointmatrix.passes.facts import CHUNK_BYTES, MAX_COORDINATE, Facts
+from jointmatrix.passes.facts import CHUNK_BYTES, MAX_COORDINATE, TMA_MAX_AXES, Facts
 from jointmatrix.passes.slice_k import factors, tile_bytes
 
 SWIZZLE_ROWS, _LEAST_PANEL_BYTES, _TMA_BOX_ROWS = 8, 32, 256
@@ -49,38 +49,69 @@ class Accesses:
     def is_written(self, op: ir.Op) -> bool:
         return bool(self.graph.arrays(op.operands[0]) & self.written)
 
+    def origin(self, op: ir.Op) -> Origin | None:
+        return self.graph.origin(op.operands[0], sliced=True)
+
+    def _divisor(self, op: ir.Op, origin: Origin, axis: int, ends: int) -> int:
+        """The bytes, up to 16, that divide the corner along `axis`, and so many ends of any slice of it."""
+        numbers = op.operands[axis - 2], *origin.slices.get(origin.axes[axis], ())[:ends]
+        zeros = min(4, *(self.zeros.get(x, 0) for x in numbers))
+        return int(min(origin.array.type.dtype.itemsize << zeros, CHUNK_BYTES))
+
     def axis(self, op: ir.Op) -> int | None:
         """The axis of the tile along which memory runs, if that is known."""
-        if not (origin := self.graph.origin(op.operands[0])):
+        if not (origin := self.origin(op)):
             return None
         axis = self.facts.layout(self.program, origin.array).axis
         return origin.axes.index(axis) if axis in origin.axes else None
 
     def alignment(self, op: ir.Op) -> int:
         """The bytes, up to 16, that each run of the tile is sure to start on; 0 if its array is unaligned."""
-        origin, axis = self.graph.origin(op.operands[0]), self.axis(op)
+        origin, axis = self.origin(op), self.axis(op)
         if not origin or axis is None or not self.facts.layout(self.program, origin.array).aligned:
             return 0
-        zeros = min(self.zeros.get(op.operands[axis - 2], 0), 4)
-        return int(min(origin.array.type.dtype.itemsize << zeros, CHUNK_BYTES))
+        return self._divisor(op, origin, axis, ends=1)
 
     def unit(self, op: ir.Op) -> int | None:
         """The bytes that can be copied at once, each wholly inside or outside an array of small sizes."""
-        origin, axis = self.graph.origin(op.operands[0]), self.axis(op)
+        origin, axis = self.origin(op), self.axis(op)
         if not origin or axis is None or self.is_written(op):
             return None
         layout, size = self.facts.layout(self.program, origin.array), origin.array.type.dtype.itemsize
-        zeros = min(self.zeros.get(op.operands[axis - 2], 0), 4)
-        return int(min(layout.unit, size << zeros)) if layout.in_reach and layout.unit >= size else None
+        return (
+            min(layout.unit, self._divisor(op, origin, axis, ends=2))
+            if layout.in_reach and layout.unit >= size
+            else None
+        )
+
+    def is_natural(self, value: ir.Value) -> bool:
+        """Whether an integer cannot be negative, short of a grid or a size that wraps 64 bits."""
+        if op := self.graph.made_by(value, "add", "mul", "floordiv", "mod", "min", "max"):
+            return value.type.dtype is int64 and all(map(self.is_natural, op.operands))
+        if self.graph.made_by(value, "size", "group_id", "group_count"):
+            return True
+        if op := self.graph.made_by(value, "cast"):
+            return bool(op.operands[0].type.dtype.kind == "uint" and op.operands[0].type.dtype.bits < 64)
+        if op := self.graph.made_by(value, "const"):
+            return bool(0 <= op.attrs["value"] <= MAX_COORDINATE)
+        loop = self.graph.loop_of.get(value)
+        return loop is not None and (loop.name == "tiles" or all(map(self.is_natural, loop.operands[:3:2])))
 
     def why_not_mapped(self, op: ir.Op) -> str | None:
         """Why no tensor map serves this access, whatever its corner."""
-        if not (origin := self.graph.origin(op.operands[0])):
-            return "a branch or loop chooses its array"
+        if not (origin := self.origin(op)):
+            return "a branch or loop chooses its array, or it is a slice of a slice"
         if not self.alignment(op):
             return "its array is not contiguous in runs that start on 16 bytes"
         if not self.facts.layout(self.program, origin.array).in_reach:
             return "its array is empty, or has sizes or strides that a tensor map cannot hold"
+        axis = self.axis(op) or ROW
+        if origin.axes[axis] in origin.slices:
+            return "its array is sliced along its contiguous axis"
+        if origin.slices and (
+            origin.array.type.ndim == TMA_MAX_AXES or not self.is_natural(op.operands[-1 - axis])
+        ):
+            return f"it may start before its slice does, or its array has {TMA_MAX_AXES} axes"
         return "its elements have 64 bits" if origin.array.type.dtype.itemsize == 8 else None
 
     def why_not_tma(self, op: ir.Op) -> str | None:
@@ -133,7 +164,7 @@ class _Stage(Rewriter):
             return self.copy(op, independent=not has_own_memory)
         if op.name == "store":
             tma = not self.no_tma and self._is_stored_by_tma(op)
-            may_be_negative = not all(map(self._is_natural, op.operands[-2:]))
+            may_be_negative = not all(map(self.accesses.is_natural, op.operands[-2:]))
             return self.copy(op, self._operands(op), tma=tma, may_be_negative=may_be_negative)
         if op.name != "load":
             return self.copy(op)
@@ -179,7 +210,7 @@ class _Stage(Rewriter):
             offset[axis] = rest = self.int(corner[axis]) & CHUNK_BYTES // kind.dtype.itemsize - 1
             start[axis] = self.int(corner[axis]) - rest
         for i in (ROW, COL) if self.accesses.is_written(op) else ():  # others may be writing beside the tile
-            array = self.make("head", array.type, array, self.int(corner[i]) + kind.shape[i], axis=i)
+            array = self.make("slice", array.type, array, 0, self.int(corner[i]) + kind.shape[i], axis=i)
         why = self.no_tma and (self.accesses.why_not_tma(op) or self.no_tma)
         tile = self.make("stage", tile_type, array, *start, why=why, unit=self.accesses.unit(op))
         matrix = self.make("load", kind, tile, *offset)
@@ -190,22 +221,9 @@ class _Stage(Rewriter):
             return self.make("apply", kind, matrix, regions=[same], shape=kind.shape)
         return matrix
 
-    def _is_natural(self, value: ir.Value) -> bool:
-        """Whether an integer cannot be negative, short of a grid or a size that wraps 64 bits."""
-        if op := self.graph.made_by(value, "add", "mul", "floordiv", "mod", "min", "max"):
-            return value.type.dtype is int64 and all(map(self._is_natural, op.operands))
-        if self.graph.made_by(value, "size", "group_id", "group_count"):
-            return True
-        if op := self.graph.made_by(value, "cast"):
-            return bool(op.operands[0].type.dtype.kind == "uint" and op.operands[0].type.dtype.bits < 64)
-        if op := self.graph.made_by(value, "const"):
-            return bool(0 <= op.attrs["value"] <= MAX_COORDINATE)
-        loop = self.graph.loop_of.get(value)
-        return loop is not None and (loop.name == "tiles" or all(map(self._is_natural, loop.operands[:3:2])))
-
     def _is_stored_by_tma(self, op: ir.Op) -> bool:
         """TMA writes whole chunks, and only in order with other writes of its own."""
-        accesses, origin = self.accesses, self.graph.origin(op.operands[0])
+        accesses, origin = self.accesses, self.accesses.origin(op)
         if not origin or accesses.why_not_mapped(op) or accesses.alignment(op) < CHUNK_BYTES:
             return False
         others = (
@@ -217,6 +235,7 @@ class _Stage(Rewriter):
         )
         return (
             accesses.facts.layout(self.program, origin.array).whole_chunks
+            and (not origin.slices or all(map(accesses.is_natural, op.operands[-2:])))
             and self.program.body.params.index(origin.array) not in accesses.facts.overlapping
             and not any(others)
         )

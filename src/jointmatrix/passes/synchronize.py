@@ -40,7 +40,9 @@ class _Barriers(Rewriter):
 
     def _accesses(self, statement: ir.Op) -> set[_Access]:
         found = set()
-        for op in (op for op in nested(statement) if op.name not in (*CONTROL, *VIEWS, "size", "prefetch")):
+        for op in (
+            op for op in nested(statement) if op.name not in (*CONTROL, *VIEWS, "size", "exists", "prefetch")
+        ):
             is_async = op.name == "copy" or (op.name == "store" and op.attrs.get("tma", False))
             for view in filter(is_array, op.operands):
                 kind = self._kind(op) if view is op.writes else _READ

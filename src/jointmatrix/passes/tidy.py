@@ -12,7 +12,7 @@ from jointmatrix.ir.analysis import VIEWS
 from jointmatrix.ir.rewriting import Operand, Rewriter
 from jointmatrix.passes.dead_code import remove_dead_code
 
-_REPEATABLE = ir.ARITHMETIC | {*VIEWS, "size", "group_id", "group_count", "subgroup_id"}
+_REPEATABLE = ir.ARITHMETIC | {*VIEWS, "size", "exists", "group_id", "group_count", "subgroup_id"}
 _FOLDS: dict[str, Callable[..., int]] = {
     "add": operator.add, "sub": operator.sub, "mul": operator.mul, "and": operator.and_, "or": operator.or_,
     "lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne, "min": min, "max": max,

@@ -89,6 +89,7 @@ def _size(sub: SubGroup, op: ir.Op, array: View) -> Any:
 
 @_array_operation("index")
 def _index(sub: SubGroup, op: ir.Op, array: View, i: Any) -> View:
+    array = array.with_first(op.attrs.get("axis", 0))
     check_range(sub, op, array, [i])
     return array.at(i)
 
@@ -98,11 +99,14 @@ def _transpose(sub: SubGroup, op: ir.Op, array: View) -> View:
     return array._replace(axes=array.axes[::-1])
 
 
-@_array_operation("head")
-def _head(sub: SubGroup, op: ir.Op, array: View, stop: Any) -> View:
-    shape, axis = [*(array.cut or array.storage.geometry.shape)], array.axes[op.attrs["axis"]]
-    shape[axis] = min(max(int(stop), 0), shape[axis])
-    return array._replace(cut=(*shape,))
+@_array_operation("slice")
+def _slice(sub: SubGroup, op: ir.Op, array: View, start: Any, stop: Any) -> View:
+    return array.sliced(op.attrs["axis"], start, stop)
+
+
+@_array_operation("exists")
+def _exists(sub: SubGroup, op: ir.Op, array: View) -> Any:
+    return np.bool_(array.valid)
 
 
 @_array_operation("aligned")
@@ -113,7 +117,7 @@ def _aligned(sub: SubGroup, op: ir.Op, array: View) -> View:
 
 def check_aligned(sub: SubGroup, op: ir.Op, array: View, axis: int) -> None:
     storage = array.storage
-    if not storage.data.size:
+    if not storage.data.size or 0 in array.shape:
         return
     strides = tuple(storage.geometry.strides[i] for i in array.axes)
     address = storage.address + storage.offset(array.origin)
@@ -142,7 +146,10 @@ def check_range(sub: SubGroup, op: ir.Op, array: View, indices: Sequence[Any]) -
         who, key = sub.lanes.describe(lane), tuple(i[lane] if isinstance(i, np.ndarray) else i for i in key)
     name, shape = array.storage.name, array.storage.geometry.shape
     element = f"{name}[{', '.join(map(str, key))}]"
-    raise KernelFault(f"{element} is out of range for shape {shape}, in {who}", op.location)
+    limits = (
+        f"a slice of shape {tuple(int(np.min(n)) for n in array.shape)}" if array.cut else f"shape {shape}"
+    )
+    raise KernelFault(f"{element} is out of range for {limits}, in {who}", op.location)
 
 
 def _reach(

@@ -64,7 +64,8 @@ def _check_unit(op: ir.Op, source: View, corner: tuple[Any, ...], axis: int) -> 
     if (unit := op.attrs.get("unit") or dtype.itemsize) == dtype.itemsize:
         return
     steps = [x for i, x in enumerate(strides) if i != along and shape[i] > 1]
-    ends = source.storage.address, shape[along] * dtype.itemsize, int(corner[axis]) * dtype.itemsize
+    places = source.origin[along], source.shape[axis], corner[axis]
+    ends = source.storage.address, *(int(x) * dtype.itemsize for x in places)
     if (strides[along] != dtype.itemsize and shape[along] > 1) or any(x % unit for x in (*steps, *ends)):
         raise KernelFault(f"{source.storage.name} does not come in aligned runs of {unit} bytes", op.location)
 

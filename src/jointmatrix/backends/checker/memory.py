@@ -73,9 +73,9 @@ class Tile(NamedTuple):
 class View(NamedTuple):
     storage: Storage
     axes: tuple[int, ...]  # which of the storage's axes it has
-    origin: tuple[Any, ...]  # an index of the storage, with 0 for those axes; it may differ by lane
+    origin: tuple[Any, ...]  # an index of the storage, of its first element; it may differ by lane
     valid: Any = True  # false where it was indexed out of range
-    cut: tuple[int, ...] | None = None  # the storage's shape, less what `head` cut off
+    cut: tuple[Any, ...] | None = None  # the storage's shape, less what slices cut off
 
     @staticmethod
     def of(storage: Storage, axes: Sequence[int]) -> View:
@@ -89,7 +89,11 @@ class View(NamedTuple):
         """For indices of the view's first axes."""
         key = list(self.origin)
         for axis, index in zip(self.axes, indices):
-            key[axis] = index
+            start = key[axis]
+            if isinstance(index, slice):
+                key[axis] = slice(start + index.start, start + index.stop)
+            else:
+                key[axis] = index if isinstance(index, str) else start + index
         return tuple(key)
 
     def contains(self, indices: Sequence[Any]) -> Any:
@@ -100,7 +104,17 @@ class View(NamedTuple):
 
     def at(self, *indices: Any) -> View:
         """Drops the first axes."""
-        return View(self.storage, self.axes[len(indices) :], self.key(indices), self.contains(indices))
+        axes = self.axes[len(indices) :]
+        return self._replace(axes=axes, origin=self.key(indices), valid=self.contains(indices))
+
+    def with_first(self, axis: int) -> View:
+        return self._replace(axes=(self.axes[axis], *self.axes[:axis], *self.axes[axis + 1 :]))
+
+    def sliced(self, axis: int, start: Any, stop: Any) -> View:
+        cut, origin, along = [*(self.cut or self.storage.geometry.shape)], [*self.origin], self.axes[axis]
+        start = np.clip(start, 0, cut[along])
+        cut[along], origin[along] = np.clip(stop, start, cut[along]) - start, origin[along] + start
+        return self._replace(cut=(*cut,), origin=(*origin,))
 
     def tile(self, corner: Sequence[Any], shape: Sequence[int]) -> Tile | None:
         """None if nothing of it is inside."""

@@ -16,7 +16,9 @@ from jointmatrix.backends.llvm.lowering import Lowering
 from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.backends.llvm.scalars import llvm_type
 
-_UNIFORM = frozenset({"size", "transpose", "aligned", "shared", "group_id", "group_count", "subgroup_id"})
+_UNIFORM = frozenset(
+    {"size", "exists", "transpose", "aligned", "shared", "group_id", "group_count", "subgroup_id"}
+)
 
 
 def can_vectorise(body: ir.Region) -> bool:
@@ -31,7 +33,7 @@ def can_vectorise(body: ir.Region) -> bool:
                 varying.update(op.results)
             if op.name == "if":
                 allowed = all(isinstance(result.type, ir.Scalar) for result in op.results)
-            elif op.name == "index":
+            elif op.name in ("index", "slice"):
                 allowed = op.results[0] not in varying
             else:
                 allowed = op.name in ir.ARITHMETIC or op.name in _UNIFORM or op.name == "get"
@@ -65,7 +67,7 @@ class Lanes:
             condition = code.scalars.truth(operands[0])
             arms = zip(self.run(op.regions[0]), self.run(op.regions[1]))
             return [code.select(condition, *self._alike(x, y, condition)[:2]) for x, y in arms]
-        if op.name in ("get", "index"):
+        if op.name in ("get", "index", "slice"):
             # The arm that holds this may not have been taken, so even a trusted index may be out of range.
             operands[0] = replace(operands[0], trusted=False)
         varying = [x for x in operands if isinstance(x, Val) and length(x)]

@@ -240,15 +240,16 @@ class Lowering(ABC):
         return self.code.value(array.shape[op.attrs["axis"]])
 
     def op_index(self, op: ir.Op, array: Strided, i: Val) -> Strided:
-        return array.index(i)
+        return array.with_first(op.attrs.get("axis", 0)).index(i)
 
     def op_transpose(self, op: ir.Op, array: Strided) -> Strided:
         return array.transpose()
 
-    def op_head(self, op: ir.Op, array: Strided, stop: Val) -> Strided:
-        shape = list(array.shape)
-        shape[op.attrs["axis"]] = self.code.clamp(stop, 0, shape[op.attrs["axis"]])
-        return replace(array, shape=tuple(shape))
+    def op_slice(self, op: ir.Op, array: Strided, start: Val, stop: Val) -> Strided:
+        return array.slice(op.attrs["axis"], 0 if start.text == "0" else start, stop)
+
+    def op_exists(self, op: ir.Op, array: Strided) -> Val:
+        return self.code.cast("zext", self.code.value(array.valid, "i1"), "i8")
 
     def op_aligned(self, op: ir.Op, array: Strided) -> Strided:
         strides = list(array.strides)

@@ -49,5 +49,17 @@ class Strided:
             self, base=base, shape=self.shape[1:], strides=self.strides[1:], valid=self.contains(i)
         )
 
+    def with_first(self, axis: int) -> Self:
+        """With that axis moved to the front."""
+        shape, strides = ((x[axis], *x[:axis], *x[axis + 1 :]) for x in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
+
+    def slice(self, axis: int, start: Index, stop: Index) -> Self:
+        code, size, is_head = self.base.code, self.shape[axis], isinstance(start, int) and start == 0
+        start = 0 if is_head else code.clamp(start, 0, size)
+        shape = (*self.shape[:axis], code.clamp(stop, start, size) - start, *self.shape[axis + 1 :])
+        base = code.offset(self.base, self.offset(axis, start))
+        return replace(self, base=base, shape=shape, aligned=self.aligned and is_head)
+
     def transpose(self) -> Self:
         return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])

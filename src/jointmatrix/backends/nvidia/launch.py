@@ -12,7 +12,7 @@ from jointmatrix import ir
 from jointmatrix.arrays.view import Geometry
 from jointmatrix.backends.interface import ClusterRefused, Grid, pack_sizes, pack_values, split_grid
 from jointmatrix.backends.nvidia import driver, ptx
-from jointmatrix.backends.nvidia.hopper.tensor_maps import encode
+from jointmatrix.backends.nvidia.hopper.tensor_maps import as_mapped, encode
 from jointmatrix.backends.nvidia.lowering import ENTRY
 
 _MAX_GRID = (2**31 - 2, 65535, 65535)  # even on axis 0, so that a larger grid splits between clusters
@@ -57,12 +57,10 @@ class BoundLaunch:
         arrays = [
             index for index, param in enumerate(program.body.params) if isinstance(param.type, ir.Global)
         ]
-        self.wanted = [
-            (x, geometries[arrays.index(x.param)].transposed(x.axes)) for x in function.tensor_maps
-        ]
+        self.wanted = [(x, *as_mapped(geometries[arrays.index(x.param)], x)) for x in function.tensor_maps]
         self.box_params = [param for x in function.tensor_maps for param in x.box]
         self.boxes: list[int] | None = None  # their values when `maps` were made
-        self.maps: list[tuple[int, Any]] = []
+        self.maps: list[tuple[int, int, Any]] = []
         addresses = [ctypes.addressof(self.block), *(ctypes.addressof(self.first) + 8 * i for i in range(3))]
         self.params = (ctypes.c_void_p * (len(addresses) + len(self.wanted)))(*addresses)
         self.params_address = ctypes.addressof(self.params)
@@ -84,8 +82,8 @@ class BoundLaunch:
             if self.wanted and (boxes := [values[param] for param in self.box_params]) != self.boxes:
                 self._encode_maps(values)
                 self.boxes = boxes
-            for param, tensor_map in self.maps:
-                driver.call(cuda.cuTensorMapReplaceAddress, tensor_map, values[param])
+            for param, shift, tensor_map in self.maps:
+                driver.call(cuda.cuTensorMapReplaceAddress, tensor_map, values[param] + shift)
             if self.early is not None:
                 self.early.hStream = stream
                 (status,) = cuda.cuLaunchKernelEx(self.early, self.handle, self.params_address, 0)
@@ -99,9 +97,10 @@ class BoundLaunch:
 
     def _encode_maps(self, values: Sequence[Any]) -> None:
         self.maps = [
-            (x.param, encode(self.gpu, array, x, [values[i] for i in x.box])) for x, array in self.wanted
+            (x.param, shift, encode(self.gpu, array, x, [values[i] for i in x.box]))
+            for x, array, shift in self.wanted
         ]
-        self.params[-len(self.maps) :] = [tensor_map.getPtr() for _, tensor_map in self.maps]
+        self.params[-len(self.maps) :] = [tensor_map.getPtr() for *_, tensor_map in self.maps]
 
     def _early_launch(self) -> Any:
         """Lets the kernel start before the one ahead of it ends. Its first instruction waits for that."""

@@ -139,12 +139,19 @@ def _check_tensor(sub: SubGroup, op: ir.Op, array: View, corner: Sequence[Any]) 
     raise KernelFault(f"TMA cannot reach {name}: it needs {problem}", op.location)
 
 
-def _in_order(sub: SubGroup, op: ir.Op, array: View, corner: Sequence[Any]) -> View:
-    """With the axes in the order of the corner. Its first coordinates are then the user's indices."""
+def _in_order(sub: SubGroup, op: ir.Op, array: View, corner: Sequence[Any]) -> tuple[View, Sequence[Any]]:
+    """With the axes in the order of the corner, whose first coordinates are then the user's indices."""
+    array = array._replace(axes=op.attrs.get("axes", array.axes))
+    _check_tensor(sub, op, array, corner)
+    if op.attrs.get("ragged"):
+        stop, *batch, row, col = corner
+        corner, size = (*batch, row - array.shape[-2] + stop, col), array.shape[-2]
+        if not 0 <= stop <= size or min(row, corner[-2]) < 0:
+            raise KernelFault(f"this tile starts before {array.storage.name} does", op.location)
+        array = array.sliced(len(batch), 0, stop)
     if "axes" in op.attrs:
-        array = array._replace(axes=op.attrs["axes"])
         check_range(sub, op, array, corner[:-2])
-    return array
+    return array, corner
 
 
 def _loader(sub: SubGroup, barrier: MBarrier) -> Actor:
@@ -161,9 +168,7 @@ def _in_group(tile: View, group: WorkGroup) -> View:
 def _tma_load(
     sub: SubGroup, op: ir.Op, tile: View, array: View, barriers: View, index: Any, *corner: Any
 ) -> None:
-    array = _in_order(sub, op, array, corner)
-    _check_tensor(sub, op, array, corner)
-    *batch, row, col = corner
+    array, (*batch, row, col) = _in_order(sub, op, array, corner)
     if len(tile.shape) == 3:
         for i in range(tile.shape[0]):
             _tma_load(sub, op, tile.at(i), array, barriers, index, *batch, row + i * tile.shape[1], col)
@@ -227,14 +232,13 @@ def _tma_send(
 
 @operation("tma_store")
 def _tma_store(sub: SubGroup, op: ir.Op, array: View, tile: View, *corner: Any) -> None:
-    array = _in_order(sub, op, array, corner)
-    _check_tensor(sub, op, array, corner)
     if min(corner) < 0:
         raise KernelFault(f"TMA cannot store at the negative corner {tuple(map(int, corner))}", op.location)
+    array, (*batch, row, col) = _in_order(sub, op, array, corner)
     reader = sub.cluster.extension(Queues).start(sub, op, _STORE)
     writer = _proxy(sub, _STORE, _written(reader.marks), "a TMA store may write until the kernel ends")
     elements = read_tile(sub, op, reader, tile, (0, 0), tile.shape)
-    write_tile(sub, op, writer, array.at(*corner[:-2]), corner[-2:], elements)
+    write_tile(sub, op, writer, array.at(*batch), (row, col), elements)
 
 
 @operation("tma_store_wait")

@@ -9,6 +9,8 @@ The passes emit the same operations, in some more forms:
                                     of its registers, which are made just before it
     wgmma_wait(c, *arrays)          the arrays are those that the finished products read
     tma_load, tma_store [axes]      the array's axes in the order of the corner; the last is contiguous
+                        [ragged]    the corner is (stop, ..., n + row - stop, col), for an array of n rows:
+                                    those from `stop` on are outside it. The row must not be negative
     tma_store_wait [written]        the stores have also reached global memory
     fence_shared [everywhere]       also for writes to global memory
     take_turn(*arrays), pass_turn   a warpgroup waits until the one before it has passed the turn on; the

@@ -32,6 +32,7 @@ class TensorMap(NamedTuple):
     box: tuple[int, ...] = ()  # for im2col: the parameters that hold `tma_load_pixels`'s box
     whole_rows: bool = False
     axes: tuple[int, ...] | None = None  # the array's, in the map's order
+    ragged: bool = False
 
 
 def _elected(text: str) -> str:
@@ -67,6 +68,7 @@ class HopperLowering(NvidiaLowering):
             tuple(box),
             op.attrs.get("whole_rows", False),
             op.attrs.get("axes"),
+            op.attrs.get("ragged", False),
         )
 
     def _map_address(self, tensor_map: TensorMap) -> Val:

@@ -12,15 +12,14 @@ from functools import partial
 from typing import NamedTuple
 
 from jointmatrix import ir
+from jointmatrix.backends.nvidia.hopper.coordinates import MappedView
 from jointmatrix.backends.nvidia.hopper.language import WARPGROUP
 from jointmatrix.backends.nvidia.hopper.registers import REGISTERS
 from jointmatrix.backends.nvidia.hopper.rings import CLUSTER, Ring
-from jointmatrix.backends.nvidia.hopper.stores import tensor_corner
 from jointmatrix.dtypes import int64, uint32, uint64
 from jointmatrix.ir.analysis import CONTROL, Graph, nested
 from jointmatrix.ir.rewriting import Int, Operand, Rewriter
 from jointmatrix.passes.dead_code import has_effect, remove_dead_code
-from jointmatrix.passes.facts import MAX_COORDINATE
 
 
 class _Memory(NamedTuple):
@@ -99,7 +98,7 @@ class _Roles(Rewriter):
     def visit(self, op: ir.Op) -> Sequence[Operand]:
         if op.name in CONTROL:
             claimed = dict.fromkeys(x.attrs["ring"] for x in nested(op) if x.name == "ring_claim")
-            return self._carry(op, [*claimed])
+            return self.copy_carrying(op, self.next, [*claimed])
         if not op.name.startswith("ring_"):
             return self.copy(op)
         ring = op.attrs["ring"]
@@ -126,32 +125,12 @@ class _Roles(Rewriter):
         self.effect("mbarrier_arrive", memory.full, slot, expect_bytes=ring.slot_bytes, cluster=False)
         for i, (member, site) in enumerate(zip(ring.members, op.attrs["sites"])):
             (view, *corner), self.location = op.operands[1 + 3 * i : 4 + 3 * i], site.location
-            at = [self.int(self[x]) for x in corner]
-            array, axes, at = tensor_corner(self, self.graph, view, at, site.axis, self.values)
-            near = (x.max(-MAX_COORDINATE).min(MAX_COORDINATE) for x in at)
-            tile = self.index(memory.tiles[i], slot)
-            hints = {"multicast": member.multicast, "whole_rows": False, "streams": False}
-            self.effect("tma_load", tile, array, memory.full, slot, *near, writes=tile, axes=axes, **hints)
-
-    def _carry(self, op: ir.Op, rings: list[Ring]) -> list[ir.Value]:
-        """Copies a branch or loop, which also carries the next ticket of each of these rings."""
-        before, is_loop = [self.next[ring] for ring in rings], op.name != "if"
-
-        def convert(region: ir.Region) -> ir.Region:
-            def body(*params: ir.Value) -> list[ir.Value]:
-                own = len(region.params)
-                self.next.update(zip(rings, params[own:] if is_loop else before))
-                return self.run(region, *params[:own]) + [self.next[ring] for ring in rings]
-
-            return self.build([x.type for x in region.params + before * is_loop], body)
-
-        operands, types = (
-            [self[x] for x in op.operands] + before * is_loop,
-            [x.type for x in op.results + before],
-        )
-        results = self.emit(op.name, types, *operands, regions=[*map(convert, op.regions)], **op.attrs)
-        self.next.update(zip(rings, results[len(op.results) :]))
-        return results[: len(op.results)]
+            mapped, tile = MappedView(self.graph, view, site.axis), self.index(memory.tiles[i], slot)
+            at, attrs = (
+                mapped.coordinates(self, self.values, corner),
+                {"multicast": member.multicast, **mapped.attrs},
+            )
+            self.effect("tma_load", tile, mapped.array, memory.full, slot, *at, writes=tile, **attrs)
 
 
 def _slot(ticket: Int) -> Int:

@@ -10,35 +10,20 @@ from typing import Any, NamedTuple
 
 from jointmatrix import ir
 from jointmatrix.backends.nvidia.hopper import registers
+from jointmatrix.backends.nvidia.hopper.coordinates import MappedView
 from jointmatrix.backends.nvidia.hopper.language import WARPGROUP
 from jointmatrix.backends.simt.shared import PANEL_BYTES
 from jointmatrix.compiler.matrices import flipped
-from jointmatrix.dtypes import int32, int64, uint64
+from jointmatrix.dtypes import int32, int64
 from jointmatrix.ir.analysis import Graph, nested
-from jointmatrix.ir.rewriting import Builder, Index, Int, Operand, Rewriter
+from jointmatrix.ir.rewriting import Index, Int, Operand, Rewriter
 from jointmatrix.isa.layouts import COL, ROW
-from jointmatrix.passes.facts import CHUNK_BYTES, MAX_COORDINATE
+from jointmatrix.passes.facts import CHUNK_BYTES
 from jointmatrix.passes.stage import SWIZZLE_ROWS
 
 _MOST_ROWS = 32
 _WORKING_REGISTERS = 32  # beside the matrices of a loop that also stores
 _REGISTER_BYTES = 128  # over a sub-group
-
-
-def tensor_corner(
-    code: Builder,
-    graph: Graph,
-    view: ir.Value,
-    corner: Sequence[Int],
-    axis: int,
-    values: dict[ir.Value, ir.Value],
-) -> tuple[ir.Value, tuple[int, ...], list[Int]]:
-    """The parameter behind a 2-D view, its axes with the view's `axis` last, and a coordinate for each."""
-    origin = graph.origin(view)
-    assert origin is not None
-    axes = (*origin.indices, origin.axes[1 - axis], origin.axes[axis])
-    indices = [code.int(values[x]) for x in origin.indices.values()]
-    return origin.array, axes, [*indices, corner[1 - axis], corner[axis]]
 
 
 def _box(graph: Graph, op: ir.Op) -> ir.Shared | None:
@@ -161,7 +146,7 @@ class _Stores(Rewriter):
             return self._next_tile(op, self.deferral)
         if not _box(self.graph, op):
             return self.copy(op)
-        pieces, at = self._pieces(op), self._corner(op)
+        pieces, at = self._pieces(op), self._view(op).coordinates(self, self.values, op.operands[2:])
         first = self.deferral.first if self.deferral and op is self.deferral.store else len(pieces)
         for i, kind in enumerate(pieces):
             piece = self.make("columns", kind, self[op.operands[1]], start=i * kind.shape[COL])
@@ -183,17 +168,8 @@ class _Stores(Rewriter):
         kind, box = op.operands[1].type, self._box(op)
         return [replace(kind, shape=box.shape)] * (kind.shape[COL] // box.shape[COL])
 
-    def _place(
-        self, op: ir.Op, values: dict[ir.Value, ir.Value]
-    ) -> tuple[ir.Value, tuple[int, ...], list[Int]]:
-        corner = [self.int(values[x]) for x in op.operands[2:]]
-        return tensor_corner(self, self.graph, op.operands[0], corner, self._box(op).axes.index(1), values)
-
-    def _corner(self, op: ir.Op) -> list[Int]:
-        """In 32 bits. A negative index puts the whole tile outside its array."""
-        *batch, down, across = self._place(op, self.values)[2]
-        outside = [x.to(uint64).min(MAX_COORDINATE).to(int64) for x in batch]
-        return [*outside, *(x.max(-MAX_COORDINATE).min(MAX_COORDINATE) for x in (down, across))]
+    def _view(self, op: ir.Op) -> MappedView:
+        return MappedView(self.graph, op.operands[0], self._box(op).axes.index(1))
 
     def _send(self, op: ir.Op, i: int, piece: ir.Value, corner: Sequence[Int]) -> None:
         """Stores the `i`th piece of the matrix that is at `corner`."""
@@ -205,12 +181,10 @@ class _Stores(Rewriter):
         self.effect("store", tile, piece, 0, 0, writes=tile)
         self.effect("fence_shared")
         at = [*corner[:-2], corner[-2] + left * (not is_plain), corner[-1] + left * is_plain]
-        origin = self.graph.origin(op.operands[0])
-        assert origin is not None
-        axes = (*origin.indices, *origin.axes[:: 1 if is_plain else -1])
+        view = self._view(op)
 
         def by_tma() -> None:
-            self.effect("tma_store", origin.array, buffer, *at, writes=origin.array, streams=False, axes=axes)
+            self.effect("tma_store", view.array, buffer, *at, writes=view.array, **view.attrs)
 
         def by_lanes() -> None:
             """TMA cannot store from a negative corner."""
@@ -229,11 +203,10 @@ class _Stores(Rewriter):
     # Stores behind the next tile's products
 
     def _tiles(self, op: ir.Op, deferral: _Deferral) -> list[ir.Value]:
-        pieces, origin = self._pieces(deferral.store), self.graph.origin(deferral.store.operands[0])
-        assert origin is not None
+        pieces, rank = self._pieces(deferral.store), self._view(deferral.store).rank
         zero = self.make("const", ir.Scalar(pieces[0].dtype), value=0.0 if pieces[0].dtype.is_float else 0)
         self.held = {i: self.make("fill", pieces[i], zero) for i in range(deferral.first, len(pieces))}
-        self.held |= {("at", axis): self.value(0, int32) for axis in range(origin.array.type.ndim)}
+        self.held |= {("at", axis): self.value(0, int32) for axis in range(rank)}
         self.held["waiting"], self.deferral = self.value(0, int32), deferral
         results, self.deferral = self.copy_carrying(op, self.held, [*self.held]), None
         self._send_held(deferral, -1)

@@ -19,6 +19,19 @@ _MAP_BYTES, _MAP_ALIGNMENT = 128, 64
 _ABI_VERSION = 12000  # of the driver's functions, as they are called here
 
 
+def as_mapped(array: Geometry, wanted: TensorMap) -> tuple[Geometry, int]:
+    """The array as its map describes it, and by how many bytes that starts later.
+
+    A ragged map starts the array's height before it, and has one more axis, with the rows' own stride. A
+    coordinate on that axis moves the end of the rows to any row of the array.
+    """
+    dtype, shape, strides = array = array.transposed(wanted.axes)
+    if not wanted.ragged:
+        return array, 0
+    stride = strides[-2] if shape[-2] > 1 else CHUNK_BYTES  # as `encode` has it
+    return Geometry(dtype, (shape[-2] + 1, *shape), (stride, *strides)), -shape[-2] * stride
+
+
 def encode(gpu: driver.CudaGpu, array: Geometry, wanted: TensorMap, box: Sequence[int]) -> Any:
     """The array's last axis is contiguous. `box` has the values of the parameters in `wanted.box`."""
     rows, width = wanted.rows, wanted.width
