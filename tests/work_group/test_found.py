@@ -148,3 +148,17 @@ def test_no_wgmma_in_a_loop_reads_registers_from_before_it(rng, on, scales_in_lo
     asm = scaled.compile(q, k, out, target="sm_90").asm
     from_registers = [line for line in asm.splitlines() if "wgmma.mma_async" in line and "}, {" in line]
     assert (len(from_registers), asm.count("vote.sync")) == ((2, 1) if scales_in_loop else (1, 0))
+
+
+def test_one_row_of_a_b_matrix_moves_between_sub_groups(rng):
+    @work_group
+    def shifted(x, w, out):
+        b = jm.load(w, (0, 0), (32, 128), use="b")
+        acc = jm.mad(jm.load(x, (0, 0), (64, 32), use="a"), b, jm.fill(0, (64, 128), jm.float32))
+        top = jm.convert(jm.reduce(acc, "max", 0), jm.float16, use="b")
+        jm.store(out, (0, 0), jm.mad(jm.load(x, (0, 0), (64, 32), use="a"), b + top, acc))
+
+    x, w, out = halves(rng, 64, 32), halves(rng, 32, 128), poisoned((64, 128), np.float32)
+    checked(shifted, x, w, out)
+    acc = x.astype(int) @ w.astype(int)
+    assert_same(out, acc + x.astype(int) @ (w.astype(int) + acc.max(0)))

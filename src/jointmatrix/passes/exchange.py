@@ -87,7 +87,7 @@ class Exchange(Rewriter):
             return self._bitcast(moved, kind.dtype)
         written, read = (self.grid.extent(split, kind.shape) for split in (source, target))
         whole = replace(kind, shape=(max(written[ROW], read[ROW]), max(written[COL], read[COL])))
-        axis = ROW if kind.use == "b" or kind.shape[COL] == 1 else COL
+        axis = ROW if kind.shape[COL] == 1 or (kind.use == "b" and kind.shape[ROW] > 1) else COL
         room = shared_tile(whole, axis)
         if 1 in kind.shape:
             room = replace(room, storage=(1, room.storage[1]))
