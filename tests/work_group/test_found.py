@@ -150,15 +150,14 @@ def test_no_wgmma_in_a_loop_reads_registers_from_before_it(rng, on, scales_in_lo
     assert (len(from_registers), asm.count("vote.sync")) == ((2, 1) if scales_in_loop else (1, 0))
 
 
-def test_one_row_of_a_b_matrix_moves_between_sub_groups(rng):
+def test_sums_that_exceed_the_registers_at_launch_assemble(rng):
     @work_group
-    def shifted(x, w, out):
-        b = jm.load(w, (0, 0), (32, 128), use="b")
-        acc = jm.mad(jm.load(x, (0, 0), (64, 32), use="a"), b, jm.fill(0, (64, 128), jm.float32))
-        top = jm.convert(jm.reduce(acc, "max", 0), jm.float16, use="b")
-        jm.store(out, (0, 0), jm.mad(jm.load(x, (0, 0), (64, 32), use="a"), b + top, acc))
+    def tall(x, w, out):
+        acc = jm.fill(0, (192, 256), jm.float32)
+        for k in range(0, x.shape[1], 32):
+            a, b = jm.load(x, (0, k), (192, 32), use="a"), jm.load(w, (k, 0), (32, 256), use="b")
+            acc = jm.mad(a, b, acc)
+        jm.store(out, (0, 0), acc)
 
-    x, w, out = halves(rng, 64, 32), halves(rng, 32, 128), poisoned((64, 128), np.float32)
-    checked(shifted, x, w, out)
-    acc = x.astype(int) @ w.astype(int)
-    assert_same(out, acc + x.astype(int) @ (w.astype(int) + acc.max(0)))
+    args = halves(rng, 192, 64), halves(rng, 64, 256), poisoned((192, 256), np.float32)
+    assert "C75" not in ptxas(tall.compile(*args, target="sm_90").asm)

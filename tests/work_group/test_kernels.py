@@ -102,7 +102,7 @@ def widening(x, w, out, rows: jm.Const):
 @pytest.mark.parametrize("where", ["checker", pytest.param("gpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("x_type", "w_type", "rows"),
-    [(bfloat16, np.int8, 128), (np.uint8, np.int8, 96), (bfloat16, bfloat16, 16)],
+    [(bfloat16, np.int8, 128), (np.uint8, np.int8, 48), (bfloat16, bfloat16, 16)],
 )
 def test_a_product_is_transposed_where_that_suits_wgmma(x_type, w_type, rows, where, rng):
     x, w = abs(9 * normal(rng, 150, 144)).astype(x_type), (9 * normal(rng, 144, 208)).astype(w_type)

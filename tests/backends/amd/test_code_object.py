@@ -128,6 +128,7 @@ def test_what_the_chip_cannot_hold_is_refused():
 
     def large_matrices(x):
         a, b = jm.load(x, (0, 0), (256, 1024), use="a"), jm.load(x, (0, 0), (1024, 8), use="b")
+        x[0, 0] = 0  # so the loads cannot be cut and moved to the product
         jm.store(x, (0, 0), jm.mad(a, b, jm.fill(0, (256, 8), jm.int64)))
 
     for kernel, message in (

@@ -13,10 +13,17 @@ from jointmatrix.isa.layouts import COL, ROW
 # Those of a producer's lane and a consumer's, by the number of warpgroups that consume.
 REGISTERS = {1: (255, 255), 2: (24, 240), 3: (32, 160), 4: (32, 112)}
 _SPARE = 16  # for addresses and counters
+_BESIDE_SUMS = 30  # what ptxas wants for one wgmma, a register A included
 
 
 def fits(warpgroups: int, count: int) -> bool:
     return count + _SPARE <= REGISTERS[warpgroups][1]
+
+
+def most_sums(warpgroups: int) -> int:
+    """ptxas wants each instruction to fit the equal share that a lane has at launch, before the producer's
+    registers are handed over."""
+    return min(255, 512 // (warpgroups + 1) // 8 * 8) - _BESIDE_SUMS
 
 
 def count(matrices: Iterable[ir.Value]) -> int:

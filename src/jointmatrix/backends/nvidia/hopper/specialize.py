@@ -50,6 +50,9 @@ def specialize(program: ir.Program, facts: Facts) -> ir.Program | str:
         most = registers.REGISTERS[groups][1]
         return f"its matrices take {needed} registers at a product, which leaves too few of wgmma's {most}"
     graph = Graph(program)
+    sums = max(registers.count(op.results) for op in graph.ops if op.name == "wgmma")
+    if sums > (most := registers.most_sums(groups)):
+        return f"a product's sums take {sums} registers, and {groups} warpgroups leave wgmma {most}"
     rings, fixed = find_rings(graph), [op.results[0].type for op in allocations(program)]
 
     def slots_beside(buffers: int) -> int:

@@ -37,11 +37,14 @@ def _gains(accesses: Accesses, op: ir.Op) -> bool:
 
     rows, cols = op.results[0].type.shape
     is_thin = rows < WARPGROUP_M
+    b = op.operands[1]
+    # Gathering bytes into a register A costs more than writing them back K-major.
+    is_gathered = b.type.dtype.bits < 16 and accesses.graph.made_by(b, "load") is not None
     return (
         _exchanged(accesses.program, op) is not None
         and cols % WARPGROUP_M == 0
         and is_readable(op.operands[0], COL)
-        and (is_thin or not is_readable(op.operands[1], ROW))
+        and (is_thin or not (is_gathered or is_readable(b, ROW)))
     )
 
 
