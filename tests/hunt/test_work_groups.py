@@ -9,6 +9,7 @@ from hunt.work_group_trial import WorkGroupTrial
     ("on", "seeds"),
     [
         ("check:sm_90", range(1, 13)),
+        ("check:sm_90", [1013]),  # it moves one row of a B between sub-groups
         ("check:sm_80", range(13, 19)),
         ("check:gfx942", range(19, 23)),
         ("cpu", range(26, 28)),
