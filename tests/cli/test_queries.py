@@ -92,7 +92,7 @@ def test_instructions_are_filtered_and_each_is_one_line(command):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("instructions --target h100", "the targets are cpu, sm_75"),
+        ("instructions --target v100", "the targets are cpu, sm_75"),
         ("instructions --type fp8", "use one of"),
         ("layout m16n8k16", "give more of one"),
         ("layout v_mfma_f32_16x16x16_fp16", "the closest are v_mfma_f32_16x16x16_f16"),

@@ -37,7 +37,7 @@ def test_it_does_not_reach_other_threads():
         assert on_hopper()
 
 
-@pytest.mark.parametrize("target", ["sm_70", "H100", "", None, 90])
+@pytest.mark.parametrize("target", ["sm_70", "V100", "", None, 90])
 def test_an_unknown_target_is_refused_with_the_known_ones(target):
     with pytest.raises(ValueError, match=f"{target!r}.*{', '.join(TARGETS)}"):
         jm.emulate(target)

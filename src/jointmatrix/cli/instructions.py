@@ -12,7 +12,7 @@ from jointmatrix.cli.options import Json
 from jointmatrix.dtypes import as_dtype
 from jointmatrix.isa import table
 from jointmatrix.isa.instruction import Instruction
-from jointmatrix.isa.targets import TARGETS
+from jointmatrix.isa.targets import TARGETS, as_target
 
 # Each name's row on each target that has it.
 Rows = dict[str, dict[str, Instruction]]
@@ -28,7 +28,10 @@ def rows_of(targets: Iterable[str]) -> Rows:
 
 def instructions(
     text: Annotated[str, typer.Argument(help="Only names that contain this, such as wmma.")] = "",
-    target: Annotated[str | None, typer.Option(help=f"Only those of one of {', '.join(TARGETS)}.")] = None,
+    target: Annotated[
+        str | None,
+        typer.Option(help=f"Only those of a card, such as H100, or of one of {', '.join(TARGETS)}."),
+    ] = None,
     dtype: Annotated[
         str | None, typer.Option("--type", help="Only those whose A or B has this type, such as bfloat16.")
     ] = None,
@@ -36,6 +39,7 @@ def instructions(
 ) -> None:
     """List the matrix instructions, with their shapes and types."""
     with terminal.reporting_errors():
+        target = None if target is None else as_target(target).name
         wanted = None if dtype is None else as_dtype(dtype).name
         found = [
             record

@@ -39,7 +39,10 @@ def matmul(
     ] = None,
     emulate: Annotated[
         str | None,
-        typer.Option(metavar="TARGET", help=f"Give, on the CPU, the bits of one of {', '.join(TARGETS)}."),
+        typer.Option(
+            metavar="TARGET",
+            help=f"Give, on the CPU, the bits of a card, such as H100, or of one of {', '.join(TARGETS)}.",
+        ),
     ] = None,
     device: Device = "auto",
     dtype: Annotated[Float | None, typer.Option("--type", help="Convert A and B to this first.")] = None,

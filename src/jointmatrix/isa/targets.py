@@ -49,11 +49,37 @@ _AMD = [Target("gfx90a", "amd", CDNA2, 64, 64 * KIB), Target("gfx942", "amd", CD
 
 TARGETS = {target.name: target for target in (CPU, *_NVIDIA, *_AMD)}
 
+CARDS = {
+    "sm_75": ("T4", "RTX 2060", "RTX 2070", "RTX 2080"),
+    "sm_80": ("A100", "A800", "A30"),
+    "sm_86": ("A2", "A10", "A10G", "A16", "A40", "RTX A6000", "RTX 3060", "RTX 3070", "RTX 3080", "RTX 3090"),
+    "sm_89": ("L4", "L20", "L40", "L40S", "RTX 6000 Ada", "RTX 4060", "RTX 4070", "RTX 4080", "RTX 4090"),
+    "sm_90": ("H100", "H200", "H800", "H20", "GH200"),
+    "sm_100": ("B100", "B200", "GB200"),
+    "sm_120": ("RTX PRO 6000", "RTX 5060", "RTX 5070", "RTX 5080", "RTX 5090"),
+    "gfx90a": ("MI210", "MI250", "MI250X"),
+    "gfx942": ("MI300A", "MI300X", "MI325X"),
+}
+
+
+def _normalized(name: str) -> str:
+    return name.lower().replace(" ", "").replace("-", "")
+
+
+_BY_NAME = {
+    _normalized(alias): target for name, target in TARGETS.items() for alias in (name, *CARDS.get(name, ()))
+}
+
 
 def as_target(name: str) -> Target:
-    if not isinstance(name, str) or name not in TARGETS:
-        raise ValueError(f"unknown target {name!r}; the targets are {', '.join(TARGETS)}")
-    return TARGETS[name]
+    """The target of this name, or of this card, in any letter case."""
+    target = _BY_NAME.get(_normalized(name)) if isinstance(name, str) else None
+    if target is None:
+        raise ValueError(
+            f"unknown target {name!r}; the targets are {', '.join(TARGETS)}, "
+            f"or a card: {', '.join(card for cards in CARDS.values() for card in cards)}"
+        )
+    return target
 
 
 def nvidia_target(major: int, minor: int) -> Target:
