@@ -39,6 +39,11 @@ def coordinate_count(hook: Callable[..., Any], name: str, ndim: int, axes: str =
     return len(required) - 1
 
 
+def step_length(a: DType, b: DType) -> int:
+    """Of `on_accumulator`, in stored elements. Every target's instruction for these types divides it."""
+    return 32 if a.itemsize == b.itemsize == 1 else 16
+
+
 def result_type(hook: Callable[..., Any], dtype: DType, coordinates: int) -> ir.Scalar:
     return _result_type(Capture().freeze(Hook(hook), "the hook", vary=True), dtype, coordinates)
 

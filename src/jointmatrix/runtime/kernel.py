@@ -163,9 +163,24 @@ class Kernel:
         return _bound(program, place, grid, geometries, probe, call), writes
 
 
-def prepare(kernel: Kernel, grid: int | Grid, *args: Any) -> Launch | None:
+def prepare(kernel: Kernel, grid: int | Grid | Persistent, *args: Any) -> Launch | None:
     """A launch for an op to keep. It takes the run-time values of `args`, in order."""
-    return kernel._prepare(Capture(), _as_grid(grid), args, {})[0]
+    capture, groups = Capture(), grid if grid is persistent else _as_grid(grid)
+    if not kernel._options.work_group:
+        return kernel._prepare(capture, groups, args, {})[0]
+    if groups is not persistent and 0 in groups:
+        return None
+    keys = kernel._freeze(capture, args, {})
+    place, geometries = place_of(capture.views), tuple(x.geometry for x in capture.views)
+    program, _, probe = _program(keys, place.target, kernel._options)
+
+    def launch(values: Sequence[Any], stream: int) -> None:
+        """The code depends on how the addresses and numbers are aligned, and on which arrays overlap."""
+        _bound(program, place, groups, geometries, probe, probe and probe.call(values, geometries))(
+            values, stream
+        )
+
+    return launch
 
 
 def _is_const(annotation: object) -> bool:

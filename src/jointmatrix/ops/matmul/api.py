@@ -50,18 +50,19 @@ def matmul(
     out: Any = None,
     on_a: Callable[..., Any] | BitMask | None = None,
     on_b: Callable[..., Any] | BitMask | None = None,
+    on_accumulator: Callable[..., Any] | BitMask | None = None,
     epilogue: Callable[..., Any] | BitMask | None = None,
 ) -> Any:
     """`epilogue(alpha * (a @ b) + beta * c)`, with NumPy's rules for batches and vectors.
 
     Floats return their own type, and integers int32 or a type that holds them. Sums have at least 32 bits,
     and are never narrower than the result. `precision="tf32"` lets float32 use tensor cores, and "tf32x3"
-    does so with nearly float32's accuracy. `on_a` and `on_b` change each element of an operand first.
-    Operands may be `Packed`, and on bits `op` may be "and" or "xor". `a` may be `Sparse`, or `b` a
-    transposed one. docs/matmul.md has the details.
+    does so with nearly float32's accuracy. `on_a` and `on_b` change each element of an operand first, and
+    `on_accumulator` the partial sums after each step. Operands may be `Packed`, and on bits `op` may be
+    "and" or "xor". `a` may be `Sparse`, or `b` a transposed one. docs/matmul.md has the details.
     """
     key = None
-    if alpha is beta is _ONE and out is on_a is on_b is epilogue is None and not saturate:
+    if alpha is beta is _ONE and out is on_a is on_b is on_accumulator is epilogue is None and not saturate:
         key, addresses = identify(a, b, c, precision, out_dtype, op)
         if repeat := _repeats.get(key):
             launch, allocate, library, device = repeat
@@ -79,6 +80,8 @@ def matmul(
     target = None if out is None else Operand.of(out, "out")
     factors = _factor(alpha, "alpha", x), _factor(beta, "beta", x)
     call = Call(left, right, addend, *factors, epilogue, target, out_dtype, precision, bool(saturate), op)
+    if on_accumulator is not None:
+        call = call._replace(on_accumulator=on_accumulator)
     if type(alpha) is not int or type(beta) is not int:
         call = _with_whole_factors(call)
     try:
@@ -143,11 +146,15 @@ def _run(call: Call, like: View, without_clusters: bool = False) -> tuple[Any, P
     """
     a, b, c, alpha, beta, epilogue, out = call[:7]
     views, values = [a.view, b.view], []
-    key: tuple[Any, ...] = (a.key, b.key, like.library, call[7:])
-    if c is not None or alpha is not None or beta is not None or epilogue is not None:
+    key: tuple[Any, ...] = (a.key, b.key, like.library, call[7:-1])
+    if c is not None or not (alpha is beta is None and epilogue is call.on_accumulator is None):
         capture = Capture()
         hook = None if epilogue is None else Hook(bitmask.as_function(epilogue))
         tail = [capture.freeze(x, name, True) for x, name in zip((c, alpha, beta, hook), Call._fields[2:])]
+        if call.on_accumulator is not None:
+            tail.append(
+                capture.freeze(Hook(bitmask.as_function(call.on_accumulator)), "on_accumulator", True)
+            )
         key += (*tail, alpha == 0, beta == 0, *[view.geometry for view in capture.views])
         views, values = views + capture.views, capture.values
     if metadata := a.metadata or b.metadata:
@@ -166,7 +173,11 @@ def _run(call: Call, like: View, without_clusters: bool = False) -> tuple[Any, P
         keep(_plans, (place, key), plan)
     bitmask.check(epilogue, "epilogue", plan.epilogue_type, plan.shape)
     if plan.check_epilogue:
+        if call.on_accumulator is not None:  # the check takes a capture that ends with the epilogue
+            (capture := Capture()).freeze(hook, "epilogue", True)
         plan.check_epilogue(capture)
+    if plan.partial_sums:
+        plan.partial_sums.check(call.on_accumulator)
     if call.saturate:
         _refuse_overflow(call, plan)
 

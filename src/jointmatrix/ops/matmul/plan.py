@@ -19,7 +19,7 @@ from jointmatrix.operands.array import allocator
 from jointmatrix.ops import hooks
 from jointmatrix.ops.bitmask import BitMask, as_function
 from jointmatrix.ops.hook_checks import Check, prepare_check
-from jointmatrix.ops.matmul import config, split, tf32x3
+from jointmatrix.ops.matmul import accumulator, config, split, tf32x3
 from jointmatrix.ops.matmul.copies import Copy, after_copies, k_major, tripled
 from jointmatrix.ops.matmul.launches import Arrays, prepare_product
 from jointmatrix.ops.matmul.operand import Operand
@@ -58,6 +58,7 @@ class Call(NamedTuple):
     # For the calls that a plan makes of itself.
     may_repack: bool = True
     parts: split.Parts | None = None  # into which K is split, if that is settled
+    on_accumulator: Callable[..., Any] | BitMask | None = None  # last, since it is no part of a plan's key
 
 
 class Plan(NamedTuple):
@@ -69,6 +70,7 @@ class Plan(NamedTuple):
     allocate: Allocator  # the result, or its bytes
     # It takes the addresses of a, b, the result and any metadata, then the tail's values.
     launch: Launch | None = None  # None if the result is empty
+    partial_sums: accumulator.PartialSums | None = None
 
 
 def make_plan(call: Call, like: View, place: Place) -> Plan:
@@ -77,6 +79,7 @@ def make_plan(call: Call, like: View, place: Place) -> Plan:
     epilogue = as_function(call.epilogue)
     coordinates = 0 if epilogue is None else hooks.coordinate_count(epilogue, "epilogue", len(shapes.axes))
     types = _types(call, shapes, coordinates)
+    sum_coordinates = accumulator.coordinate_count(call.on_accumulator, types.sum, len(shapes.axes))
     dtype = types.result if types.result.per_byte > 1 else container(types.result)
     given = types.epilogue
     if epilogue is not None:
@@ -107,13 +110,14 @@ def make_plan(call: Call, like: View, place: Place) -> Plan:
 
     # A new result is dense and aligned, and the launch does not depend on its address otherwise.
     d = call.out.view if call.out else like._replace(address=0, geometry=stored, writable=True)
-    arrays, hook_axes = _kernel_arrays(call, plan, c, d, merge=not coordinates), shapes.axes[:coordinates]
+    arrays = _kernel_arrays(call, plan, c, d, merge=not (coordinates or sum_coordinates))
+    axes, is_hooked = shapes.axes, call.on_accumulator is not None
     is_plain = call.a.axis is call.b.axis is arrays.d.axis is None and not call.saturate
     problem = _problem(arrays, types)
     parts = _parts(call, shapes, types, place) if is_plain else split.Parts(1, shapes.k)
     in_cluster = parts.fit_cluster and parts.number <= place.target.cluster
-    if parts.number > 1 and not (in_cluster and _reaches_hopper(call, problem, arrays, place)):
-        tail = _tail(call, arrays, types, hook_axes)
+    if parts.number > 1 and not (is_hooked or (in_cluster and _reaches_hopper(call, problem, arrays, place))):
+        tail = _tail(call, arrays, types, axes[:coordinates])
         return plan._replace(launch=_in_parts(call, arrays, tail, types, parts, like, place))
 
     # The instructions want a sparse operand on the left, and have few columns but never few rows.
@@ -124,12 +128,12 @@ def make_plan(call: Call, like: View, place: Place) -> Plan:
     )
     if turned:
         arrays, types, last = arrays.transposed(), types._replace(a=types.b, b=types.a), len(shapes.batch) + 1
-        hook_axes = tuple(axis if axis < last - 1 else 2 * last - 1 - axis for axis in hook_axes)
+        axes = tuple(axis if axis < last - 1 else 2 * last - 1 - axis for axis in axes)
         problem = _problem(arrays, types)
 
     repacks = (
         None
-        if place.runs_cpu_kernels
+        if place.runs_cpu_kernels or is_hooked
         else config.hopper_repacks(problem, place.target, *arrays.storages, form)
     )
     if repacks and any(repacks) and call.may_repack:
@@ -137,10 +141,15 @@ def make_plan(call: Call, like: View, place: Place) -> Plan:
         widened = [container(z.dtype) if z.dtype.bits == 4 else z.dtype for z in (call.a, call.b)]
         copies = widened[0] if x else None, widened[1] if y else None
         return _copying(call._replace(may_repack=False), copies, like, place)
-    tail = _tail(call, arrays, types, hook_axes)
-    launch = prepare_product(
-        problem, form, place, arrays, tail, like, repacks == (False, False), parts.number
-    )
+    tail = _tail(call, arrays, types, axes[:coordinates])
+    if call.on_accumulator is None:
+        launch = prepare_product(
+            problem, form, place, arrays, tail, like, repacks == (False, False), parts.number
+        )
+    else:
+        seen = call.on_accumulator, axes if sum_coordinates else None, plan.shape
+        launch, sums = accumulator.prepare_hooked(*seen, problem, form, parts, arrays, tail)
+        plan = plan._replace(partial_sums=sums)
     if turned:
         return plan._replace(
             launch=lambda values, stream: launch([values[1], values[0], *values[2:]], stream)
@@ -260,7 +269,9 @@ def _types(call: Call, shapes: Shapes, coordinates: int) -> Types:
     c = call.c and call.c.geometry.dtype
     float_tail = float in (type(call.alpha), type(call.beta)) or bool(c and c.is_float)
     alpha, beta = (1 if factor is None else largest_value(uint64) for factor in (call.alpha, call.beta))
-    wanted = Wanted(_asked_type(call, shapes.result), c, alpha, beta)
+    wanted = Wanted(
+        _asked_type(call, shapes.result), c, alpha, beta, on_accumulator=call.on_accumulator is not None
+    )
     choose = partial(choose_types, a, b, shapes.k, call.precision, call.saturate, float_tail)
     return types_with_epilogue(choose, wanted, as_function(call.epilogue), coordinates)
 

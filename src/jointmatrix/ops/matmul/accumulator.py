@@ -1,0 +1,147 @@
+"""The product with `on_accumulator`: a work-group kernel that calls the hook after each step of K."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jointmatrix.backends.interface import Launch
+from jointmatrix.compiler.capture import Capture, Hook
+from jointmatrix.compiler.language import Const, apply, as_operand, bitcast, cdiv, fill, load, mad, store
+from jointmatrix.compiler.packed import in_whole_bytes
+from jointmatrix.compiler.tiles import tiles
+from jointmatrix.dtypes import DType, unsigned
+from jointmatrix.ir import Options
+from jointmatrix.ops import bitmask, hooks
+from jointmatrix.ops.bitmask import BitMask
+from jointmatrix.ops.hook_checks import Check, prepare_check
+from jointmatrix.ops.hooks import apply_hook
+from jointmatrix.ops.matmul.launches import Arrays
+from jointmatrix.ops.matmul.problem import Form, Problem
+from jointmatrix.ops.matmul.split import Parts
+from jointmatrix.ops.matmul.tiles import (
+    Tail,
+    batch_index,
+    finish,
+    rows_per_metadata_byte,
+    without_negative_zeros,
+)
+from jointmatrix.runtime.kernel import Kernel, persistent, prepare
+
+NAME = "on_accumulator"
+_SIDE = 64
+
+
+class Config(NamedTuple):
+    a_type: DType
+    b_type: DType
+    sum_type: DType
+    sum_bits: DType
+    form: Form
+    step: int  # in rows of B, as it is stored
+    is_split: bool
+    axes: tuple[int, ...] | None  # of the result, that are the hook's coordinates; None if it takes none
+
+
+class PartialSums(NamedTuple):
+    """What the hook sees: the result's axes, and then the steps."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    check_captures: Check | None
+
+    def check(self, hook: Callable[..., Any] | BitMask | None) -> None:
+        bitmask.check(hook, NAME, self.dtype, self.shape)
+        if self.check_captures:
+            capture = Capture()
+            capture.freeze(Hook(bitmask.as_function(hook)), NAME, True)
+            self.check_captures(capture)
+
+
+def _mad_step(a: Any, b: Any, metadata: Any, acc: Any, row: Any, col: Any, k: Any, config: Config) -> Any:
+    (op, sparse), span, slots = config.form, rows_per_metadata_byte(config.a_type), None
+    if sparse:
+        slots = load(metadata, (row, k // span), (_SIDE, config.step // span), "a")
+    x = as_operand(load(a, (row, k >> sparse), (_SIDE, config.step >> sparse), "a"), config.a_type, slots)
+    return mad(x, as_operand(load(b, (k, col), (config.step, _SIDE), "b"), config.b_type), acc, op=op)
+
+
+def _hooked(hook: Any, sums: Any, d: Any, corner: tuple[Any, ...], step: Any, config: Config) -> Any:
+    def at_step(x: Any, *at: Any) -> Any:
+        return hook(x) if config.axes is None else hook(x, *at, step)
+
+    return apply_hook(at_step, config.axes or (), sums, d, corner, config.sum_type)
+
+
+def _hooked_matmul(
+    a: Any, b: Any, d: Any, metadata: Any, tail: Any, hook: Any, part: Any, config: Const
+) -> None:
+    """Where the plain product splits K, so does this, for the same bits. The hook then sees the sum of the
+    finished parts and the current one, and a sum that it changes takes the place of both."""
+
+    def resume(seen: Any, new: Any, done: Any, acc: Any) -> tuple[Any, Any]:
+        is_same = bitcast(seen, config.sum_bits) == bitcast(new, config.sum_bits)
+        return done if is_same else new, acc if is_same else 0
+
+    for corner in tiles(d.shape, (_SIDE, _SIDE)):
+        batch, row, col = corner[:-2], corner[-2], corner[-1]
+        x, y = a[batch_index(a, batch)], b[batch_index(b, batch)]
+        slots = None if metadata is None else metadata[batch_index(metadata, batch)]
+        total, step = fill(0, (_SIDE, _SIDE), config.sum_type), 0
+        if config.is_split:
+            for start in range(0, y.shape[0], part):
+                left, right = x[:, start : start + part], y[start : start + part]
+                acc = fill(0, (_SIDE, _SIDE), config.sum_type)
+                for k in range(0, right.shape[0], config.step):
+                    acc = _mad_step(left, right, None, acc, row, col, k, config)
+                    seen = total + acc
+                    total, acc = apply(resume, seen, _hooked(hook, seen, d, corner, step, config), total, acc)
+                    step += 1
+                total += acc
+        else:
+            for k in range(0, y.shape[0], config.step):
+                total = _mad_step(x, y, slots, total, row, col, k, config)
+                total = _hooked(hook, total, d, corner, k // config.step, config)
+        result = finish(without_negative_zeros(total), d, batch, row, col, tail)
+        store(in_whole_bytes(d[batch]), (row, col), result)
+
+
+_KERNEL = Kernel(_hooked_matmul, Options(trusted=True, work_group=True))
+
+
+def coordinate_count(hook: Callable[..., Any] | BitMask | None, dtype: DType, ndim: int) -> int:
+    """Of a hook on the sums of a result with `ndim` axes, which are of `dtype`."""
+    if hook is None:
+        return 0
+    axes = "one for each axis of the result, and the step"
+    return hooks.operand_coordinates(bitmask.as_function(hook), NAME, dtype, ndim + 1, axes)
+
+
+def prepare_hooked(
+    hook: Callable[..., Any] | BitMask,
+    axes: tuple[int, ...] | None,
+    shape: tuple[int, ...],
+    problem: Problem,
+    form: Form,
+    parts: Parts,
+    arrays: Arrays,
+    tail: Tail,
+) -> tuple[Launch, PartialSums]:
+    """The launch takes the addresses of A, B, the result and any metadata, then the tail's and the hook's
+    values. `shape` is the result's, as the caller knows it."""
+    a, b, result, metadata, _ = arrays
+    function, dtype = bitmask.as_function(hook), problem.sum_type
+    step = hooks.step_length(problem.a_type, problem.b_type) << form.sparse
+    is_split = parts.number > 1 and dtype.is_float
+    runs = parts.runs(problem.k) if is_split else [(0, 1, problem.k)]
+    shape = (*shape, sum(count * cdiv(length, step) for _, count, length in runs))
+    types = problem.a_type, problem.b_type, dtype, unsigned(dtype.bits)
+    config = Config(*types, form, step, is_split, axes)
+    arguments = a, b, result.in_kernel(), metadata, tail, Hook(function), parts.length, config
+    launch = prepare(_KERNEL, persistent, *arguments)
+    assert launch is not None
+    packed_length = [] if result.axis is None else [result.shape[result.axis]]
+    return (
+        lambda values, stream: launch([*values[:3], *packed_length, *values[3:], parts.length], stream),
+        PartialSums(dtype, shape, prepare_check(function, NAME, dtype, shape, dtype)),
+    )
