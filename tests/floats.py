@@ -9,7 +9,10 @@ def spread(rng, shape, dtype, low, high):
     """Random signs and fractions, with exponents from `low` to `high`."""
     with np.errstate(over="ignore"):
         values = rng.uniform(1, 2, shape) * rng.choice([-1, 1], shape)
-        return np.ldexp(values, rng.integers(low, high, shape, endpoint=True)).astype(numpy_type(dtype))
+        values = np.ldexp(values, rng.integers(low, high, shape, endpoint=True))
+        if (dtype := numpy_type(dtype)).itemsize == 1:  # or nearly every sum would be NaN
+            values = values.clip(*np.float64([-1, 1]) * float(ml_dtypes.finfo(dtype).max))
+        return values.astype(dtype)
 
 
 def sprinkled(rng, x, values, share):

@@ -9,6 +9,9 @@ import ml_dtypes
 import numpy as np
 
 Kind = Literal["bool", "uint", "int", "float"]
+# What a float keeps for specials: its top exponent, as in IEEE 754; only the all-ones NaN ("fn"); or only the
+# pattern of -0, which is its NaN ("fnuz"). The last also has a bias that is one larger.
+Specials = Literal["ieee", "fn", "fnuz"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -19,6 +22,9 @@ class DType:
     kind: Kind
     bits: int
     numpy: np.dtype[Any]
+    exponent_bits: int = 0
+    fraction_bits: int = 0
+    specials: Specials = "ieee"
 
     @property
     def itemsize(self) -> int:
@@ -27,6 +33,35 @@ class DType:
     @property
     def is_float(self) -> bool:
         return self.kind == "float"
+
+    @property
+    def is_small_float(self) -> bool:
+        """Such a type is held as its bits, and computes in float32."""
+        return self.is_float and self.bits < 32
+
+    @property
+    def is_float8(self) -> bool:
+        return self.is_float and self.bits == 8
+
+    @property
+    def bias(self) -> int:
+        return (1 << self.exponent_bits - 1) - (self.specials != "fnuz")
+
+    @property
+    def min_exponent(self) -> int:
+        """Of a normal float. A subnormal counts as having it too."""
+        return 1 - self.bias
+
+    @property
+    def largest(self) -> float:
+        """The largest finite float."""
+        top = (1 << self.exponent_bits) - 1 - (self.specials == "ieee")
+        return (2 - (1 + (self.specials == "fn")) * 2.0**-self.fraction_bits) * 2.0 ** (top - self.bias)
+
+    @property
+    def nan_bits(self) -> int:
+        """The NaN that a conversion to this type gives."""
+        return (1 << self.bits - 1) - (self.specials != "fnuz")
 
     @property
     def is_integer(self) -> bool:
@@ -53,6 +88,13 @@ def _define(name: str, kind: Kind, storage: Any, bits: int | None = None) -> DTy
     return BY_NAME[name]
 
 
+def _float(name: str, storage: Any, exponent: int, fraction: int, specials: Specials = "ieee") -> DType:
+    BY_NAME[name] = DType(
+        name, "float", 1 + exponent + fraction, np.dtype(storage), exponent, fraction, specials
+    )
+    return BY_NAME[name]
+
+
 boolean = _define("bool", "bool", np.bool_)
 int8 = _define("int8", "int", np.int8)
 int16 = _define("int16", "int", np.int16)
@@ -62,12 +104,16 @@ uint8 = _define("uint8", "uint", np.uint8)
 uint16 = _define("uint16", "uint", np.uint16)
 uint32 = _define("uint32", "uint", np.uint32)
 uint64 = _define("uint64", "uint", np.uint64)
-float16 = _define("float16", "float", np.float16)
-bfloat16 = _define("bfloat16", "float", ml_dtypes.bfloat16)
-float32 = _define("float32", "float", np.float32)
-float64 = _define("float64", "float", np.float64)
+float8_e4m3fn = _float("float8_e4m3fn", ml_dtypes.float8_e4m3fn, 4, 3, "fn")
+float8_e5m2 = _float("float8_e5m2", ml_dtypes.float8_e5m2, 5, 2)
+float8_e4m3fnuz = _float("float8_e4m3fnuz", ml_dtypes.float8_e4m3fnuz, 4, 3, "fnuz")
+float8_e5m2fnuz = _float("float8_e5m2fnuz", ml_dtypes.float8_e5m2fnuz, 5, 2, "fnuz")
+float16 = _float("float16", np.float16, 5, 10)
+bfloat16 = _float("bfloat16", ml_dtypes.bfloat16, 8, 7)
+float32 = _float("float32", np.float32, 8, 23)
+float64 = _float("float64", np.float64, 11, 52)
 # All 32 bits of a float32, with leave for `mad` to drop the low 13.
-tf32 = _define("tf32", "float", np.float32)
+tf32 = _float("tf32", np.float32, 8, 23)
 # Arrays of these are packed. Anywhere else, each value has a byte.
 bit = _define("bit", "uint", np.uint8, 1)
 int4 = _define("int4", "int", np.int8, 4)

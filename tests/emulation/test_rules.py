@@ -9,6 +9,10 @@ import jointmatrix as jm
 
 HALF, BRAIN, SINGLE = ((x, x, jm.float32) for x in (jm.float16, jm.bfloat16, jm.tf32))
 ALL_HALF, DOUBLE = (jm.float16,) * 3, (jm.float64,) * 3
+BYTES, OTHER_BYTES = (
+    (jm.float8_e4m3fn, jm.float8_e5m2, jm.float32),
+    (jm.float8_e5m2, jm.float8_e5m2, jm.float32),
+)
 
 
 def each(**types_of_targets):
@@ -53,6 +57,13 @@ def test_sparse_products(rng, target, types):
         assert_both_agree(rng, target, types, (8, 88, 80), sizes, sparse=True)
 
 
+@each(sm_89=[BYTES], sm_90=[BYTES], sm_120=[OTHER_BYTES])
+@pytest.mark.parametrize("sparse", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_8_bit_floats(rng, target, types, sparse):
+    for sizes in (16, 8, 288), (13, 7, 67):
+        assert_both_agree(rng, target, types, (16, 8, 288), sizes, sparse=sparse)
+
+
 @pytest.mark.parametrize(("k", "sign"), [(4, -1), (12, 1), (16, -1)])
 def test_the_padding_of_a_float64_instruction_turns_a_negative_zero_positive(k, sign):
     """sm_90 takes K = 12 in one instruction of 16."""
@@ -73,7 +84,9 @@ def test_saturating_rows(rng, suffix):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("types", [HALF, ALL_HALF, BRAIN, SINGLE, (jm.float32,) * 3], ids=str)
+@pytest.mark.parametrize(
+    "types", [HALF, ALL_HALF, BRAIN, SINGLE, BYTES, OTHER_BYTES, (jm.float32,) * 3], ids=str
+)
 @pytest.mark.parametrize("k", [8, 72])
 def test_the_card_agrees(rng, types, k):
     a, b, c = hard_operands(rng, [(32, k), (k, 64), (32, 64)], types)

@@ -25,13 +25,15 @@ def case(row):
 each_row = pytest.mark.parametrize("row", WMMA + SPARSE, ids=case)
 
 
-@jm.kernel
-def multiply_tiles(a, b, c, d, row: jm.Const):
+def tile_product(a, b, c, d, row: jm.Const):
     tile = jm.group_id(0)
     x = jm.load(a[tile], (0, 0), (row.m, row.k), use="a", dtype=row.a)
     y = jm.load(b[tile], (0, 0), (row.k, row.n), use="b", dtype=row.b)
     z = jm.load(c[tile], (0, 0), (row.m, row.n))
     jm.store(d[tile], (0, 0), jm.mad(x, y, z, out_dtype=row.d, op=row.op, instruction=row))
+
+
+multiply_tiles, by_work_group = jm.kernel(tile_product), jm.kernel(tile_product, scope="work_group")
 
 
 def recorded(row):
@@ -124,4 +126,33 @@ def test_emulation_gives_the_dot_products_of_other_chips(chip, inputs, output, t
     d = np.zeros_like(c)
     with jm.emulate(CHIPS[chip]):
         multiply_tiles[len(d)](a, b.swapaxes(1, 2), c, d, row)
+    np.testing.assert_array_equal(bits(d.diagonal(0, 1, 2).astype(np.float32)), bits(expected[..., 0]))
+
+
+@pytest.mark.parametrize("inputs", ["E4M3", "E5M2"])
+@pytest.mark.parametrize(
+    ("chip", "output"),
+    [
+        (x, y)
+        for x in ("Ada", "L40S", "H100", "H200", "B200")
+        for y in ("32", "16")
+        if (x, y) != ("L40S", "16")
+    ],
+)
+def test_emulation_gives_the_8_bit_dot_products_of_other_chips(chip, inputs, output):
+    """Hopper's float32 results are of `wgmma`, and were recorded without their c. The rest are of `mma.sync`."""
+    if not (folder := os.environ.get("JOINTMATRIX_TEST_DATA")):
+        pytest.skip("JOINTMATRIX_TEST_DATA does not name the folder with nvidia_dot_products.npz")
+    is_wgmma, types = chip[0] == "H" and output == "32", f"f{output}" + 2 * f".{inputs.lower()}"
+    ending = f"m64n8k32.{types}" if is_wgmma else f"m16n8k32.row.col.{types}.f{output}"
+    row = next(row for row in jm.instructions(CHIPS[chip]) if row.name.endswith(ending))
+    with np.load(Path(folder, "nvidia_dot_products.npz")) as file:
+        a, b, c, expected = (
+            file[f"{chip}.{inputs}.{name}"].view(np.float32).reshape(625, 8, -1)
+            for name in ("a", "b", "c", f"d_fp{output}")
+        )
+    c = (c * np.eye(8) * (not is_wgmma)).astype(row.c.numpy)
+    d = np.zeros_like(c)
+    with jm.emulate(CHIPS[chip]):
+        (by_work_group if is_wgmma else multiply_tiles)[len(d)](a, b.swapaxes(1, 2), c, d, row)
     np.testing.assert_array_equal(bits(d.diagonal(0, 1, 2).astype(np.float32)), bits(expected[..., 0]))

@@ -55,6 +55,8 @@ def test_the_wmma_rows_are_those_of_joint_matrix(chip):
         ("mma.sp.sync.aligned.m16n8k128.row.col.satfinite.s32.u4.s4.s32", 80, 120),
         ("wgmma.mma_async.sync.aligned.m64n256k256.s32.b1.b1.and.popc", 90, 90),
         ("wgmma.mma_async.sp.sync.aligned.m64n8k64.s32.s8.s8", 90, 90),
+        (MMA + "m16n8k32.row.col.f32.e4m3.e5m2.f32", 89, 120),
+        ("wgmma.mma_async.sp.sync.aligned.m64n40k64.f32.e5m2.e4m3", 90, 90),
     ],
 )
 def test_first_and_last_chips(name, first, last):
@@ -74,7 +76,8 @@ def test_first_and_last_chips(name, first, last):
 )
 def test_rows_say_whether_the_chip_emulates_them(chip, emulated):
     for row in jm.instructions(chip):
-        assert row.native == (not {row.a.name, row.op} & emulated), row.name
+        is_rewritten = chip == "sm_90" and row.a.is_float8 and row.name.startswith(MMA)
+        assert row.native == (not {row.a.name, row.op} & emulated and not is_rewritten), row.name
 
 
 def test_names_are_unique_and_give_the_shape():

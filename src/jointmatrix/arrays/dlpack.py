@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jointmatrix.arrays.view import HOST, Geometry
-from jointmatrix.dtypes import BY_NUMPY, DType, bfloat16
+from jointmatrix.dtypes import BY_NUMPY, DType
 from jointmatrix.errors import DeviceError
 
 CPU, CUDA, CUDA_HOST, ROCM, ROCM_HOST, CUDA_MANAGED = 1, 2, 3, 10, 11, 13
@@ -17,6 +17,14 @@ _DEVICES = {CPU: HOST, CUDA_HOST: HOST, ROCM_HOST: HOST, CUDA: "cuda", CUDA_MANA
 _DEFAULT_STREAMS = {HOST: None, "cuda": LEGACY_STREAM, "hip": 0}  # as the protocol numbers them
 _READ_ONLY, _IS_COPIED = 1, 2
 _VERSIONED = b"dltensor_versioned"
+_KIND_CODES = {"int": 0, "uint": 1, "float": 2, "bool": 6}
+_OWN_CODES = {
+    "bfloat16": 4,
+    "float8_e4m3fn": 10,
+    "float8_e4m3fnuz": 11,
+    "float8_e5m2": 12,
+    "float8_e5m2fnuz": 13,
+}
 
 
 class _Tensor(ctypes.Structure):
@@ -51,7 +59,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def _code(dtype: DType) -> int:
-    return 4 if dtype is bfloat16 else {"int": 0, "uint": 1, "float": 2, "bool": 6}[dtype.kind]
+    return _OWN_CODES.get(dtype.name, _KIND_CODES[dtype.kind])
 
 
 _DTYPES = {(_code(dtype), dtype.bits, 1): dtype for dtype in BY_NUMPY.values()}
@@ -75,7 +83,7 @@ def read(array: Any) -> tuple[int, Geometry, str, bool, Any]:
         )
     stream = _DEFAULT_STREAMS[_DEVICES[kind]]
     try:
-        capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
+        capsule = array.__dlpack__(stream=stream, max_version=(1, 1))
     except TypeError:  # the protocol's way to meet a producer from before version 1.0
         capsule = array.__dlpack__(stream=stream)
     tensor, flags = _open(capsule)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Generator, Iterator
 
 from jointmatrix import ir
+from jointmatrix.errors import CompileError
 from jointmatrix.ir.analysis import Graph
 from jointmatrix.ir.verifier import verify
 from jointmatrix.isa.targets import CPU
@@ -22,6 +23,7 @@ from jointmatrix.passes.tidy import tidy
 from jointmatrix.passes.tile_order import order_tiles
 
 _STORE_BUFFER_BYTES = 32 << 10
+_NO_ROOM = "TMA's rings do not fit in shared memory"
 # Each try at fitting shared memory: what stages and buffers are divided by, and whether to stage only the
 # loads that are themselves operands.
 _TRIES = ((1, False), (2, False), (2, True), (4, True), (16, True))
@@ -48,33 +50,45 @@ def _candidates(program: ir.Program, facts: Facts) -> Iterator[ir.Program]:
     elif program.options.portable:
         no_tma = "Hopper's instructions are turned off"
     else:
+        from jointmatrix.backends.nvidia.hopper.products import needs_wgmma
         from jointmatrix.backends.nvidia.hopper.transposes import transposed
 
         if other := transposed(Accesses(program, facts)):
             yield from _for_hopper(other, facts)
-        no_tma = yield from _for_hopper(program, facts)
+        product = needs_wgmma(program)
+        no_tma = yield from _for_hopper(program, facts, at_any_cost=product is not None)
+        if product and no_tma == _NO_ROOM:
+            return
+        if product:
+            remedy = "use smaller tiles, or load the operands with dtype=jm.float16"
+            raise CompileError(f"8-bit floats need wgmma on sm_90, but {no_tma}; {remedy}", product.location)
     yield from _for_any_gpu(program, facts, no_tma)
 
 
-def _for_hopper(program: ir.Program, facts: Facts) -> Generator[ir.Program, None, str]:
-    """Returns why there are no more."""
+def _for_hopper(
+    program: ir.Program, facts: Facts, at_any_cost: bool = False
+) -> Generator[ir.Program, None, str]:
+    """Returns why there are no more. With `at_any_cost`, what TMA cannot read is loaded directly, and registers
+    may spill."""
     from jointmatrix.backends.nvidia.hopper import products, rings, specialize
 
     target, constant = program.target, {*program.body.params} - facts.written(program)
     for divisor, only_operands in _TRIES:
         most_bytes = (target.shared_bytes - _STORE_BUFFER_BYTES) // 3 // divisor
         accesses = Accesses(fit_stages(program, constant, most_bytes), facts)
-        grid = accesses.obstacle() or products.warpgroup_grid(accesses.program)
+        grid = (not at_any_cost and accesses.obstacle()) or products.warpgroup_grid(accesses.program)
         if isinstance(grid, str):
             return grid
         staged = stage(accesses, None, only_operands)
         if facts.paired and target.cluster > 1:
             rings.mark_multicast(staged)
-        specialized = specialize.specialize(_distributed(staged, grid, facts, most_bytes // 2), facts)
+        specialized = specialize.specialize(
+            _distributed(staged, grid, facts, most_bytes // 2), facts, at_any_cost
+        )
         if isinstance(specialized, str):
             return specialized
         yield specialized
-    return "TMA's rings do not fit in shared memory"
+    return _NO_ROOM
 
 
 def _for_any_gpu(program: ir.Program, facts: Facts, no_tma: str) -> Iterator[ir.Program]:

@@ -146,7 +146,8 @@ def reduce(m: Any, op: str, axis: int) -> Any:
         return reduce(matrices.apply(place, [m, reduce(m, op[3:], axis)], coords=True), "min", axis)
     is_widened = op == "sum" or kind.dtype is boolean or kind.dtype.bits < 8
     dtype = int32 if is_widened and not kind.dtype.is_float and kind.dtype.bits < 32 else kind.dtype
-    wide = float32 if dtype.is_float and dtype.bits == 16 else dtype
+    dtype = float32 if dtype.is_float8 else dtype
+    wide = float32 if dtype.is_small_float else dtype
     shape = (1, kind.shape[1]) if axis == 0 else (kind.shape[0], 1)
     total = emit("reduce", ir.Matrix(wide, shape, kind.use), matrices.convert(m, wide), kind=name, axis=axis)
     if op != "sum" and kind.dtype is dtypes.bit:

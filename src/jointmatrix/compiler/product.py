@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jointmatrix import dtypes, ir
-from jointmatrix.compiler import matrices, narrow, scalars
+from jointmatrix.compiler import float8, matrices, narrow, scalars
 from jointmatrix.compiler.compound import Compound
 from jointmatrix.compiler.tracing import constant, current, describe, emit
 from jointmatrix.dtypes import (
@@ -68,7 +68,8 @@ def multiply(
             multiply(b.T, matrices.flip(a), matrices.flip(c), out_dtype, op, saturate, instruction)
         )
     types = a.type.dtype, b.type.dtype, c.type.dtype, out_dtype or c.type.dtype
-    total, of_bytes = _sum_type(*types), max(types[0].bits, types[1].bits) <= 8
+    total = _sum_type(*types)
+    of_bytes = total.is_integer and max(types[0].bits, types[1].bits) <= 8
     if saturate and not (of_bytes and types[2:] == (int32, int32)):
         raise CompileError(
             f"saturate=True is for 8-bit integers, or narrower, summed in int32, not for {_named(*types)}"
@@ -77,10 +78,12 @@ def multiply(
         raise CompileError(
             f"op must be 'mul' for {_named(*types)}, not {op!r}, which is for two operands of bits"
         )
-    c = matrices.convert(c, total)
+    pinned = None if instruction is None else _pinned(instruction, types, op, isinstance(a, SparseMatrix))
+    c = matrices.convert(c, pinned.c if pinned and pinned.a.is_float8 else total)
 
-    if instruction is not None:
-        pinned = _pinned(instruction, types, op, isinstance(a, SparseMatrix))
+    if pinned:
+        if pinned._subgroups > 1 and (why := float8.unfit_for_warpgroups(pinned, a.type, c.type)):
+            raise CompileError(f"{pinned.name} cannot multiply these matrices: {why}")
         saturate = saturate or pinned.saturate
         row: Instruction | None = pinned
         if pinned._part_k or saturate != pinned.saturate:
@@ -144,7 +147,7 @@ def _pinned(instruction: Any, types: tuple[DType, ...], op: str, sparse: bool) -
         raise CompileError(
             f"{target} has no instruction {describe(name)}; pick one of jm.instructions({target!r}), or none"
         )
-    if row._subgroups > 1:
+    if row._subgroups > 1 and not (row.a.is_float8 and current().options.work_group):
         raise CompileError(f"{name} needs {row._subgroups} sub-groups at once; pin an mma or wmma row")
     if types != (row.a, row.b, row.c, row.d):
         raise CompileError(
@@ -183,9 +186,20 @@ def _fastest(a: Any, b: ir.Value, c: ir.Value, op: str) -> Any:
         return narrow.nibbles(x, y, c, types, *metadata)
     if types[0].bits < 8 and sparse:
         raise CompileError(f"a sparse {types[0]} operand needs a 4-bit one beside it, not {types[1]}")
+    if c.type.dtype is float32 and (types[0].is_float8 or types[1].is_float8):
+        if row := float8.row_for(a.type, b.type, c.type, sparse):
+            return float8.promoted(row, c, *_stored(a, b, in_bytes=False))
+        wide = float8.widened_type(*types)
+        a, b = (_converted(x, wide) if wide else x for x in (a, b))
     a, b = (matrices.convert(x, int8) if x.type.dtype.bits < 8 else x for x in (a, b))
     shape, all_types = (*c.type.shape, b.type.shape[0]), (a.type.dtype, b.type.dtype, c.type.dtype)
     return _issue(a, b, c, fastest(current().target.name, shape, all_types, sparse=sparse), op)
+
+
+def _converted(x: Any, dtype: DType) -> Any:
+    if isinstance(x, SparseMatrix):
+        return SparseMatrix(matrices.convert(x.values, dtype), x.metadata)
+    return matrices.convert(x, dtype)
 
 
 def _drop_low_bits(x: ir.Value) -> ir.Value:

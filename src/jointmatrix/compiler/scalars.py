@@ -6,8 +6,6 @@ import math
 from fractions import Fraction
 from typing import Any
 
-import ml_dtypes
-
 from jointmatrix import dtypes, ir
 from jointmatrix.compiler.tracing import describe, emit
 from jointmatrix.dtypes import (
@@ -15,7 +13,6 @@ from jointmatrix.dtypes import (
     bfloat16,
     bit,
     boolean,
-    float16,
     float32,
     float64,
     int16,
@@ -69,7 +66,8 @@ def joined_type(x: Any, y: Any) -> ir.Scalar:
     for z, kind in zip((x, y), kinds):
         if not kind.weak or kind.dtype is boolean:
             continue
-        if common.dtype is float16 and not (isinstance(z, Number) and _is_in_range(z, float16)):
+        has_short_range = common.dtype.is_float and common.dtype.exponent_bits < float32.exponent_bits
+        if has_short_range and not (isinstance(z, Number) and _is_in_range(z, common.dtype)):
             return ir.Scalar(float32, weak=True)
         if _is_narrow(common.dtype) and not isinstance(z, Number):
             return kind
@@ -81,19 +79,22 @@ def _is_narrow(dtype: DType) -> bool:
 
 
 def _is_in_range(number: Number, dtype: DType) -> bool:
-    info = ml_dtypes.finfo(dtype.numpy)
-    return not (0 < abs(number) < float(info.tiny) or float(info.max) < abs(number) < math.inf)
+    if abs(number) == math.inf:
+        return not dtype.is_float8
+    return not (0 < abs(number) < 2.0**dtype.min_exponent or dtype.largest < abs(number))
 
 
 def _nearest(number: Number, dtype: DType) -> float:
-    """`number` rounded once, ties to even."""
+    """`number` rounded once, ties to even. An 8-bit float saturates."""
+    if dtype.is_float8 and abs(number) > dtype.largest:
+        return dtype.largest if number > 0 else -dtype.largest
     if isinstance(number, float) and (dtype is float64 or number == 0 or not math.isfinite(number)):
         return number
-    info, exact = ml_dtypes.finfo(dtype.numpy), abs(Fraction(number))
-    exponent = max(exact.numerator.bit_length() - exact.denominator.bit_length(), int(info.minexp))
-    unit = Fraction(2) ** (exponent - int(info.nmant))
+    exact = abs(Fraction(number))
+    exponent = max(exact.numerator.bit_length() - exact.denominator.bit_length(), dtype.min_exponent)
+    unit = Fraction(2) ** (exponent - dtype.fraction_bits)
     rounded = round(exact / unit) * unit
-    size = math.inf if rounded > float(info.max) else float(rounded)
+    size = math.inf if rounded > dtype.largest else float(rounded)
     return -size if number < 0 else size
 
 
@@ -115,10 +116,6 @@ def _literal(number: Number, kind: ir.Scalar) -> ir.Value:
     return emit("const", kind, value=number)
 
 
-def _is_half(dtype: DType) -> bool:
-    return dtype.is_float and dtype.bits == 16
-
-
 def convert(x: Any, dtype: DType, weak: bool = False) -> ir.Value:
     kind, source = ir.Scalar(dtype, weak), type_of(x).dtype
     if isinstance(x, Number):
@@ -133,9 +130,9 @@ def convert(x: Any, dtype: DType, weak: bool = False) -> ir.Value:
             return _to_narrow(value, dtype)
         if dtype is boolean:
             return convert(compare("ne", value, 0), boolean, weak)
-        if _is_half(source) and dtype is not float32:
+        if source.is_small_float and dtype is not float32:
             return convert(convert(value, float32), dtype, weak)
-        if _is_half(dtype):
+        if dtype.is_small_float:
             value = _before_narrowing(value, dtype)
     return emit("cast", kind, value)
 
@@ -230,8 +227,8 @@ def select(condition: ir.Value, x: Any, y: Any) -> ir.Value:
 
 
 def _compute(name: str, kind: ir.Scalar, *operands: Any) -> ir.Value:
-    """float32 is wide enough that rounding its result again gives a 16-bit float's own result."""
-    if _is_half(kind.dtype):
+    """float32 is wide enough that rounding its result again gives a smaller float's own result."""
+    if kind.dtype.is_small_float:
         return convert(_compute(name, ir.Scalar(float32), *operands), kind.dtype)
     values = [_operand(x, kind.dtype) for x in operands]
     if kind.dtype.bits == 4:
@@ -364,7 +361,7 @@ def compare(name: str, x: Any, y: Any) -> ir.Value:
         return plain
     if _wraps(x, dtype) or _wraps(y, dtype):
         dtype = int64
-    return emit(name, result, *(_operand(z, float32 if _is_half(dtype) else dtype) for z in (x, y)))
+    return emit(name, result, *(_operand(z, float32 if dtype.is_small_float else dtype) for z in (x, y)))
 
 
 def unary(name: str, x: Any) -> ir.Value:
@@ -393,7 +390,7 @@ def fma(x: Any, y: Any, z: Any) -> ir.Value:
     kind = common_type(common_type(type_of(x), type_of(y)), type_of(z))
     if not kind.dtype.is_float:
         return binary("add", binary("mul", _at_least(x, kind), y), z)
-    if not _is_half(kind.dtype):
+    if not kind.dtype.is_small_float:
         return _compute("fma", kind, x, y, z)
     # The product is exact in float64. The sum's error (Knuth's two-sum) says how to round it to odd.
     x, y, z = (convert(_operand(value, float32), float64) for value in (x, y, z))

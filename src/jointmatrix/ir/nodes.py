@@ -17,7 +17,7 @@ Scalars. Float arithmetic is on float32, tf32 (as float32) and float64 only. Non
     popcount                        integers; the result has the operand's type
     lt le eq ne                     to a boolean; with a NaN only `ne` is true
     select(condition, x, y)
-    cast                            as `convert`; float16 and bfloat16 only to and from float32; never
+    cast                            as `convert`; floats of under 32 bits only to and from float32; never
                                     to a boolean
     bitcast
     group_id [axis], group_count [axis], subgroup_id

@@ -10,15 +10,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jointmatrix.dtypes import DType, bfloat16, float16, float32, float64, tf32
+from jointmatrix.dtypes import DType, float16, float32, float64
 from jointmatrix.isa.instruction import Instruction
 from jointmatrix.isa.targets import Target
 
 TF32_DROPPED_BITS = 13
-
-# A subnormal counts as having its type's smallest exponent.
-MIN_EXPONENT: dict[DType, int] = {float16: -14, bfloat16: -126, tf32: -126, float32: -126}
-FRACTION_BITS: dict[DType, int] = {float16: 10, float32: 23}
+SHORT_FRACTION_BITS = 13  # of the sums of Ada's and Hopper's units for 8-bit floats
+PROMOTION_STEP = 128  # the most products that `mad` gives such a unit before it adds their sum in float32
 
 
 @dataclass(frozen=True)
@@ -49,6 +47,18 @@ class Truncated(Rule):
     fraction_bits: int
     exponent_floor: int  # the least that E can be
 
+    @property
+    def result_bits(self) -> int:
+        """The fraction bits that the result keeps."""
+        return min(self.fraction_bits, self.sum_type.fraction_bits)
+
+
+@dataclass(frozen=True)
+class Widened(Truncated):
+    """What ptxas makes of 8-bit floats for `mma.sync` on sm_90 and sm_100. They become float16. From zero,
+    one `Truncated` block takes the first two of each four products, and a second one the rest. Then c is added,
+    rounded to nearest."""
+
 
 @dataclass(frozen=True)
 class FlushedTree(Rule):
@@ -70,6 +80,13 @@ class Floored(Rule):
     fraction_bits: int = 24
     sum_bits: int = 32
     total_bits: int = 31
+
+
+@dataclass(frozen=True)
+class FlooredHalves(Floored):
+    """CDNA3's for 8-bit floats. The even and the odd products are summed apart, and each sum is cut toward minus
+    infinity to `fraction_bits` below the largest exponent of both. A c whose exponent lies more than
+    `fraction_bits + 1` below that counts as zero."""
 
 
 class _Unit(NamedTuple):
@@ -112,7 +129,19 @@ def rule_of(row: Instruction, target: Target) -> Rule:
     if target.name == "gfx90a":
         return FlushedTree(count, float32)
     if target.name == "gfx942":
-        return Floored(8, float32)
+        return FlooredHalves(16, float32) if row.a.is_float8 else Floored(8, float32)
     unit = _UNITS[target.name]
-    length = min(unit.block_bits // row.a.bits, count)
-    return Truncated(length, row.c, unit.fraction_bits, unit.exponent_floors[row.c])
+    length, floor = min(unit.block_bits // row.a.bits, count), unit.exponent_floors[row.c]
+    if row.a.is_float8 and not row.native:
+        return Widened(length, row.c, unit.fraction_bits, floor)
+    return Truncated(length, row.c, SHORT_FRACTION_BITS if has_short_sums(row) else unit.fraction_bits, floor)
+
+
+def has_short_sums(row: Instruction) -> bool:
+    """Whether it is Ada's or Hopper's for 8-bit floats."""
+    return row.a.is_float8 and row.native and row._chips[0] in (89, 90)
+
+
+def min_exponent(rule: Rule, dtype: DType) -> int:
+    """The exponent that an operand's subnormals count as having."""
+    return (float16 if isinstance(rule, Widened) else dtype).min_exponent

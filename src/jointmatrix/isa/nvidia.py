@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache, partial
 from itertools import product
 
@@ -10,6 +11,8 @@ from jointmatrix.dtypes import (
     DType,
     bfloat16,
     bit,
+    float8_e4m3fn,
+    float8_e5m2,
     float16,
     float32,
     float64,
@@ -26,10 +29,12 @@ from jointmatrix.isa.layouts import COL, ROW, Layout, Operand
 PTX_NAMES = {
     float16: "f16", bfloat16: "bf16", tf32: "tf32", float32: "f32", float64: "f64",
     int8: "s8", uint8: "u8", int32: "s32", int4: "s4", uint4: "u4", bit: "b1",
+    float8_e4m3fn: "e4m3", float8_e5m2: "e5m2",
 }  # fmt: skip
 _BYTE_PAIRS = list(product((int8, uint8), repeat=2))
 _NIBBLE_PAIRS = list(product((int4, uint4), repeat=2))
-_ADA, _HOPPER = 89, 90
+_FLOAT8_PAIRS = list(product((float8_e4m3fn, float8_e5m2), repeat=2))
+_ADA, _HOPPER, _BLACKWELL, _RTX_BLACKWELL = 89, 90, 100, 120
 
 
 def _quads(run: int, subgroups: int = 1) -> Layout:
@@ -139,6 +144,17 @@ def _sparse_rows() -> Iterator[Instruction]:
         yield _mma(16, 512 // a.bits, a, b, int32, 80, saturate, sparse=True)
 
 
+def _float8_rows() -> Iterator[Instruction]:
+    """On sm_90 and sm_100, ptxas builds these from float16 instructions. How it does so for the sparse ones
+    is not published, so those chips do not list them."""
+    for a, b in _FLOAT8_PAIRS:
+        dense = [replace(_mma(16, 32, a, b, c, _ADA), _ptx=ptx) for c, ptx in ((float32, 84), (float16, 87))]
+        for row in *dense, replace(_mma(16, 64, a, b, float32, _ADA, sparse=True), _ptx=84):
+            yield replace(row, _chips=(_ADA, _ADA))
+            yield replace(row, _chips=(_RTX_BLACKWELL, None))
+        yield from (replace(row, _chips=(_HOPPER, _BLACKWELL), native=False) for row in dense)
+
+
 def _wmma(
     m: int, n: int, k: int, a: DType, c: DType, d: DType, first: int, part_k: int, op: str = "mul"
 ) -> Instruction:
@@ -164,10 +180,10 @@ def _wmma_rows() -> Iterator[Instruction]:
 
 def _wgmma_rows() -> Iterator[Instruction]:
     types = [(dtype, dtype, float32) for dtype in (float16, bfloat16, tf32)]
-    types += [(a, b, int32) for a, b in _BYTE_PAIRS]
+    types += [(a, b, int32) for a, b in _BYTE_PAIRS] + [(a, b, float32) for a, b in _FLOAT8_PAIRS]
     for (a, b, c), sparse in *product(types, (False, True)), ((bit, bit, int32), False):
         k, op = 256 // a.bits << sparse, "and" if a is bit else "mul"
-        ptx = 84 if a is not b else 82 if sparse else 80
+        ptx = 84 if a.kind != b.kind else 82 if sparse else 80
         row = partial(Instruction, _chips=(90, 90), _ptx=ptx, _subgroups=4)
         ending = f"k{k}.{_suffix(c, a, b)}" + ".and.popc" * (a is bit)
         for n in range(8, 257, 8):
@@ -177,4 +193,4 @@ def _wgmma_rows() -> Iterator[Instruction]:
 
 
 def rows() -> tuple[Instruction, ...]:
-    return (*_wmma_rows(), *_mma_rows(), *_sparse_rows(), *_wgmma_rows())
+    return (*_wmma_rows(), *_mma_rows(), *_sparse_rows(), *_float8_rows(), *_wgmma_rows())

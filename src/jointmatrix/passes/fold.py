@@ -52,7 +52,7 @@ class _Branches(Rewriter):
 
 
 class _Transposes(Rewriter):
-    """A load that is transposed, relabelled or taken as tf32 is loaded so. A loop that transposes its
+    """A load that is transposed, relabelled, cut or taken as tf32 is loaded so. A loop that transposes its
     accumulator there and back, as a sparse B makes it, carries the transpose."""
 
     def __init__(self, program: ir.Program) -> None:
@@ -76,6 +76,9 @@ class _Transposes(Rewriter):
                 self.folded[user] = self._load(user.results[0], self.transpose(array), col, row)
             elif user.name == "relabel" or _is_view_as_tf32(user):
                 self.folded[user] = self._load(user.results[0], array, row, col)
+            elif user.name == "columns":
+                start = (self.int(col) + user.attrs["start"]).value
+                self.folded[user] = self._load(user.results[0], array, row, start)
         return self.make("load", old.type, array, row, col)
 
     def _flip(self, matrix: ir.Value) -> ir.Value:

@@ -166,6 +166,11 @@ class _Stage(Rewriter):
             tma = not self.no_tma and self._is_stored_by_tma(op)
             may_be_negative = not all(map(self.accesses.is_natural, op.operands[-2:]))
             return self.copy(op, self._operands(op), tma=tma, may_be_negative=may_be_negative)
+        if op.name == "mad" and op.attrs["row"] and op.attrs["row"]._subgroups > 1:
+            a, b, *rest = (self[x] for x in op.operands)
+            maker = self.graph.made_by(op.operands[1], "load", "fill")
+            is_in_registers = maker and (maker.name == "fill" or self._why_direct(maker))
+            return self.copy(op, [a, self._computed(b) if is_in_registers else b, *rest])
         if op.name != "load":
             return self.copy(op)
         if why := self._why_direct(op):
@@ -215,11 +220,13 @@ class _Stage(Rewriter):
         tile = self.make("stage", tile_type, array, *start, why=why, unit=self.accesses.unit(op))
         matrix = self.make("load", kind, tile, *offset)
         if not self.no_tma and is_operand and kind.use == "b" and axis != along_k and kind.dtype.bits != 16:
-            # `wgmma` reads these types only along K. A computed B is stored that way.
-            params = [ir.Scalar(kind.dtype), *2 * [op.operands[1].type]]
-            same = self.build(params, lambda x, i, j: [x])
-            return self.make("apply", kind, matrix, regions=[same], shape=kind.shape)
+            return self._computed(matrix)  # `wgmma` reads these types only along K
         return matrix
+
+    def _computed(self, b: ir.Value) -> ir.Value:
+        """The same B. A computed one is stored to shared memory, contiguous along K."""
+        same = self.build([ir.Scalar(b.type.dtype), *2 * [ir.Scalar(int64)]], lambda x, i, j: [x])
+        return self.make("apply", b.type, b, regions=[same], shape=b.type.shape)
 
     def _is_stored_by_tma(self, op: ir.Op) -> bool:
         """TMA writes whole chunks, and only in order with other writes of its own."""

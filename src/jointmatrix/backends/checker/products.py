@@ -13,7 +13,7 @@ from jointmatrix.backends.checker.narrow import Elements, counts, unpacked
 from jointmatrix.backends.checker.scalars import bits_of, canonical, cast
 from jointmatrix.dtypes import DType, float16, float32, limits, sparse_group, tf32
 from jointmatrix.isa import arithmetic
-from jointmatrix.isa.arithmetic import MIN_EXPONENT, TF32_DROPPED_BITS
+from jointmatrix.isa.arithmetic import TF32_DROPPED_BITS
 from jointmatrix.isa.instruction import Instruction
 from jointmatrix.isa.targets import Target
 
@@ -68,11 +68,14 @@ def _instruction_product(target: Target, row: Instruction, a: Elements, b: Eleme
         return _integer_product(rule, a, b, c)
     if row.a is tf32:
         a, b = ((bits_of(x) >> TF32_DROPPED_BITS << TF32_DROPPED_BITS).view(np.float32) for x in (a, b))
-    if (exact := _whole_product(a, b, c)) is not None:
+    if not arithmetic.has_short_sums(row) and (exact := _whole_product(a, b, c)) is not None:
         return exact
     if isinstance(rule, arithmetic.Chain):
         return _fused_chain(a, b, c)
-    x, y = _decode(a, row.a), _decode(b, row.b)
+    x, y = (
+        _decode(z, float16 if isinstance(rule, arithmetic.Widened) else t)
+        for z, t in ((a, row.a), (b, row.b))
+    )
     for block in _steps(len(b), rule.length):
         c = _RULES[type(rule)](rule, x.part(block), y.part(block), _decode(c, rule.sum_type))
         c = cast(c, row.c) if block.stop % count == 0 else c
@@ -122,13 +125,13 @@ class _Numbers(NamedTuple):
     values: Elements
     exponents: Elements
 
-    def part(self, block: slice) -> _Numbers:
+    def part(self, block: slice | Elements) -> _Numbers:
         return _Numbers(self.dtype, self.values[block], self.exponents[block])
 
 
 def _decode(x: Elements, dtype: DType) -> _Numbers:
     values = x.astype(np.float64, order="C")
-    exponents = np.maximum(np.frexp(values)[1] - 1, MIN_EXPONENT[dtype]).astype(np.int16)
+    exponents = np.maximum(np.frexp(values)[1] - 1, dtype.min_exponent).astype(np.int16)
     return _Numbers(dtype, values, np.where(values == 0, _ZERO_EXPONENT, exponents))
 
 
@@ -148,8 +151,17 @@ def _truncated(rule: arithmetic.Truncated, a: _Numbers, b: _Numbers, c: _Numbers
     bits = bits_of(rounded)
     if c.dtype is not float16:
         bits -= (abs(rounded) > abs(exact)) & (abs(exact) < 2.0**128)
+        dropped = c.dtype.fraction_bits - rule.result_bits
+        bits[...] = bits >> dropped << dropped
     bits[rounded == 0] = 0
     return canonical(rounded)
+
+
+def _widened(rule: arithmetic.Widened, a: _Numbers, b: _Numbers, c: _Numbers) -> Any:
+    total, is_first = np.zeros(c.values.shape), np.arange(rule.length) % 4 < 2
+    for chosen in is_first, ~is_first:
+        total = _truncated(rule, a.part(chosen), b.part(chosen), _decode(total, c.dtype))
+    return canonical(c.values.astype(c.dtype.numpy) + total)
 
 
 def _flushed_tree(rule: arithmetic.FlushedTree, *operands: _Numbers) -> Any:
@@ -157,8 +169,7 @@ def _flushed_tree(rule: arithmetic.FlushedTree, *operands: _Numbers) -> Any:
         return np.where(abs(x) < np.finfo(np.float32).tiny, np.copysign(0, x), x)
 
     a, b, c = (
-        np.where(abs(x.values) < 2.0 ** MIN_EXPONENT[x.dtype], 0, x.values).astype(np.float32)
-        for x in operands
+        np.where(abs(x.values) < 2.0**x.dtype.min_exponent, 0, x.values).astype(np.float32) for x in operands
     )
     terms = flushed(a * b)
     while len(terms) > rule.length // rule.leaves:
@@ -169,13 +180,20 @@ def _flushed_tree(rule: arithmetic.FlushedTree, *operands: _Numbers) -> Any:
 
 
 def _floored(rule: arithmetic.Floored, a: _Numbers, b: _Numbers, c: _Numbers) -> Any:
-    least, terms = MIN_EXPONENT[float32], a.values * b.values
+    least, terms = float32.min_exponent, a.values * b.values
     terms[abs(terms) >= 2.0**128] *= np.inf
-    largest = (a.exponents + b.exponents).max(axis=0, initial=2 * least)
-    total = _cut(np.trunc, terms, largest - rule.fraction_bits).sum(axis=0, initial=0.0)
+    count = 2 if isinstance(rule, arithmetic.FlooredHalves) else 1
+    terms, exponents = (x.reshape(-1, count, *x.shape[1:]) for x in (terms, a.exponents + b.exponents))
+    tops = exponents.max(axis=0, initial=2 * least)
+    sums, largest = (
+        _cut(np.trunc, terms, tops - rule.fraction_bits).sum(axis=0, initial=0.0),
+        tops.max(axis=0),
+    )
+    total = _cut(np.floor, sums, largest - rule.fraction_bits).sum(axis=0)
+    is_lost = (count > 1) & (c.exponents < largest - rule.fraction_bits - 1) & np.isfinite(c.values)
     largest = np.maximum(largest, np.maximum(c.exponents, least))
     total = _cut(np.floor, total, largest - rule.sum_bits)
-    total += _cut(np.floor, c.values, largest - rule.fraction_bits)
+    total += _cut(np.floor, np.where(is_lost, 0, c.values), largest - rule.fraction_bits)
     own = np.maximum(np.frexp(total)[1] - 1, least)
     return canonical(_cut(np.floor, total, own - rule.total_bits).astype(np.float32))
 
@@ -184,4 +202,6 @@ _RULES: dict[type, Callable[..., Elements]] = {
     arithmetic.Truncated: _truncated,
     arithmetic.FlushedTree: _flushed_tree,
     arithmetic.Floored: _floored,
+    arithmetic.FlooredHalves: _floored,
+    arithmetic.Widened: _widened,
 }

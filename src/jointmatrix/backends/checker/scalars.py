@@ -12,10 +12,8 @@ from typing import Any
 import numpy as np
 
 from jointmatrix.backends.checker.fused import fma
-from jointmatrix.dtypes import DType, bfloat16, float16, float32, limits, unsigned
+from jointmatrix.dtypes import BY_NUMPY, DType, float16, float32, limits, unsigned
 from jointmatrix.isa import ex2
-
-_BFLOAT16_NAN = np.uint16(0x7FFF)
 
 
 def bits_of(x: Any) -> Any:
@@ -75,13 +73,16 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def cast(x: Any, dtype: DType) -> Any:
-    """The IR's `cast`. To and from a 16-bit float, it goes through float32."""
+    """The IR's `cast`. To and from a smaller float, it goes through float32."""
     if x.dtype == dtype.numpy:
         return x
-    if x.dtype in (float16.numpy, bfloat16.numpy) or dtype in (float16, bfloat16):
-        x = x.astype(np.float32)
-    if dtype is bfloat16:
-        return select(x != x, _BFLOAT16_NAN, bits_of(x.astype(dtype.numpy))).view(dtype.numpy)
+    if (source := BY_NUMPY[x.dtype]).is_small_float or dtype.is_small_float:
+        x = canonical(x.astype(np.float32)) if source.is_float8 else x.astype(np.float32)
+    if dtype.is_small_float and dtype is not float16:
+        rounded = bits_of(
+            (x.clip(-dtype.largest, dtype.largest) if dtype.is_float8 else x).astype(dtype.numpy)
+        )
+        return select(x != x, rounded.dtype.type(dtype.nan_bits), rounded).view(dtype.numpy)
     if x.dtype.kind == "f" and dtype.is_integer:
         return _saturate(x.astype(np.float64), dtype)
     return x.astype(dtype.numpy)
@@ -96,6 +97,6 @@ def _saturate(x: Any, dtype: DType) -> Any:
 
 def combine(kind: str, dtype: DType, x: Any, y: Any) -> Any:
     """One step of `reduce` or `atomic`, which may also be on 16-bit floats."""
-    if dtype in (float16, bfloat16):
+    if dtype.is_small_float:
         return cast(FUNCTIONS[kind](cast(x, float32), cast(y, float32)), dtype)
     return FUNCTIONS[kind](x, y)

@@ -54,6 +54,7 @@ class Plan:
 
     steps: Steps
     operand: DType
+    b_type: DType  # a chip's rule may multiply two kinds of 8-bit floats
     rows: int
     depth: int
     chunk: int  # columns of A
@@ -106,12 +107,12 @@ class Plan:
         return int(round_up(self.metadata_offset + self.rows * self.metadata_layout.pitch, CACHE_LINE))
 
 
-def plan(isa: InstructionSet, steps: Steps, a: ir.Matrix, c: Tile) -> Plan:
+def plan(isa: InstructionSet, steps: Steps, a: ir.Matrix, b_type: DType, c: Tile) -> Plan:
     rows, depth = round_up(a.shape[0], HEIGHT_STEP), round_up(a.shape[1], steps.length if steps.padded else 1)
     chunk = max(PANEL_DEPTH // (2 if steps.group else 1), steps.length)
     lanes = isa.vector_bytes // rules.word_type(steps.rule, a.dtype).itemsize
     vectors, height = (2, CHAINS // 2) if isinstance(steps.rule, Chain) else (2, 1)
-    return Plan(steps, a.dtype, rows, depth, chunk, c.dtype, c.pitch, lanes, vectors, height)
+    return Plan(steps, a.dtype, b_type, rows, depth, chunk, c.dtype, c.pitch, lanes, vectors, height)
 
 
 def multiply(
@@ -129,14 +130,16 @@ def multiply(
             code, x.part(*corner, (height, width)).then(*steps), code.offset(packed, offset), layout, size
         )
 
-    def pack_planes(x: Window, corner: Extent, size: Extent, layout: Layout, offset: int) -> None:
-        for i, steps in enumerate(rules.planes(rule, plan.operand)):
+    def pack_planes(
+        x: Window, dtype: DType, corner: Extent, size: Extent, layout: Layout, offset: int
+    ) -> None:
+        for i, steps in enumerate(rules.planes(rule, dtype)):
             pack(x, corner, size, layout, offset + i * plan.plane_bytes, steps)
 
     def panels(plan: Plan, k: Val, count: Val, start: Index, stop: Index) -> None:
         with code.range(start, stop, plan.panel) as col:
             size = count * plan.spread, plan.panel
-            pack_planes(b, (k * plan.spread, col), size, plan.b_layout, plan.b_offset)
+            pack_planes(b, plan.b_type, (k * plan.spread, col), size, plan.b_layout, plan.b_offset)
             code.routine(_multiply_panel, plan, packed, c.address(0, col), rows, count)
 
     # Past the end of both arrays, one step on zeros does all that any number of them would.
@@ -144,7 +147,7 @@ def multiply(
     depth = code.least(round_up(present, length) + length, round_up(plan.depth, rule.length))
     with code.range(0, depth, plan.chunk) as k:
         count = code.value(code.least(depth - k, plan.chunk))
-        pack_planes(a, (0, k), (rows, count), plan.a_layout, 0)
+        pack_planes(a, plan.operand, (0, k), (rows, count), plan.a_layout, 0)
         for x in metadata:
             pack(x, (0, k // group), (rows, count // group), plan.metadata_layout, plan.metadata_offset, ())
         wide, done = replace(plan, vectors=WIDE, height=CHAINS // WIDE), code.const("i64", 0)

@@ -137,7 +137,7 @@ def _reduce(
     code: VectorBuilder, kind: str, axis: int, dtype: DType, width: int, base: Val, pitch: int, *extent: Index
 ) -> None:
     scalars, type = code.scalars, vector(width, llvm_type(dtype))
-    wide = float32 if dtype.is_float and dtype.bits == 16 else dtype
+    wide = float32 if dtype.is_small_float else dtype
     remaining = ScalarVariable(code, "i64")
     remaining.write(extent[axis])
     with code.repeat(lambda: code.compare("sgt", remaining.read(), 1)):

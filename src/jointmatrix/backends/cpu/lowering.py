@@ -341,7 +341,7 @@ class CpuLowering(Lowering):
             x, y = (self.window(x).then(*rules.used_bits(a_type.dtype)) for x in (a, b))
             product.multiply(code, plan, x, y, total, self.packed, ends.Ends())
         else:
-            plan = blockwise.plan(code.isa, steps, a_type, total)
+            plan = blockwise.plan(code.isa, steps, a_type, b_type.dtype, total)
             blockwise.multiply(code, plan, total, self.packed, *map(self.window, (a, b, *metadata)))
         self.packed_bytes = max(self.packed_bytes, plan.packed_bytes)
         return total

@@ -1,8 +1,8 @@
 """The rules of `isa.arithmetic` as vector code. Each lane is one element of C.
 
 The cutting rules work in float64, which is exact in all that they do, and which passes infinities and NaN on
-as the chips do. Only the products of float16 fit in float32, which is twice as fast. An exponent e is held as
-2 ** e, which this file calls a scale.
+as the chips do. Only the products of float16 and narrower types fit in float32, which is twice as fast. An
+exponent e is held as 2 ** e, which this file calls a scale.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from jointmatrix.backends.cpu.vectors import Step, VectorBuilder
 from jointmatrix.backends.llvm.builder import Builder, Val, with_element
 from jointmatrix.dtypes import DType, bfloat16, float16, float32, float64, tf32
 from jointmatrix.isa import arithmetic
-from jointmatrix.isa.arithmetic import FRACTION_BITS, MIN_EXPONENT, TF32_DROPPED_BITS, Rule
+from jointmatrix.isa.arithmetic import TF32_DROPPED_BITS, Rule
 
 _DOUBLE_BIAS, _DOUBLE_FRACTION_BITS = 1023, 52
 _SPECIAL_SCALE = 2.0**400  # of infinity and NaN: above any sum's, and its square is finite
@@ -47,7 +47,8 @@ class Flush:
 def word_type(rule: Rule, operand: DType) -> DType:
     """What the rule's operands are packed as."""
     if isinstance(rule, arithmetic.Truncated | arithmetic.Floored):
-        return float32 if operand is float16 else float64
+        fits_int32 = isinstance(rule, arithmetic.Widened) or rule.length << rule.fraction_bits + 2 <= 2**31
+        return float32 if operand.exponent_bits <= float16.exponent_bits and fits_int32 else float64
     return rule.sum_type
 
 
@@ -61,9 +62,9 @@ def planes(rule: Rule, dtype: DType) -> tuple[tuple[Step, ...], ...]:
     word = word_type(rule, dtype)
     values = (*used_bits(dtype), word)
     if isinstance(rule, arithmetic.Truncated | arithmetic.Floored):
-        return values, (*used_bits(dtype), float64, Scale(MIN_EXPONENT[dtype]), word)
+        return values, (*used_bits(dtype), float64, Scale(arithmetic.min_exponent(rule, dtype)), word)
     if isinstance(rule, arithmetic.FlushedTree):
-        return ((*values, Flush(MIN_EXPONENT[dtype])),)
+        return ((*values, Flush(dtype.min_exponent)),)
     return (values,)
 
 
@@ -85,19 +86,32 @@ def _clamped(code: VectorBuilder, rule: Rule, operand: DType, factors: Factors, 
 def _truncated(
     code: VectorBuilder, rule: arithmetic.Truncated, operand: DType, factors: Factors, c: Val
 ) -> Val:
-    least, c = MIN_EXPONENT[rule.sum_type], code.scalars.convert(c, (rule.sum_type, float64))
+    least, c = rule.sum_type.min_exponent, code.scalars.convert(c, (rule.sum_type, float64))
     scale = _larger(_larger(_largest_scale(factors), 2.0**rule.exponent_floor), Scale(least)(code, c))
     total = _truncated_sum(scale, rule.fraction_bits, [_multiply(x, y) for x, y in factors(0)])
     exact = _add(total, _cut("trunc", scale, rule.fraction_bits, c))
     rounding = "roundeven" if rule.sum_type is float16 else "trunc"
-    rounded = _cut(rounding, _scale(exact, least), FRACTION_BITS[rule.sum_type], exact)
+    rounded = _cut(rounding, _scale(exact, least), rule.result_bits, exact)
     return _result(code, _add(rounded, 0.0), float64, rule.sum_type)
+
+
+def _widened(code: VectorBuilder, rule: arithmetic.Widened, operand: DType, factors: Factors, c: Val) -> Val:
+    total = code.const(c.type, 0)
+    for half in 0, 1:
+        total = _truncated(code, rule, operand, _some(factors, 2, half), total)
+    exact = _add(*(code.scalars.convert(x, (rule.sum_type, float32)) for x in (c, total)))
+    return _result(code, exact, float32, rule.sum_type)
+
+
+def _some(factors: Factors, run: int, half: int) -> Factors:
+    """The even or the odd runs of so many products."""
+    return lambda plane: [pair for k, pair in enumerate(factors(plane)) if k // run % 2 == half]
 
 
 def _flushed_tree(
     code: VectorBuilder, rule: arithmetic.FlushedTree, operand: DType, factors: Factors, c: Val
 ) -> Val:
-    least = MIN_EXPONENT[float32]
+    least = float32.min_exponent
 
     def flushed(x: Val) -> Val:
         zero = code.intrinsic("copysign", code.const(x.type, 0.0), x)
@@ -113,17 +127,27 @@ def _flushed_tree(
 
 
 def _floored(code: VectorBuilder, rule: arithmetic.Floored, operand: DType, factors: Factors, c: Val) -> Val:
-    least, c = MIN_EXPONENT[float32], code.scalars.convert(c, (float32, float64))
+    least, c = float32.min_exponent, code.scalars.convert(c, (float32, float64))
 
     def overflowed(x: Val) -> Val:
         in_range = _holds("olt", code.intrinsic("fabs", x), 2.0**128)
         return code.select(in_range, x, _multiply(x, float("inf")))
 
-    products = [_multiply(x, y) for x, y in factors(0)]
-    if operand is bfloat16:
-        products = [overflowed(x) for x in products]
-    scale = _larger(_largest_scale(factors), 2.0 ** (2 * least))
-    total = _add(_truncated_sum(scale, rule.fraction_bits, products), 0.0)
+    def summed(factors: Factors) -> tuple[Val, Val]:
+        products = [_multiply(x, y) for x, y in factors(0)]
+        if operand is bfloat16:
+            products = [overflowed(x) for x in products]
+        scale = _larger(_largest_scale(factors), 2.0 ** (2 * least))
+        return scale, _add(_truncated_sum(scale, rule.fraction_bits, products), 0.0)
+
+    if isinstance(rule, arithmetic.FlooredHalves):
+        scales, totals = zip(*(summed(_some(factors, 1, half)) for half in (0, 1)))
+        total = _cut("floor", scale := _larger(*scales), rule.fraction_bits, *totals)
+        c = code.select(
+            _holds("oge", _multiply(_scale(c, least), 2.0 ** (rule.fraction_bits + 1)), scale), c, 0.0
+        )
+    else:
+        scale, total = summed(factors)
     scale = _larger(scale, _scale(c, least))
     total = _add(_cut("floor", scale, rule.sum_bits, total), _cut("floor", scale, rule.fraction_bits, c))
     return _result(code, _cut("floor", _scale(total, least), rule.total_bits, total), float64, float32)
@@ -135,6 +159,8 @@ _RULES: dict[type, Callable[[VectorBuilder, Any, DType, Factors, Val], Val]] = {
     arithmetic.Truncated: _truncated,
     arithmetic.FlushedTree: _flushed_tree,
     arithmetic.Floored: _floored,
+    arithmetic.FlooredHalves: _floored,
+    arithmetic.Widened: _widened,
 }
 
 
@@ -190,7 +216,7 @@ def _cut(rounding: str, scale: Val, bits: int, *terms: Val) -> Val:
 
 
 def _truncated_sum(scale: Val, bits: int, products: Sequence[Val]) -> Val:
-    """As `_cut`, toward zero. float32 products are summed in int32: each is under 2 ** 27, and 16 at most."""
+    """As `_cut`, toward zero. float32 products are summed in int32: each is under 2 ** (bits + 2)."""
     code, type = scale.code, products[0].type
     if type == scale.type:
         return _cut("trunc", scale, bits, *products)

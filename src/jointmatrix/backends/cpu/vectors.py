@@ -82,7 +82,7 @@ class HostScalars(Scalars):
             if not isinstance(step, DType):
                 x = step(self.code, x)
                 continue
-            if source is not step and any(t.is_float and t.bits == 16 for t in (source, step)):
+            if source is not step and (source.is_small_float or step.is_small_float):
                 x, source = self.cast(x, source, float32), float32
             x, source = self.cast(x, source, step), step
         return x

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from jointmatrix.backends.llvm import float8
 from jointmatrix.backends.llvm.builder import Builder, Val, mangle, with_element
-from jointmatrix.dtypes import DType, bfloat16, boolean, float16
+from jointmatrix.dtypes import DType, boolean, float16
 
 _FLOAT_INTRINSICS = {
     "abs": "fabs", "min": "minimum", "max": "maximum", "sqrt": "sqrt", "rint": "roundeven", "fma": "fma",
@@ -15,7 +16,7 @@ _FLOAT_COMPARISONS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
 
 def llvm_type(dtype: DType) -> str:
     """How an element is held, in registers and in memory. A boolean is a byte that is 0 or 1, and a
-    16-bit float is its bits: no target computes in those types."""
+    float of under 32 bits is its bits: no target computes in those types."""
     if dtype.is_float and dtype.bits > 16:
         return "float" if dtype.bits == 32 else "double"
     return f"i{8 * dtype.itemsize}"
@@ -28,8 +29,8 @@ class Scalars:
         self.code = code
 
     def const(self, number: float, dtype: DType) -> Val:
-        if dtype in (float16, bfloat16):
-            number = int(np.array(number, dtype.numpy).view(np.uint16))
+        if dtype.is_small_float:
+            number = int(np.array(number, dtype.numpy).view(f"u{dtype.itemsize}"))
         return self.code.const(llvm_type(dtype), number)
 
     def truth(self, x: Val) -> Val:
@@ -98,13 +99,13 @@ class Scalars:
         return code.select(safe, floor, x * y), code.select(below, rest + divisor, rest)
 
     def cast(self, x: Val, source: DType, dtype: DType) -> Val:
-        """The IR's `cast`; also from a 16-bit float to float64."""
+        """The IR's `cast`; also from a small float to float64."""
         code, type = self.code, with_element(x.type, llvm_type(dtype))
         if source is dtype:
             return x
-        if source in (float16, bfloat16):
+        if source.is_small_float:
             return code.cast("fpext", self.widen(x, source), type)
-        if dtype in (float16, bfloat16):
+        if dtype.is_small_float:
             return self.narrow(x, dtype)
         if source.is_float and dtype.is_float:
             return code.cast("fpext" if dtype.bits > source.bits else "fptrunc", x, type)
@@ -115,14 +116,18 @@ class Scalars:
         return code.value(code.resize(x, type, signed=source.kind == "int"))
 
     def widen(self, x: Val, source: DType) -> Val:
-        """A 16-bit float as float32."""
+        """A small float as float32."""
+        if source.is_float8:
+            return float8.widen(x, source)
         code, type = self.code, with_element(x.type, "float")
         if source is float16:
             return code.cast("fpext", code.cast("bitcast", x, with_element(x.type, "half")), type)
         return code.cast("bitcast", code.cast("zext", x, with_element(x.type, "i32")) << 16, type)
 
     def narrow(self, x: Val, dtype: DType) -> Val:
-        """A float32 rounded to a 16-bit float."""
+        """A float32 rounded to a small float."""
+        if dtype.is_float8:
+            return float8.narrow(x, dtype)
         code, type = self.code, with_element(x.type, "i16")
         if dtype is float16:
             return code.cast("bitcast", code.cast("fptrunc", x, with_element(x.type, "half")), type)

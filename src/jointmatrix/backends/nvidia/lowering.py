@@ -23,6 +23,8 @@ _CONSTRAINTS = {
     "i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d",
     "ptr": "l", "ptr addrspace(1)": "l",
 }  # fmt: skip
+_PURE = "nounwind willreturn memory(none)"
+FLOAT8_CONVERSIONS_PTX = 81  # on sm_89; later chips have them from the start
 _CACHE_LINE = 128
 _REGISTER_FILE = 65536
 
@@ -34,14 +36,43 @@ def registers(first: int, count: int) -> str:
 class NvidiaScalars(Scalars):
     def __init__(self, code: Builder) -> None:
         super().__init__(code)
-        self.narrowed: dict[str, tuple[Val, str]] = {}  # what each 16-bit float was rounded from, and to
+        self.narrowed: dict[str, tuple[Val, str]] = {}  # what each small float was rounded from, and to
+        self.widened: dict[str, tuple[Val, str]] = {}  # the 8-bit float that a float32 was, and its type
+        self.converts_float8 = False
 
     def compute(self, name: str, dtype: DType, *args: Val) -> Val:
         if name == "exp2":
             return self.code.call("llvm.nvvm.ex2.approx.ftz.f", "float", *args)
         return super().compute(name, dtype, *args)
 
+    def _pair_name(self, dtype: DType) -> str | None:
+        """PTX's type for two of these 8-bit floats, if the chip converts them."""
+        is_native = self.converts_float8 and dtype.is_float8 and dtype in nvidia.PTX_NAMES
+        return nvidia.PTX_NAMES[dtype] + "x2" if is_native else None
+
+    def widen_pair(self, pair: Val, name: str) -> Val:
+        """Two 8-bit floats in an i16, as two float16 in an i32."""
+        return self.code.emit("i32", f'call i32 asm "cvt.rn.f16x2.{name} $0, $1;", "=r,h"({pair}) {_PURE}')
+
+    def narrow_pair(self, low: Val, high: Val, name: str) -> Val:
+        text = f'"cvt.rn.satfinite.{name}.f32 $0, $2, $1;", "=h,f,f"({low}, {high})'
+        return self.code.emit("i16", f"call i16 asm {text} {_PURE}")
+
+    def widen(self, x: Val, source: DType) -> Val:
+        if not (name := self._pair_name(source)):
+            return super().widen(x, source)
+        halves = self.widen_pair(self.code.cast("zext", x, "i16"), name)
+        result = super().widen(self.code.cast("trunc", halves, "i16"), float16)
+        self.widened[result.text] = x, name
+        return result
+
     def narrow(self, x: Val, dtype: DType) -> Val:
+        if name := self._pair_name(dtype):
+            result = self.code.cast("trunc", self.narrow_pair(x, x, name), "i8")
+            self.narrowed[result.text] = x, name
+            return result
+        if dtype.is_float8:
+            return super().narrow(x, dtype)
         type = "half" if dtype is float16 else "bfloat"
         result = self.code.cast("bitcast", self.code.cast("fptrunc", x, type), "i16")
         self.narrowed[result.text] = x, type
@@ -55,6 +86,9 @@ class NvidiaLowering(CopyLowering):
     def __init__(self, program: ir.Program) -> None:
         super().__init__(program)
         self.generation = program.target.generation
+        self.scalars.converts_float8 = self.generation >= (
+            89 if program.target.ptx >= FLOAT8_CONVERSIONS_PTX else 90
+        )
         copies = any(op.name in ("copy", "gather") for op in program.body.walk())
         self.async_copies = self.generation >= 80 and copies
         self.extra_params: list[str] = []
@@ -278,10 +312,24 @@ class NvidiaLowering(CopyLowering):
         return nvidia.default_layout(use, dtype)
 
     def join(self, parts: Sequence[Val], type: str) -> Val:
-        """Two floats that were just rounded to 16 bits are rounded and packed by one instruction."""
-        sources = [self.scalars.narrowed[part.text] for part in parts if part.text in self.scalars.narrowed]
-        if len(sources) != len(parts) or len(parts) != 2:
+        """Two floats that were just converted are converted and packed by one instruction."""
+        scalars = self.scalars
+        sources = [scalars.narrowed[part.text] for part in parts if part.text in scalars.narrowed]
+        if len(sources) != len(parts) or len(parts) % 2 or len({name for _, name in sources}) > 1:
             return super().join(parts, type)
+        if parts[0].type == "i8":
+            pairs = [
+                scalars.narrow_pair(x, y, name) for (x, name), (y, _) in zip(sources[::2], sources[1::2])
+            ]
+            return super().join(pairs, type)
+        if len(parts) != 2:
+            return super().join(parts, type)
+        bytes_ = [scalars.widened[x.text] for x, _ in sources if x.text in scalars.widened]
+        if len(bytes_) == 2 and bytes_[0][1] == bytes_[1][1]:
+            halves = scalars.widen_pair(super().join([x for x, _ in bytes_], "i16"), bytes_[0][1])
+            if sources[0][1] == "half":
+                return self.code.cast("bitcast", halves, type)
+            sources = [(scalars.widen(x, float16), sources[0][1]) for x in self.split(halves, "i16")]
         pair = self.code.cast("fptrunc", self.code.pack([x for x, _ in sources]), f"<2 x {sources[0][1]}>")
         return self.code.cast("bitcast", pair, type)
 

@@ -9,7 +9,7 @@ from jointmatrix import ir
 from jointmatrix.backends.interface import Compiled
 from jointmatrix.backends.llvm.codegen import Machine
 from jointmatrix.backends.nvidia.hopper.lowering import OPERATIONS, HopperLowering, TensorMap
-from jointmatrix.backends.nvidia.lowering import NvidiaLowering
+from jointmatrix.backends.nvidia.lowering import FLOAT8_CONVERSIONS_PTX, NvidiaLowering
 from jointmatrix.errors import CompileError, DeviceError
 
 # The oldest PTX that has the chip and what we use of it. CUDA 12.0's driver (525) reads PTX 8.0.
@@ -36,9 +36,11 @@ def translate(program: ir.Program) -> Module:
     if any(op.name in OPERATIONS for op in ops):
         hopper = HopperLowering(program)
         text, tensor_maps, chip = hopper.module(), hopper.tensor_maps, chip + "a"
-        version = max([version, *(op.attrs["row"]._ptx for op in ops if op.name == "wgmma")])
     else:
         text, tensor_maps = NvidiaLowering(program).module(), []
+    version = max([version, *(op.attrs["row"]._ptx for op in ops if op.attrs.get("row"))])
+    if chip == "sm_89" and re.search(r"e\dm\dx2", text):
+        version = max(version, FLOAT8_CONVERSIONS_PTX)
     if version > newest:
         raise DeviceError(
             f"{program.name} needs PTX {version / 10}, but the driver reads only {newest / 10}; update it"

@@ -114,7 +114,13 @@ class _Loop:
         def most(mad: ir.Op) -> int:
             a, b = (x.type for x in mad.operands[:2])
             is_thin = a.shape[0] <= THIN_ROWS and all(self.operands.values())
-            depth = THIN_DEPTH if is_thin else BYTE_DEPTH if a.dtype.itemsize == 1 else DEPTH
+            depth = (
+                THIN_DEPTH
+                if is_thin
+                else BYTE_DEPTH
+                if a.dtype.itemsize == 1 and not a.dtype.is_float
+                else DEPTH
+            )
             return int(depth // b.shape[0])
 
         return max(1, min(map(most, self.mads)))

@@ -39,6 +39,12 @@ def wgmma_row(target: Target, op: ir.Op) -> Instruction | None:
     return row if own.c.is_integer or rule_of(row, target) == rule_of(own, target) else None
 
 
+def needs_wgmma(program: ir.Program) -> ir.Op | None:
+    """A `mad` whose bits no other instruction gives, as with 8-bit floats."""
+    products = (op for op in program.body.walk() if op.name == "mad" and op.attrs["row"])
+    return next((op for op in products if op.attrs["row"]._subgroups > 1), None)
+
+
 def warpgroup_grid(program: ir.Program) -> SubgroupGrid | str:
     """Bands of 16 rows, one for each sub-group; or why the program cannot have them."""
     products = [op for op in program.body.walk() if op.name == "mad"]

@@ -9,7 +9,7 @@ from jointmatrix import ir
 from jointmatrix.backends.nvidia.hopper import registers, roles
 from jointmatrix.backends.nvidia.hopper.language import WARPGROUP
 from jointmatrix.backends.nvidia.hopper.overlap import overlap
-from jointmatrix.backends.nvidia.hopper.products import choose_wgmma
+from jointmatrix.backends.nvidia.hopper.products import choose_wgmma, needs_wgmma
 from jointmatrix.backends.nvidia.hopper.rings import deepen, find_rings, stage_count, use_rings
 from jointmatrix.backends.nvidia.hopper.stores import store_buffers, store_by_tma, stores_by_bands
 from jointmatrix.backends.nvidia.hopper.waits import place_waits
@@ -39,14 +39,14 @@ class _Fences(Rewriter):
         return results
 
 
-def specialize(program: ir.Program, facts: Facts) -> ir.Program | str:
+def specialize(program: ir.Program, facts: Facts, may_spill: bool = False) -> ir.Program | str:
     """Or why the program cannot have this form."""
     constant = {*program.body.params} - facts.written(program)
     program = pool_buffers(fit_registers(choose_wgmma(stores_by_bands(program)), constant, always=True))
-    if not any(op.name == "wgmma" for op in program.body.walk()):
+    if needs_wgmma(program) or not any(op.name == "wgmma" for op in program.body.walk()):
         return "no B that wgmma could take is in shared memory"
     groups, needed = program.options.subgroups // WARPGROUP, registers.most_at_a_product(program)
-    if not registers.fits(groups, needed):
+    if not may_spill and not registers.fits(groups, needed):
         most = registers.REGISTERS[groups][1]
         return f"its matrices take {needed} registers at a product, which leaves too few of wgmma's {most}"
     graph = Graph(program)
