@@ -140,7 +140,7 @@ def test_emulation_gives_the_dot_products_of_other_chips(chip, inputs, output, t
     ],
 )
 def test_emulation_gives_the_8_bit_dot_products_of_other_chips(chip, inputs, output):
-    """Hopper's float32 results are of `wgmma`, and were recorded without their c. The rest are of `mma.sync`."""
+    """Hopper's float32 results are of `wgmma`, recorded without their c. The rest are of `mma.sync`."""
     if not (folder := os.environ.get("JOINTMATRIX_TEST_DATA")):
         pytest.skip("JOINTMATRIX_TEST_DATA does not name the folder with nvidia_dot_products.npz")
     is_wgmma, types = chip[0] == "H" and output == "32", f"f{output}" + 2 * f".{inputs.lower()}"

@@ -68,8 +68,8 @@ def _candidates(program: ir.Program, facts: Facts) -> Iterator[ir.Program]:
 def _for_hopper(
     program: ir.Program, facts: Facts, at_any_cost: bool = False
 ) -> Generator[ir.Program, None, str]:
-    """Returns why there are no more. With `at_any_cost`, what TMA cannot read is loaded directly, and registers
-    may spill."""
+    """Returns why there are no more. With `at_any_cost`, what TMA cannot read is loaded directly, and
+    registers may spill."""
     from jointmatrix.backends.nvidia.hopper import products, rings, specialize
 
     target, constant = program.target, {*program.body.params} - facts.written(program)

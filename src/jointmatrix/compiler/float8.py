@@ -34,7 +34,7 @@ def row_for(a: ir.Matrix, b: ir.Matrix, c: ir.Matrix, sparse: bool) -> Instructi
 
 
 def widened_type(a: DType, b: DType) -> DType | None:
-    """A 16-bit type that holds both exactly, for a chip's instruction. gfx90a flushes float16's subnormals."""
+    """A 16-bit type that holds both exactly, for an instruction. gfx90a flushes float16's subnormals."""
     vendor, wider = current().target.vendor, max(a, b, key=lambda dtype: dtype.bits)
     if vendor == "cpu" or wider.bits > 16:
         return None

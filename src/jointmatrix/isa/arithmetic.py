@@ -56,8 +56,8 @@ class Truncated(Rule):
 @dataclass(frozen=True)
 class Widened(Truncated):
     """What ptxas makes of 8-bit floats for `mma.sync` on sm_90 and sm_100. They become float16. From zero,
-    one `Truncated` block takes the first two of each four products, and a second one the rest. Then c is added,
-    rounded to nearest."""
+    one `Truncated` block takes the first two of each four products, and a second one the rest. Then c is
+    added, rounded to nearest."""
 
 
 @dataclass(frozen=True)
@@ -84,8 +84,8 @@ class Floored(Rule):
 
 @dataclass(frozen=True)
 class FlooredHalves(Floored):
-    """CDNA3's for 8-bit floats. The even and the odd products are summed apart, and each sum is cut toward minus
-    infinity to `fraction_bits` below the largest exponent of both. A c whose exponent lies more than
+    """CDNA3's for 8-bit floats. The even and the odd products are summed apart, and each sum is cut toward
+    minus infinity to `fraction_bits` below the largest exponent of both. A c whose exponent lies more than
     `fraction_bits + 1` below that counts as zero."""
 
 
