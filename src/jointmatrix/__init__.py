@@ -73,6 +73,8 @@ from jointmatrix.isa.table import instructions
 from jointmatrix.operands.array import Array, to_device
 from jointmatrix.operands.packed import Packed, pack
 from jointmatrix.operands.pruning import compress, prune
+from jointmatrix.operands.quantization import quantize
+from jointmatrix.operands.quantized import Quantized
 from jointmatrix.operands.sparse import Sparse
 from jointmatrix.ops.bitmask import BitMask
 from jointmatrix.ops.conv.api import conv2d
@@ -84,12 +86,14 @@ from jointmatrix.runtime.places import emulate
 
 __all__ = [
     "Array", "BitMask", "CompileError", "Const", "DeviceError", "KernelFault", "Packed", "PerformanceWarning",
-    "Sparse", "apply", "atomic_add", "atomic_max", "atomic_min", "barrier", "benchmark", "bfloat16", "bit",
+    "Quantized", "Sparse",
+    "apply", "atomic_add", "atomic_max", "atomic_min", "barrier", "benchmark", "bfloat16", "bit",
     "bitcast", "cdiv", "ceil", "compress", "conv2d", "convert", "copy", "cos", "emulate", "erf", "exp",
     "exp2", "fill", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz",
     "float16", "float32", "float64", "floor", "fma", "group_count", "group_id",
     "instructions", "int4", "int8", "int16", "int32", "int64", "kernel", "load", "log", "log2", "mad",
     "matmul", "nearest", "pack", "pairwise", "parallel", "persistent", "popcount", "prefetch", "prune",
+    "quantize",
     "random", "reduce", "rint", "round_to_tf32", "rsqrt", "shared", "sin", "sqrt", "store", "subgroup_id",
     "tanh", "tf32", "tiles", "to_device", "uint4", "uint8", "uint16", "uint32", "uint64", "where",
 ]  # fmt: skip

@@ -189,7 +189,7 @@ def to_device(x: Any, device: str) -> Any:
     """`x` as a NumPy array on "cpu", or as a `jm.Array` on "cuda", "cuda:N", "hip" or "hip:N".
 
     A NumPy array or `jm.Array` that is there already is returned as it is. A transposed array stays so.
-    A `Packed` or `Sparse` gives one of its own kind.
+    A `Packed`, `Sparse` or `Quantized` gives one of its own kind.
     """
     if not isinstance(device, str) or not (name := re.fullmatch(r"cpu|(cuda|hip)(?::([0-9]{1,9}))?", device)):
         raise ValueError(f"a device is 'cpu', 'cuda', 'cuda:N', 'hip' or 'hip:N', not {device!r}")

@@ -1,4 +1,4 @@
-"""The state that pickles of `Packed` and `Sparse` hold. Every later release must read it."""
+"""The state that pickles of `Packed`, `Sparse` and `Quantized` hold. Every later release must read it."""
 
 from __future__ import annotations
 
