@@ -1,6 +1,7 @@
-"""Converted models beside the originals: python benchmarks/models.py [mlp] [calls] [resnet] [emulated]
+"""Converted models beside the originals: python benchmarks/models.py [mlp] [calls] [resnet] [faults]
+[emulated] [emulated_tokens]
 
-All but the last need PyTorch with CUDA.
+All but the last two need PyTorch with CUDA. `faults` and `emulated_tokens` need transformers.
 """
 
 import copy
@@ -14,7 +15,7 @@ from timing import compare, device_seconds, wall_seconds
 from torch import nn
 
 import jointmatrix as jm
-from jointmatrix.torch import convert
+from jointmatrix.torch import convert, inject, random_faults
 
 
 class Mlp(nn.Module):
@@ -96,6 +97,54 @@ def resnet():
 
 
 @torch.no_grad()
+def faults(sites=("weight", "input", "accumulator", "output"), count=12):
+    """Wall time from entering `inject` to the finished result. Each fault's layer has been compiled."""
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    layout = {"device": "cuda", "dtype": torch.float16, "memory_format": torch.channels_last}
+    model = convert(ResNetForImageClassification(ResNetConfig(num_labels=1000)).eval().to(**layout))
+    x = torch.randn(32, 3, 224, 224).to(**layout)
+
+    def clean():
+        model(x)
+        torch.cuda.synchronize()
+
+    def faulty(fault):
+        with inject(model, fault):
+            model(x)
+        torch.cuda.synchronize()
+
+    for site in sites:
+        times = [
+            compare(partial(faulty, fault), clean, partial(wall_seconds, repeats=3))
+            for fault in random_faults(model, x, count, site)
+        ]
+        ratios = [1 / ratio for *_, ratio in times]
+        print(
+            f"ResNet-50, 32 images, a fault in the {site}: {statistics.median(ratios):.2f} times a clean run "
+            f"of {times[0][1] * 1e3:.2f} ms; the slowest of {count} took {max(ratios):.2f} times",
+            flush=True,
+        )
+
+
+@torch.no_grad()
+def emulated_tokens():
+    from transformers import AutoModelForCausalLM
+
+    model = convert(
+        AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float16)
+    )
+    tokens = torch.arange(100, 132)[None]
+    for work, run in [
+        ("32 tokens at once", lambda: model(tokens)),
+        ("generating 32 tokens", lambda: model.generate(tokens[:, :1], min_new_tokens=32, max_new_tokens=32)),
+    ]:
+        with jm.emulate("H100"):
+            first, second = (wall_seconds(run) for _ in range(2))
+        print(f"SmolLM2-135M under emulate, {work}: {second:.1f} s; the first run took {first:.1f} s")
+
+
+@torch.no_grad()
 def emulated():
     model, x = convert(ResNet18().eval().half()), torch.randn(1, 3, 224, 224).half()
     with jm.emulate("sm_90"):
@@ -110,6 +159,6 @@ if __name__ == "__main__":
     print(
         torch.cuda.get_device_name() if torch.cuda.is_available() else "No GPU,", "PyTorch", torch.__version__
     )
-    parts = {part.__name__: part for part in (mlp, calls, resnet, emulated)}
+    parts = {part.__name__: part for part in (mlp, calls, resnet, faults, emulated, emulated_tokens)}
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import warnings
 
 import pytest
@@ -105,6 +106,42 @@ def test_a_convolutions_hooks():
         layer(x).sum().backward()
 
 
+@pytest.mark.parametrize("padding", [2, "same"])
+@pytest.mark.parametrize("mode", ["zeros", "circular"])
+def test_conv1d(padding, mode):
+    layer = nn.Conv1d(4, 6, 4, 1, padding, groups=2, padding_mode=mode).double()
+    ours = convert(copy.deepcopy(layer))
+    for x in torch.randn(2, 9, 4).double().mT, torch.randn(4, 9).double():
+        with warnings.catch_warnings(action="ignore"):  # that "same" pads unevenly
+            assert_close(ours(x), layer(x), check_stride=True)
+            assert_close(*(torch.autograd.grad(y(x).sin().sum(), y.weight) for y in (ours, layer)))
+
+
+@torch.no_grad()
+def test_gpt2_is_converted_compressed_saved_and_loaded(tmp_path):
+    from transformers import GPT2Config, GPT2Model
+
+    def new_model():
+        return GPT2Model(GPT2Config(n_embd=16, n_layer=1, n_head=2, vocab_size=9, n_positions=4)).eval()
+
+    model, tokens = new_model(), torch.arange(4)[None]
+    layers = [x for x in model.modules() if type(x).__name__ == "Conv1D"]
+    for layer in layers:
+        layer.weight.copy_(jm.prune(layer.weight.T).T)
+    dense, expected = copy.deepcopy(model.state_dict()), model(tokens)[0]
+    assert_close(convert(model)(tokens)[0], expected)
+    assert repr(model).count("jointmatrix.Conv1D") == 4
+    assert torch.equal(pickle.loads(pickle.dumps(model))(tokens)[0], model(tokens)[0])
+
+    convert(model, sparse=True).save_pretrained(tmp_path)
+    assert layers[0].weight.shape == (16, 48) and layers[0].weight_values.shape == (48, 8)
+    assert_close(GPT2Model.from_pretrained(tmp_path).state_dict(), dense, rtol=0, atol=0)
+    loaded = convert(new_model())
+    for state in model.state_dict(), dense:
+        loaded.load_state_dict(state)
+        assert_close(copy.deepcopy(loaded)(tokens)[0], expected)
+
+
 class Doubled(nn.Linear):
     def forward(self, x):
         return 2 * super().forward(x)
@@ -181,20 +218,21 @@ def test_a_convolutions_result_has_pytorchs_layout(image, weights):
     assert_close(convert(layer)(x), expected, check_stride=True)
 
 
-@pytest.mark.parametrize("name", ["on_input", "on_weight"])
+@pytest.mark.parametrize("name", ["on_input", "on_weight", "on_accumulator", "on_output"])
+@pytest.mark.thorough(but="input|weight")
 def test_a_hook_is_never_ignored(name):
-    for layer in nn.Linear(4, 4, bias=False), nn.Conv2d(4, 4, 1, bias=False):
+    for layer in nn.Linear(4, 4, bias=False), nn.Conv1d(4, 4, 1, bias=False), nn.Conv2d(4, 4, 1, bias=False):
         setattr(layer, name, lambda v: 0)
         assert not convert(layer)(torch.ones(4, 4, 4)).any()
         with pytest.raises(TypeError, match=f"{name} must be a function .* not the module ReLU"):
             setattr(layer, name, nn.ReLU())
 
 
-@pytest.mark.parametrize("name", ["on_accumulator", "epilogue", "on_a", "on_b", "on_output", "on_weights"])
+@pytest.mark.parametrize("name", ["epilogue", "on_a", "on_b", "on_weights"])
 @pytest.mark.parametrize("hook", [jm.BitMask(flip=1), lambda x: 0], ids=["mask", "function"])
 def test_a_hook_that_a_layer_lacks_is_refused(name, hook):
     for layer in convert(nn.Linear(4, 4)), convert(nn.Conv2d(1, 1, 1)), convert(nn.Linear(1, 1), sparse=True):
-        with pytest.raises(AttributeError, match=f"no hook {name}, only on_input and on_weight"):
+        with pytest.raises(AttributeError, match=f"no hook {name}, only on_input, on_weight, on_acc"):
             setattr(layer, name, hook)
         layer.on_loan = True
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import runpy
 from pathlib import Path
 
@@ -42,6 +43,55 @@ def test_minilm():
     texts = ["The ferry leaves at dawn, unless the fog is still lying on the harbour.", "Who scored?"]
     tokens = AutoTokenizer.from_pretrained(source)(texts, padding=True, return_tensors="pt")
     assert_within_rounding(AutoModel.from_pretrained(source), lambda model: model(**tokens).last_hidden_state)
+
+
+def whole_model(name):
+    """A model, and its arguments."""
+    from transformers import AutoModel
+
+    if name == "resnet18":
+        return ResNet18(), {"x": torch.randn(1, 3, 64, 64)}
+    if name == "lstm":
+        return nn.LSTM(64, 64, 2, bidirectional=True), {"input": torch.randn(12, 3, 64)}
+    model, tokens = AutoModel.from_pretrained(name, dtype=torch.float32), torch.arange(100, 112)[None]
+    if "vit" in name:
+        return model, {"pixel_values": torch.randn(1, 3, 224, 224)}
+    if "whisper" in name:
+        return model, {"input_features": torch.randn(1, 80, 3000), "decoder_input_ids": tokens}
+    return model, {"input_ids": tokens}
+
+
+def pytorchs_products(run):
+    """The profiler also sees what one operation calls from C++."""
+    with torch.profiler.profile() as trace:
+        result = run()
+    kinds = r"aten::.*(mm|mv|dot|matmul|linear|conv|attention|transformer|rnn|lstm|gru)"
+    found = {event.key for event in trace.key_averages() if re.match(kinds, event.key)}
+    return found, result if isinstance(result, torch.Tensor) else result[0]
+
+
+@pytest.mark.thorough(but="distilgpt2")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "resnet18",
+        "lstm",
+        "distilbert/distilgpt2",
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "google/vit-base-patch16-224",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "openai/whisper-tiny",
+    ],
+)
+@torch.no_grad()
+def test_emulation_leaves_pytorch_no_product(name):
+    model, inputs = whole_model(name)
+    before, expected = pytorchs_products(lambda: model.eval()(**inputs))
+    convert(model)
+    with jm.emulate("H100"):
+        after, result = pytorchs_products(lambda: model(**inputs))
+    assert before and not after
+    assert (result - expected).abs().max() < 1e-3 * expected.abs().max()
 
 
 @pytest.mark.gpu

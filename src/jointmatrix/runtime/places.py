@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache
 from typing import NamedTuple
@@ -71,6 +71,22 @@ def inspect(program: ir.Program, facts: Facts | None) -> Compiled:
 _NATIVE = Place(HOST, CPU)
 _HOST_PLACE: ContextVar[Place] = ContextVar("emulated", default=_NATIVE)
 host_place = _HOST_PLACE.get
+Companion = Callable[[], AbstractContextManager[None]]
+_companions: list[Companion] = []
+_OUTERMOST: ContextVar[ExitStack | None] = ContextVar("outermost block", default=None)
+
+
+def emulated() -> Place | None:
+    place = _HOST_PLACE.get()
+    return None if place is _NATIVE else place
+
+
+def add_to_emulation(companion: Companion) -> None:
+    """Each `emulate` block enters this context too, and so does one that is open now."""
+    if companion not in _companions:
+        _companions.append(companion)
+        if (block := _OUTERMOST.get()) is not None:
+            block.enter_context(companion())
 
 
 def emulate(target: str, check: bool = False) -> AbstractContextManager[None]:
@@ -79,11 +95,20 @@ def emulate(target: str, check: bool = False) -> AbstractContextManager[None]:
     With `check`, they also raise `KernelFault` on an element access out of range, a read of unwritten
     shared memory, a race or a deadlock.
     """
-    return _standing_in(Place(HOST, as_target(target), bool(check)))
+    return _emulating(Place(HOST, as_target(target), bool(check)))
 
 
 @contextmanager
-def _standing_in(place: Place) -> Iterator[None]:
+def _emulating(place: Place) -> Iterator[None]:
+    with standing_in(place), ExitStack() as block:
+        block.callback(_OUTERMOST.reset, _OUTERMOST.set(_OUTERMOST.get() or block))
+        for companion in _companions:
+            block.enter_context(companion())
+        yield
+
+
+@contextmanager
+def standing_in(place: Place) -> Iterator[None]:
     token = _HOST_PLACE.set(place)
     try:
         yield

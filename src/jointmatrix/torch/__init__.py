@@ -11,5 +11,6 @@ except ModuleNotFoundError as error:
 
 from jointmatrix.torch import dispatch  # noqa: F401  (an exported program needs the ops that it registers)
 from jointmatrix.torch.conversion import convert
+from jointmatrix.torch.faults import Fault, inject, random_faults
 
-__all__ = ["convert"]
+__all__ = ["Fault", "convert", "inject", "random_faults"]

@@ -18,7 +18,7 @@ from jointmatrix.dtypes import DType, as_dtype
 from jointmatrix.operands.packed import Packed
 from jointmatrix.operands.sparse import Sparse
 from jointmatrix.ops.conv.shapes import Sliding
-from jointmatrix.torch import gradients, opaque, ops, plain
+from jointmatrix.torch import flops, gradients, opaque, ops, plain  # noqa: F401  (`flops` registers itself)
 from jointmatrix.torch.operands import packed_of, sparse_of, sparse_parts
 from jointmatrix.torch.ops import is_traced
 from jointmatrix.torch.recipes import Ingredients, at_trace_time
@@ -96,6 +96,14 @@ def conv2d(
     )
 
 
+def on_output(x: Tensor, hook: Any, channels_last: bool = False) -> Any:
+    """A layer's result, through its last hook."""
+    arguments = {"x": x, "hook": hook}
+    if is_traced():
+        return _traced("on_output", arguments, (x, x, None), tuple(x.shape), channels_last)
+    return plain.laid_out(_eagerly("on_output", arguments), channels_last)
+
+
 def _is_default(name: str, value: Any) -> bool:
     if name == "op":
         return isinstance(value, str) and value == "mul"
@@ -142,19 +150,21 @@ def _autocast(first: Any, second: Any) -> tuple[Any, Any]:
     """The sum is in float32 anyway, so what is added to it keeps its type."""
     if any(isinstance(x, Sparse) and x.dtype.name == "tf32" for x in (first, second)):
         return first, second  # its pattern suits no other type
-    return _cast(first), _cast(second)
+    return autocast(first), autocast(second)
 
 
-def _cast(x: Any) -> Any:
+def autocast(x: Any) -> Any:
     if isinstance(x, Sparse):
         values, kept, shape, _, transposed = sparse_parts(x)
-        cast = _cast(values)
+        cast = autocast(values)
         return x if cast is values else sparse_of(cast, kept, shape, type_name(cast.dtype), transposed, True)
-    if not isinstance(x, Tensor) or not x.is_floating_point() or x.dtype == torch.float64:
-        return x
+    return x.to(dtype) if isinstance(x, Tensor) and (dtype := autocast_type(x)) != x.dtype else x
+
+
+def autocast_type(x: Tensor) -> torch.dtype:
     device = x.device.type
-    is_enabled = device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
-    return x.to(torch.get_autocast_dtype(device)) if is_enabled else x
+    is_cast = x.is_floating_point() and x.dtype != torch.float64 and device in ("cpu", "cuda")
+    return torch.get_autocast_dtype(device) if is_cast and torch.is_autocast_enabled(device) else x.dtype
 
 
 def type_name(dtype: Any) -> str:

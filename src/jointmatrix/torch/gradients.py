@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from jointmatrix.runtime import places
 from jointmatrix.torch import ops
 from jointmatrix.torch.refusal import refuse_transforms
 
@@ -21,6 +22,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     """Each operand serves only the other's gradient, so one may be freed or changed if that is not wanted."""
     first, second, addend, *ctx.options = inputs
     ctx.save_for_backward(first if second.requires_grad else None, second if first.requires_grad else None)
+    ctx.emulated = places.emulated()
     ctx.shapes = first.shape, second.shape, None if addend is None else addend.shape
     ctx.dtypes = first.dtype, second.dtype, None if addend is None else addend.dtype
 
@@ -125,10 +127,17 @@ def _differentiable(
     op: Any, run: Callable[..., Tensor], gradients: Callable[..., Any]
 ) -> Callable[..., Tensor]:
     """Only a traced call needs the custom op, which takes several times as long as a small product."""
-    op.register_autograd(gradients, setup_context=_save)
+
+    def on_the_same_chip(ctx: Any, grad: Tensor) -> Any:
+        if ctx.emulated is None:
+            return gradients(ctx, grad)
+        with places.standing_in(ctx.emulated):
+            return gradients(ctx, grad)
+
+    op.register_autograd(on_the_same_chip, setup_context=_save)
 
     class Product(torch.autograd.Function):
-        backward = staticmethod(gradients)
+        backward = staticmethod(on_the_same_chip)
 
         @staticmethod
         def forward(ctx: Any, *inputs: Any) -> Tensor:

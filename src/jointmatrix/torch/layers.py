@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from math import prod
 from typing import Any
 
 import torch
@@ -17,15 +18,17 @@ from jointmatrix.operands.sparse import Sparse, metadata_shape, stored_shape
 from jointmatrix.ops import bitmask, hooks
 from jointmatrix.ops.bitmask import BitMask
 from jointmatrix.ops.conv.api import conv2d
+from jointmatrix.ops.conv.plan import MAX_TRIPLED_DEPTH
+from jointmatrix.ops.matmul import tf32x3
 from jointmatrix.ops.matmul.api import matmul
-from jointmatrix.torch import pretrained
+from jointmatrix.ops.matmul.shapes import Shapes
+from jointmatrix.torch import dispatch, pretrained
+from jointmatrix.torch.base import Hook, Index, Layer, StoredBits
 from jointmatrix.torch.dispatch import type_name
 from jointmatrix.torch.operands import sparse_of, sparse_parts
 from jointmatrix.torch.ops import is_traced
+from jointmatrix.torch.products import is_channels_last, one_row
 
-Hook = Callable[..., Any] | BitMask | None
-HOOKS = "on_input", "on_weight"
-_OTHER_HOOKS = "on_a", "on_b", "on_accumulator", "epilogue"  # of the ops
 # A sparse layer's keys in a state dict. They hold `Sparse.values` and `Sparse.metadata`, in every release.
 VALUES, METADATA = "weight_values", "weight_metadata"
 # What a dense weight was replaced by during a load, so that layers which shared it share that too.
@@ -34,87 +37,175 @@ _loaded: Any = WeakIdKeyDictionary()
 _patterns: Any = WeakIdKeyDictionary()
 
 
-def check_attribute(name: str, value: Any) -> None:
-    """Refuses what is meant as a hook, and would have no effect."""
-    if name in HOOKS:
-        if isinstance(value, nn.Module):  # PyTorch would keep it as a child, and the hook would read as None
-            raise TypeError(
-                f"{name} must be a function in the kernel language or a jm.BitMask, not the module "
-                f"{type(value).__name__}; write it as a function, such as lambda x: max(x, 0)"
-            )
-    elif value is not None and (
-        name in _OTHER_HOOKS or (name.startswith("on_") and (callable(value) or isinstance(value, BitMask)))
-    ):
-        raise AttributeError(
-            f"a converted layer has no hook {name}, only {' and '.join(HOOKS)}; for the ops' other hooks, "
-            "call jm.matmul or jm.conv2d in a module of your own"
+class _Convolution(Layer):
+    padding_mode: Any
+    groups: int
+    stride: Index
+    dilation: Index
+    _reversed_padding_repeated_twice: list[int]
+
+    def _padded(self, input: Tensor) -> tuple[Tensor, Any]:
+        """The input, and the padding that is left to the op."""
+        if self.padding_mode == "zeros":
+            return input, self.padding
+        return nn.functional.pad(input, self._reversed_padding_repeated_twice, self.padding_mode), 0
+
+    @property
+    def _depth(self) -> int:
+        return prod(self.weight.shape[1:])
+
+    def _output_shape(self, input: Tensor) -> Index:
+        filters, _, *taps = self.weight.shape
+        margins = self._reversed_padding_repeated_twice[::-1]
+        axes = zip(input.shape[-len(taps) :], margins[::2], margins[1::2], taps, self.dilation, self.stride)
+        sizes = [(size + a + b - (n - 1) * gap - 1) // step + 1 for size, a, b, n, gap, step in axes]
+        return *input.shape[: -len(taps) - 1], filters, *sizes
+
+    def _steps(self, input: Tensor) -> int:
+        (filters, *taps), types = self.weight.shape, self._operand_types(input)
+        depth, is_depthwise = prod(taps), taps[0] == 1 and filters == self.groups > 1
+        if self._is_tripled(types) and not is_depthwise and depth <= MAX_TRIPLED_DEPTH:
+            depth *= 3
+        return -(depth // -hooks.step_length(*types))
+
+
+class Conv2d(_Convolution, nn.Conv2d):
+    def _compute(self, input: Tensor, on_accumulator: Hook) -> Any:
+        (input, padding), weight = self._padded(input), self.weight
+        result = conv2d(
+            input,
+            weight,
+            self.bias,
+            self.stride,  # type: ignore[arg-type]
+            padding,
+            self.dilation,  # type: ignore[arg-type]
+            self.groups,
+            precision=self._precision,
+            on_input=self.on_input,
+            on_weight=self.on_weight,
+            on_accumulator=on_accumulator,
         )
+        channels_last = is_channels_last(input) or is_channels_last(weight)
+        if self.on_output is not None:
+            batch = dispatch.on_output(
+                result if result.ndim == 4 else result[None], self.on_output, channels_last
+            )
+            result = batch if result.ndim == 4 else batch[0]
+        return result if channels_last else result.contiguous()
+
+    def _in_op(self, index: Index) -> Index:
+        return (0, *index)[-4:]
 
 
-class _Hooked(nn.Module):
-    def __setattr__(self, name: str, value: Any) -> None:
-        check_attribute(name, value)
-        super().__setattr__(name, value)
+class Conv1d(_Convolution, nn.Conv1d):
+    """A 2-D convolution of one row. Its hooks lack that axis."""
+
+    def _for_op(self, name: str, hook: Hook) -> Hook:
+        if hook is None or name == "on_output":
+            return hook
+        after = 2 if name == "on_accumulator" else 1  # the axes that follow the missing one
+        if isinstance(hook, BitMask):
+            return BitMask(*(_with_axis(mask, after) for mask in (hook.clear, hook.set, hook.flip)))
+        return partial(_in_one_row, hook) if hooks.coordinate_count(hook, name, 2 + after) else hook
+
+    def _compute(self, input: Tensor, on_accumulator: Hook) -> Any:
+        input, padding = self._padded(input)
+        result = conv2d(
+            input.unsqueeze(-2),
+            self.weight.unsqueeze(2),
+            self.bias,
+            *one_row(self.stride, padding, self.dilation),
+            self.groups,
+            precision=self._precision,
+            on_input=self._op_on_input,
+            on_weight=self._op_on_weight,
+            on_accumulator=on_accumulator,
+        ).squeeze(-2)
+        if self.on_output is None:
+            return result.contiguous()
+        batch = dispatch.on_output(result if result.ndim == 3 else result[None], self.on_output)
+        return batch if result.ndim == 3 else batch[0]
+
+    def _in_op(self, index: Index) -> Index:
+        return (*(0, *index)[-3:-1], 0, index[-1])
 
 
-class Conv2d(_Hooked, nn.Conv2d):
-    on_input: Hook = None
-    on_weight: Hook = None
-
-    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
-        padding = self.padding
-        if self.padding_mode != "zeros":
-            input = nn.functional.pad(input, self._reversed_padding_repeated_twice, self.padding_mode)
-            padding = (0, 0)
-        sliding: Any = self.stride, padding, self.dilation, self.groups
-        result = conv2d(input, weight, bias, *sliding, on_input=self.on_input, on_weight=self.on_weight)
-        return result if _is_channels_last(input) or _is_channels_last(weight) else result.contiguous()
-
-    def _get_name(self) -> str:
-        return "jointmatrix.Conv2d"
+def _with_axis(mask: Any, after: int) -> Any:
+    return mask[(..., None, *[slice(None)] * after)] if len(getattr(mask, "shape", ())) > after else mask
 
 
-def _is_channels_last(x: Tensor) -> bool:
-    """To PyTorch, whose layout a model's `view` relies on. `image.permute(2, 0, 1)[None]` is not."""
-    if x.ndim != 4:
-        return False
-    image, channel, row, col = x.stride()
-    return 0 < channel < row <= image and channel <= col <= row
+def _in_one_row(hook: Callable[..., Any], x: Any, *at: Any) -> Any:
+    return hook(x, *at[:2], *at[3:])
 
 
-class _Product(_Hooked):
-    """The product reads the weight's transpose, but `on_weight` gets the weight's own coordinates."""
+class Product(Layer):
+    """The product reads a weight of (in, out), but `on_weight` gets the weight's own coordinates."""
 
     in_features: int
     out_features: int
-    on_input: Hook = None
-    _on_weight: Hook = None
-    _on_transpose: Hook = None
+    _inputs_first = False  # the weight is (in, out), as GPT-2 keeps it
 
     @property
-    def on_weight(self) -> Hook:
-        return self._on_weight
+    def _weight_shape(self) -> Index:
+        return (self.out_features, self.in_features)[:: -1 if self._inputs_first else 1]
 
-    @on_weight.setter
-    def on_weight(self, hook: Hook) -> None:
-        turned = hook
+    def _for_op(self, name: str, hook: Hook) -> Hook:
+        if hook is None or name != "on_weight":
+            return hook
         if isinstance(hook, BitMask):
-            bitmask.check(hook, "on_weight", uint64, (self.out_features, self.in_features))
-            turned = BitMask(*map(_turned, (hook.clear, hook.set, hook.flip)))
-        elif hook is not None and hooks.coordinate_count(hook, "on_weight", 2, "out, in"):
-            turned = partial(_swapped, hook)
-        self._on_weight, self._on_transpose = hook, turned
+            bitmask.check(hook, name, uint64, self._weight_shape)
+            return hook if self._inputs_first else BitMask(*map(_turned, (hook.clear, hook.set, hook.flip)))
+        count = hooks.coordinate_count(hook, name, 2, "in, out" if self._inputs_first else "out, in")
+        return partial(_swapped, hook) if count and not self._inputs_first else hook
 
-    def _nested(self, input: Tensor) -> Tensor:
-        """PyTorch's encoder nests a padded batch. Hooks see it padded again."""
-        result = self.forward(torch.nested.to_padded_tensor(input, 0))
-        return torch.nested.as_nested_tensor([y[: len(x)] for x, y in zip(input.unbind(), result)])
+    def _operand(self) -> Any:
+        """The weight as (in, out)."""
+        return self.weight if self._inputs_first else self.weight.T
+
+    def _compute(self, input: Tensor, on_accumulator: Hook) -> Any:
+        if _is_nested_batch(input):  # PyTorch's encoder nests a padded batch. Hooks see it padded again.
+            padded = self._compute(torch.nested.to_padded_tensor(input, 0), on_accumulator)
+            return torch.nested.as_nested_tensor([y[: len(x)] for x, y in zip(input.unbind(), padded)])
+        result = self._product(input, on_accumulator)
+        return result if self.on_output is None else dispatch.on_output(result, self.on_output)
+
+    def _product(self, input: Tensor, on_accumulator: Hook) -> Any:
+        return matmul(
+            input,
+            self._operand(),
+            self.bias,
+            precision=self._precision,
+            on_a=self.on_input,
+            on_b=self._op_on_weight,
+            on_accumulator=on_accumulator,
+        )
+
+    @property
+    def _depth(self) -> int:
+        return self.in_features
+
+    def _output_shape(self, input: Tensor) -> Index:
+        return *input.shape[:-1], self.out_features
+
+    def _steps(self, input: Tensor) -> int:
+        types, weight = self._operand_types(input), (self.in_features, self.out_features)
+        count, length = 1, self.in_features
+        if self._is_tripled(types) and input.numel() and self.out_features:
+            count, length = tf32x3.cut(Shapes.of(input.shape, weight), input.shape, weight)
+            length *= 3
+        return count * -(length // -hooks.step_length(*types))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The first release kept `on_weight` under another name."""
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "_on_weight" in state:
+            self.on_weight = vars(self).pop("_on_weight")
+
+    def __repr__(self) -> str:
+        return nn.Module.__repr__(self)
 
     def extra_repr(self) -> str:
         return nn.Linear.extra_repr(self)  # type: ignore[arg-type]
-
-    def _get_name(self) -> str:
-        return f"jointmatrix.{type(self).__name__}"
 
 
 def _is_nested_batch(x: Any) -> bool:
@@ -134,12 +225,7 @@ def _swapped(hook: Callable[..., Any], x: Any, k: Any, col: Any) -> Any:
     return hook(x, col, k)
 
 
-class Linear(_Product, nn.Linear):
-    def forward(self, input: Tensor) -> Any:
-        if _is_nested_batch(input):
-            return self._nested(input)
-        return matmul(input, self.weight.T, self.bias, on_a=self.on_input, on_b=self._on_transpose)
-
+class DenseProduct(Product):
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         """A sparse layer's keys make this one sparse, so that a new model can load a pruned one's."""
         weight = self._parameters.get("weight")
@@ -153,7 +239,11 @@ class Linear(_Product, nn.Linear):
             self._load_from_state_dict(state_dict, prefix, *rest)
 
 
-class SparseLinear(_Product):
+class Linear(DenseProduct, nn.Linear):
+    pass
+
+
+class SparseLinear(Product):
     """The metadata is held only in the kernels' form, and is validated wherever it comes from outside."""
 
     weight_values: nn.Parameter
@@ -162,7 +252,11 @@ class SparseLinear(_Product):
 
     @property
     def weight(self) -> Sparse:
-        return self._sparse(self.weight_values, transposed=False)
+        return self._sparse(self.weight_values, transposed=self._inputs_first)
+
+    @property
+    def _precision(self) -> None:  # type: ignore[override]
+        """tf32 has no 2:4 instruction, so float32 values are multiplied exactly."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         """`functional_call` sets each key of a state dict, and would pair new values with the old pattern."""
@@ -174,11 +268,20 @@ class SparseLinear(_Product):
         shape = self.out_features, self.in_features
         return sparse_of(values, self._kept, shape, type_name(values.dtype), transposed, is_traced())
 
-    def forward(self, input: Tensor) -> Any:
-        if _is_nested_batch(input):
-            return self._nested(input)
-        weight = self._sparse(self.weight_values, transposed=True)
-        return matmul(input, weight, self.bias, on_a=self.on_input, on_b=self._on_transpose)
+    def _operand(self) -> Sparse:
+        return self._sparse(self.weight_values, transposed=True)
+
+    def _stored(self) -> Tensor:
+        return self.weight_values
+
+    def _locate(self, index: Index) -> StoredBits | None:
+        row, k = index[:: -1 if self._inputs_first else 1]
+        nibble = (int(self._kept[0, row, k // 8]) ^ FIRST_SLOTS) >> (k & 4)
+        slots = nibble & 3, nibble >> 2 & 3
+        return StoredBits((row, k // 4 * 2 + slots.index(k % 4))) if k % 4 in slots else None
+
+    def _steps(self, input: Tensor) -> int:
+        return -(self.in_features // (-2 * hooks.step_length(*self._operand_types(input))))
 
     def _metadata(self) -> Any:
         """In the public form. Unlike `Sparse.metadata`, this works on the meta device and in an export."""
@@ -204,14 +307,16 @@ class SparseLinear(_Product):
         if prefix + VALUES in state and prefix + METADATA in state:
             values, metadata = (state.pop(prefix + key).detach().cpu() for key in (VALUES, METADATA))
             shape = self.out_features, self.in_features
-            state[prefix + "weight"] = Sparse(values, metadata, shape, values.dtype).to_dense()
+            sparse = Sparse(values, metadata, shape, values.dtype)
+            state[prefix + "weight"] = (sparse.T if self._inputs_first else sparse).to_dense()
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         *_, missing, _, errors = rest
         state, kept = dict(state_dict), None
         if prefix + "weight" in state and prefix + METADATA not in state:
             try:
-                sparse = compress(state.pop(prefix + "weight").detach())
+                dense = state.pop(prefix + "weight").detach()
+                sparse = compress(dense.t() if self._inputs_first else dense)
             except (TypeError, ValueError) as error:
                 errors.append(f"{prefix}weight is loaded into a sparse layer: {error}")
                 return
@@ -236,13 +341,15 @@ class SparseLinear(_Product):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         metadata = state.pop(METADATA)
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        super().__setstate__(state)
         self._buffers["_kept"] = _beside(self.weight_values, _kept_form(self, self.weight_values, metadata))
         pretrained.save_dense(SparseLinear)
 
 
-def make_sparse(layer: nn.Module, values: nn.Parameter, kept: Tensor) -> None:
+def make_sparse(layer: Product, values: nn.Parameter, kept: Tensor) -> None:
     others = {name: x for name, x in layer._parameters.items() if name != "weight"}
+    for name in "in_features", "out_features", "_inputs_first":  # which the old class may have provided
+        vars(layer)[name] = getattr(layer, name)
     layer.__class__ = SparseLinear
     layer._parameters = {VALUES: values, **others}
     layer.register_buffer("_kept", kept, persistent=False)
@@ -260,11 +367,11 @@ def _beside(values: Tensor, kept: Any) -> Any:
     return known
 
 
-def _values_shape(layer: _Product, like: Tensor) -> tuple[int, ...]:
+def _values_shape(layer: Product, like: Tensor) -> tuple[int, ...]:
     return stored_shape((layer.out_features, layer.in_features), as_dtype(like.dtype))
 
 
-def _kept_form(layer: _Product, like: Tensor, metadata: Any) -> Any:
+def _kept_form(layer: Product, like: Tensor, metadata: Any) -> Any:
     """It is validated on the CPU."""
     if not isinstance(metadata, Tensor):
         raise TypeError(f"metadata must be a tensor, not {type(metadata).__name__}")
@@ -274,7 +381,7 @@ def _kept_form(layer: _Product, like: Tensor, metadata: Any) -> Any:
     ]
 
 
-def _validated(layer: _Product, like: Tensor, state: Any, prefix: str, errors: list[str]) -> Tensor | None:
+def _validated(layer: Product, like: Tensor, state: Any, prefix: str, errors: list[str]) -> Tensor | None:
     """A state dict's metadata in the kernels' form. None, and an error, if it or the values do not fit."""
     wanted = _values_shape(layer, like)
     try:

@@ -20,20 +20,26 @@ _calls: dict[str, tuple[str, Recipe]] = {}
 
 
 @at_trace_time
-def register(name: str, arguments: Recipe, types: Any, float_factor: bool, ndim: int) -> tuple[Any, ...]:
+def register(name: str, recipe: Recipe, types: Any, float_factor: bool, ndim: int) -> tuple[Any, ...]:
     """The call's key; then its result's type in PyTorch, its name here, and how many share a byte."""
-    key = hashlib.sha256(spelled((name, arguments)).encode()).hexdigest()[:32]
-    _calls[key] = name, arguments
+    key = hashlib.sha256(spelled((name, recipe)).encode()).hexdigest()[:32]
+    _calls[key] = name, recipe
 
     def tensor(index: int, dtype: torch.dtype, axes: int) -> Any:
         return np.zeros((1,) * axes, as_dtype(dtype).numpy)
 
-    given = dict(zip(*arguments[1:]))
+    given = dict(zip(*recipe[1:]))
     out_dtype, epilogue = (
         x and cook(x, tensor, lambda index, kind: kind()) for x in map(given.get, ("out_dtype", "epilogue"))
     )
     dtype = plain.result_type(types, float_factor, out_dtype, epilogue, "saturate" in given, ndim)
     return key, plain.torch_type(dtype), dtype.name, dtype.per_byte
+
+
+def arguments(key: str, tensors: Sequence[Tensor], numbers: Sequence[Number]) -> tuple[str, dict[str, Any]]:
+    """The op's name, and what it is called with."""
+    name, recipe = _calls[key]
+    return name, cook(recipe, lambda i, *_: tensors[i], lambda i, kind: kind(numbers[i]))
 
 
 @torch.library.custom_op("jointmatrix::opaque", mutates_args=())
@@ -51,8 +57,8 @@ def call(
             "a traced call with hooks, or with packed or sparse operands, runs only in the process that "
             "traced it; save the model's state dict, and trace it again after loading"
         )
-    name, recipe = _calls[key]
-    result = plain.run(name, **cook(recipe, lambda i, *_: tensors[i], lambda i, kind: kind(numbers[i])))
+    name, given = arguments(key, tensors, numbers)
+    result = plain.run(name, **given)
     return plain.laid_out(result if isinstance(result, Tensor) else result.data, channels_last)
 
 

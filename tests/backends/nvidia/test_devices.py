@@ -56,7 +56,7 @@ def card(version=13000, cluster=8, chip=90):
 
 def running_as(gpu):
     """The ops then choose as on that card, and the checker runs their kernels."""
-    return places._standing_in(places.Place(HOST, gpu.target, check=True))
+    return places.standing_in(places.Place(HOST, gpu.target, check=True))
 
 
 @cache

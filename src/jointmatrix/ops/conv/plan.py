@@ -37,7 +37,7 @@ from jointmatrix.runtime.places import Place
 HOOKS = ("on_input", "on_weight", "epilogue", "on_accumulator")
 # Tensor cores' error grows as a sum's length, and this sum is never split. Past 3 x 3 x 512 products,
 # tf32x3 would not be near float32, so float32 is used.
-_MAX_TRIPLED_DEPTH = 4608
+MAX_TRIPLED_DEPTH = 4608
 
 
 class Call(NamedTuple):
@@ -93,9 +93,7 @@ def make_plan(call: Call, place: Place) -> Plan:
         x = x._replace(geometry=split(x.geometry, 0, 1, x.geometry.shape[0]))
     channels_last = _is_channels_last(x.geometry) or _is_channels_last(w.geometry)
     seen = x.geometry[:2], w.geometry[:2]
-    triples = (
-        is_tripled(types, call.precision) and not shapes.depthwise and shapes.depth <= _MAX_TRIPLED_DEPTH
-    )
+    triples = is_tripled(types, call.precision) and not shapes.depthwise and shapes.depth <= MAX_TRIPLED_DEPTH
     if triples:
         x_shape, w_shape = ((n, 3 * c, *rest) for _, (n, c, *rest) in seen)
         shapes, types = conv_shapes(x_shape, w_shape, None, call.sliding), types._replace(a=tf32, b=tf32)

@@ -1,0 +1,31 @@
+"""What `FlopCounterMode` counts for the custom ops: two operations for each product of a dense sum."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import register_flop_formula
+
+from jointmatrix.torch import opaque, ops, plain  # noqa: F401  (`ops` defines two of the ops)
+
+
+@register_flop_formula(torch.ops.jointmatrix.matmul)
+def _matmul(a: Sequence[int], *_: Any, out_shape: Sequence[int], **__: Any) -> int:
+    return 2 * prod(out_shape) * a[-1]
+
+
+@register_flop_formula(torch.ops.jointmatrix.conv2d)
+def _conv2d(x: Sequence[int], w: Sequence[int], *_: Any, out_shape: Sequence[int], **__: Any) -> int:
+    return 2 * prod(out_shape) * prod(w[1:])
+
+
+@register_flop_formula(torch.ops.jointmatrix.opaque, get_raw=True)
+def _opaque(key: str, tensors: Any, numbers: Any, shape: Sequence[int], *_: Any, **__: Any) -> int:
+    name, arguments = opaque.arguments(key, tensors, numbers)
+    if name == "matmul":
+        a, b = arguments["a"].shape, arguments["b"].shape
+        return 2 * prod(plain.matmul_shape(a, b)) * a[-1]  # type: ignore[no-any-return]
+    return 2 * prod(shape) * prod(arguments["w"].shape[1:]) if name == "conv2d" else 0
