@@ -79,6 +79,8 @@ def map_arrays(function, value):
         return function(value)
     if isinstance(value, jm.Packed):
         return jm.Packed(function(value.data), value.dtype, value.shape, value.axis)
+    if isinstance(value, jm.Quantized):
+        return jm.Quantized(*map_arrays(function, (value.data, value.scales, value.zeros)), value.block)
     if isinstance(value, jm.Sparse):
         if value._transposed:
             return map_arrays(function, value.T).T

@@ -156,7 +156,7 @@ def hopper_case(rng, case):
     return (x, w, poisoned((m, n), np.float32), tile), expected
 
 
-@pytest.mark.thorough(but=r"\[(plain|unaligned|sparse)\]")
+@pytest.mark.thorough(but="^(plain|unaligned)$")
 @pytest.mark.parametrize("case", HOPPER_CASES)
 def test_every_path_on_hopper_has_the_emulators_bits(rng, case):
     arguments, expected = hopper_case(rng, case)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from jointmatrix.arrays.libraries import as_view
@@ -95,6 +95,11 @@ class Quantized:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Quantized.__init__(self, **pickles.arguments(state, "Quantized"))
+
+    def _stored(self) -> tuple[Any, Hashable]:
+        """The array within the data, and a key for all else but the other arrays."""
+        array, form = self._data._stored() if isinstance(self._data, Packed | Sparse) else (self._data, None)
+        return array, (form, self._block, self._zeros is None)
 
     def _stored_form(self) -> tuple[View, DType]:
         """The view of the array within the data, and the type of its elements."""

@@ -15,6 +15,7 @@ from jointmatrix.compiler.capture import Capture, Hook
 from jointmatrix.dtypes import as_dtype, int64, uint64
 from jointmatrix.isa.targets import limited
 from jointmatrix.operands.packed import Packed
+from jointmatrix.operands.quantized import Quantized
 from jointmatrix.operands.sparse import Sparse
 from jointmatrix.ops import bitmask
 from jointmatrix.ops.bitmask import BitMask
@@ -29,7 +30,7 @@ from jointmatrix.runtime.places import host_place, place_of
 from jointmatrix.runtime.streams import submit
 
 _ONE = 1  # to be told from 1.0, which makes an integer product a float
-_STORED = {Packed, Sparse}
+_STORED = {Packed, Quantized, Sparse}
 _plans: dict[Hashable, Plan] = {}
 # For calls with only a, b and c, keyed by what is cheapest to read from them.
 _repeats: dict[Hashable, tuple[Launch, Allocator, Library, str]] = {}
@@ -59,7 +60,8 @@ def matmul(
     and are never narrower than the result. `precision="tf32"` lets float32 use tensor cores, and "tf32x3"
     does so with nearly float32's accuracy. `on_a` and `on_b` change each element of an operand first, and
     `on_accumulator` the partial sums after each step. Operands may be `Packed`, and on bits `op` may be
-    "and" or "xor". `a` may be `Sparse`, or `b` a transposed one. docs/matmul.md has the details.
+    "and" or "xor". `a` may be `Sparse`, or `b` a transposed one. Either or both may be `Quantized`.
+    docs/matmul.md has the details.
     """
     key = None
     if alpha is beta is _ONE and out is on_a is on_b is on_accumulator is epilogue is None and not saturate:
@@ -109,10 +111,21 @@ def identify(a: Any, b: Any, c: Any, *options: Any) -> tuple[Hashable, list[int]
 
 
 def _identify_stored(a: Any, b: Any, c: Any, options: Any) -> tuple[Hashable, list[int]]:
-    """`identify` of the arrays within a `Packed` or `Sparse`."""
+    """`identify` of the arrays within a `Packed`, `Sparse` or `Quantized`."""
     (x, a_form), (y, b_form) = (z._stored() if type(z) in _STORED else (z, None) for z in (a, b))
     key, addresses = identify(x, y, c, options, a_form, b_form)
-    addresses[3:3] = [z._metadata.address for z in (a, b) if type(z) is Sparse]
+    others, library = [], LIBRARIES.get(type(x))
+    for z in a, b:
+        data = z._data if type(z) is Quantized else z
+        if type(data) is Sparse:
+            others.insert(0, data._metadata.address)
+        for array in (z._scales, z._zeros) if data is not z and key else ():
+            if array is not None:
+                is_alike = library and LIBRARIES.get(type(array)) is library
+                address, part = library.identify(array) if library and is_alike else (0, None)
+                key = key and part and (key, part)
+                others.append(address)
+    addresses[3:3] = others
     return key, addresses
 
 
@@ -129,7 +142,7 @@ def _factor(number: Any, name: str, a: View) -> float | None:
 def _with_whole_factors(call: Call) -> Call:
     """No float type holds a result of 64-bit integers, so there an alpha of 2.0 is taken as 2."""
     asked = call.out.dtype if call.out else call.out_dtype
-    if asked is None or call.a.dtype.is_float or as_dtype(asked) not in (int64, uint64):
+    if asked is None or call.a.dtype.is_float or call.a.scaling or as_dtype(asked) not in (int64, uint64):
         return call
     factors = call.alpha, call.beta
     are_whole = all(x is None or (abs(x) < 2**63 and x == int(x)) for x in factors)
@@ -155,10 +168,10 @@ def _run(call: Call, like: View, without_clusters: bool = False) -> tuple[Any, P
             tail.append(
                 capture.freeze(Hook(bitmask.as_function(call.on_accumulator)), "on_accumulator", True)
             )
-        key += (*tail, alpha == 0, beta == 0, *[view.geometry for view in capture.views])
+        key += (*tail, alpha == 0, beta == 0, c and c.address & 15, *[x.geometry for x in capture.views])
         views, values = views + capture.views, capture.values
-    if metadata := a.metadata or b.metadata:
-        views, values = [*views, metadata], [metadata.address, *values]
+    if others := call.other_views:
+        views, values = [*views, *others], [*(view.address for view in others), *values]
     for view in views:
         view.library.refuse_gradients(view.owner)
     if out is not None:
@@ -190,8 +203,8 @@ def _run(call: Call, like: View, without_clusters: bool = False) -> tuple[Any, P
     d = out.view
     d.library.note_write(d.owner)
     # Each element of c is read by those who write it, so the very same array may be both.
-    others = views if c is None or c[:2] != d[:2] else views[:2] + views[3:]
-    if any(d.overlaps(view) for view in others):
+    read = views if c is None or c[:2] != d[:2] else views[:2] + views[3:]
+    if any(d.overlaps(view) for view in read):
         draft = as_view(plan.allocate()[0], "out")
         _run(call._replace(out=out._replace(view=draft)), like, without_clusters)
         copy_into(_as_matrices(d), _as_matrices(draft))

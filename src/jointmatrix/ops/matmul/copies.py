@@ -103,7 +103,7 @@ def k_major(
             prepared([values[0], *target_length, values[1], *source_length, *values[2:]], stream)
 
     view = _in_place_of(shape, k_axis, target)
-    result = Operand(view, dtype, shape, k_axis if is_packed else None, clean=True)
+    result = Operand(view, dtype, shape, k_axis if is_packed else None, clean=True, scaling=operand.scaling)
     return Copy(result, allocator(padded, stored, like), launch)
 
 

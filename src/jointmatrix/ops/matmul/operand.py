@@ -1,4 +1,4 @@
-"""An array, a `Packed` or a `Sparse`, as the product sees it."""
+"""An array, a `Packed`, a `Sparse` or a `Quantized`, as the product sees it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,18 @@ from jointmatrix.compiler.compound import Packing
 from jointmatrix.compiler.packed import PackedArray
 from jointmatrix.dtypes import DType
 from jointmatrix.operands.packed import Packed
+from jointmatrix.operands.quantized import Block, Quantized
 from jointmatrix.operands.sparse import Sparse
+
+
+class Scaling(NamedTuple):
+    scales: View
+    zeros: View | None
+    block: Block
+
+    @property
+    def views(self) -> list[View]:
+        return [self.scales, self.zeros] if self.zeros else [self.scales]
 
 
 class Operand(NamedTuple):
@@ -21,9 +32,12 @@ class Operand(NamedTuple):
     axis: int | None = None  # that is packed or compressed, from the end
     metadata: View | None = None
     clean: bool = False  # its spare bits are known to be zero
+    scaling: Scaling | None = None
 
     @staticmethod
     def of(x: Any, name: str) -> Operand:
+        if isinstance(x, Quantized):
+            return Operand.of(x.data, name)._replace(scaling=Scaling(*x._views()[1:], x.block))
         if isinstance(x, Packed):
             return Operand(x._view(), x.dtype, x.shape, x.axis - len(x.shape))
         if isinstance(x, Sparse):
@@ -38,7 +52,10 @@ class Operand(NamedTuple):
     @property
     def key(self) -> Hashable:
         """All that a plan depends on. The metadata's geometry follows from the shape."""
-        return self.view.geometry, self.view.address & 15, self[1:4], self.metadata is None, self.clean
+        key = self.view.geometry, self.view.address & 15, self[1:4], self.metadata is None, self.clean
+        if self.scaling:
+            return key, self.scaling.block, *((x.geometry, x.address & 15) for x in self.scaling.views)
+        return key
 
     def k_axis(self, is_b: bool) -> int:
         return -2 if is_b and len(self.shape) > 1 else -1

@@ -24,6 +24,7 @@ from jointmatrix.ops.matmul.copies import Copy, after_copies, k_major, tripled
 from jointmatrix.ops.matmul.launches import Arrays, prepare_product
 from jointmatrix.ops.matmul.operand import Operand
 from jointmatrix.ops.matmul.problem import Form, Problem
+from jointmatrix.ops.matmul.scaled import launch as scaled
 from jointmatrix.ops.matmul.shapes import Shapes, as_matrix, broadcast, merge_batches, without_repeats
 from jointmatrix.ops.matmul.tiles import Tail
 from jointmatrix.ops.matmul.types import (
@@ -60,6 +61,13 @@ class Call(NamedTuple):
     parts: split.Parts | None = None  # into which K is split, if that is settled
     on_accumulator: Callable[..., Any] | BitMask | None = None  # last, since it is no part of a plan's key
 
+    @property
+    def other_views(self) -> list[View]:
+        """Any metadata, then a's and b's scales and zeros."""
+        a, b = self.a, self.b
+        views = [metadata] if (metadata := a.metadata or b.metadata) else []
+        return views + (a.scaling.views if a.scaling else []) + (b.scaling.views if b.scaling else [])
+
 
 class Plan(NamedTuple):
     shapes: Shapes
@@ -68,7 +76,7 @@ class Plan(NamedTuple):
     epilogue_type: DType  # what the epilogue is given
     check_epilogue: Check | None
     allocate: Allocator  # the result, or its bytes
-    # It takes the addresses of a, b, the result and any metadata, then the tail's values.
+    # It takes the addresses of a, b, the result and the call's `other_views`, then the tail's values.
     launch: Launch | None = None  # None if the result is empty
     partial_sums: accumulator.PartialSums | None = None
 
@@ -97,8 +105,13 @@ def make_plan(call: Call, like: View, place: Place) -> Plan:
     c = call.c and call.c._replace(geometry=broadcast(call.c.geometry, plan.shape, "c"))
     if 0 in plan.shape:
         return plan
-    if call.alpha == 0 and shapes.k:
+    is_scaled = scaled.is_scaled(call.a, call.b)
+    if (call.alpha == 0 and shapes.k) or (is_scaled and not shapes.k):
         return plan._replace(launch=_without_product(call, like, place))
+    # A new result is dense and aligned, and the launch does not depend on its address otherwise.
+    d = call.out.view if call.out else like._replace(address=0, geometry=stored, writable=True)
+    if is_scaled:
+        return _scaled(call, plan, types, c, d, (coordinates, sum_coordinates), like, place)
     if any(copies := _needed_copies(call, types)):
         return _copying(call, copies, like, place)
     if shapes.k and is_tripled(types, call.precision):
@@ -108,8 +121,6 @@ def make_plan(call: Call, like: View, place: Place) -> Plan:
             call._replace(precision="tf32", parts=split.Parts(count, 3 * length)), *terms, like, place
         )
 
-    # A new result is dense and aligned, and the launch does not depend on its address otherwise.
-    d = call.out.view if call.out else like._replace(address=0, geometry=stored, writable=True)
     arrays = _kernel_arrays(call, plan, c, d, merge=not (coordinates or sum_coordinates))
     axes, is_hooked = shapes.axes, call.on_accumulator is not None
     is_plain = call.a.axis is call.b.axis is arrays.d.axis is None and not call.saturate
@@ -127,8 +138,7 @@ def make_plan(call: Call, like: View, place: Place) -> Plan:
         and config.has_few_rows(problem, place.target, *arrays.storages)
     )
     if turned:
-        arrays, types, last = arrays.transposed(), types._replace(a=types.b, b=types.a), len(shapes.batch) + 1
-        axes = tuple(axis if axis < last - 1 else 2 * last - 1 - axis for axis in axes)
+        arrays, types, axes = arrays.transposed(), types._replace(a=types.b, b=types.a), _turned_axes(shapes)
         problem = _problem(arrays, types)
 
     repacks = (
@@ -157,27 +167,79 @@ def make_plan(call: Call, like: View, place: Place) -> Plan:
     return plan._replace(launch=launch)
 
 
+def _turned_axes(shapes: Shapes) -> tuple[int, ...]:
+    """The result's axes, among those of its transpose."""
+    rows = len(shapes.batch)
+    return tuple(axis if axis < rows else 2 * rows + 1 - axis for axis in shapes.axes)
+
+
+def _scaled(
+    call: Call,
+    plan: Plan,
+    types: Types,
+    c: View | None,
+    d: View,
+    coordinates: tuple[int, int],
+    like: View,
+    place: Place,
+) -> Plan:
+    """For 8-bit floats, or a `Quantized`. `coordinates` counts those of the epilogue and of `on_accumulator`."""
+    a, b, shapes = call.a, call.b, plan.shapes
+    copies = scaled.wants_copy(a, False, b, place), scaled.wants_copy(b, True, a, place)
+    if any(copies) and call.may_repack:
+        wanted = a.dtype if copies[0] else None, b.dtype if copies[1] else None
+        return _copying(call._replace(may_repack=False), wanted, like, place)
+    problem = _whole_problem(call, shapes, types)
+    pair = scaled.ordered(a, b, problem.m, problem.n)
+    arrays, axes = _kernel_arrays(call, plan, c, d, merge=not (any(coordinates) or a.scaling)), shapes.axes
+    if pair.turned:
+        arrays, axes, problem = (
+            arrays.transposed(),
+            _turned_axes(shapes),
+            problem._replace(m=problem.n, n=problem.m),
+        )
+    schedule, tail = (
+        scaled.schedule_of(pair, problem, place),
+        _tail(call, arrays, types, axes[: coordinates[0]]),
+    )
+    if arrays.d.axis is not None:
+        schedule = schedule._replace(part=shapes.k)
+    if call.on_accumulator is None:
+        return plan._replace(launch=scaled.prepare_scaled(pair, schedule, shapes.k, arrays, tail, like))
+    hook, seen = as_function(call.on_accumulator), (*plan.shape, cdiv(shapes.k, scaled.hook_step(pair)))
+    check = prepare_check(hook, accumulator.NAME, types.sum, seen, types.sum)
+    launch = scaled.prepare_observed(
+        pair, schedule, shapes.k, arrays, tail, hook, axes if coordinates[1] else None
+    )
+    return plan._replace(launch=launch, partial_sums=accumulator.PartialSums(types.sum, seen, check))
+
+
 def _without_product(call: Call, like: View, place: Place) -> Launch:
     """As in BLAS, an alpha of 0 reads neither operand: K becomes 0."""
+    types = _operand_types(call) if scaled.is_scaled(call.a, call.b) else (call.a.dtype, call.b.dtype)
 
     def empty(x: Operand, is_b: bool) -> Operand:
         shape = with_item(x.shape, len(x.shape) + x.k_axis(is_b), 0)
-        return Operand.plain(x.view._replace(geometry=Geometry.dense(container(x.dtype), shape)))
+        return Operand.plain(x.view._replace(geometry=Geometry.dense(container(types[is_b]), shape)))
 
     launch = make_plan(
         call._replace(a=empty(call.a, False), b=empty(call.b, True), op="mul"), like, place
     ).launch
     assert launch is not None
-    tail_start = 4 if call.a.metadata or call.b.metadata else 3
+    tail_start = 3 + len(call.other_views)
     return lambda values, stream: launch([*values[:3], *values[tail_start:]], stream)
 
 
-def _parts(call: Call, shapes: Shapes, types: Types, place: Place) -> split.Parts:
-    """They fix the bits, so they follow the call's shapes, and not the axes that its strides let merge."""
+def _whole_problem(call: Call, shapes: Shapes, types: Types) -> Problem:
+    """What fixes the bits: it follows the call's shapes, and not the axes that its strides let merge."""
     batches, m = prod(shapes.batch), shapes.m
     if prod(call.b.shape[:-2]) == 1:
         batches, m = 1, batches * m
-    return call.parts or split.cut(Problem(batches, m, shapes.n, shapes.k, *types[:3]), place.target)
+    return Problem(batches, m, shapes.n, shapes.k, *types[:3])
+
+
+def _parts(call: Call, shapes: Shapes, types: Types, place: Place) -> split.Parts:
+    return call.parts or split.cut(_whole_problem(call, shapes, types), place.target)
 
 
 def _reaches_hopper(call: Call, problem: Problem, arrays: Arrays, place: Place) -> bool:
@@ -263,9 +325,17 @@ def _form(call: Call) -> Form:
     return Form("xor" if op == "xor" else "mul", bool(a.metadata or b.metadata))
 
 
-def _types(call: Call, shapes: Shapes, coordinates: int) -> Types:
+def _operand_types(call: Call) -> tuple[DType, DType]:
     sparse = call.a if call.a.metadata else call.b if call.b.metadata else None
-    a, b = operand_types(call.a.dtype, call.b.dtype, sparse and sparse.dtype, call.precision)
+    if not scaled.is_scaled(call.a, call.b):
+        return operand_types(call.a.dtype, call.b.dtype, sparse and sparse.dtype, call.precision)
+    if sparse and not sparse.scaling:  # its pattern may not suit the other's type, or the precision
+        operand_types(call.a.dtype, call.b.dtype, sparse.dtype, call.precision)
+    return scaled.float_types(call.a, call.b)
+
+
+def _types(call: Call, shapes: Shapes, coordinates: int) -> Types:
+    a, b = _operand_types(call)
     c = call.c and call.c.geometry.dtype
     float_tail = float in (type(call.alpha), type(call.beta)) or bool(c and c.is_float)
     alpha, beta = (1 if factor is None else largest_value(uint64) for factor in (call.alpha, call.beta))
@@ -347,7 +417,7 @@ def _asked_type(call: Call, shape: tuple[int, ...]) -> DType | None:
     asked = container(asked) if asked and asked.per_byte == 1 else asked
     if (out := call.out) is None:
         return asked
-    if out.metadata or out.axis not in (None, -1):
+    if out.metadata or out.scaling or out.axis not in (None, -1):
         raise TypeError("out must be a plain array, or a Packed that is packed along its last axis")
     if out.shape != shape:
         raise ValueError(f"out has shape {out.shape}, but the result has shape {shape}")

@@ -76,13 +76,11 @@ def choose_types(
         raise TypeError(
             f"cannot multiply {a} by {b}: both must be floats, or both integers; convert one first"
         )
-    if a.is_float8 or b.is_float8:
-        raise TypeError(f"cannot multiply {a} by {b} outside a kernel; convert them to float16 first")
     if saturate and (max(a.bits, b.bits) > 8 or float_tail):
         what = "a float alpha, beta or c" if float_tail and a.bits <= 8 else f"{a} by {b}"
         raise ValueError(f"saturate=True is for 8-bit integers with an integer alpha, beta and c, not {what}")
     if a.is_float:
-        result = wanted.result or promote(a, b)
+        result = wanted.result or (float32 if a is b and a.is_float8 else promote(a, b))
         total = float64 if float64 in (a, b) else _float_for(result)
         operands = (tf32, tf32) if precision == "tf32" and a is b is float32 else (a, b)
         return Types(*operands, total, total, total, result)

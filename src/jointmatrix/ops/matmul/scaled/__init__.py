@@ -1,0 +1,1 @@
+"""Products of 8-bit floats and of `Quantized` matrices: one work-group kernel for every target."""

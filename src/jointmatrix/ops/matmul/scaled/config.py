@@ -1,0 +1,109 @@
+"""Chooses how a product is scaled, its tiles, and the parts of K. Only shapes, types and the target decide."""
+
+from __future__ import annotations
+
+from math import gcd
+from typing import NamedTuple
+
+from jointmatrix.compiler.language import cdiv
+from jointmatrix.dtypes import DType, bfloat16, float16, float32, int32, tf32
+from jointmatrix.isa.arithmetic import PROMOTION_STEP
+from jointmatrix.isa.targets import CPU, Target
+from jointmatrix.operands.quantized import Block
+from jointmatrix.ops.matmul.problem import Problem
+from jointmatrix.ops.matmul.scaled.kernel import Config, Widening
+from jointmatrix.ops.matmul.types import largest_sum
+
+PART_UNIT = 256  # parts of K are multiples of this, and so of every turn
+_LEAST_STEP = 16
+_PROCESSORS = 132  # it fixes the order of summation, so it does not follow the card's size
+_LEAST_PART, _MOST_PARTS = 512, 16
+
+
+class Stored(NamedTuple):
+    """An operand's types, and its block as (rows, K), with None for a whole axis."""
+
+    dtype: DType
+    scales: DType | None = None
+    zeros: DType | None = None
+    block: Block = (None, None)
+    sparse: bool = False
+
+
+class Schedule(NamedTuple):
+    config: Config
+    part: int  # the K of each part
+    stages: int | None = None
+
+
+def is_8_bit_product(a: Stored, b: Stored) -> bool:
+    """Whether the chip's 8-bit instructions take the values as they are stored."""
+    return a.zeros is b.zeros is None and a.dtype.bits == b.dtype.bits == 8
+
+
+def _wide_type(a: Stored, b: Stored, problem: Problem, target: Target) -> DType:
+    """That of the product of an operand that is widened."""
+    if problem.sum_type is not float32:
+        return problem.sum_type
+    plain = [x.dtype for x in (a, b) if x.scales is None and x.dtype.bits > 8]
+    if plain and plain[0].bits > 16:
+        return problem.a_type  # float32, or tf32
+    if target is CPU:
+        return bfloat16 if plain == [bfloat16] else float32
+    return plain[0] if plain else float16
+
+
+def _arithmetic(a: Stored, b: Stored, problem: Problem, target: Target) -> Config:
+    """All that fixes the bits, but for the parts of K."""
+    width, total = a.block[1] or b.block[1], problem.sum_type
+    most = PROMOTION_STEP << a.sparse
+    step = gcd(width, most) if width else most
+    if is_8_bit_product(a, b):
+        left, right = (Widening(x.dtype, x.dtype, x.block) for x in (a, b))
+        may_wrap = a.dtype.is_integer and largest_sum(a.dtype, b.dtype, problem.k) >= 2**31
+        sum_type = total if a.dtype.is_float else int32
+        return Config(
+            left, right, "steps" if width or may_wrap else "total", sum_type, total, (0, 0, 0), step
+        )
+
+    wide = _wide_type(a, b, problem, target)
+    # A scale is never rounded to 16 bits, where it could lose its digits or its range.
+    scales_fit = wide.bits > 16 or {a.scales, b.scales} <= {wide, None}
+    on_values = width and not a.sparse and (scales_fit or step < _LEAST_STEP)
+    wide = float32 if on_values and not scales_fit else wide
+
+    def widening(x: Stored) -> Widening:
+        zeros_fit = x.zeros in (None, wide) or (
+            x.zeros is not None and x.zeros.is_integer and x.zeros.bits == 8
+        )
+        return Widening(wide, wide if zeros_fit and wide is not tf32 else total, x.block)
+
+    scaling = "values" if on_values else "steps" if width else "total"
+    return Config(widening(a), widening(b), scaling, total, total, (0, 0, 0), step)
+
+
+def _columns(n: int, most: int) -> int:
+    return min(most, max(8, 1 << (n - 1).bit_length()))
+
+
+def choose(a: Stored, b: Stored, problem: Problem, target: Target) -> Schedule:
+    """`a` is the one that is sparse or widened, if any, and else the one with more rows if the other has few."""
+    config, stages = _arithmetic(a, b, problem, target), None
+    is_narrow, depth = config.a.dtype.bits == 8, PROMOTION_STEP << a.sparse
+    if target is CPU:
+        return Schedule(config._replace(tile=(256, _columns(problem.n, 256), depth)), problem.k)
+    if config.a.dtype.bits > 16 or problem.sum_type.bits > 32:
+        rows, cols = 64, _columns(problem.n, 64)
+        depth = max(32, config.step if config.scaling == "steps" else 0)
+    elif target.name != "sm_90":
+        rows, cols = 128, _columns(problem.n, 64 if config.scaling == "steps" or is_narrow else 128)
+    elif problem.n <= 64:
+        rows, cols = 128, _columns(problem.n, 64)
+    else:
+        has_two_sums = config.scaling == "steps" or config.a.dtype.is_float8
+        rows, cols = 128, _columns(problem.n, 128 if has_two_sums else 256)
+        depth = depth if is_narrow or has_two_sums else depth // 2
+    count = problem.batches * cdiv(problem.m, rows) * cdiv(problem.n, cols)
+    parts = max(1, min(_MOST_PARTS, _PROCESSORS // count, problem.k // _LEAST_PART))
+    part = cdiv(problem.k, parts * PART_UNIT) * PART_UNIT
+    return Schedule(config._replace(tile=(rows, cols, depth)), part, stages)
