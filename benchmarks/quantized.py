@@ -88,7 +88,9 @@ def tokens(counts=(1, 4, 16, 64, 4096)):
         dense = [normal(n, k) for _ in range(LAYERS)]
         ours = [jm.quantize(w, jm.int4) for w in dense]
         nibbles = ((q.data.data << 4 | q.data.data >> 4) ^ 0x88 for q in ours)
-        theirs = [(torch._convert_weight_to_int4pack(x, 8), scales_and_zeros(q)) for x, q in zip(nibbles, ours)]
+        theirs = [
+            (torch._convert_weight_to_int4pack(x, 8), scales_and_zeros(q)) for x, q in zip(nibbles, ours)
+        ]
         for count in counts:
             x, work = normal(count, k), f"int4 {n}x{k}, {count} tokens"
             check(jm.matmul(x, ours[0].T), x, ours[0].dequantize())
@@ -121,7 +123,11 @@ def cpu(side=4096):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    print(torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU", "with PyTorch", torch.__version__)
+    print(
+        torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU",
+        "with PyTorch",
+        torch.__version__,
+    )
     parts = {x.__name__: x for x in (float8, sparse, plain_loop, tokens, cpu)}
     for part in sys.argv[1:] or parts:
         parts[part]()

@@ -125,3 +125,18 @@ def test_a_reader_that_has_gone_ends_it_quietly(line, command, monkeypatch):
         words = [sys.executable, "-m", "jointmatrix", *line.split()]
         ended = subprocess.run(words, stdout=pipe, stderr=subprocess.PIPE, text=True, check=False)
     assert ended.returncode == 1 and "Error" not in ended.stderr
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2"])
+def test_8_bit_floats_are_converted_or_read(command, name):
+    x = np.asfortranarray([[0.3, -2, 300], [1, 0.01, 7]])
+    narrow = x.astype(getattr(jm, name).numpy)
+    np.save("a.npy", narrow)
+    np.save("b.npy", x.T)
+    found = command.json(f"{LINE} --type {name}")
+    assert found["dtype"] == "float32"
+    np.testing.assert_allclose(found["values"], narrow.astype(float) @ narrow.astype(float).T, rtol=1e-3)
+    Path("a.npy").write_bytes(Path("a.npy").read_bytes()[:-1])
+    assert "not a whole .npy file" in command.error(f"{LINE} --type {name}")
+    np.save("a.npy", 1000 * x)
+    assert f"too large for {name}" in command.error(f"{LINE} --type {name}")

@@ -1,8 +1,11 @@
 """The four 8-bit floats in kernels: conversions, arithmetic and products."""
 
+import pickle
+
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 from floats import hard_operands
 from support import (
     BACKENDS,
@@ -16,6 +19,8 @@ from support import (
 )
 
 import jointmatrix as jm
+from jointmatrix.arrays import dlpack
+from jointmatrix.arrays.libraries import as_view
 
 E4, E5, E4Z, E5Z = TYPES = jm.float8_e4m3fn, jm.float8_e5m2, jm.float8_e4m3fnuz, jm.float8_e5m2fnuz
 each_type = pytest.mark.parametrize("dtype", TYPES, ids=str)
@@ -138,6 +143,9 @@ HOPPER_CASES = {
     "small-strided": ((64, 8, 32), "row-major", "strided", False),
     "column-major": ((64, 64, 128), "column-major", "column-major", False),
     "wide": ((128, 256, 128), "row-major", "row-major", False),
+    "tall": ((256, 128, 128), "row-major", "row-major", False),
+    "too-large": ((256, 160, 64), "row-major", "row-major", False),
+    "sparse-wide": ((128, 256, 256), "row-major", "row-major", True),
     "sparse": ((128, 64, 256), "row-major", "row-major", True),
     "sparse-deep": ((64, 32, 512), "row-major", "misaligned", True),
 }
@@ -156,7 +164,7 @@ def hopper_case(rng, case):
     return (x, w, poisoned((m, n), np.float32), tile), expected
 
 
-@pytest.mark.thorough(but="^(plain|unaligned)$")
+@pytest.mark.thorough(but="^(wide|unaligned)$")
 @pytest.mark.parametrize("case", HOPPER_CASES)
 def test_every_path_on_hopper_has_the_emulators_bits(rng, case):
     arguments, expected = hopper_case(rng, case)
@@ -165,7 +173,7 @@ def test_every_path_on_hopper_has_the_emulators_bits(rng, case):
     assert_same(arguments[2], expected)
     asm = BY_WORK_GROUP.compile(*arguments, target="sm_90").asm
     assert "C75" not in ptxas(asm)
-    assert ("wgmma" in asm) == (case != "wide")
+    assert ("wgmma" in asm) == (case != "too-large")
 
 
 @pytest.mark.gpu
@@ -195,3 +203,36 @@ def test_pinning_wgmma_needs_a_work_group_and_whole_steps(scope, k, message):
 
     with pytest.raises(jm.CompileError, match=message), jm.emulate("sm_90"):
         bare[1](np.zeros((64, 32), E4.numpy), np.zeros((64, 8), np.float32))
+
+
+class Foreign:
+    """An array that is known only through DLPack."""
+
+    def __init__(self, tensor):
+        self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+
+    __dlpack__ = None
+
+
+@each_type
+def test_tensors_and_dlpack(dtype):
+    tensor = torch.arange(256, dtype=torch.uint8).view(getattr(torch, dtype.name))
+    for x in tensor, Foreign(tensor):
+        assert jm.to_device(x, "cpu").dtype == dtype.numpy
+        assert jm.to_device(x, "cpu").tobytes() == bytes(range(256))
+    capsule = dlpack.export(tensor.data_ptr(), as_view(tensor, "x").geometry, "cuda:0", tensor, (1, 1))
+    theirs = tensor.__dlpack__(max_version=(1, 1))
+    assert dlpack._open(capsule)[0].code == dlpack._open(theirs)[0].code
+
+
+@each_type
+def test_pruning_and_compression(dtype):
+    w = np.array([[1, -3, 0.5, 2, 0, 0, -4]]).astype(dtype.numpy)
+    sparse = pickle.loads(pickle.dumps(jm.compress(jm.prune(w))))
+    assert sparse.dtype is dtype and sparse.to_dense().tolist() == [[0, -3, 0, 2, 0, 0, -4]]
+
+
+def test_torch_compile_knows_that_the_product_is_float32():
+    x = torch.ones(4, 32).to(torch.float8_e4m3fn)
+    traced = torch.compile(lambda a: jm.matmul(a, a.T) + 1, fullgraph=True, backend="aot_eager")
+    assert traced(x).tolist() == [[33] * 4] * 4

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import io
 from contextlib import nullcontext
 from enum import StrEnum
 from pathlib import Path
+from tokenize import TokenError
 from typing import Annotated, Any
 
 import numpy as np
@@ -13,7 +15,7 @@ import typer
 from jointmatrix.arrays.view import HOST
 from jointmatrix.cli import files, terminal
 from jointmatrix.cli.options import Device, Json
-from jointmatrix.dtypes import DType, as_dtype, bfloat16, find_dtype
+from jointmatrix.dtypes import BY_NAME, DType, as_dtype, bfloat16, find_dtype, float8_e5m2
 from jointmatrix.isa.targets import TARGETS
 from jointmatrix.operands.array import to_device
 from jointmatrix.ops.matmul import api
@@ -21,6 +23,7 @@ from jointmatrix.ops.matmul.types import PRECISIONS
 from jointmatrix.runtime import places
 
 Numbers = np.ndarray[Any, Any]
+_HEADER_BYTES = 4096
 
 
 class Float(StrEnum):
@@ -28,6 +31,10 @@ class Float(StrEnum):
     bfloat16 = "bfloat16"
     float32 = "float32"
     float64 = "float64"
+
+
+# The types that A and B may be converted to.
+Input = StrEnum("Input", [*Float.__members__, *(x.name for x in BY_NAME.values() if x.is_float8)])  # type: ignore[misc]
 
 
 def matmul(
@@ -45,7 +52,7 @@ def matmul(
         ),
     ] = None,
     device: Device = "auto",
-    dtype: Annotated[Float | None, typer.Option("--type", help="Convert A and B to this first.")] = None,
+    dtype: Annotated[Input | None, typer.Option("--type", help="Convert A and B to this first.")] = None,
     out_dtype: Annotated[Float | None, typer.Option("--out-type", help="The product's type.")] = None,
     precision: Annotated[
         str | None,
@@ -91,18 +98,43 @@ def matmul(
                 )
 
 
+def _e5m2(path: Path) -> Numbers | None:
+    """`numpy.save` calls this type "<f1", and then cannot read it."""
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        start = file.read(_HEADER_BYTES)
+    if not start.startswith(b"\x93NUMPY\x01\x00") or not start.startswith(b"{'descr': '<f1'", 10):
+        return None
+    try:
+        header = io.BytesIO(start[8:].replace(b"<f1", b"|u1", 1))
+        shape, is_fortran, _ = np.lib.format.read_array_header_1_0(header)
+        return np.asarray(
+            np.memmap(path, float8_e5m2.numpy, "r", 8 + header.tell(), shape, "F" if is_fortran else "C")
+        )
+    except (ValueError, TypeError, OverflowError, SyntaxError, TokenError) as error:
+        raise ValueError(f"{path} is not a whole .npy file of float8_e5m2 ({error})") from None
+
+
 def _read(path: Path, dtype: DType | None) -> Numbers:
-    array = files.map_npy(path)
+    array = _e5m2(path)
+    array = files.map_npy(path) if array is None else array
     if array.dtype == "V2":  # what numpy.save makes of bfloat16
         if dtype is not bfloat16:
             raise TypeError(f"{path} holds 16-bit values of no named type; for bfloat16, add --type bfloat16")
         return array.view(bfloat16.numpy)
+    if array.dtype == "V1":  # and of 8-bit floats
+        if not (dtype and dtype.is_float8):
+            raise TypeError(
+                f"{path} holds 8-bit values of no named type; name it, as in --type float8_e4m3fn"
+            )
+        return array.view(dtype.numpy)
     stored = find_dtype(array.dtype.newbyteorder("="))
     if stored is None:
         raise TypeError(f"{path} holds {array.dtype}; save integers or floats of up to 64 bits")
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", invalid="ignore"):
         converted = array.astype((dtype or stored).numpy, copy=False)
-    if dtype and (lost := np.isinf(converted) & np.isfinite(array)).any():
+    if dtype and (lost := ~np.isfinite(converted) & (converted != array) & ~np.isnan(array)).any():
         place = [int(i) for i in np.unravel_index(lost.argmax(), lost.shape)]
         raise ValueError(
             f"{path} has {array[*place]} at {place}, too large for {dtype}; choose a wider --type"

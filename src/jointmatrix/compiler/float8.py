@@ -12,15 +12,17 @@ from jointmatrix.dtypes import DType, bfloat16, float16, sparse_group
 from jointmatrix.isa.arithmetic import PROMOTION_STEP, has_short_sums
 from jointmatrix.isa.instruction import Instruction
 from jointmatrix.isa.table import fastest
+from jointmatrix.isa.targets import Target
 
 _WARPGROUP = 4
-# By the number of warpgroups: the most columns of which the registers hold both a product and its total.
-_MOST_COLUMNS = {1: 232, 2: 216, 3: 136, 4: 88}
+# By the number of warpgroups: the most columns of which the registers hold a total and a product; and half
+# a product, which takes a multiple of 32.
+_MOST_COLUMNS = {1: (232, 256), 2: (216, 256), 3: (136, 192), 4: (88, 128)}
 
 
 def unfit_for_warpgroups(row: Instruction, a: ir.Matrix, c: ir.Matrix) -> str | None:
     """Why Hopper's `wgmma` cannot take a product. Only shapes decide it, since its bits are its own."""
-    (rows, cols), most = c.shape, _MOST_COLUMNS.get(-(c.shape[0] // -row.m), 0)
+    (rows, cols), most = c.shape, _MOST_COLUMNS.get(-(c.shape[0] // -row.m), (0, 0))[c.shape[1] % 32 == 0]
     if a.shape[1] % row.k or cols % 8:
         return f"K must be a multiple of {row.k} and N of 8, not {a.shape[1]} and {cols}"
     return f"with {rows} rows it takes at most {most} columns, not {cols}" if cols > most else None
@@ -33,12 +35,10 @@ def row_for(a: ir.Matrix, b: ir.Matrix, c: ir.Matrix, sparse: bool) -> Instructi
     return row if row and not unfit_for_warpgroups(row, a, c) else find(emulated=True)
 
 
-def widened_type(a: DType, b: DType) -> DType | None:
-    """A 16-bit type that holds both exactly, for an instruction. gfx90a flushes float16's subnormals."""
-    vendor, wider = current().target.vendor, max(a, b, key=lambda dtype: dtype.bits)
-    if vendor == "cpu" or wider.bits > 16:
-        return None
-    return wider if wider.bits == 16 else float16 if vendor == "nvidia" else bfloat16
+def widened_type(a: DType, b: DType, target: Target) -> DType:
+    """One that holds both exactly, and has an instruction if it can. gfx90a flushes float16's subnormals."""
+    wider = max(a, b, key=lambda dtype: dtype.bits)
+    return wider if wider.bits > 8 else float16 if target.vendor == "nvidia" else bfloat16
 
 
 def promoted(row: Instruction, c: ir.Value, a: ir.Value, b: ir.Value, *metadata: ir.Value) -> ir.Value:

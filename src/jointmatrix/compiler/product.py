@@ -189,8 +189,7 @@ def _fastest(a: Any, b: ir.Value, c: ir.Value, op: str) -> Any:
     if c.type.dtype is float32 and (types[0].is_float8 or types[1].is_float8):
         if row := float8.row_for(a.type, b.type, c.type, sparse):
             return float8.promoted(row, c, *_stored(a, b, in_bytes=False))
-        wide = float8.widened_type(*types)
-        a, b = (_converted(x, wide) if wide else x for x in (a, b))
+        a, b = (_converted(x, float8.widened_type(*types, current().target)) for x in (a, b))
     a, b = (matrices.convert(x, int8) if x.type.dtype.bits < 8 else x for x in (a, b))
     shape, all_types = (*c.type.shape, b.type.shape[0]), (a.type.dtype, b.type.dtype, c.type.dtype)
     return _issue(a, b, c, fastest(current().target.name, shape, all_types, sparse=sparse), op)

@@ -13,7 +13,7 @@ VIEWS = ("index", "transpose", "aligned", "slice")
 # The operations that neither touch memory nor wait, unless something inside them does.
 PURE = ARITHMETIC | {
     *VIEWS, "size", "exists", "group_id", "group_count", "subgroup_id", "fill", "relabel", "flip", "columns",
-    "pack", "unpack", "apply", "reduce", "mad", "if", "for", "tiles",
+    "concatenate", "pack", "unpack", "apply", "reduce", "mad", "if", "for", "tiles",
 }  # fmt: skip
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.interface import Launch
 from jointmatrix.backends.simt.shared import CHUNK_BYTES
+from jointmatrix.dtypes import DType
 from jointmatrix.ir import Options
 from jointmatrix.ops import hooks
 from jointmatrix.ops.conv.cpu import reorder_filters
@@ -111,11 +112,16 @@ def tripled(view: View, is_filters: bool, groups: int) -> Operand:
 
 
 def copied(
-    view: View, hook: Callable[..., Any] | None, name: str, channels_last: bool, place: Place
+    view: View,
+    hook: Callable[..., Any] | None,
+    name: str,
+    channels_last: bool,
+    place: Place,
+    dtype: DType | None = None,
 ) -> Operand:
-    """A dense copy with the axes of `view`."""
+    """A dense copy with the axes of `view`. One without a hook may have another type."""
     order = _CHANNELS_LAST if channels_last else _UNMOVED
-    stored = Geometry.dense(view.geometry.dtype, view.geometry.transposed(order).shape)
+    stored = Geometry.dense(dtype or view.geometry.dtype, view.geometry.transposed(order).shape)
     target = view._replace(address=0, geometry=stored.transposed(_inverse(order)), writable=True)
     return Operand(target, *_copy(target, view, hook, name, place, [(1, 3)] * channels_last, order))
 

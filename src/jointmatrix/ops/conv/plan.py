@@ -13,6 +13,7 @@ from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.interface import Grid, Launch
 from jointmatrix.backends.simt.shared import CHUNK_BYTES, PANEL_BYTES
 from jointmatrix.compiler.capture import Capture, Hook, Known
+from jointmatrix.compiler.float8 import widened_type
 from jointmatrix.compiler.language import cdiv
 from jointmatrix.compiler.scalars import container
 from jointmatrix.dtypes import DType, as_dtype, tf32, uint8
@@ -97,6 +98,9 @@ def make_plan(call: Call, place: Place) -> Plan:
     if triples:
         x_shape, w_shape = ((n, 3 * c, *rest) for _, (n, c, *rest) in seen)
         shapes, types = conv_shapes(x_shape, w_shape, None, call.sliding), types._replace(a=tf32, b=tf32)
+    if types.a.is_float8 or types.b.is_float8:
+        wide = widened_type(types.a, types.b, place.target)
+        types = types._replace(a=wide, b=wide)
     out = _output(call, shapes, types, channels_last)
 
     images, filters, *pixels = shapes.result
@@ -113,10 +117,11 @@ def make_plan(call: Call, place: Place) -> Plan:
 
     given = [getattr(call, name) for name in HOOKS]
     earlier: list[tuple[int, operands.Operand]] = []
-    if triples:
-        earlier = [*_tripling(0, x, call, place), *_tripling(1, w, call, place)]
-        x, w = (last.view for last in dict(earlier).values())
-        call = call._replace(on_input=None, on_weight=None)
+    for index, view in enumerate((x, w)):
+        if triples or view.geometry.dtype.is_float8:
+            earlier += _converting(index, view, None if triples else types.a, call, place)
+            x, w = (x, earlier[-1][1].view) if index else (earlier[-1][1].view, w)
+            call = call._replace(on_weight=None) if index else call._replace(on_input=None)
     run = config.run_length(shapes, x.geometry.dtype, on_cpu(place))
     if on_cpu(place) and call.on_accumulator is not None:
         run = min(run, out.step.value)
@@ -152,13 +157,18 @@ def _checks(given: list[Any], tensors: Any, result: DType) -> Iterator[tuple[int
             yield index, check
 
 
-def _tripling(index: int, view: View, call: Call, place: Place) -> Iterator[tuple[int, operands.Operand]]:
-    """The copies that tf32x3 makes of x or w, each with that index."""
+def _converting(
+    index: int, view: View, wide: DType | None, call: Call, place: Place
+) -> Iterator[tuple[int, operands.Operand]]:
+    """The copies of x or w that widen it, or else triple it for tf32x3, each with that index."""
     if (hook := getattr(call, HOOKS[index])) is not None:
         copy = operands.copied(view, hook, HOOKS[index], True, place)
         yield index, copy
         view = copy.view
-    yield index, operands.tripled(view, bool(index), 1 if index else call.sliding.groups)
+    if wide:
+        yield index, operands.copied(view, None, HOOKS[index], True, place, wide)
+    else:
+        yield index, operands.tripled(view, bool(index), 1 if index else call.sliding.groups)
 
 
 def _values(sizes: tuple[Any, ...]) -> tuple[int, ...]:

@@ -268,11 +268,16 @@ def _wgmma(
         ]
     else:
         band = finished(op, a)
-    y = read_tile(sub, op, actor, b, (0, 0), (depth << row.sparse, row.n))
+    y = read_tile(sub, op, actor, b, (0, op.attrs.get("left", 0)), (depth << row.sparse, row.n))
     addend = c.elements if isinstance(c, Unfinished) else c
     addend = addend if accumulate else np.zeros_like(addend)
     result = product(sub.cluster.program.target, op, band, y, addend, *metadata)
     return Unfinished(result, actor, op.location)
+
+
+@operation("concatenate")
+def _concatenate(sub: SubGroup, op: ir.Op, *parts: Matrix) -> Matrix:
+    return np.concatenate([finished(op, part) for part in parts], axis=1)
 
 
 @operation("not_before")

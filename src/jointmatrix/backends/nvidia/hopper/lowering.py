@@ -256,7 +256,8 @@ class HopperLowering(NvidiaLowering):
         if accumulate.text == "0":  # nothing need be put into the registers
             sums = [Val(self.code, x.type, "undef") for x in sums]
         a_steps = range(0, depth, row._shape("a")[COL])
-        b_parts = self._descriptors(b, ROW, range(0, depth << row.sparse, row._shape("b")[ROW]))
+        b_steps = range(0, depth << row.sparse, row._shape("b")[ROW])
+        b_parts = self._descriptors(b, ROW, b_steps, op.attrs.get("left", 0))
         flags = ", 1, 1" * row.a.is_float
         copy = self._copier() if op.attrs.get("copies") else lambda word: word
         if isinstance(a, Fragment):
@@ -289,6 +290,14 @@ class HopperLowering(NvidiaLowering):
         if op.name == "wgmma" and isinstance(op.operands[0].type, ir.Matrix):
             self._wanted[op.operands[0]] = self.default_layout("a", op.operands[0].type.dtype)
         super()._look_back(op)
+
+    def op_concatenate(self, op: ir.Op, left: Fragment, right: Fragment) -> Fragment:
+        result = self.fragment(op.results[0], self.default_layout("accumulator", left.dtype))
+        for start, part in (0, left), (left.shape[COL], right):
+            part = self.relayout(part, result.layout)
+            for row, col in part.offsets():
+                result.set(row, start + col, part.get(row, col))
+        return result
 
     def op_not_before(self, op: ir.Op, x: Fragment | Val) -> Fragment | Val:
         return self.opaque(x) if isinstance(x, Val) else self.unflatten(x, self.asm("", tied=self.flatten(x)))

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from jointmatrix import ir
 from jointmatrix.backends.nvidia.hopper import registers, roles
+from jointmatrix.backends.nvidia.hopper.halves import in_halves
 from jointmatrix.backends.nvidia.hopper.language import WARPGROUP
 from jointmatrix.backends.nvidia.hopper.overlap import overlap
 from jointmatrix.backends.nvidia.hopper.products import choose_wgmma, needs_wgmma
@@ -42,10 +43,13 @@ class _Fences(Rewriter):
 def specialize(program: ir.Program, facts: Facts, may_spill: bool = False) -> ir.Program | str:
     """Or why the program cannot have this form."""
     constant = {*program.body.params} - facts.written(program)
-    program = pool_buffers(fit_registers(choose_wgmma(stores_by_bands(program)), constant, always=True))
+    program, groups = choose_wgmma(stores_by_bands(program)), program.options.subgroups // WARPGROUP
+    if not registers.fits(groups, registers.most_at_a_product(program)):
+        program = in_halves(program)
+    program = pool_buffers(fit_registers(program, constant, always=True))
     if needs_wgmma(program) or not any(op.name == "wgmma" for op in program.body.walk()):
         return "no B that wgmma could take is in shared memory"
-    groups, needed = program.options.subgroups // WARPGROUP, registers.most_at_a_product(program)
+    needed = registers.most_at_a_product(program)
     if not may_spill and not registers.fits(groups, needed):
         most = registers.REGISTERS[groups][1]
         return f"its matrices take {needed} registers at a product, which leaves too few of wgmma's {most}"

@@ -101,7 +101,7 @@ def choose(a: Stored, b: Stored, problem: Problem, target: Target) -> Schedule:
         rows, cols = 128, _columns(problem.n, 64)
     else:
         has_two_sums = config.scaling == "steps" or config.a.dtype.is_float8
-        rows, cols = 128, _columns(problem.n, 128 if has_two_sums else 256)
+        rows, cols = 128, _columns(problem.n, 256)
         depth = depth if is_narrow or has_two_sums else depth // 2
     count = problem.batches * cdiv(problem.m, rows) * cdiv(problem.n, cols)
     parts = max(1, min(_MOST_PARTS, _PROCESSORS // count, problem.k // _LEAST_PART))

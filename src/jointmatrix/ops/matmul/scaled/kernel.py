@@ -4,7 +4,20 @@ from __future__ import annotations
 
 from typing import Any, Literal, NamedTuple
 
-from jointmatrix.compiler.language import Const, apply, bitcast, columns, convert, fill, fma, load, mad, store
+from jointmatrix.compiler.functions import where
+from jointmatrix.compiler.language import (
+    Const,
+    apply,
+    bitcast,
+    columns,
+    convert,
+    fill,
+    fma,
+    load,
+    mad,
+    prefetch,
+    store,
+)
 from jointmatrix.compiler.packed import in_whole_bytes
 from jointmatrix.compiler.tiles import tiles
 from jointmatrix.dtypes import DType
@@ -12,6 +25,7 @@ from jointmatrix.ops.hooks import apply_hook
 from jointmatrix.ops.matmul.tiles import batch_index, finish
 
 HOOK_STEP = 128  # the stored values of K between two calls of `on_accumulator`
+_MOST_CHOICES = 8
 
 
 class Factor(NamedTuple):
@@ -37,9 +51,9 @@ class Config(NamedTuple):
     scaling: Literal["values", "steps", "total"]
     sum_type: DType  # of `mad`
     total_type: DType  # of scaled sums
-    tile: tuple[int, int, int]  # of one product's result, and the K of one turn
+    tile: tuple[int, int, int]  # of the result, and the K of one turn
     step: int  # the K of one product, if steps are scaled
-    products: int = 1  # side by side, of one A
+    prefetch: bool = False
 
 
 class Observer(NamedTuple):
@@ -55,34 +69,43 @@ def _element(array: Any, row: Any, col: Any) -> Any:
     return array[min(row, array.shape[0] - 1), min(col, array.shape[1] - 1)]
 
 
-def _of_rows(array: Any, height: int | None, row: Any, rows: int, group: Any, dtype: DType) -> Any:
-    """One column of scales or zeros, for a tile's rows. It is a scalar if one block has them all."""
+def _chosen(choices: Any, index: Any, length: int) -> Any:
+    """`choices[index // length]`. Where the index is a tile's coordinate, it is settled at compile time."""
+    result = choices[0]
+    for number, other in enumerate(choices[1:]):
+        result = where(index >= (number + 1) * length, other, result)
+    return result
+
+
+def _of_rows(
+    array: Any, height: int | None, row: Any, shape: tuple[int, int], group: Any, dtype: DType
+) -> Any:
+    """One group's scales or zeros for a tile's rows, as a column or a row of this shape; or the one for all."""
+    rows = shape[0] * shape[1]
     if height is None or height % rows == 0:
-        return convert(_element(array, 0 if height is None else row // height, group), dtype)
+        return fill(_element(array, 0 if height is None else row // height, group), (1, 1), dtype)
+    if height == 1 and shape[1] == 1:
+        return load(array, (row, group), shape, dtype=dtype)
     if height == 1:
-        return load(array, (row, group), (rows, 1), dtype=dtype)
+        return load(array.T, (group, row), shape, dtype=dtype)
+    if rows % height == 0 and rows // height <= _MOST_CHOICES:
+        blocks = [convert(_element(array, row // height + i, group), dtype) for i in range(rows // height)]
+        return apply(lambda _, i, j: _chosen(blocks, i + j, height), fill(0, shape, dtype), coords=True)
 
     def find(_: Any, i: Any, j: Any) -> Any:
-        return convert(_element(array, (row + i) // height, group), dtype)
+        return convert(_element(array, (row + i + j) // height, group), dtype)
 
-    return apply(find, fill(0, (rows, 1), dtype), coords=True)
+    return apply(find, fill(0, shape, dtype), coords=True)
 
 
 def _of_tile(array: Any, block: tuple[int | None, int | None], values: Any, row: Any, k: Any) -> Any:
     """The scales or zeros of a tile of `values`, in their type, and in a shape that broadcasts to them."""
     (height, width), (rows, depth), dtype = block, values.shape, values.dtype
     if width is None or width % depth == 0:
-        return _of_rows(array, height, row, rows, 0 if width is None else k // width, dtype)
-    if height == 1 and depth % width == 0 and width >= 16:
-
-        def choose(_: Any, *arguments: Any) -> Any:
-            result, j = arguments[0], arguments[-1]
-            for number, other in enumerate(arguments[1:-2]):
-                result = other if j >= (number + 1) * width else result
-            return result
-
-        groups = [_of_rows(array, 1, row, rows, k // width + i, dtype) for i in range(depth // width)]
-        return apply(choose, values, *groups, coords=True)
+        return _of_rows(array, height, row, (rows, 1), 0 if width is None else k // width, dtype)
+    if height == 1 and depth % width == 0 and depth // width <= _MOST_CHOICES:
+        groups = [_of_rows(array, 1, row, (rows, 1), k // width + i, dtype) for i in range(depth // width)]
+        return apply(lambda _, *x: _chosen(x[:-2], x[-1], width), values, *groups, coords=True)
 
     def find(_: Any, i: Any, j: Any) -> Any:
         return convert(_element(array, 0 if height is None else (row + i) // height, (k + j) // width), dtype)
@@ -104,48 +127,49 @@ def _widened(x: Factor, how: Widening, corner: tuple[Any, ...], shape: tuple[int
 
 
 def _scales(a: Factor, b: Factor, row: Any, col: Any, k: Any, config: Config) -> Any:
-    """Of a tile of sums whose products start at `k`."""
+    """Those that broadcast to a tile of sums whose products start at `k`."""
 
-    def of(x: Factor, how: Widening, start: Any, count: int) -> Any:
+    def of(x: Factor, how: Widening, start: Any, shape: tuple[int, int]) -> Any:
         height, width = how.block
-        return _of_rows(x.scales, height, start, count, 0 if width is None else k // width, config.total_type)
+        return _of_rows(x.scales, height, start, shape, 0 if width is None else k // width, config.total_type)
 
-    (rows, cols, _), height = config.tile, config.b.block[0]
-    if b.scales is None:
-        return of(a, config.a, row, rows)
-    right = of(b, config.b, col, cols)
-    right = right if height is None or height % cols == 0 else right.T
-    return right if a.scales is None else of(a, config.a, row, rows) * right
+    left = [] if a.scales is None else [of(a, config.a, row, (config.tile[0], 1))]
+    return left if b.scales is None else [*left, of(b, config.b, col, (1, config.tile[1]))]
+
+
+def _scaled(total: Any, scale: Any, other: Any = 1) -> Any:
+    return total * (scale * other)
+
+
+def _add_scaled(total: Any, sums: Any, scale: Any, other: Any = 1) -> Any:
+    return fma(convert(sums, total.dtype), scale * other, total)
 
 
 def _within(m: Any, count: Any) -> Any:
     return apply(lambda value, i, j: value if j < count else 0, m, coords=True)
 
 
-def _add_turn(accs: list[Any], a: Factor, b: Factor, corner: tuple[Any, ...], k: Any, config: Config) -> Any:
+def _add_turn(acc: Any, a: Factor, b: Factor, corner: tuple[Any, ...], k: Any, config: Config) -> Any:
     (batch, row, col), (rows, cols, depth), on_values = corner, config.tile, config.scaling == "values"
     step = config.step if config.scaling == "steps" else depth
     is_cut = step < depth and a.data.dtype.bits == 4  # short runs of bytes are slow to load
     whole = _widened(a, config.a, (batch, row, k), (rows, depth), False) if is_cut else None
     for offset in list(range(0, depth, step)):
-        at, results = k + offset, []
-        if is_cut:
-            x = columns(whole, offset, step)
+        at = k + offset
+        scales = _scales(a, b, row, col, at, config) if config.scaling == "steps" else None
+        x = (
+            columns(whole, offset, step)
+            if is_cut
+            else _widened(a, config.a, (batch, row, at), (rows, step), on_values)
+        )
+        y = _widened(b, config.b, (batch, col, at), (cols, step), on_values)
+        if a.zeros is not None and b.zeros is not None:  # one of them must be 0 past the end of K
+            y = _within(y, b.data.shape[-1] - at)
+        if scales is None:
+            acc = mad(x, y.T, acc)
         else:
-            x = _widened(a, config.a, (batch, row, at), (rows, step), on_values)
-        for number, acc in enumerate(accs):
-            left = col + number * cols
-            y = _widened(b, config.b, (batch, left, at), (cols, step), on_values)
-            if a.zeros is not None and b.zeros is not None:  # one of them must be 0 past the end of K
-                y = _within(y, b.data.shape[-1] - at)
-            if config.scaling == "steps":
-                scales = _scales(a, b, row, left, at, config)
-                sums = mad(x, y.T, fill(0, (rows, cols), config.sum_type))
-                results.append(fma(convert(sums, config.total_type), scales, acc))
-            else:
-                results.append(mad(x, y.T, acc))
-        accs = results
-    return accs
+            acc = apply(_add_scaled, acc, mad(x, y.T, fill(0, (rows, cols), config.sum_type)), *scales)
+    return acc
 
 
 def _zeros(config: Config) -> Any:
@@ -155,27 +179,38 @@ def _zeros(config: Config) -> Any:
 def _total(acc: Any, a: Factor, b: Factor, row: Any, col: Any, config: Config) -> Any:
     total = convert(acc, config.total_type)
     if config.scaling == "total" and not (a.scales is None and b.scales is None):
-        return total * _scales(a, b, row, col, 0, config)
+        return apply(_scaled, total, *_scales(a, b, row, col, 0, config))
     return total
+
+
+def _prefetch(x: Factor, how: Widening, row: Any, rows: int, k: Any) -> None:
+    """A tile's first scales, so that no product waits for them."""
+    if x.scales is not None and how.block[0] == 1:
+        prefetch(
+            x.scales,
+            (row, 0 if how.block[1] is None else k // how.block[1]),
+            (rows, 1 if how.block[1] is None else 32),
+        )
 
 
 def scaled_matmul(a: Factor, b: Factor, d: Any, turns: Any, tail: Any, config: Const) -> None:
     """Without a `tail`, K is cut into parts of so many `turns`, and `d`'s last batch axis takes their sums."""
     rows, cols, depth = config.tile
-    for corner in tiles(d.shape, (rows, config.products * cols)):
+    for corner in tiles(d.shape, (rows, cols)):
         batch, row, col = corner[:-2], corner[-2], corner[-1]
         start, stop = 0, b.data.shape[-1]
         if tail is None:
             start = batch[-1] * turns * depth
             stop = min(stop, start + turns * depth)
-        accs = [_zeros(config) for _ in range(config.products)]
+        if config.prefetch:
+            _prefetch(a, config.a, row, rows, start)
+            _prefetch(b, config.b, col, cols, start)
+        acc = _zeros(config)
         for k in range(start, stop, depth):
-            accs = _add_turn(accs, a, b, (batch[:-1] if tail is None else batch, row, col), k, config)
-        for number, acc in enumerate(accs):
-            left = col + number * cols
-            total = _total(acc, a, b, row, left, config)
-            result = total if tail is None else finish(total, d, batch, row, left, tail)
-            store(in_whole_bytes(d[batch]), (row, left), result)
+            acc = _add_turn(acc, a, b, (batch[:-1] if tail is None else batch, row, col), k, config)
+        total = _total(acc, a, b, row, col, config)
+        result = total if tail is None else finish(total, d, batch, row, col, tail)
+        store(in_whole_bytes(d[batch]), (row, col), result)
 
 
 def observed_matmul(
@@ -198,7 +233,7 @@ def observed_matmul(
         for start in range(0, b.data.shape[-1], turns * depth):
             acc = _zeros(config)
             for k in range(start, min(b.data.shape[-1], start + turns * depth), depth):
-                [acc] = _add_turn([acc], a, b, (batch, row, col), k, config)
+                acc = _add_turn(acc, a, b, (batch, row, col), k, config)
                 seen = done + _total(acc, a, b, row, col, config)
                 new = apply_hook(at_step, observer.axes or (), seen, d, corner, config.total_type)
                 done, acc = apply(resume, seen, new, done, acc)

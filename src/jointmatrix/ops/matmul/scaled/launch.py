@@ -219,7 +219,7 @@ def prepare_observed(
 ) -> Launch:
     """As `prepare_scaled`, with the values of `on_accumulator` last. `axes` are its coordinates."""
     (left, right, count), (d, tail), depth = _factors(pair, arrays, k), _result(arrays, tail), hook_step(pair)
-    chosen = schedule.config._replace(tile=(_OBSERVED_SIDE, _OBSERVED_SIDE, depth), products=1)
+    chosen = schedule.config._replace(tile=(_OBSERVED_SIDE, _OBSERVED_SIDE, depth))
     observer = Observer(Hook(hook), Known(axes), unsigned(chosen.total_type.bits))
     own = left, right, d, cdiv(schedule.part, depth)
     run = _bound(Kernel(observed_matmul, Options(work_group=True)), own, tail, observer, chosen)
