@@ -19,7 +19,10 @@ def record(rng, row):
     a, b, c = hard_operands(rng, [(16, row.k), (row.n, row.k), (16, row.n)], (row.a, row.b, row.c))
     keep = random_pattern(rng, a.shape, row.a) | (not row.sparse)
     a, b = np.where(keep, a, a.dtype.type(0)), b.swapaxes(1, 2)
-    placed = [jm.to_device(x, "cuda") for x in (jm.compress(a, keep=keep) if row.sparse else a, b, c, 0 * c)]
+    placed = [
+        jm.to_device(x, "cuda")
+        for x in (jm.compress(a, keep=keep) if row.sparse else a, b, c, np.zeros_like(c))
+    ]
     kernel = jm.kernel(tile_product, scope="work_group" if row.m == 64 else "sub_group")
     kernel[len(c)](*placed, row)
     arrays = {"a": a, "b": b, "c": c, "d": jm.to_device(placed[3], "cpu"), "keep": keep}

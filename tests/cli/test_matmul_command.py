@@ -95,7 +95,7 @@ class Trap:
         (saved(A.astype(int)), "", "add --type"),
         (saved(A.T), "", "(3, 2)"),
         (saved(A * 2e4), "--type float16", "a.npy has 80000.0 at [1, 1], too large for float16"),
-        (saved(A), "--emulate h100", "the targets are"),
+        (saved(A), "--emulate sm_70", "the targets are"),
         (saved(A), "--precision high", "precision must be"),
         (saved(A), "-o d.csv", "must end in .npy"),
         (saved(A), "-o b.npy", "b.npy is an input"),

@@ -98,6 +98,22 @@ def test_sparse_wgmma_follows_the_rule_of_sparse_mma(dtype):
     np.testing.assert_array_equal(bits(d), expected)
 
 
+FLOAT8 = [row for row in jm.instructions("sm_90") if row.a.is_float8 and row.n == 8]
+
+
+@pytest.mark.thorough(but=r"compiled|wgmma.*e4m3\.e5m2")
+@pytest.mark.parametrize("row", FLOAT8, ids=lambda row: row.name)
+@pytest.mark.parametrize("check", [False, True], ids=["compiled", "checked"])
+def test_emulation_gives_the_recorded_bits_of_8_bit_floats(row, check):
+    with np.load(FILES[0].with_name("h100_float8.npz")) as file:
+        a, b, c, expected = (file[f"{row.name}/{name}"].view(getattr(row, name).numpy) for name in "abcd")
+        a = jm.compress(a, keep=file[f"{row.name}/keep"].view(bool)) if row.sparse else a
+    d = opposite(expected)
+    with jm.emulate("sm_90", check):
+        (by_work_group if row.m == 64 else multiply_tiles)[len(d)](a, b, c, d, row)
+    np.testing.assert_array_equal(bits(d), bits(expected))
+
+
 CHIPS = {"A100": "sm_80", "A2": "sm_86", "Ada": "sm_89", "L40S": "sm_89"}
 CHIPS |= {"H100": "sm_90", "H200": "sm_90", "B200": "sm_100"}
 FORMATS = [

@@ -286,3 +286,18 @@ def test_bad_operands(rng):
         jm.matmul(q, q.T, saturate=True)
     with pytest.raises(TypeError, match="out must be a plain array"):
         jm.matmul(np.ones((4, 4), np.float32), q, out=q)
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [(jm.int4, (1, 128), BF16), (jm.uint4, (3, 64), F16, jm.uint8), (jm.int8, (1, None), F32, jm.int8)],
+    ids=str,
+)
+def test_the_cpus_kernel_for_a_few_vectors(rng, weights):
+    q, x = quantized(rng, (70, 384), *weights), arranged(whole_numbers(rng, (1, 3, 384), F32), "strided")
+    bias, out = whole_numbers(rng, 70, F32), poisoned((1, 3, 70), F32)
+    with launches() as found:
+        jm.matmul(x, q.T, bias, out=out, epilogue=lambda y, batch, row, col: y + row - col)
+    assert [kernel.__name__ for kernel, _ in found] == ["gemv"]
+    assert_same(out, x @ exact(q).T + bias + np.arange(3)[:, None] - np.arange(70))
+    assert_margin_intact(out)

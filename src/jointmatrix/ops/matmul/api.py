@@ -114,7 +114,8 @@ def _identify_stored(a: Any, b: Any, c: Any, options: Any) -> tuple[Hashable, li
     """`identify` of the arrays within a `Packed`, `Sparse` or `Quantized`."""
     (x, a_form), (y, b_form) = (z._stored() if type(z) in _STORED else (z, None) for z in (a, b))
     key, addresses = identify(x, y, c, options, a_form, b_form)
-    others, library = [], LIBRARIES.get(type(x))
+    others: list[int] = []
+    library = LIBRARIES.get(type(x))
     for z in a, b:
         data = z._data if type(z) is Quantized else z
         if type(data) is Sparse:

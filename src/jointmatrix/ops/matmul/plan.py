@@ -15,6 +15,7 @@ from jointmatrix.compiler.language import cdiv
 from jointmatrix.compiler.packed import with_item
 from jointmatrix.compiler.scalars import container
 from jointmatrix.dtypes import DType, as_dtype, bit, boolean, uint8, uint64
+from jointmatrix.isa.targets import CPU
 from jointmatrix.operands.array import allocator
 from jointmatrix.ops import hooks
 from jointmatrix.ops.bitmask import BitMask, as_function
@@ -183,7 +184,7 @@ def _scaled(
     like: View,
     place: Place,
 ) -> Plan:
-    """For 8-bit floats, or a `Quantized`. `coordinates` counts those of the epilogue and of `on_accumulator`."""
+    """For 8-bit floats or a `Quantized`. `coordinates` counts those of the epilogue and `on_accumulator`."""
     a, b, shapes = call.a, call.b, plan.shapes
     copies = scaled.wants_copy(a, False, b, place), scaled.wants_copy(b, True, a, place)
     if any(copies) and call.may_repack:
@@ -205,7 +206,10 @@ def _scaled(
     if arrays.d.axis is not None:
         schedule = schedule._replace(part=shapes.k)
     if call.on_accumulator is None:
-        return plan._replace(launch=scaled.prepare_scaled(pair, schedule, shapes.k, arrays, tail, like))
+        thin = scaled.prepare_gemv(pair, problem, arrays, tail) if place.target is CPU else None
+        return plan._replace(
+            launch=thin or scaled.prepare_scaled(pair, schedule, shapes.k, arrays, tail, like)
+        )
     hook, seen = as_function(call.on_accumulator), (*plan.shape, cdiv(shapes.k, scaled.hook_step(pair)))
     check = prepare_check(hook, accumulator.NAME, types.sum, seen, types.sum)
     launch = scaled.prepare_observed(

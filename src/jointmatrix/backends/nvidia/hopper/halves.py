@@ -1,4 +1,4 @@
-"""Does a product that starts from zero in two halves of its columns, where it is then added to another matrix.
+"""Does a product that starts from zero in two halves of its columns, if it is then added to a total.
 
 One half's sums are added before the other's are made, so a (128, 256) total and its next addend fit the
 registers. Products of 8-bit floats, and those with a scale for each step of K, have this form.

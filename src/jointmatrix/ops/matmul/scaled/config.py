@@ -1,4 +1,4 @@
-"""Chooses how a product is scaled, its tiles, and the parts of K. Only shapes, types and the target decide."""
+"""Chooses how a product is scaled, its tiles, and the parts of K. Only shapes, types and target decide."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ from math import gcd
 from typing import NamedTuple
 
 from jointmatrix.compiler.language import cdiv
-from jointmatrix.dtypes import DType, bfloat16, float16, float32, int32, tf32
+from jointmatrix.dtypes import DType, float16, float32, int32, tf32
 from jointmatrix.isa.arithmetic import PROMOTION_STEP
 from jointmatrix.isa.targets import CPU, Target
 from jointmatrix.operands.quantized import Block
 from jointmatrix.ops.matmul.problem import Problem
-from jointmatrix.ops.matmul.scaled.kernel import Config, Widening
+from jointmatrix.ops.matmul.scaled.kernel import Config, Scaling, Widening
 from jointmatrix.ops.matmul.types import largest_sum
 
 PART_UNIT = 256  # parts of K are multiples of this, and so of every turn
@@ -49,7 +49,7 @@ def _wide_type(a: Stored, b: Stored, problem: Problem, target: Target) -> DType:
     if plain and plain[0].bits > 16:
         return problem.a_type  # float32, or tf32
     if target is CPU:
-        return bfloat16 if plain == [bfloat16] else float32
+        return float32
     return plain[0] if plain else float16
 
 
@@ -78,7 +78,7 @@ def _arithmetic(a: Stored, b: Stored, problem: Problem, target: Target) -> Confi
         )
         return Widening(wide, wide if zeros_fit and wide is not tf32 else total, x.block)
 
-    scaling = "values" if on_values else "steps" if width else "total"
+    scaling: Scaling = "values" if on_values else "steps" if width else "total"
     return Config(widening(a), widening(b), scaling, total, total, (0, 0, 0), step)
 
 
@@ -87,7 +87,7 @@ def _columns(n: int, most: int) -> int:
 
 
 def choose(a: Stored, b: Stored, problem: Problem, target: Target) -> Schedule:
-    """`a` is the one that is sparse or widened, if any, and else the one with more rows if the other has few."""
+    """`a` is the one that is sparse or widened, if any; else the taller one, if the other has few rows."""
     config, stages = _arithmetic(a, b, problem, target), None
     is_narrow, depth = config.a.dtype.bits == 8, PROMOTION_STEP << a.sparse
     if target is CPU:
@@ -101,7 +101,7 @@ def choose(a: Stored, b: Stored, problem: Problem, target: Target) -> Schedule:
         rows, cols = 128, _columns(problem.n, 64)
     else:
         has_two_sums = config.scaling == "steps" or config.a.dtype.is_float8
-        rows, cols = 128, _columns(problem.n, 256)
+        rows, cols = 128, _columns(problem.n, 128 if has_two_sums else 256)
         depth = depth if is_narrow or has_two_sums else depth // 2
     count = problem.batches * cdiv(problem.m, rows) * cdiv(problem.n, cols)
     parts = max(1, min(_MOST_PARTS, _PROCESSORS // count, problem.k // _LEAST_PART))

@@ -26,6 +26,8 @@ from jointmatrix.ops.matmul.tiles import batch_index, finish
 
 HOOK_STEP = 128  # the stored values of K between two calls of `on_accumulator`
 _MOST_CHOICES = 8
+# What the scales multiply: each value before the product, each step's sums, or the finished sums.
+Scaling = Literal["values", "steps", "total"]
 
 
 class Factor(NamedTuple):
@@ -47,8 +49,7 @@ class Widening(NamedTuple):
 class Config(NamedTuple):
     a: Widening
     b: Widening
-    # What the scales multiply: each value before the product, each step's sums, or the finished sums.
-    scaling: Literal["values", "steps", "total"]
+    scaling: Scaling
     sum_type: DType  # of `mad`
     total_type: DType  # of scaled sums
     tile: tuple[int, int, int]  # of the result, and the K of one turn
@@ -80,7 +81,7 @@ def _chosen(choices: Any, index: Any, length: int) -> Any:
 def _of_rows(
     array: Any, height: int | None, row: Any, shape: tuple[int, int], group: Any, dtype: DType
 ) -> Any:
-    """One group's scales or zeros for a tile's rows, as a column or a row of this shape; or the one for all."""
+    """One group's scales or zeros for a tile's rows, as a column or a row of this shape; or one for all."""
     rows = shape[0] * shape[1]
     if height is None or height % rows == 0:
         return fill(_element(array, 0 if height is None else row // height, group), (1, 1), dtype)
@@ -194,7 +195,7 @@ def _prefetch(x: Factor, how: Widening, row: Any, rows: int, k: Any) -> None:
 
 
 def scaled_matmul(a: Factor, b: Factor, d: Any, turns: Any, tail: Any, config: Const) -> None:
-    """Without a `tail`, K is cut into parts of so many `turns`, and `d`'s last batch axis takes their sums."""
+    """Without a `tail`, K has parts of so many `turns`, whose sums go along `d`'s last batch axis."""
     rows, cols, depth = config.tile
     for corner in tiles(d.shape, (rows, cols)):
         batch, row, col = corner[:-2], corner[-2], corner[-1]
@@ -216,8 +217,8 @@ def scaled_matmul(a: Factor, b: Factor, d: Any, turns: Any, tail: Any, config: C
 def observed_matmul(
     a: Factor, b: Factor, d: Any, turns: Any, tail: Any, observer: Any, config: Const
 ) -> None:
-    """With the bits of `scaled_matmul` in parts of so many `turns`. After each turn the hook sees the scaled sum
-    of the finished parts and the current one. A sum that it changes takes the place of both."""
+    """With the bits of `scaled_matmul` in parts of so many `turns`. After each turn the hook sees the scaled
+    sum of the finished parts and the current one. A sum that it changes takes the place of both."""
     rows, cols, depth = config.tile
 
     def resume(seen: Any, new: Any, done: Any, acc: Any) -> tuple[Any, Any]:

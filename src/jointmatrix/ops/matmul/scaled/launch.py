@@ -23,7 +23,7 @@ from jointmatrix.ops.matmul.launches import Arrays
 from jointmatrix.ops.matmul.operand import Operand
 from jointmatrix.ops.matmul.problem import Problem, Storage
 from jointmatrix.ops.matmul.repack import swapped
-from jointmatrix.ops.matmul.scaled import config
+from jointmatrix.ops.matmul.scaled import config, gemv
 from jointmatrix.ops.matmul.scaled.config import Schedule, Stored
 from jointmatrix.ops.matmul.scaled.kernel import HOOK_STEP, Factor, Observer, observed_matmul, scaled_matmul
 from jointmatrix.ops.matmul.shapes import as_matrix
@@ -64,8 +64,8 @@ def float_types(a: Operand, b: Operand) -> tuple[DType, DType]:
         weights, x = (a, b) if a.scaling or (a.dtype.is_float8 and not b.scaling) else (b, a)
         if not x.dtype.is_float:
             raise TypeError(
-                f"cannot multiply {_named(a)} by {_named(b)}: beside {weights.dtype} the other must be floats; "
-                "convert it, or give it scales with jm.Quantized"
+                f"cannot multiply {_named(a)} by {_named(b)}: beside {weights.dtype} the other must be "
+                "floats; convert it, or give it scales with jm.Quantized"
             )
         if x.metadata and weights.scaling:
             raise TypeError(f"cannot multiply {_named(a)} by {_named(b)} if the unquantised one is a Sparse")
@@ -73,14 +73,15 @@ def float_types(a: Operand, b: Operand) -> tuple[DType, DType]:
         return dtype, dtype
     if a.dtype.bits != 8 or b.dtype.bits != 8 or a.dtype.is_float != b.dtype.is_float:
         raise TypeError(
-            f"cannot multiply {_named(a)} by {_named(b)}: both must hold 8-bit floats, or both 8-bit integers; "
-            "use .dequantize() on one"
+            f"cannot multiply {_named(a)} by {_named(b)}: both must hold 8-bit floats, or both 8-bit "
+            "integers; use .dequantize() on one"
         )
     width = _block(a, False)[1]
     if width != _block(b, True)[1] or (width or 0) % PROMOTION_STEP:
         raise ValueError(
             f"along K, both blocks must be whole or the same multiple of {PROMOTION_STEP}, but a of shape "
-            f"{a.shape} has blocks of {a.scaling.block}, and b of shape {b.shape} has blocks of {b.scaling.block}"
+            f"{a.shape} has blocks of {a.scaling.block}, and b of shape {b.shape} has blocks of "
+            f"{b.scaling.block}"
         )
     return float32, float32
 
@@ -107,7 +108,7 @@ def wants_copy(x: Operand, is_b: bool, other: Operand, place: Place) -> bool:
 
 
 def ordered(a: Operand, b: Operand, rows: int, cols: int) -> Pair:
-    """The instructions take a sparse or widened operand on the left, and have few columns but never few rows."""
+    """The instructions take a sparse or widened operand on the left, and have few columns, not few rows."""
     x, y = stored(a, False), stored(b, True)
     if x.sparse or y.sparse:
         turned = y.sparse
@@ -119,7 +120,7 @@ def ordered(a: Operand, b: Operand, rows: int, cols: int) -> Pair:
 
 
 def _stand_in(view: View, number: int) -> View:
-    """The passes see that it overlaps no other, as the caller has made sure. `number` is its launch value's."""
+    """The passes see that it overlaps no other, as the caller has made sure. `number` is its address's."""
     return view._replace(address=(number + 1) * _FAR + view.address % 16)
 
 
@@ -148,7 +149,7 @@ def _factors(pair: Pair, arrays: Arrays, k: int) -> tuple[Factor, Factor, int]:
 def _bound(
     kernel: Kernel, own: Sequence[Any], *rest: Any
 ) -> Callable[[Sequence[Any], Sequence[Any], int], None]:
-    """A launch that takes the addresses of the stand-ins in `own`, by their numbers, and the values of `rest`."""
+    """It takes the addresses of the stand-ins in `own`, by their numbers, and the values of `rest`."""
     launch, capture = prepare(kernel, persistent, *own, *rest), Capture()
     capture.freeze(tuple(own), "", True)
     template, addresses = capture.values, {view.address for view in capture.views}
@@ -179,8 +180,8 @@ def _result(arrays: Arrays, tail: Tail) -> tuple[Any, Tail]:
 
 
 def prepare_scaled(pair: Pair, schedule: Schedule, k: int, arrays: Arrays, tail: Tail, like: View) -> Launch:
-    """It takes the addresses of a, b, the result, any metadata, a's and then b's scales and zeros, and then the
-    tail's values."""
+    """It takes the addresses of a, b, the result, any metadata, a's and then b's scales and zeros, and then
+    the tail's values."""
     (left, right, count), (d, tail) = _factors(pair, arrays, k), _result(arrays, tail)
     chosen, parts, shape = schedule.config, cdiv(k, schedule.part), arrays.d.shape
     options = Options(work_group=True, stages=schedule.stages, follows=True, leads=parts > 1)
@@ -202,6 +203,19 @@ def prepare_scaled(pair: Pair, schedule: Schedule, k: int, arrays: Arrays, tail:
         add([address, values[2], *values[count:]], stream)
 
     return launch
+
+
+def prepare_gemv(pair: Pair, problem: Problem, arrays: Arrays, tail: Tail) -> Launch | None:
+    """As `prepare_scaled`. None if the CPU's kernel for a few vectors does not take the product."""
+    chosen = gemv.choose(stored(pair.left, pair.turned), stored(pair.right, not pair.turned), problem)
+    if not chosen or arrays.d.axis is not None or arrays.a.geometry.strides[-1] != 1:
+        return None
+    if prod(arrays.d.shape[:-2]) > 1:
+        return None
+    (left, right, count), (d, tail) = _factors(pair, arrays, problem.k), _result(arrays, tail)
+    operands = gemv.as_words(left, getattr(left.data, "data", left.data), right.data, chosen)
+    run = _bound(Kernel(gemv.gemv, Options(work_group=True)), (*operands, d), tail, chosen)
+    return lambda values, stream: run(values, values[count:], stream)
 
 
 def hook_step(pair: Pair) -> int:
