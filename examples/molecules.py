@@ -15,24 +15,31 @@ import jointmatrix as jm
 K = 5
 
 
-def read_molecules():
+def read_molecules(count=None):
     """Each one's SMILES, number and Morgan fingerprint, but for the few that RDKit cannot read."""
     morgan = rdFingerprintGenerator.GetMorganGenerator(radius=2, fpSize=2048)
     with rdBase.BlockLogs():
-        for line in Path(RDConfig.RDDataDir, "NCI", "first_5K.smi").read_text().splitlines():
+        for line in Path(RDConfig.RDDataDir, "NCI", "first_5K.smi").read_text().splitlines()[:count]:
             smiles, number = line.split()
             if molecule := Chem.MolFromSmiles(smiles):
                 yield smiles, number, morgan.GetFingerprint(molecule)
 
 
+def as_rows(fingerprints):
+    return np.array([np.frombuffer(DataStructs.BitVectToBinaryText(x), np.uint8) for x in fingerprints])
+
+
+def placed(rows):
+    try:
+        return "cuda", jm.to_device(rows, "cuda")
+    except jm.DeviceError:
+        return "cpu", rows
+
+
 def main():
     smiles, numbers, fingerprints = zip(*read_molecules())
-    rows = np.array([np.frombuffer(DataStructs.BitVectToBinaryText(x), np.uint8) for x in fingerprints])
-    chosen = range(0, len(rows), 10)
-    try:
-        device, queries = "cuda", jm.to_device(rows[chosen], "cuda")
-    except jm.DeviceError:
-        device, queries = "cpu", rows[chosen]
+    rows, chosen = as_rows(fingerprints), range(0, len(fingerprints), 10)
+    device, queries = placed(rows[chosen])
     scores, indices = (jm.to_device(x, "cpu") for x in jm.nearest(queries, rows, K, metric="tanimoto"))
 
     theirs = np.array([DataStructs.BulkTanimotoSimilarity(fingerprints[i], fingerprints) for i in chosen])

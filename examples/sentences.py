@@ -1,4 +1,4 @@
-"""Sentence search on binarised embeddings, checked against faiss: `python examples/sentences.py [FOLDER]`.
+"""A filtered search of binarised embeddings, rescored in floats: `python examples/sentences.py [FOLDER]`.
 
 The sentences are those of the language reference that ships with Python. The model is
 sentence-transformers/all-MiniLM-L6-v2, from FOLDER if that is given and else from the Hugging Face Hub.
@@ -17,7 +17,8 @@ from transformers import AutoModel, AutoTokenizer
 import jointmatrix as jm
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-K = 3
+K, CANDIDATES = 3, 20
+LONGEST = 120  # characters, of a sentence that passes the filter
 
 QUESTIONS = [
     "How can a failed check stop the program while debugging?",
@@ -33,33 +34,49 @@ def read_sentences():
 
 @torch.no_grad()
 def embed(texts, tokenizer, model):
-    """One bit for the sign of each of the 384 dimensions. A mean over the tokens has their sum's sign."""
+    """The mean over the tokens, scaled to a length of 1."""
     tokens = tokenizer(texts, padding=True, return_tensors="pt").to(model.device)
     sums = (model(**tokens).last_hidden_state * tokens["attention_mask"][..., None]).sum(1)
-    return jm.pack(sums > 0, jm.bit).data
+    return torch.nn.functional.normalize(sums)
+
+
+def check_with_faiss(found, queries, rows, allowed):
+    """faiss does not promise an order for ties, so all its distances are sorted again."""
+    queries, rows, kept = (x.cpu().numpy() for x in (queries, rows, allowed.nonzero()[:, 0]))
+    index = faiss.IndexBinaryFlat(8 * rows.shape[1])
+    index.add(rows[kept])
+    distances, places = index.search(queries, len(kept))
+    order = np.lexsort((places, distances))[:, :CANDIDATES]
+    for ours, theirs in zip(found, (distances, kept[places])):
+        np.testing.assert_array_equal(ours.cpu().numpy(), np.take_along_axis(theirs, order, 1))
 
 
 def main(source=MODEL, count=None):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     parts = AutoTokenizer.from_pretrained(source), AutoModel.from_pretrained(source).to(device).eval()
     sentences = read_sentences()[:count]
-    rows = torch.cat([embed(sentences[i : i + 64], *parts) for i in range(0, len(sentences), 64)])
-    queries = torch.cat([embed(QUESTIONS, *parts), rows[::10]])
-    distances, indices = (x.cpu().numpy() for x in jm.nearest(queries, rows, K))
+    embedded = torch.cat([embed(sentences[i : i + 64], *parts) for i in range(0, len(sentences), 64)])
+    asked = torch.cat([embed(QUESTIONS, *parts), embedded[::10]])
 
-    # faiss does not promise an order for ties, so all its distances are sorted again.
-    index = faiss.IndexBinaryFlat(8 * rows.shape[1])
-    index.add(rows.cpu().numpy())
-    their_distances, their_indices = index.search(queries.cpu().numpy(), len(rows))
-    order = np.lexsort((their_indices, their_distances))[:, :K]
-    np.testing.assert_array_equal(distances, their_distances[:, :K])
-    np.testing.assert_array_equal(indices, np.take_along_axis(their_indices, order, 1))
+    # One bit for the sign of each of the 384 dimensions picks the candidates, among the short sentences.
+    queries, rows = (jm.pack(x > 0, jm.bit).data for x in (asked, embedded))
+    allowed = torch.tensor([len(x) <= LONGEST for x in sentences], device=device)
+    found = _, candidates = jm.nearest(queries, rows, CANDIDATES, where=allowed)
+    check_with_faiss(found, queries, rows, allowed)
 
-    for question, *found in zip(QUESTIONS, distances, indices):
+    # Only the candidates' floats are read, so those could stay on disk.
+    cosines, places = torch.einsum("qd,qcd->qc", asked, embedded[candidates]).topk(K)
+    best = candidates.gather(1, places)
+    for question, *answers in zip(QUESTIONS, cosines, best):
         print(question)
-        for distance, row in zip(*found):
-            print(f"  {distance:3} bits away: {sentences[row]}")
-    print(f"{len(queries)} queries in {len(rows)} sentences on {device}: the same as faiss's")
+        for cosine, row in zip(*answers):
+            print(f"  {cosine:.2f}  {sentences[row]}")
+
+    exact = (asked @ embedded.T).masked_fill(~allowed, -2).topk(K).indices
+    for name, rows_found in ("The bits alone find", candidates[:, :K]), ("With rescoring, they find", best):
+        share = (exact[:, :, None] == rows_found[:, None]).any(2).float().mean()
+        print(f"{name} {share:.0%} of the top {K} of a search in floats")
+    print(f"{len(queries)} queries in {len(rows)} sentences on {device}: the same candidates as faiss's")
 
 
 if __name__ == "__main__":

@@ -62,9 +62,21 @@ def test_molecules(devices, capsys):
     assert re.search(rf"in 49\d\d molecules on ({devices}): the same", capsys.readouterr().out)
 
 
+def test_clusters(devices, capsys, monkeypatch, tmp_path):
+    pytest.importorskip("rdkit")
+    pytest.importorskip("matplotlib")
+    monkeypatch.syspath_prepend(EXAMPLES)
+    load("clusters")["main"](tmp_path / "sizes.svg", count=500)
+    assert re.search(rf"clusters of \d+ molecules on ({devices}): the same", capsys.readouterr().out)
+    assert "Molecules in a cluster" in (tmp_path / "sizes.svg").read_text()
+
+
 def test_sentences(devices, capsys):
     pytest.importorskip("transformers")
     pytest.importorskip("faiss")
     example = load("sentences")
     example["main"](os.environ.get("JOINTMATRIX_MINILM", example["MODEL"]), count=128)
-    assert re.search(rf"in 128 sentences on ({devices}): the same", capsys.readouterr().out)
+    out = capsys.readouterr().out
+    assert re.search(rf"in 128 sentences on ({devices}): the same", out)
+    alone, rescored = map(int, re.findall(r"find (\d+)%", out))
+    assert rescored > alone

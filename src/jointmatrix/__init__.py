@@ -79,23 +79,23 @@ from jointmatrix.operands.sparse import Sparse
 from jointmatrix.ops.bitmask import BitMask
 from jointmatrix.ops.conv.api import conv2d
 from jointmatrix.ops.matmul.api import matmul
-from jointmatrix.ops.search.api import nearest, pairwise
+from jointmatrix.ops.search.api import butina, nearest, pairwise, within
+from jointmatrix.ops.search.metrics import Tversky
 from jointmatrix.runtime.benchmark import benchmark
 from jointmatrix.runtime.kernel import kernel, persistent
 from jointmatrix.runtime.places import emulate
 
 __all__ = [
     "Array", "BitMask", "CompileError", "Const", "DeviceError", "KernelFault", "Packed", "PerformanceWarning",
-    "Quantized", "Sparse",
-    "apply", "atomic_add", "atomic_max", "atomic_min", "barrier", "benchmark", "bfloat16", "bit",
-    "bitcast", "cdiv", "ceil", "compress", "conv2d", "convert", "copy", "cos", "emulate", "erf", "exp",
-    "exp2", "fill", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz",
-    "float16", "float32", "float64", "floor", "fma", "group_count", "group_id",
+    "Quantized", "Sparse", "Tversky", "apply", "atomic_add", "atomic_max", "atomic_min", "barrier",
+    "benchmark", "bfloat16", "bit", "bitcast", "butina", "cdiv", "ceil", "compress", "conv2d", "convert",
+    "copy", "cos", "emulate", "erf", "exp", "exp2", "fill", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2",
+    "float8_e5m2fnuz", "float16", "float32", "float64", "floor", "fma", "group_count", "group_id",
     "instructions", "int4", "int8", "int16", "int32", "int64", "kernel", "load", "log", "log2", "mad",
     "matmul", "nearest", "pack", "pairwise", "parallel", "persistent", "popcount", "prefetch", "prune",
-    "quantize",
-    "random", "reduce", "rint", "round_to_tf32", "rsqrt", "shared", "sin", "sqrt", "store", "subgroup_id",
-    "tanh", "tf32", "tiles", "to_device", "uint4", "uint8", "uint16", "uint32", "uint64", "where",
+    "quantize", "random", "reduce", "rint", "round_to_tf32", "rsqrt", "shared", "sin", "sqrt", "store",
+    "subgroup_id", "tanh", "tf32", "tiles", "to_device", "uint4", "uint8", "uint16", "uint32", "uint64",
+    "where", "within",
 ]  # fmt: skip
 
 if not _TYPE_CHECKING:  # to a type checker, it would make every name valid

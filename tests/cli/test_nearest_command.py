@@ -1,4 +1,4 @@
-"""`jointmatrix nearest`, on files as users save them."""
+"""`jointmatrix nearest` and `cluster`, on files as users save them."""
 
 import csv
 import gzip
@@ -14,7 +14,7 @@ import pytest
 from search_reference import assert_nearest, random_rows
 from typer.testing import CliRunner
 
-from jointmatrix.cli import nearest
+from jointmatrix.cli import searching
 from jointmatrix.cli.files import as_text
 from jointmatrix.cli.main import app
 
@@ -38,8 +38,8 @@ def folder(tmp_path, monkeypatch):
     Path("clean.fps").write_bytes(FPS.encode())
 
 
-def run(*args, status=0, **options):
-    result = CliRunner().invoke(app, ["nearest", "-k", "2", *args], catch_exceptions=False, **options)
+def run(*args, status=0, command="nearest -k 2"):
+    result = CliRunner().invoke(app, [*command.split(), *args], catch_exceptions=False)
     assert result.exit_code == status, result.output
     return result
 
@@ -96,17 +96,17 @@ def test_fps_gives_the_clean_files_result(name, content):
         ("x.fps", FPS.encode("cp1252"), "line 5: this is not UTF-8"),
         ("x.fps", FPS.encode("utf-16"), "line 1: this is not UTF-8"),
         ("x.fps", b"#FPS1\n", "x.fps has no fingerprints"),
-        ("x.fps", b"#num_bits=12\n0000\tonly\n", "k is 2, but the database has only 1 rows"),
         ("x.fps.gz", gzip.compress(b"0" * 2**23), "line 1: a line must have fewer than"),
         ("x.fps.gz", gzip.compress(FPS.encode())[:-12], "x.fps.gz is not a whole gzip file"),
         (
             "x.npy",
             saved_npy(np.zeros((3, 2))),
-            "x.npy must hold bits packed into uint8, but it holds float64",
+            "x.npy must hold booleans, or bits packed into unsigned words, but it holds float64",
         ),
         ("x.npy", saved_npy(np.zeros((3, 2), np.uint8))[:-1], "x.npy is not a whole .npy file"),
         ("x.npy", saved_npy(np.array([{}])), "x.npy is not a whole .npy file"),
         ("x.npy", saved_npy(np.zeros((3, 2), np.uint8)), "x.npy does not say which it has; add --bit-order"),
+        ("x.npy", saved_npy(np.zeros((3, 1), np.uint16)), "x.npy holds uint16, whose bit order may differ"),
         ("x.npy", b"", "x.npy is not a whole .npy file"),
         ("[red]x.fps", None, "[red]x.fps: No such file"),
     ],
@@ -126,7 +126,7 @@ def test_a_failure_while_writing_leaves_the_output_whole(monkeypatch):
         file.write(b"half")
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(nearest, "_write_npz", fill_the_disk)
+    monkeypatch.setattr(searching, "_write_npz", fill_the_disk)
     Path("out.npz").write_text("earlier")
     assert "No space" in run("clean.fps", "clean.fps", "-o", "out.npz", status=1).stderr
     assert (Path("out.npz").read_text(), sorted(os.listdir())) == ("earlier", ["clean.fps", "out.npz"])
@@ -209,3 +209,73 @@ def test_json_has_the_ids_unchanged():
     found = json.loads(run("clean.fps", "clean.fps", "--json", "--device", "cpu").stdout)
     assert found["ids"][0] == ["ethanol", "=1+1"] and found["query_ids"][3] == "007"
     assert found["indices"][0] == [0, 2] and found["scores"][0] == [0, 1]
+
+
+def test_a_threshold_among_one_files_rows():
+    search = "nearest clean.fps --metric tanimoto --threshold 0.5"
+    assert table(run(command=search).stdout_bytes) == [
+        EXPECTED[0],
+        ["0", "ethanol", "1", "2", "'=1+1", "0.8333333"],
+        ["0", "ethanol", "2", "1", 'café, "bitter"', "0.5"],
+        ["1", 'café, "bitter"', "1", "0", "ethanol", "0.5"],
+        ["2", "'=1+1", "1", "0", "ethanol", "0.8333333"],
+    ]
+    run("-k", "1", "-o", "out.npz", command=search)
+    with np.load("out.npz") as found:
+        assert found["offsets"].tolist() == [0, 1, 2, 3, 3] and found["indices"].tolist() == [2, 0, 0]
+        assert found["ids"].tolist() == ["=1+1", "ethanol", "ethanol"] and len(found["query_ids"]) == 4
+    run("-o", "none.npz", command=search.replace("0.5", "1"))
+    with np.load("none.npz") as found:
+        assert found["offsets"].tolist() == [0] * 5 and not found["ids"].size
+
+
+def test_a_file_with_fewer_than_k_rows_gives_them_all():
+    Path("one.fps").write_text("0f0a\tonly\n")
+    for files, shape in ("clean.fps clean.fps", (4, 4)), ("clean.fps", (4, 3)), ("one.fps", (1, 0)):
+        assert np.shape(json.loads(run("--json", command=f"nearest {files}").stdout)["indices"]) == shape
+
+
+def test_one_query_of_booleans_meets_fps():
+    np.save("query.npy", np.array([0, 1, 1, 1, 0, 0, 0, 0, 0, 1, 0, 1], bool))
+    found = json.loads(run("query.npy", "clean.fps", "--json").stdout)
+    assert (found["scores"], found["ids"]) == ([[0, 1]], [["=1+1", "ethanol"]])
+
+
+@pytest.mark.thorough
+def test_tversky_weighs_the_query_by_alpha():
+    found = run("--json", command="nearest clean.fps --metric tversky --alpha 1 --beta 0 --threshold 1")
+    assert json.loads(found.stdout)["indices"] == [1, 0, 1]
+
+
+def test_clusters():
+    command = "cluster clean.fps --threshold 0.65"
+    assert table(run(command=command).stdout_bytes) == [
+        ["index", "id", "cluster", "size", "centroid", "centroid_id"],
+        ["0", "ethanol", "0", "2", "2", "'=1+1"],
+        ["1", 'café, "bitter"', "2", "1", "1", 'café, "bitter"'],
+        ["2", "'=1+1", "0", "2", "2", "'=1+1"],
+        ["3", "007", "1", "1", "3", "007"],
+    ]
+    assert "4 rows of 12 bits into 3 clusters" in run("-o", "out.npz", command=command).stderr
+    with np.load("out.npz") as found:
+        assert (found["labels"].tolist(), found["centroids"].tolist()) == ([0, 2, 0, 1], [2, 3, 1])
+        assert found["ids"][2] == "=1+1"
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("nearest clean.fps --threshold 0.7", "not 0.7; for a similarity, add --metric tanimoto"),
+        ("nearest clean.fps --threshold 99", "16 bits, not 99"),
+        ("cluster clean.fps --threshold 0.7 --metric hamming", "--metric"),
+        ("cluster clean.fps --threshold 65", "from 0 to 1, not 65"),
+        ("cluster missing.fps --threshold 0.5", "missing.fps: No such file"),
+        ("nearest clean.fps --metric tversky --alpha 1", "--beta"),
+        ("nearest clean.fps --metric tversky --alpha 1 --beta -2", "not -2"),
+        ("nearest clean.fps --alpha 1", "are for --metric tversky"),
+    ],
+)
+def test_a_bad_option_leaves_the_output_whole(command, message):
+    Path("out.csv").write_text("earlier")
+    assert message in run("-o", "out.csv", command=command, status=1).stderr
+    assert (Path("out.csv").read_text(), sorted(os.listdir())) == ("earlier", ["clean.fps", "out.csv"])

@@ -16,6 +16,7 @@ LINES = [
     "matmul a.npy a.npy -o out.npy",
     "nearest rows.fps rows.fps -o out.csv",
     "nearest rows.fps rows.fps -o out.npz",
+    "cluster rows.fps --threshold 0.5 -o out.csv",
     "layout mma.sync.aligned.m8n8k4 -o out.svg",
 ]
 LAYOUT = "layout mma.sync.aligned.m8n8k4"
@@ -24,7 +25,7 @@ LAYOUT = "layout mma.sync.aligned.m8n8k4"
 @pytest.fixture(autouse=True)
 def _inputs(command):
     np.save("a.npy", np.ones((64, 64), np.float32))
-    Path("rows.fps").write_text("".join(f"{i:04x}\trow{i}\n" for i in range(100)))
+    Path("rows.fps").write_text("".join(f"{i:04x}\trow{i}\n" for i in range(300)))
 
 
 def contents():
@@ -66,7 +67,7 @@ def test_no_room_on_standard_output(line):
 
 SIGNALLED = """
 import signal, sys
-from jointmatrix.cli import main, nearest
+from jointmatrix.cli import main, searching
 
 def write(file, result):
     file.write(b"half")
@@ -74,7 +75,7 @@ def write(file, result):
     file.write(b" and the rest")
 
 signal.signal({number}, signal.{handler})
-nearest._write_csv = write
+searching._write_csv = write
 main.app("nearest rows.fps rows.fps -o out.csv".split())
 """
 

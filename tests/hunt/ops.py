@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 import support
-from search_reference import assert_nearest, exact_scores, random_rows, rounded
+from search_reference import assert_nearest, assert_within, exact_scores, random_rows, rounded
 
 import jointmatrix as jm
 from hunt.generator import BYTES, FLOATS, INTEGERS, NIBBLES, stored
@@ -19,6 +19,7 @@ from hunt.trial import find_backend, random_values, unpacked
 
 SIDES = (1, 1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 64, 65, 100, 129)
 LONG_SIDES = (256, 257, 300, 384, 520)  # enough for the Hopper kernels
+METRICS = ("hamming", "hamming", "tanimoto", "tanimoto", "dice", "cosine", jm.Tversky(0.8, 0.1))
 WIDE_RESULTS = (T.float64, T.int32, T.uint32, T.int64, T.uint64)  # they have more digits than float32
 
 
@@ -320,14 +321,24 @@ class Conv2d(Calls):
 
 class Search(Calls):
     def choose_form(self):
-        self.metric, self.is_packed = self.pick("hamming", "tanimoto"), self.chance(0.4)
-        self.bits = 8 * self.pick(1, 3, 16, 17, 32, 48, 128, 130, 256, 600) - self.is_packed * self.pick(
-            0, 1, 7
-        )
+        self.metric, self.is_packed = self.pick(*METRICS), self.chance(0.4)
+        self.bits = 8 * self.pick(
+            1, 3, 16, 17, 24, 32, 48, 111, 128, 130, 256, 600
+        ) - self.is_packed * self.pick(0, 1, 7)
 
     def call(self):
         counts = self.side(), self.pick(1, 9, 64, 130, *(1025, 3000, 9001) * self.roomy)
-        k = min(counts[1], self.pick(1, 1, 2, 10, 16, 17, 33, 100, 1024))
+        where = self.rng.random(counts[1]) < self.pick(0.05, 0.7) if self.chance(0.4) else None
+        if where is not None:
+            where[-1] = True
+        k = min(
+            counts[1] if where is None else where.sum(), self.pick(1, 1, 2, 10, 16, 17, 33, 100, 1024, 2000)
+        )
+        threshold = (
+            int(self.bits * self.pick(0, 0.3, 0.45))
+            if self.metric == "hamming"
+            else self.pick(0, 0.35, 0.5, 1)
+        )
         queries, rows = (random_rows(self.rng, count, jm.cdiv(self.bits, 8)) for count in counts)
         if self.chance(0.3):
             rows = rows[self.rng.integers(0, min(3, len(rows)), len(rows))]
@@ -337,7 +348,9 @@ class Search(Calls):
             for x in queries, rows:
                 x[:, -1] &= 255 >> -self.bits % 8
         with self.backend.holding(*given) as placed:
-            found = [jm.to_device(x, "cpu") for x in jm.nearest(*placed, k, self.metric)]
+            found = [jm.to_device(x, "cpu") for x in jm.nearest(*placed, k, self.metric, where=where)]
+            hits = [jm.to_device(x, "cpu") for x in jm.within(*placed, threshold, self.metric, where=where)]
             scores = jm.to_device(jm.pairwise(*placed, self.metric), "cpu")
-        assert_nearest(found, queries, rows, k, self.metric)
+        assert_nearest(found, queries, rows, k, self.metric, where)
+        assert_within(hits, queries, rows, threshold, self.metric, where)
         np.testing.assert_array_equal(scores, rounded(exact_scores(queries, rows, self.metric)), strict=True)

@@ -18,21 +18,21 @@ import numpy as np
 from rich.progress import Progress
 
 from jointmatrix.cli.files import map_npy
-from jointmatrix.ops.search.ranks import MAX_BITS
-from jointmatrix.ops.search.rows import check_bytes
+from jointmatrix.ops.search.metrics import MAX_BITS
+from jointmatrix.ops.search.rows import row_bits
 
 _MAX_LINE = MAX_BITS // 2  # characters: twice the hex of the widest row
 
 
 class Fingerprints(NamedTuple):
-    data: np.ndarray[Any, Any]  # (rows, bytes), with 0 in any spare bits
+    data: np.ndarray[Any, Any]  # 2-D; FPS gives bytes, with 0 in any spare bits
     bits: int | None  # FPS's `#num_bits`
     ids: list[str] | None = None  # only FPS has these
     kind: str | None = None  # FPS's `#type`
 
     @property
     def width(self) -> int:
-        return self.bits or 8 * self.data.shape[1]
+        return self.bits or row_bits("rows", self.data.dtype, self.data.shape)
 
     def narrowed(self, bits: int) -> Fingerprints:
         """Rows that were read from text, with the rest of their last byte cleared in place."""
@@ -40,10 +40,13 @@ class Fingerprints(NamedTuple):
         return self._replace(bits=bits)
 
 
-def read(path: Path, progress: Progress) -> Fingerprints:
-    """A name that ends in .npy is mapped, and all else is read as FPS; through gzip if it ends in .gz."""
+def read(path: Path, progress: Progress, one_row: bool = False) -> Fingerprints:
+    """A name that ends in .npy is mapped, and all else is read as FPS; through gzip if it ends in .gz.
+
+    With `one_row`, the array may be 1-D.
+    """
     if path.suffix.lower() == ".npy":
-        return _map_npy(path)
+        return _map_npy(path, one_row)
     with path.open("rb") as raw:
         size = path.stat().st_size  # 0 for a pipe
         file: Any = progress.wrap_file(raw, size, description=f"Reading {path.name}") if size else raw
@@ -55,10 +58,10 @@ def read(path: Path, progress: Progress) -> Fingerprints:
             ) from None
 
 
-def _map_npy(path: Path) -> Fingerprints:
+def _map_npy(path: Path, one_row: bool) -> Fingerprints:
     data = map_npy(path)
-    check_bytes(str(path), data.dtype, data.shape)
-    return Fingerprints(data, None)
+    row_bits(str(path), data.dtype, data.shape, one_row)
+    return Fingerprints(np.atleast_2d(data), None)
 
 
 def _read_fps(path: Path, file: Any) -> Fingerprints:

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from jointmatrix.cli.bench import bench
+from jointmatrix.cli.cluster import cluster
 from jointmatrix.cli.info import info
 from jointmatrix.cli.instructions import instructions
 from jointmatrix.cli.layout import layout
@@ -16,7 +17,7 @@ from jointmatrix.cli.nearest import nearest
 from jointmatrix.cli.options import Json
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in info, instructions, layout, matmul, nearest, bench:
+for command in info, instructions, layout, matmul, nearest, cluster, bench:
     app.command()(command)
 
 

@@ -2,32 +2,33 @@
 
 from __future__ import annotations
 
-import codecs
-import csv
+from collections.abc import Iterable, Iterator, Sequence
 from enum import StrEnum
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from time import perf_counter
-from typing import Annotated, Any, BinaryIO, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import typer
+from numpy.typing import NDArray
 
 from jointmatrix.arrays.view import HOST
-from jointmatrix.cli import files, fingerprints, terminal
+from jointmatrix.cli import fingerprints, searching, terminal
 from jointmatrix.cli.fingerprints import Fingerprints
 from jointmatrix.cli.options import Device, Json
+from jointmatrix.cli.searching import Alpha, Beta, Metric, MetricOption, Output, counted, id_cell
 from jointmatrix.operands.array import to_device
-from jointmatrix.ops.search.api import nearest_with_progress
-from jointmatrix.ops.search.config import MAX_K
-from jointmatrix.ops.search.rows import check_widths
+from jointmatrix.ops.search.api import count_within, nearest_with_progress, within_with_progress
+from jointmatrix.ops.search.metrics import Tversky
+from jointmatrix.ops.search.rows import check_kinds, check_widths
+from jointmatrix.ops.search.scanner import Progress
+from jointmatrix.ops.search.within import offsets_of
 
 _REVERSED = np.packbits(np.unpackbits(np.arange(256, dtype=np.uint8)), bitorder="little")
-
-
-class Metric(StrEnum):
-    hamming = "hamming"
-    tanimoto = "tanimoto"
+_USUAL_K = 10
+Lists = tuple[NDArray[np.int64] | None, NDArray[Any], NDArray[np.int64]]
 
 
 class BitOrder(StrEnum):
@@ -35,27 +36,60 @@ class BitOrder(StrEnum):
     little = "little"
 
 
-class Result(NamedTuple):
+class Neighbours(NamedTuple):
     metric: str
-    scores: np.ndarray[Any, Any]
-    indices: np.ndarray[Any, Any]
+    offsets: NDArray[np.int64] | None  # None if the next two have a row for each query
+    scores: NDArray[Any]
+    indices: NDArray[np.int64]
     query_ids: list[str] | None
     ids: list[str] | None  # of all the database's rows
 
+    def lines(self) -> Iterator[Sequence[object]]:
+        yield (
+            "query",
+            *["query_id"] * bool(self.query_ids),
+            "rank",
+            "index",
+            *["id"] * bool(self.ids),
+            self.metric,
+        )
+        parts: Iterable[Any] = (
+            range(len(self.scores)) if self.offsets is None else (slice(*x) for x in pairwise(self.offsets))
+        )
+        for query, part in enumerate(parts):
+            own = query, *id_cell(self.query_ids, query)
+            for rank, (index, score) in enumerate(zip(self.indices[part].tolist(), self.scores[part]), 1):
+                yield *own, rank, index, *id_cell(self.ids, index), score
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        arrays: dict[str, NDArray[Any]] = {} if self.offsets is None else {"offsets": self.offsets}
+        arrays |= {"scores": self.scores, "indices": self.indices}
+        if self.query_ids:
+            arrays["query_ids"] = np.array(self.query_ids, object)
+        if self.ids:
+            arrays["ids"] = np.array(self.ids, object)[self.indices]
+        return arrays
+
 
 def nearest(
-    queries: Annotated[Path, typer.Argument(help="Rows of bits: uint8 in .npy, or FPS text, also as .gz.")],
-    database: Annotated[Path, typer.Argument(help="The same. An .npy file may be larger than memory.")],
-    k: Annotated[
-        int, typer.Option("-k", min=1, max=MAX_K, help="How many rows to find for each query.")
-    ] = 10,
-    metric: Annotated[
-        Metric, typer.Option(help="Fewest bits that differ, or greatest similarity.")
-    ] = Metric.hamming,
-    output: Annotated[
+    queries: Annotated[Path, typer.Argument(help="Rows of bits: an .npy file, or FPS text, also as .gz.")],
+    database: Annotated[
         Path | None,
-        typer.Option("--output", "-o", dir_okay=False, help="A .csv or .npz file; else CSV is printed."),
+        typer.Argument(
+            help="The same; an .npy file may be larger than memory. By default, the other queries."
+        ),
     ] = None,
+    k: Annotated[
+        int | None,
+        typer.Option("-k", min=1, help="The most rows for each query: 10, or with a threshold all."),
+    ] = None,
+    threshold: Annotated[
+        float | None, typer.Option(help="The least similarity of a result, or its most bits that differ.")
+    ] = None,
+    metric: MetricOption = Metric.hamming,
+    alpha: Alpha = None,
+    beta: Beta = None,
+    output: Output = None,
     device: Device = "auto",
     bit_order: Annotated[
         BitOrder | None,
@@ -65,85 +99,79 @@ def nearest(
 ) -> None:
     """Find each query's nearest rows in a database of binary vectors, exactly."""
     with terminal.reporting_errors():
-        write = _writer(output, (queries, database))
-        result = _search((queries, database), k, metric.value, terminal.choose_device(device), bit_order)
-        if output or not as_json:
-            with files.replacing(output) if output else terminal.standard_output() as file:
-                write(file, result)
-        if as_json:
-            terminal.show_json({name: array.tolist() for name, array in _arrays(result).items()})
-        if output:
-            terminal.say(f"Wrote {output}.")
-
-
-def _writer(output: Path | None, inputs: tuple[Path, Path]) -> Any:
-    if output is None:
-        return _write_csv
-    suffix = files.suffix(output, ".csv", ".npz")
-    files.refuse_input(output, inputs)
-    files.check_writable(output)
-    return _write_csv if suffix == ".csv" else _write_npz
-
-
-def _search(paths: tuple[Path, Path], k: int, metric: str, device: str, order: BitOrder | None) -> Result:
-    with terminal.progress_bars() as bars:
-        queries, database = _comparable(
-            paths, *(fingerprints.read(path, bars) for path in paths), order=order
+        measure = searching.chosen_metric(metric, alpha, beta, threshold)
+        searching.check_output(output, [queries, database or queries])
+        device = terminal.choose_device(device)
+        with terminal.progress_bars() as bars:
+            wanted = rows = fingerprints.read(queries, bars, one_row=database is not None)
+            if database:
+                names = str(queries), str(database)
+                wanted, rows = _comparable(names, wanted, fingerprints.read(database, bars), bit_order)
+            scans = 1 + (k is not None and threshold is not None)
+            task = bars.add_task("Searching", total=scans * len(wanted.data) * len(rows.data))
+            start, arrays = perf_counter(), (to_device(wanted.data, device), rows.data if database else None)
+            found = _search(*arrays, k, threshold, measure, partial(bars.advance, task))
+        hits = "" if threshold is None else f", with {counted(len(found[2]), 'hit', 'hits')}"
+        terminal.say(
+            f"Searched {counted(len(rows.data), 'row', 'rows')} of {rows.width:,} bits for "
+            f"{counted(len(wanted.data), 'query', 'queries')} in {perf_counter() - start:.2f} s{hits}."
         )
-        task, start = bars.add_task("Searching", total=len(queries.data) * len(database.data)), perf_counter()
-        found = nearest_with_progress(
-            to_device(queries.data, device), database.data, k, metric, partial(bars.advance, task)
+        searching.deliver(Neighbours(metric.value, *found, wanted.ids, rows.ids), output, as_json)
+
+
+def _search(
+    queries: Any, rows: Any, k: int | None, threshold: float | None, metric: str | Tversky, progress: Progress
+) -> Lists:
+    if k is None and threshold is not None:
+        found = within_with_progress(queries, rows, threshold, metric, None, progress)
+        offsets, scores, indices = (to_device(x, HOST) for x in found)
+        return offsets, scores, indices
+    # With both limits, the hits are only counted: all of them may not fit in memory.
+    hits = None if threshold is None else count_within(queries, rows, threshold, metric, progress)
+    k = min(k or _USUAL_K, max(queries.shape[0] - 1, 0) if rows is None else len(rows))
+    if k:
+        scores, indices = (
+            to_device(x, HOST) for x in nearest_with_progress(queries, rows, k, metric, None, progress)
         )
-        scores, indices = (to_device(x, HOST) for x in found)
-    terminal.say(
-        f"Searched {len(database.data):,} rows of {database.width:,} bits for {len(queries.data):,} "
-        f"{'query' if len(queries.data) == 1 else 'queries'} in {perf_counter() - start:.2f} s."
-    )
-    return Result(metric, scores, indices, queries.ids, database.ids)
+    else:
+        shape = queries.shape[0], 0
+        scores, indices = (
+            np.empty(shape, np.int32 if metric == "hamming" else np.float32),
+            np.empty(shape, np.int64),
+        )
+    if hits is None:
+        return None, scores, indices
+    kept = np.arange(k) < hits[:, None]
+    return offsets_of(kept.sum(1)), scores[kept], indices[kept]
 
 
-def _comparable(paths: tuple[Path, Path], *both: Fingerprints, order: BitOrder | None) -> list[Fingerprints]:
+def _comparable(
+    names: tuple[str, str], x: Fingerprints, y: Fingerprints, order: BitOrder | None
+) -> list[Fingerprints]:
     """With their bits in one order."""
-    names, (x, y) = (str(paths[0]), str(paths[1])), both
     if (x.ids is None) == (y.ids is None):
+        check_kinds(names, (str(x.data.dtype), str(y.data.dtype)))
         if (bits := x.bits or y.bits) and x.data.shape[1] == y.data.shape[1]:
-            x, y = (z if z.bits else z.narrowed(bits) for z in both)  # lines cut from a file lack its header
+            x, y = (
+                z if z.bits else z.narrowed(bits) for z in (x, y)
+            )  # lines cut from a file lack its header
         check_widths(names, x.width, y.width)
         if x.kind and y.kind and x.kind != y.kind:
             terminal.say(f"warning: {names[0]} has the type {x.kind!r}, but {names[1]} has {y.kind!r}")
         return [x, y]
+    name, other = (names[1], y) if x.ids else (names[0], x)
+    if other.data.dtype == bool:  # whose order is known
+        check_widths(names, x.width, y.width)
+        unpacked = partial(np.unpackbits, axis=1, count=x.width, bitorder="little")
+        return [z._replace(data=unpacked(z.data).view(bool)) if z.ids else z for z in (x, y)]
+    if other.data.dtype != np.uint8:
+        raise TypeError(
+            f"{name} holds {other.data.dtype}, whose bit order may differ from FPS's; save uint8 or bool"
+        )
     check_widths(names, 8 * x.data.shape[1], 8 * y.data.shape[1])
     if order is None:
         raise ValueError(
-            f"FPS has the lowest bit of a byte first, but {names[y.ids is None]} does not say which it has; "
+            f"FPS has the lowest bit of a byte first, but {name} does not say which it has; "
             "add --bit-order big if numpy.packbits made it with its default, or else --bit-order little"
         )
-    return [z._replace(data=_REVERSED[z.data]) if z.ids and order is BitOrder.big else z for z in both]
-
-
-def _write_csv(file: BinaryIO, result: Result) -> None:
-    def name(ids: list[str] | None, row: int) -> list[str]:
-        return [files.as_text(ids[row])] if ids else []
-
-    table = csv.writer(codecs.getwriter("utf-8")(file), quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    query_id, row_id = ["query_id"] * bool(result.query_ids), ["id"] * bool(result.ids)
-    table.writerow(["query", *query_id, "rank", "index", *row_id, result.metric])
-    for query, (scores, indices) in enumerate(zip(result.scores, result.indices)):
-        own = query, *name(result.query_ids, query)
-        table.writerows(
-            [*own, rank, index, *name(result.ids, index), score]
-            for rank, (index, score) in enumerate(zip(indices.tolist(), scores), 1)
-        )
-
-
-def _write_npz(file: BinaryIO, result: Result) -> None:
-    files.write_npz(file, _arrays(result))
-
-
-def _arrays(result: Result) -> dict[str, Any]:
-    arrays: dict[str, Any] = {"scores": result.scores, "indices": result.indices}
-    if result.query_ids:
-        arrays["query_ids"] = np.array(result.query_ids, object)
-    if result.ids:
-        arrays["ids"] = np.array(result.ids, object)[result.indices]
-    return arrays
+    return [z._replace(data=_REVERSED[z.data]) if z.ids and order is BitOrder.big else z for z in (x, y)]

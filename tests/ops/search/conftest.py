@@ -1,3 +1,6 @@
+from functools import partial
+
+import numpy as np
 import pytest
 import support
 
@@ -22,14 +25,29 @@ def device(request):
 
 
 @pytest.fixture
-def nearest(device):
-    """`jm.nearest` on a device, from NumPy arrays to NumPy arrays."""
+def run(device):
+    """Calls an op on a device, from NumPy arrays to NumPy arrays."""
 
-    def search(queries, rows, *args):
-        with device.holding(queries, rows) as arrays:
-            return [jm.to_device(x, "cpu") for x in jm.nearest(*arrays, *args)]
+    def call(op, *args, **options):
+        arrays = [x for x in (*args, *options.values()) if isinstance(x, np.ndarray)]
+        with device.holding(*arrays) as placed:
+            moved = {id(x): y for x, y in zip(arrays, placed)}
+            found = op(
+                *(moved.get(id(x), x) for x in args),
+                **{name: moved.get(id(x), x) for name, x in options.items()},
+            )
+            return (
+                [jm.to_device(x, "cpu") for x in found]
+                if isinstance(found, tuple)
+                else jm.to_device(found, "cpu")
+            )
 
-    return search
+    return call
+
+
+@pytest.fixture
+def nearest(run):
+    return partial(run, jm.nearest)
 
 
 @pytest.fixture

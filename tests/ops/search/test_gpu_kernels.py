@@ -4,15 +4,19 @@ import re
 
 import numpy as np
 import pytest
-from search_reference import assert_nearest, exact_scores, random_rows
+from search_reference import assert_clusters, assert_nearest, assert_within, exact_scores, random_rows
 from support import BACKENDS, assert_same, ptxas
 
 import jointmatrix as jm
 from jointmatrix.ir import Options
-from jointmatrix.ops.search import config, rows, scan, search, selection
-from jointmatrix.ops.search.ranks import WORST, Metric
+from jointmatrix.operands.array import _on_host
+from jointmatrix.ops.search import config, items, nearest, rows, scanner, selection, within
+from jointmatrix.ops.search.metrics import read_metric
+from jointmatrix.ops.search.order import Blocks, position_of
+from jointmatrix.ops.search.ranks import ABSENT, WORST
+from jointmatrix.ops.search.rows import read_rows
 from jointmatrix.runtime.kernel import Kernel
-from jointmatrix.runtime.places import Place, host_place
+from jointmatrix.runtime.places import Place
 
 
 @pytest.mark.parametrize(
@@ -20,36 +24,65 @@ from jointmatrix.runtime.places import Place, host_place
     [
         ("sm_90", "tanimoto", 5, 144),
         ("sm_90", "hamming", 1, 21),
-        ("cpu", "hamming", 3, 16),
+        ("cpu", "hamming", 7, 16),
+        pytest.param("sm_80", "cosine", 5, 24, marks=pytest.mark.thorough),
+        pytest.param("gfx942", "tanimoto", 5, 24, marks=pytest.mark.thorough),
     ],
 )
 def test_the_checker_finds_no_fault(rng, target, metric, queries, width):
-    wanted, database = random_rows(rng, queries, width), random_rows(rng, 270, width)
+    wanted, database, where = (
+        random_rows(rng, queries, width),
+        random_rows(rng, 271, width),
+        rng.random(271) < 0.5,
+    )
+    threshold = 3 * width if metric == "hamming" else 0.36
     with jm.emulate(target, check=True):
-        assert_nearest(jm.nearest(wanted, database, 2, metric), wanted, database, 2, metric)
+        assert_nearest(
+            jm.nearest(wanted, database, 2, metric, where=where), wanted, database, 2, metric, where
+        )
+        assert_within(jm.within(wanted, database, threshold, metric), wanted, database, threshold, metric)
 
 
-@pytest.mark.parametrize(("most", "queries", "width"), [(99, 70, 32), (0, 130, 48), (0, 5, 144)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_the_checker_on_clusters_a_second_pass_and_a_large_k(monkeypatch, rng, target):
+    monkeypatch.setattr(within, "LISTED_HITS", 5)
+    monkeypatch.setattr(config, "_SHARED_SLOTS", 16)
+    some = random_rows(rng, 40, 2)
+    with jm.emulate(target, check=True):
+        assert_clusters(jm.butina(some, 0.5), some, 0.5, "tanimoto")
+        assert_nearest(jm.nearest(some[:24], None, 20), some[:24], None, 20, "hamming")
+
+
+@pytest.mark.parametrize(("most", "queries", "width"), [(99, 70, 32), (0, 130, 48), (0, 5, 144), (99, 5, 24)])
 def test_hoppers_scans_gather_ranks_over_several_tiles(monkeypatch, rng, most, queries, width):
     """The rows are dense, so those past the end would be the nearest to the first query."""
     monkeypatch.setattr(config, "_SCAN_COUNTS", most)
     monkeypatch.setattr(config, "MIN_BLOCK", 64)
     monkeypatch.setattr(config, "_HOPPER_BLOCK", 64)
     monkeypatch.setattr(Place, "processors", lambda place: 1)
+    wanted, database = random_rows(rng, queries, width), random_rows(rng, 1100, width) | 1
+    wanted[0] = 0
     with jm.emulate("sm_90", check=True):
-        wanted, database = random_rows(rng, queries, width), random_rows(rng, 1100, width) | 1
-        wanted[0] = 0
-        minima = np.full((queries, 24), -1, np.int32)[:, :18]
-        problem = config.Problem(queries, 1100, width, 1, Metric.of("hamming", 8 * width), 0)
-        sizes = config.choose_sizes(problem, place := host_place())
-        counts = np.full((1280, 1), scan.PAST_THE_END, np.int32)
-        counts[:1100, 0] = np.bitwise_count(database).sum(1)
-        function, grid, shape = config.scanning(problem, sizes, place)
-        assert shape.pipeline.run > 1 and sizes.counts == (most == 0)
-        arrays = wanted, database, None, counts if sizes.counts else None, minima
-        Kernel(function, shape.options)[grid](*arrays, shape)
+        request = scanner.Request(
+            read_rows(wanted, "x"), read_rows(database, "y"), read_metric("hamming", 8 * width)
+        )
+        [step] = scanner.Scanner(request, 1).steps()
     distances = exact_scores(wanted, database, "hamming") - np.bitwise_count(wanted).sum(1, np.int32)[:, None]
-    assert_same(minima, np.minimum.reduceat(distances, range(0, 1100, 64), axis=1))
+    blocks, found = position_of(np.arange(1100), step.config.blocks.period) // 64, _on_host(step.table)
+    for block, column in enumerate(found.T):
+        if (blocks == block).any():
+            assert_same(column, distances[:, blocks == block].min(1))
+        else:
+            assert (column >= ABSENT).all()
+
+
+def test_interleaved_blocks_that_tie_give_the_lowest_row():
+    """Rows of 24 bytes have a period of 2. The first block has the even ones."""
+    database = np.full((600, 24), 255, np.uint8)
+    database[[1, 4]] = 0
+    with jm.emulate("sm_90", check=True):
+        assert jm.nearest(np.zeros((3, 24), np.uint8), database, 1)[1].tolist() == [[1]] * 3
 
 
 def test_amd_code_searches_a_database_that_streams_from_the_host(rng):
@@ -73,7 +106,7 @@ def test_selection_survives_a_list_that_overflows_its_slots(backend, rng):
     order = np.argsort(expected, axis=1, kind="stable")[:, :k]
     kernel = Kernel(selection.select, Options(2, trusted=True))
     padded = np.pad(listed, ((0, 0), (0, 3)))[:, :-3]  # each row starts on 16 bytes
-    backend.run(kernel, 2, padded, None, best, indices, k, k, config.Selection(slots, 1, 1, 2))
+    backend.run(kernel, 2, padded, None, (best, indices), None, k, k, config.Selection(slots, Blocks(1), 2))
     assert indices.tolist() == order.tolist()
     assert best.tolist() == np.take_along_axis(expected, order, 1).tolist()
 
@@ -96,7 +129,7 @@ def test_the_kernels_assemble_cleanly(monkeypatch, target, metric, queries, inst
                 Kernel(function, config.options).compile(*args, config, target=target).asm
             )
 
-    for module in search, rows:
+    for module in items, nearest, rows, scanner:
         monkeypatch.setattr(module, "launch", compile_instead)
     monkeypatch.setattr(Place, "processors", lambda place: 132)
     with jm.emulate(target, check=True):
@@ -139,7 +172,7 @@ def test_a_large_database(monkeypatch, rng, database, metric, queries, k, portab
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("width", [16, 21, 64, 96, 256, 528])
+@pytest.mark.parametrize("width", [16, 21, 64, 96, 111, 125, 256, 528])
 def test_each_width_in_each_of_hoppers_scans(rng, metric, width):
     database = random_rows(rng, 2**25 // max(width, 64) + 77, width) | 1
     placed = jm.to_device(database, "cuda")

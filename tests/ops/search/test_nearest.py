@@ -10,8 +10,8 @@ from support import LAYOUTS, arranged
 import jointmatrix as jm
 
 
-def check(nearest, queries, rows, k, metric):
-    assert_nearest(nearest(queries, rows, k, metric), queries, rows, k, metric)
+def check(nearest, queries, rows, k, metric, where=None):
+    assert_nearest(nearest(queries, rows, k, metric, where=where), queries, rows, k, metric, where)
 
 
 @pytest.mark.parametrize(
@@ -30,8 +30,45 @@ def test_shapes(nearest, metric, rng, queries, rows, width, k):
 
 
 @pytest.mark.parametrize("rows", [1024, 40_000])
-def test_the_largest_k(nearest, metric, rng, rows):
+def test_a_large_k(nearest, metric, rng, rows):
     check(nearest, random_rows(rng, 6, 64), random_rows(rng, rows, 64), 1024, metric)
+
+
+@pytest.mark.usefixtures("small_workspace")
+def test_any_k(nearest, rng):
+    queries, rows = random_rows(rng, 20, 4), random_rows(rng, 60_001, 4)
+    for length, k in (7001, 1025), (7001, 7001), (60_001, 60_000):
+        check(nearest, queries[: 20 if length < 9999 else 2], rows[:length], k, "tanimoto")
+
+
+@pytest.mark.parametrize("queries", [2, 70])
+@pytest.mark.usefixtures("small_workspace")
+def test_a_filter(nearest, metric, rng, queries):
+    """The rows that it leaves out come first and are the nearest, and many of the others share no bit."""
+    wanted, rows = random_rows(rng, queries, 21), random_rows(rng, 7001, 21)
+    rows[:2000], rows[-30:] = wanted[np.arange(2000) % queries], 0
+    for first, share, k in (2000, 0.5, 10), (2000, 0.002, 5), (6990, 1, 11):
+        check(nearest, wanted, rows, k, metric, (np.arange(7001) >= first) & (rng.random(7001) < share))
+    with pytest.raises(ValueError, match="k is 12, but where keeps only 11 rows"):
+        nearest(wanted, rows, 12, metric, where=np.arange(7001) >= 6990)
+
+
+def test_rows_among_themselves(nearest, metric, rng):
+    """Many are equal or empty, so a row need not be its own nearest."""
+    rows = random_rows(rng, 300, 1)
+    for k, where in (1, None), (299, None), (5, rng.random(300) < 0.3):
+        check(nearest, rows, None, k, metric, where)
+
+
+@pytest.mark.thorough(but="cpu-many-Tversky.alpha=0.33")
+@pytest.mark.parametrize(
+    "metric", ["dice", "cosine", *map(jm.Tversky, (1 / 3, 1, 0), (1 - 0.7, 0, 0))], ids=str
+)
+@pytest.mark.parametrize("queries", [2, 70], ids=["few", "many"])
+def test_other_metrics(nearest, metric, rng, queries):
+    for width in 2, 300:
+        wanted, rows = random_rows(rng, queries, width), random_rows(rng, 1500, width)
+        check(nearest, wanted, rows, 3, metric)
 
 
 @pytest.mark.parametrize(("queries", "k"), list(itertools.product((1, 9), (10, 200))))

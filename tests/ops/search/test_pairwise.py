@@ -4,6 +4,7 @@ from search_reference import exact_scores, random_rows, rounded
 from support import arranged
 
 import jointmatrix as jm
+from jointmatrix.ops.search.ranks import small_quotient
 
 
 def assert_scores(found, x, y, metric):
@@ -31,6 +32,28 @@ def test_spare_bits_never_count(device, metric, rng):
     x[:, -1] &= 1
     y[:, -1] &= 1
     assert_scores(found, x, y, metric)
+
+
+def test_each_fraction_in_float32_is_correctly_rounded(device):
+    @jm.kernel
+    def divide(out):
+        corner = 8 * jm.group_id(0), 128 * jm.group_id(1)
+
+        def quotient(_, i, j):
+            return small_quotient(jm.float32(corner[0] + i), jm.float32(corner[1] + j + 1))
+
+        jm.store(out, corner, jm.apply(quotient, jm.fill(0, (8, 128), jm.int32), coords=True))
+
+    out, numbers = np.empty((4097, 4096), np.float32), np.arange(4097, dtype=np.float32)
+    device.run(divide, (513, 32), out)
+    assert (out == numbers[:, None] / numbers[1:]).all()
+
+
+def test_out_dtype(run, rng):
+    x, y = random_rows(rng, 3, 21), random_rows(rng, 70, 21)
+    for metric, dtype in ("tanimoto", np.float64), ("hamming", np.uint8):
+        expected = exact_scores(x, y, metric).astype(dtype)
+        np.testing.assert_array_equal(run(jm.pairwise, x, y, metric, out_dtype=dtype), expected, strict=True)
 
 
 def test_known_similarities():

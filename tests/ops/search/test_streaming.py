@@ -5,12 +5,12 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from search_reference import assert_nearest, random_rows
+from search_reference import assert_nearest, assert_within, random_rows
 
 import jointmatrix as jm
 from jointmatrix.isa.targets import as_target
-from jointmatrix.ops.search import config
-from jointmatrix.ops.search.ranks import Metric
+from jointmatrix.ops.search import config, within
+from jointmatrix.ops.search.metrics import read_metric, read_threshold
 from jointmatrix.runtime.places import Place
 
 LIMIT = 64 << 20
@@ -25,10 +25,14 @@ def on_host(found):
 def test_a_memory_map(device, metric, rng, tmp_path, queries, width):
     wanted, rows = random_rows(rng, queries, width), random_rows(rng, 9001, width)
     np.save(tmp_path / "rows.npy", rows)
+    mapped, where = np.load(tmp_path / "rows.npy", mmap_mode="r"), rng.random(9001) < 0.5
+    threshold = 3 * width if metric == "hamming" else 0.4
     with device.holding(wanted) as (placed,):
-        found = jm.nearest(placed, np.load(tmp_path / "rows.npy", mmap_mode="r"), 30, metric)
+        found = jm.nearest(placed, mapped, 30, metric, where=where)
+        hits = jm.within(placed, mapped, threshold, metric, where=where)
         assert type(found[0]) is type(placed)
-    assert_nearest(on_host(found), wanted, rows, 30, metric)
+    assert_nearest(on_host(found), wanted, rows, 30, metric, where)
+    assert_within(on_host(hits), wanted, rows, threshold, metric, where)
 
 
 def test_nothing_of_the_database_is_kept(device, rng):
@@ -40,22 +44,34 @@ def test_nothing_of_the_database_is_kept(device, rng):
 
 
 def test_the_workspace_is_bounded():
-    kinds = [Metric.of("hamming", 8), Metric.of("tanimoto", 2**24)]
+    """But for the slots of a k that is too large for it."""
     places = [Place("cpu", as_target(name), check=True) for name in ("cpu", "sm_80", "sm_90")]
-    counts, lengths, widths = (1, 4, 5, 129, 10**6), (1024, 10**6, 10**12), (16, 128, 2**21)
-    for *facts, place in itertools.product(counts, lengths, widths, (1, 10, 1024), kinds, (0, 1, 2), places):
-        problem = config.Problem(*facts)
-        assert sum(config.workspace(problem, config.choose_sizes(problem, place))) <= LIMIT
+    counts, lengths, widths = (1, 5, 129, 10**6), (1024, 10**6, 10**12), (16, 1024, 2**21)
+    cases = itertools.product(counts, lengths, widths, (0, 1, 1024, 10**4, 10**7), (0, 1, 2, 3), places)
+    for (count, length, width, k, way, place), name in itertools.product(cases, ("hamming", "cosine")):
+        metric, skewed = (
+            read_metric(name, 8 * width),
+            config.Skewed(16, width + 16, width - 1) if way == 3 else None,
+        )
+        if k <= length and not (skewed and width > 1024):
+            scoring = config.choose_scoring(
+                metric, None if k else read_threshold(1, metric, 8 * width), width, place
+            )
+            problem = config.Problem(count, length, width, k, scoring, way % 3, skewed)
+            size = sum(config.workspace(problem, config.choose_sizes(problem, place), place))
+            assert size <= LIMIT + 48 * k * (k > 10**4)
 
 
 def test_memory_does_not_grow_with_the_database(rng):
     """The rows are all one row, so the database takes no memory, but a copy of it or its scores would."""
-    wanted, row = random_rows(rng, 3, 21), random_rows(rng, 1, 21)
+    wanted, row = (rng.random((count, 168)) < 0.5 for count in (3, 1))
 
     def peak(count):
         tracemalloc.start()
         try:
-            assert jm.nearest(wanted, np.broadcast_to(row, (count, 21)), 10)[1].tolist() == [[*range(10)]] * 3
+            assert (
+                jm.nearest(wanted, np.broadcast_to(row, (count, 168)), 10)[1].tolist() == [[*range(10)]] * 3
+            )
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -92,6 +108,30 @@ def test_dask_chunks_of_unknown_and_no_length(dask_array, device, metric, rng):
         with pytest.raises(ValueError, match=f"only {keep.sum()} rows"):
             jm.nearest(placed, database, 299, metric)
     assert_nearest(on_host(found), wanted, rows[keep], 40, metric)
+
+
+@pytest.mark.parametrize("listed", [10, 10**6])
+def test_hits_and_a_filter_in_dask_chunks(monkeypatch, dask_array, device, rng, listed):
+    monkeypatch.setattr(within, "LISTED_HITS", listed)
+    wanted, rows, where = random_rows(rng, 2, 21), random_rows(rng, 300, 21), rng.random(300) < 0.5
+    where[70:140] = False
+    database = dask_array.from_array(rows, chunks=(70, 10))
+    unknown = database[dask_array.ones(300, dtype=bool, chunks=70)]
+    with device.holding(wanted) as (placed,):
+        for given, chosen in (database, where), (unknown, dask_array.from_array(where, chunks=99)):
+            found = jm.within(placed, given, 0.2, "tanimoto", where=chosen)
+            assert_within(on_host(found), wanted, rows, 0.2, "tanimoto", where)
+            assert_nearest(
+                on_host(jm.nearest(placed, given, 50, where=chosen)), wanted, rows, 50, "hamming", where
+            )
+        with pytest.raises(ValueError, match=f"where keeps only {where.sum()} rows"):
+            jm.nearest(placed, database, 299, where=where)
+        with pytest.raises(ValueError, match="300 rows, but it has 299"):
+            jm.within(placed, unknown, 3, where=where[1:])
+        monkeypatch.setattr(within, "host_memory", lambda: 0)
+        if listed < 600:
+            with pytest.raises(MemoryError, match="600 hits"):
+                jm.within(placed, unknown, 168)
 
 
 def test_a_bad_dask_array_is_refused_before_it_is_computed(dask_array):

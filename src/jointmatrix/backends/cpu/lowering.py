@@ -10,6 +10,7 @@ from typing import Any
 
 from jointmatrix import ir
 from jointmatrix.backends.cpu import (
+    bit_gemv,
     blockwise,
     elementwise,
     ends,
@@ -323,6 +324,11 @@ class CpuLowering(Lowering):
     def op_mad(self, op: ir.Op, a: Matrix, b: Matrix, c: Matrix, *metadata: Matrix) -> Tile:
         total = self.writable(op, c, op.operands[2], a, b, *metadata)
         code, row, (a_type, b_type) = self.code, op.attrs["row"], (x.type for x in op.operands[:2])
+        if op.attrs["op"] != "mul" and a_type.shape[0] == 1:
+            depth = a_type.shape[1]
+            bit_gemv.multiply(code, op.attrs["op"], self.window(a), self.window(b), total, self.packed, depth)
+            self.packed_bytes = max(self.packed_bytes, bit_gemv.packed_bytes(code.isa, depth))
+            return total
         if total.dtype.is_integer and metadata:
             a, metadata = self.expanded(op, a, metadata[0], total.extent[0]), ()
             a_type = replace(a_type, shape=a.shape)

@@ -1,141 +1,266 @@
-"""`jm.pairwise` and `jm.nearest`."""
+"""`jm.pairwise`, `jm.nearest`, `jm.within` and `jm.butina`."""
 
 from __future__ import annotations
 
 import operator
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from jointmatrix.arrays.libraries import as_view
-from jointmatrix.arrays.view import HOST, View
-from jointmatrix.backends import devices
-from jointmatrix.dtypes import DType, bit, float32, float64, int32, int64
-from jointmatrix.operands.array import allocator, scratch, to_device
+from jointmatrix.arrays.view import HOST, Geometry
+from jointmatrix.dtypes import DType, as_dtype, bit, boolean, int32, uint8
+from jointmatrix.operands.array import _on_host, scratch, to_device
 from jointmatrix.operands.packed import Packed
 from jointmatrix.ops.matmul.api import matmul
-from jointmatrix.ops.matmul.repack import copy_into
-from jointmatrix.ops.search import cluster
+from jointmatrix.ops.search import dask
+from jointmatrix.ops.search.butina import find_clusters
 from jointmatrix.ops.search.config import MAX_K
-from jointmatrix.ops.search.ranks import Metric, similarity
-from jointmatrix.ops.search.repeats import search_again
-from jointmatrix.ops.search.rows import Rows, check_bytes, check_widths, count_bits, read_rows
-from jointmatrix.ops.search.search import Progress
-from jointmatrix.ops.search.streaming import search_all
+from jointmatrix.ops.search.items import with_scores
+from jointmatrix.ops.search.launch import as_table, table
+from jointmatrix.ops.search.metrics import Metric, Number, Tversky, check_metric, read_metric, read_threshold
+from jointmatrix.ops.search.nearest import find_nearest
+from jointmatrix.ops.search.pairwise import fill_scores
+from jointmatrix.ops.search.ranks import NO_ROW
+from jointmatrix.ops.search.repeats import replayed
+from jointmatrix.ops.search.rows import Rows, check_kinds, check_widths, kind_of, read_rows, row_bits
+from jointmatrix.ops.search.scanner import Progress, Request
+from jointmatrix.ops.search.streaming import upload
+from jointmatrix.ops.search.within import HitSearch, find_within
 from jointmatrix.runtime.places import place_of
 
-METRICS = ("hamming", "tanimoto")
 
+def pairwise(x: Any, y: Any, metric: str | Tversky = "hamming", *, out_dtype: Any = None) -> Any:
+    """The score of each row of bits in `x` against each in `y`. A 1-D array is one row, and gives no axis.
 
-def pairwise(x: Any, y: Any, metric: str = "hamming") -> Any:
-    """The score of each row of `x` against each row of `y`: two uint8 arrays of packed bits, or two `Packed`.
-
-    "hamming" gives int32 counts of the bits that differ. "tanimoto" gives float32 similarities: the bits in
-    both rows over the bits in either, and 0 for two empty rows.
+    "hamming" gives int32 counts of the bits that differ. "tanimoto", "dice", "cosine" and a `Tversky` give
+    float32 similarities, which are 0 for an empty row.
     """
-    _check_call(("x", "y"), x, y, metric)
-    left, right = _read(x, "x"), _read(y, "y")
+    check_metric(metric)
+    left, right = _read(x, "x", metric, one_row=True), _read(y, "y", metric, one_row=True)
+    kinds = kind_of(x), kind_of(y)
+    check_kinds(("x", "y"), kinds)
     check_widths(("x", "y"), left.bits, right.bits)
     place_of([left.view, right.view])
-    if not isinstance(x, Packed):
-        x, y = Packed(x, bit, (left.length, left.bits)), Packed(y, bit, (right.length, right.bits))
-    if not hasattr(y.data, "T"):  # DLPack alone promises none
-        y = to_device(y, right.view.device)
-    if metric == "hamming":
+    exact, like = read_metric(metric, left.bits), left.view
+    dtype, shape = _score_type(out_dtype, exact, left.bits), (*_leading(x), *_leading(y))
+    is_product = exact.is_distance and dtype is int32 and set(kinds) in ({"uint8"}, {"Packed"})
+    if is_product and len(shape) == 2:
+        if not isinstance(x, Packed):
+            x, y = Packed(x, bit, (left.length, left.bits)), Packed(y, bit, (right.length, right.bits))
+        if not hasattr(y.data, "T"):  # DLPack alone promises none
+            y = to_device(y, right.view.device)
         return matmul(x, y.T, op="xor")
-    counts: Any = [count_bits(z.cleaned(), scratch((z.length, 1), int32, left.view)) for z in (left, right)]
+    out = scratch(shape, dtype, like)
+    if left.length and right.length:
+        fill_scores(
+            left, right, exact, out._replace(geometry=Geometry.dense(dtype, (left.length, right.length)))
+        )
+    return like.library.adopt(out.owner, like)
 
-    def tanimoto(both: Any, row: Any, col: Any) -> Any:
-        return similarity(both, counts[0][row, 0] + counts[1][col, 0] - both, float32)
 
-    return matmul(x, y.T, op="and", epilogue=tanimoto)
-
-
-def nearest(queries: Any, database: Any, k: int, metric: str = "hamming") -> tuple[Any, Any]:
+def nearest(
+    queries: Any,
+    database: Any = None,
+    k: int | None = None,
+    metric: str | Tversky = "hamming",
+    *,
+    where: Any = None,
+) -> tuple[Any, Any]:
     """The scores and the int64 indices of each query's `k` nearest rows of `database`, the nearest first.
 
     Rows and scores are as in `pairwise`. The result is exact, and the lower index wins a tie. It runs where
-    the queries are. The database may be there too, or be a host array, a memory map or a Dask array.
+    the queries are. The database may be there too, or be a host array, a memory map or a Dask array. With
+    None, each query is searched for among the others. Only rows for which `where` is True count.
     """
-    return nearest_with_progress(queries, database, k, metric, None)
+    return nearest_with_progress(queries, database, k, metric, where, None)
+
+
+def within(
+    queries: Any,
+    database: Any = None,
+    threshold: Number | None = None,
+    metric: str | Tversky = "hamming",
+    *,
+    where: Any = None,
+) -> tuple[Any, Any, Any]:
+    """The offsets, scores and indices of all rows that are at least as near as `threshold`.
+
+    Query i has `offsets[i]:offsets[i + 1]` of the other two, in the order of `nearest`, whose arguments it
+    takes. The threshold is the decimal as typed, and is compared exactly: 7/10 passes 0.7.
+    """
+    return within_with_progress(queries, database, threshold, metric, where, None)
+
+
+def butina(rows: Any, threshold: Number, metric: str | Tversky = "tanimoto") -> tuple[Any, Any]:
+    """Each row's cluster, and each cluster's centroid, as RDKit's `Butina.ClusterData` numbers them.
+
+    Neighbours are as in `within`. In the order of their numbers of neighbours, and the higher index first on
+    a tie, each row that is still free becomes a centroid, and takes its neighbours that are still free.
+    """
+    return butina_with_progress(rows, threshold, metric, None)
+
+
+class _Call(NamedTuple):
+    """The checked arguments of `nearest` or `within`."""
+
+    queries: Rows
+    rows: Rows | None  # None for a Dask array
+    database: Any
+    length: float  # NaN if Dask does not know it
+    metric: Metric
+    where: Any
+
+    def request(self, progress: Progress | None) -> Request:
+        assert self.rows is not None
+        like, where = self.queries.view, None
+        if self.where is not None:
+            given = self.where.compute() if dask.is_dask_array(self.where) else self.where
+            where = as_view(given, "where")
+            where = where if where.device == like.device else upload(_on_host(where), like)
+        return Request(self.queries, self.rows, self.metric, where, self.database is None, progress)
+
+    @property
+    def chunked(self) -> tuple[Any, Any, Metric]:
+        is_ready = self.where is None or dask.is_dask_array(self.where)
+        return self.database, self.where if is_ready else to_device(self.where, HOST), self.metric
+
+
+def _read_call(queries: Any, database: Any, metric: str | Tversky, where: Any) -> _Call:
+    check_metric(metric)
+    names, wanted = ("queries", "database"), _read(queries, "queries", metric, one_row=database is not None)
+    if dask.is_dask_array(database):
+        database = database if where is None else dask.with_lengths(database)
+        rows, length, kind = None, database.shape[0], str(database.dtype)
+        bits = row_bits("database", database.dtype, database.shape)
+    else:
+        rows = wanted if database is None else _read(database, "database", metric)
+        length, bits, kind = rows.length, rows.bits, kind_of(queries if database is None else database)
+    check_kinds(names, (kind_of(queries), kind))
+    check_widths(names, wanted.bits, bits)
+    if where is not None:
+        where = dask.with_lengths(where) if dask.is_dask_array(where) and where.ndim else where
+        dtype, shape = (
+            (where.dtype, where.shape) if dask.is_dask_array(where) else as_view(where, "where").geometry[:2]
+        )
+        if str(dtype) != str(boolean):
+            raise TypeError(f"where must hold a boolean for each row of the database, but it holds {dtype}")
+        if shape != (length,):
+            raise ValueError(
+                f"where must have one entry for each of the database's {length:,} rows, but it has "
+                + (f"{shape[0]:,}" if len(shape) == 1 else f"the shape {shape}")
+            )
+    return _Call(wanted, rows, database, length, read_metric(metric, bits), where)
 
 
 def nearest_with_progress(
-    queries: Any, database: Any, k: int, metric: str, progress: Progress | None
+    queries: Any, database: Any, k: int | None, metric: str | Tversky, where: Any, progress: Progress | None
 ) -> tuple[Any, Any]:
-    names = "queries", "database"
-    _check_call(names, queries, database, metric)
-    wanted = _read(queries, "queries")
-    if cluster.is_dask_array(database):
-        check_bytes("database", database.dtype, database.shape)
-        rows, length, bits = None, database.shape[0], 8 * database.shape[1]
-    else:
-        rows = _read(database, "database")
-        length, bits = rows.length, rows.bits
-    check_widths(names, wanted.bits, bits)
-    k, exact, like = _checked_k(k, length), Metric.of(metric, bits), wanted.view
+    call = _read_call(queries, database, metric, where)
+    like, count = call.queries.view, _checked_k(k)
+    shape = *_leading(queries), count
+    _check_enough(call, count, call.length, is_filtered=False)
+    if call.rows is None:
+        items, counted = dask.nearest_in_chunks(queries, *call.chunked, shape, like)
+        _check_enough(call, count, counted, is_filtered=where is not None)
+        scores, indices = with_scores(items, call.metric)
+        return like.library.adopt(scores, like), like.library.adopt_indices(indices, like)
 
-    if not wanted.length:
-        scores, indices = (allocator((0, k), dtype, like)()[0] for dtype in (exact.score_type, int64))
-    elif rows is None:
-        found = cluster.search_chunks(to_device(queries, HOST), database, k, exact, like.device)
-        _checked_k(k, found.rows)  # Dask may not have known the length
-        scores, indices = _beside(found.scores, like), _beside(found.indices, like)
-    elif progress:
-        scores, indices = search_all(wanted, rows, k, exact, progress)
-    else:
-        scores, indices = search_again(wanted, rows, k, exact)
-    if exact.score_type is float64:
-        scores = _converted(as_view(scores, "scores"), float32, like)
+    request = call.request(progress)
+    chosen = request.where
+    # To count on a GPU would hold up the search. There, a list that ends early shows that rows are lacking.
+    is_deferred = like.device != HOST and database is not None and call.queries.length > 0
+    if chosen and not is_deferred:
+        _check_enough(call, count, int(np.count_nonzero(_on_host(chosen))), is_filtered=True)
+
+    def search() -> tuple[Any, Any]:
+        return with_scores(find_nearest(request, shape), call.metric)
+
+    inputs = [like, call.rows.view, *([chosen] if chosen else [])]
+    options = call.queries.bits, shape, call.metric, database is None
+    scores, indices = search() if progress else replayed(search, inputs, options)
+    if chosen and is_deferred:
+        found = as_table(as_view(indices, "indices"))
+        if _on_host(table(found, found.geometry.dtype, 1, 1, 0, 8 * (count - 1))).item() == NO_ROW:
+            _check_enough(call, count, int(np.count_nonzero(_on_host(chosen))), is_filtered=True)
     return like.library.adopt(scores, like), like.library.adopt_indices(indices, like)
 
 
-def _check_call(names: tuple[str, str], x: Any, y: Any, metric: Any) -> None:
-    if not isinstance(metric, str) or metric not in METRICS:
-        raise ValueError(f"metric must be 'hamming' or 'tanimoto', not {metric!r}")
-    if isinstance(x, Packed) != isinstance(y, Packed):
-        packed, plain = names if isinstance(x, Packed) else names[::-1]
-        raise TypeError(
-            f"{packed} is a Packed but {plain} is not, and their bit orders may differ; if both have the "
-            f"lowest bit first, pass {packed}.data, or wrap {plain} in jm.Packed"
-        )
+def within_with_progress(
+    queries: Any, database: Any, threshold: Any, metric: str | Tversky, where: Any, progress: Progress | None
+) -> tuple[Any, Any, Any]:
+    call = _read_call(queries, database, metric, where)
+    like, test = call.queries.view, read_threshold(threshold, call.metric, call.queries.bits)
+    if call.rows is None:
+        found = dask.within_chunks(queries, *call.chunked, test, like)
+    else:
+        found = find_within(call.request(progress), test)
+    (scores, indices), library = with_scores(found.items, call.metric), like.library
+    offsets = library.adopt_indices(found.offsets.owner, like)
+    return offsets, library.adopt(scores, like), library.adopt_indices(indices, like)
 
 
-def _read(x: Any, name: str) -> Rows:
-    if cluster.is_dask_array(x):
-        raise TypeError(f"only nearest's database may be a Dask array, not {name}; pass {name}.compute()")
-    if not isinstance(x, Packed):
-        return read_rows(x, name)
-    if x.dtype is not bit:
-        raise TypeError(f"{name} must hold bits, but it is a Packed of {x.dtype}; use jm.pack(x, jm.bit)")
-    if len(x.shape) != 2 or x.axis != 1:
-        raise ValueError(
-            f"{name} must have the shape (rows, bits) and be packed along its rows, but it has the shape "
-            f"{x.shape} and is packed along axis {x.axis}; pack a 2-D array with axis=-1"
-        )
-    return Rows(x._view(), x.shape[1])
+def count_within(
+    queries: Any, database: Any, threshold: Number, metric: str | Tversky, progress: Progress | None
+) -> NDArray[np.int64]:
+    """The number of each query's hits."""
+    call = _read_call(queries, database, metric, None)
+    return HitSearch(
+        call.request(progress), read_threshold(threshold, call.metric, call.queries.bits), 0
+    ).counts
 
 
-def _checked_k(k: Any, rows: float) -> int:
+def butina_with_progress(
+    rows: Any, threshold: Number, metric: str | Tversky, progress: Progress | None
+) -> tuple[Any, Any]:
+    check_metric(metric)
+    given = _read(rows, "rows", metric)
+    check_widths(("rows", "rows"), given.bits, given.bits)
+    like, exact = given.view, read_metric(metric, given.bits)
+    found = find_clusters(given, exact, read_threshold(threshold, exact, given.bits), progress)
+    labels, centroids = (like.library.adopt_indices(upload(x, like).owner, like) for x in found)
+    return labels, centroids
+
+
+def _read(x: Any, name: str, metric: str | Tversky, one_row: bool = False) -> Rows:
+    if dask.is_dask_array(x):
+        raise TypeError(f"only a database may be a Dask array, not {name}; pass {name}.compute()")
+    return read_rows(x, name, metric == "hamming", one_row)
+
+
+def _leading(x: Any) -> tuple[int, ...]:
+    """The number of rows, or nothing for one row that is 1-D."""
+    return tuple(x.shape if isinstance(x, Packed) else as_view(x, "rows").geometry.shape)[:-1]
+
+
+def _score_type(out_dtype: Any, metric: Metric, bits: int) -> DType:
+    dtype = metric.result_type if out_dtype is None else as_dtype(out_dtype)
+    if not metric.is_distance:
+        if dtype.numpy.name not in ("float16", "bfloat16", "float32", "float64"):
+            raise TypeError(f"a similarity's out_dtype must be a float of 16 bits or more, not {dtype}")
+        return dtype
+    numbers = np.array([bits - 1, bits]).clip(0)
+    if (
+        dtype.bits < uint8.bits
+        or dtype is boolean
+        or (numbers.astype(dtype.numpy).astype(float) != numbers).any()
+    ):
+        raise TypeError(f"out_dtype must hold each distance up to {bits:,}, which {dtype} does not")
+    return dtype
+
+
+def _checked_k(k: Any) -> int:
     if isinstance(k, bool) or not hasattr(k, "__index__"):
         raise TypeError(f"k must be an integer, not {k!r}")
-    count = operator.index(k)
-    if not 1 <= count <= MAX_K:
-        raise ValueError(f"k must be from 1 to {MAX_K}, not {count}; jm.pairwise gives all scores")
-    if count > rows:
-        raise ValueError(f"k is {count}, but the database has only {rows} rows; use a smaller k")
+    if not 1 <= (count := operator.index(k)) <= MAX_K:
+        raise ValueError(f"k must be from 1 to {MAX_K:,}, not {count}")
     return count
 
 
-def _converted(source: View, dtype: DType, like: View) -> Any:
-    result = allocator(source.geometry.shape, dtype, like)()[0]
-    copy_into(as_view(result, "result"), source)
-    return result
-
-
-def _beside(array: Any, like: View) -> Any:
-    """A contiguous NumPy array's values, in `like`'s library and on its device."""
-    source = as_view(array, "result")
-    if like.device == HOST:
-        return _converted(source, source.geometry.dtype, like)
-    result, address = allocator(array.shape, source.geometry.dtype, like)()
-    devices.gpu(like.device).copy(address, source.address, array.nbytes, like.library.stream(like.device))
-    return result
+def _check_enough(call: _Call, k: int, rows: float, is_filtered: bool) -> None:
+    is_self = call.database is None
+    if k > rows - is_self:
+        subject = "where keeps" if is_filtered else "the queries have" if is_self else "the database has"
+        reason = ", and none matches itself" * is_self
+        raise ValueError(f"k is {k:,}, but {subject} only {rows:,} rows{reason}; use a smaller k")

@@ -1,55 +1,88 @@
-"""What is selected, in the kernel language.
+"""Scores, in the kernel language. Each follows from the bits in `both` rows, the query's `own` and the row's.
 
 A rank is an integer that orders scores, the best first: a Hamming distance as it is, or the negated bits of
-a Tanimoto similarity. An item is a rank and an index, and the lower index wins a tie.
+a similarity. An item is a rank and an index, and the lower index wins a tie.
 """
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from jointmatrix.compiler.language import aligned, bitcast, convert, popcount
-from jointmatrix.dtypes import DType, float32, float64, int32, int64
+from jointmatrix.compiler.functions import where
+from jointmatrix.compiler.language import bitcast, convert, fma, sqrt
+from jointmatrix.dtypes import DType, float32, int32
+from jointmatrix.ops.search.metrics import Metric
 
-WORST = 2**31 - 1  # the rank of a row that does not exist
-MAX_BITS = 2**24  # counts up to this are exact in float32
-# Two fractions with denominators up to 2**12 differ by more than 2**-24, so float32 keeps their order.
-_FLOAT32_BITS = 2**12
-
-
-class Metric(NamedTuple):
-    tanimoto: bool
-    score_type: DType  # in which equal scores are equal, and no others are
-    rank_type: DType
-
-    @staticmethod
-    def of(name: str, bits: int) -> Metric:
-        if name == "hamming":
-            return Metric(False, int32, int32)
-        return Metric(True, float32, int32) if bits <= _FLOAT32_BITS else Metric(True, float64, int64)
+WORST = 2**31 - 1  # the rank of a row that does not count
+NO_ROW = -1  # its index
+ABSENT = 2**29  # its term in a scan for the nearest: farther from a query than any other row
+_RECIPROCAL = 0x7EF311C7  # less a float32's bits, these are the bits of its reciprocal, within 6%
 
 
-def similarity(both: Any, either: Any, dtype: DType) -> Any:
-    return convert(both, dtype) / convert(max(either, 1), dtype)
+class Scoring(NamedTuple):
+    """What a scan makes of each block of rows: its best rank, or else its number of hits."""
+
+    metric: Metric
+    hits: bool
+    term_type: DType  # of `row_term`
 
 
-def pair_counts(x: Any, y: Any, metric: Metric) -> list[Any]:
-    """What two words add to the counts from which `rank_of` works."""
-    return [convert(popcount(word), int32) for word in ((x & y, x | y) if metric.tanimoto else (x ^ y,))]
+def small_quotient(top: Any, bottom: Any) -> Any:
+    """`top / bottom`, for whole float32 numbers up to 2**12. Division would branch for each element."""
+    inverse = bitcast(_RECIPROCAL - bitcast(bottom, int32), float32)
+    for _ in (1, 2, 3):
+        inverse = fma(fma(-bottom, inverse, 1.0), inverse, inverse)
+    near = top * inverse
+    return fma(fma(-bottom, near, top), inverse, near)
 
 
-def rank_of(counts: Any, metric: Metric) -> Any:
-    """From the bits that differ; or for Tanimoto, from the bits in both rows and the bits in either."""
-    if not metric.tanimoto:
-        return counts[0]
-    return -bitcast(similarity(counts[0], counts[1], metric.score_type), metric.rank_type)
+def exact_score(both: Any, own: Any, theirs: Any, metric: Metric) -> Any:
+    """A similarity, in the metric's `score_type`."""
+    both, own, theirs = [convert(x, metric.score_type) for x in (both, own, theirs)]
+    if metric.kind == "cosine":
+        return both * both / max(own * theirs, 1)
+    top = float(metric.shared) * both
+    bottom = max(top + float(metric.alpha) * (own - both) + float(metric.beta) * (theirs - both), 1)
+    return small_quotient(top, bottom) if metric.score_type is float32 else top / bottom
+
+
+def rank_of(both: Any, own: Any, theirs: Any, metric: Metric) -> Any:
+    if metric.kind == "hamming":
+        return own + theirs - 2 * both
+    return -bitcast(exact_score(both, own, theirs, metric), metric.rank_type)
+
+
+def score_of(rank: Any, metric: Metric) -> Any:
+    if metric.kind == "hamming":
+        return rank
+    exact = bitcast(-rank, metric.score_type)
+    return convert(sqrt(exact) if metric.kind == "cosine" else exact, float32)
+
+
+def row_term(theirs: Any, counts: Any, test: Any, scoring: Scoring) -> Any:
+    """A row's part in its scores. `counts` is None if all rows do.
+
+    An empty row shares no bit, so its similarities stay 0 if it is said to have one.
+    """
+    dtype = scoring.term_type
+    if not scoring.hits:
+        term = convert(theirs, dtype)
+        return term if counts is None else where(counts, term, convert(ABSENT, dtype))
+    term = convert(theirs if scoring.metric.kind == "hamming" else max(theirs, 1), dtype) * convert(
+        test.row, dtype
+    )
+    return term if counts is None else where(counts, term, convert(test.absent, dtype))
+
+
+def is_hit(both: Any, own: Any, term: Any, test: Any, scoring: Scoring) -> Any:
+    dtype = scoring.term_type
+    both, own = convert(both, dtype), convert(own if scoring.metric.kind == "hamming" else max(own, 1), dtype)
+    scaled = both * convert(test.scale, dtype)
+    if scoring.metric.kind == "cosine":
+        return scaled * both >= own * term
+    return scaled - term >= own * convert(test.query, dtype) + convert(test.offset, dtype)
 
 
 def precedes(x: Any, y: Any) -> Any:
     """Whether item `x` is better than item `y`."""
     return x[0] < y[0] or (x[0] == y[0] and x[1] < y[1])
-
-
-def picked_row(picks: Any, query: Any, place: Any, block: int) -> Any:
-    """The row at a place in the list of a query's picked blocks. Without `picks`, all blocks are."""
-    return place if picks is None else aligned(picks, 1)[query, place // block] * block + place % block

@@ -1,7 +1,7 @@
-"""A work-group selects the k best items of one query's list, in nearly the same time for any order.
+"""On a GPU, a work-group sorts one query's list, or selects its k best items.
 
-The list is dealt out to at least 2k slots. The k-th best of the slots' best items bounds the result, and
-few items are within that bound: those are gathered and sorted.
+Selection takes nearly the same time for any order. The list is dealt out to at least 2k slots. The k-th best
+of the slots' best items bounds the result, and few items are within it: those are gathered and sorted.
 """
 
 from __future__ import annotations
@@ -20,41 +20,54 @@ from jointmatrix.compiler.language import (
     unrolled,
 )
 from jointmatrix.dtypes import int32, int64, uint32
-from jointmatrix.ops.search.ranks import WORST, picked_row, precedes
+from jointmatrix.ops.search.order import listed_row
+from jointmatrix.ops.search.ranks import NO_ROW, WORST, precedes
 
 _IN_FLIGHT = 8  # the loads that a lane issues before it waits
 
 
 def _sort(ranks: Any, indices: Any, size: Any) -> None:
-    """A bitonic sort of the first `size` items, a power of two. It starts and ends with a barrier."""
+    """A bitonic sort of the first `size` items. It starts and ends with a barrier.
+
+    Each exchange puts the better item first, so the items that would fill up a power of two never move.
+    """
     barrier()
-    run = convert(1, int32)
+    run = convert(1, size.dtype)
     while run < size:
         gap = run
         while gap > 0:
-            for pair in parallel(size >> 1):
-                number = convert(pair, int32)
+            for pair in parallel((size + gap) >> 1):
+                number = convert(pair, size.dtype)
                 low = 2 * number - (number & gap - 1)
                 high = low ^ (2 * gap - 1 if gap == run else gap)
-                x, y = (ranks[low], indices[low]), (ranks[high], indices[high])
-                if precedes(y, x):
-                    (ranks[low], indices[low]), (ranks[high], indices[high]) = y, x
+                if high < size:
+                    x, y = (ranks[low], indices[low]), (ranks[high], indices[high])
+                    if precedes(y, x):
+                        (ranks[low], indices[low]), (ranks[high], indices[high]) = y, x
             barrier()
             gap >>= 1
         run *= 2
 
 
-def select(
-    listed: Any, picks: Any, best: Any, best_indices: Any, first: Any, kept: Any, config: Const
-) -> None:
+def sort(ranks: Any, indices: Any, offsets: Any, config: Const) -> None:
+    """Sorts the items from one offset to the next."""
+    start, stop = offsets[group_id(0)], offsets[group_id(0) + 1]
+    _sort(ranks[start:stop], indices[start:stop], convert(stop - start, int64))
+
+
+def select(listed: Any, picks: Any, best: Any, spare: Any, first: Any, kept: Any, config: Const) -> None:
     """Merges the ranks in `listed`, whose indices count from `first`, with `kept` items of `best`.
 
-    `best` holds ranks times `config.sign`. If there are too few items, it ends in `WORST`.
+    That is a pair of ranks and indices. If there are too few items, it ends in `WORST` and `NO_ROW`.
+    If shared memory has too few slots, `spare` is such a pair too, with a row of slots for each query.
     """
-    query, k, slots = group_id(0), best.shape[1], config.slots
+    query, (best_ranks, best_indices), k = group_id(0), best, best[0].shape[1]
     own, length = aligned(listed, 1)[query], convert(listed.shape[1], int32)
-    ranks, indices, found = shared(slots, listed.dtype), shared(slots, int64), shared(1, int32)
-    nothing = convert(WORST, listed.dtype), convert(0, int64)
+    if spare is None:
+        ranks, indices, slots = shared(config.slots, listed.dtype), shared(config.slots, int64), config.slots
+    else:
+        ranks, indices, slots = spare[0][query], spare[1][query], convert(spare[0].shape[1], int32)
+    found, nothing = shared(1, int32), (convert(WORST, listed.dtype), convert(NO_ROW, int64))
 
     def ranks_and_places(start: Any) -> list[tuple[Any, Any]]:
         places = [convert(start, int32) + i * slots for i in unrolled(_IN_FLIGHT)]
@@ -62,7 +75,7 @@ def select(
         return [(rank if x < length else WORST, x) for rank, x in zip(loaded, places)]
 
     def item_at(rank: Any, place: Any) -> tuple[Any, Any]:
-        return rank, first + convert(picked_row(picks, query, min(place, length - 1), config.block), int64)
+        return rank, first + convert(listed_row(picks, query, min(place, length - 1), config.blocks), int64)
 
     def gather(item: Any, bound: Any) -> None:
         if (item[0] < WORST) & (not precedes(bound, item)):
@@ -76,14 +89,14 @@ def select(
             for other in ranks_and_places(start):
                 leader = other if other[0] < leader[0] else leader
         ranks[slot], indices[slot] = item_at(*leader)
-    _sort(ranks, indices, slots)
+    _sort(ranks, indices, convert(slots, int32))
 
     # If the slots overflow, the k-th best of what did fit is a tighter bound for another try.
     count = convert(slots + 1, int32)
     while count > slots:
         bound = ranks[k - 1], indices[k - 1]
         if kept:
-            earlier = best[query, k - 1] * config.sign, best_indices[query, k - 1]
+            earlier = best_ranks[query, k - 1], best_indices[query, k - 1]
             bound = earlier if precedes(earlier, bound) else bound
         barrier()
         for slot in parallel(slots):
@@ -94,15 +107,13 @@ def select(
         for slot in parallel(slots):
             for start in range(slot, length, _IN_FLIGHT * slots):
                 for rank, place in ranks_and_places(start):
-                    if rank <= bound[0]:
+                    if rank <= bound[0] and rank < WORST:
                         gather(item_at(rank, place), bound)
             if slot < kept:
-                gather((best[query, slot] * config.sign, best_indices[query, slot]), bound)
+                gather((best_ranks[query, slot], best_indices[query, slot]), bound)
         barrier()
-        count, size = found[0], convert(1, int32)
-        while size < min(count, slots):
-            size *= 2
-        _sort(ranks, indices, size)
+        count = found[0]
+        _sort(ranks, indices, min(count, slots))
 
     for slot in parallel(k):
-        best[query, slot], best_indices[query, slot] = ranks[slot] * config.sign, indices[slot]
+        best_ranks[query, slot], best_indices[query, slot] = ranks[slot], indices[slot]

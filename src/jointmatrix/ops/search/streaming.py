@@ -1,42 +1,28 @@
-"""Feeds a search with a database, wherever that lies."""
+"""Brings the pieces of a database, and small arrays, to the queries' device."""
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
-from contextlib import closing
+from collections.abc import Generator, Iterable
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from jointmatrix.arrays.libraries import as_view
 from jointmatrix.arrays.view import HOST, View
 from jointmatrix.backends import devices
+from jointmatrix.operands.array import scratch, to_device
 from jointmatrix.ops.search.launch import rows_of
-from jointmatrix.ops.search.ranks import Metric
 from jointmatrix.ops.search.rows import Rows
-from jointmatrix.ops.search.search import Progress, Search
-from jointmatrix.runtime.places import place_of
 
 
-def search_all(
-    queries: Rows, database: Rows, k: int, metric: Metric, progress: Progress | None = None
-) -> tuple[Any, Any]:
-    """The scores, in the metric's exact type, and the indices."""
-    uploads = database.view.device == HOST != queries.view.device
-    if not uploads:
-        place_of([queries.view, database.view])
-    search = Search(queries, database.length, k, metric, copies=2 if uploads else int(not database.is_clean))
-    size = search.sizes.piece
-    pieces = (Rows(rows_of(database.view, i, size), database.bits) for i in range(0, database.length, size))
-    with closing(_uploaded(pieces, search.buffers) if uploads else _cleaned(pieces, search.buffers)) as ready:
-        for piece in ready:
-            search.add(piece, progress)
-    return search.scores, search.indices
-
-
-def _cleaned(pieces: Iterator[Rows], buffers: list[View]) -> Generator[View, None, None]:
+def copied(pieces: Iterable[Rows], buffers: list[View]) -> Generator[Rows, None, None]:
+    """Clean copies, if there is a buffer for them."""
     for piece in pieces:
-        yield piece.copy_to(rows_of(buffers[0], 0, piece.length)) if buffers else piece.view
+        yield piece.copy_to(rows_of(buffers[0], 0, piece.length)) if buffers else piece
 
 
-def _uploaded(pieces: Iterator[Rows], buffers: list[View]) -> Generator[View, None, None]:
+def uploaded(pieces: Iterable[Rows], buffers: list[View]) -> Generator[Rows, None, None]:
     """Two lanes take turns. So the host fills one while the other's piece is copied and searched."""
     device, (rows, row_bytes) = buffers[0].device, buffers[0].geometry.shape
     gpu, work = devices.gpu(device), buffers[0].library.stream(device)
@@ -50,5 +36,18 @@ def _uploaded(pieces: Iterator[Rows], buffers: list[View]) -> Generator[View, No
             piece.copy_to(View(pinned, target.geometry, HOST, True, piece.view.library, None))
             gpu.start_copy(target.address, pinned, piece.length * row_bytes, stream)
             gpu.order(first=stream, then=work)
-            yield target
+            yield Rows(target, 8 * row_bytes)
             gpu.order(first=work, then=stream)
+
+
+def upload(array: NDArray[Any], like: View) -> View:
+    """A copy in `like`'s library and on its device."""
+    source = as_view(np.ascontiguousarray(array), "array")
+    result = scratch(array.shape, source.geometry.dtype, like)
+    if like.device == HOST:
+        to_device(result.owner, HOST)[...] = array
+    elif array.size:
+        devices.gpu(like.device).copy(
+            result.address, source.address, array.nbytes, like.library.stream(like.device)
+        )
+    return result
