@@ -13,10 +13,11 @@ pytest.register_assert_rewrite("support")
 
 import support  # noqa: E402
 from harness import backend as amd  # noqa: E402
+from harness.instructions import FAMILIES  # noqa: E402
 
 import jointmatrix as jm  # noqa: E402
 
-support.BACKENDS.update({chip: amd.Amd(chip) for chip in amd.CHIPS})
+support.BACKENDS.update({chip: amd.Amd(chip) for chip in FAMILIES})
 
 
 def pytest_addoption(parser):

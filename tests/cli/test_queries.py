@@ -152,3 +152,16 @@ def test_a_missing_extra_names_its_command_before_any_work(command, monkeypatch,
     assert "pip install matplotlib" in command.error(line + " -o x.svg")
     assert PROJECT["optional-dependencies"]["plot"][0].startswith("matplotlib")
     assert not [*Path().iterdir()]
+
+
+def test_a_name_that_two_families_share(command):
+    line = "layout v_wmma_f32_16x16x16_f16 --operand a"
+    assert "gfx1100 and on gfx1200; give --target" in command.error(line)
+    assert len(command.json(line + " --target gfx1201")["a"][0]) == 8
+    text = command(line + " --target gfx1151", env={"COLUMNS": "200"}).stdout
+    assert "again from lane 16 on" in text and "15:15" in text and "16:0" not in text
+    records = command.json("instructions v_mfma_f32_16x16x32_fp8_fp8")
+    assert [(x["a"], x["targets"]) for x in records] == [
+        ("float8_e4m3fnuz", ["gfx942"]),
+        ("float8_e4m3fn", ["gfx950"]),
+    ]

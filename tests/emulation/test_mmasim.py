@@ -29,6 +29,8 @@ def model_of(target):
 def as_tensor(x):
     if x.dtype == ml_dtypes.bfloat16:
         return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16)
+    if x.itemsize == 1:
+        return torch.from_numpy(x.view(np.uint8)).view(getattr(torch, x.dtype.name))
     return torch.from_numpy(x)
 
 
@@ -47,3 +49,21 @@ def test_random_dot_products_of_wide_range(rng, target, dtype):
         multiply_tiles[len(d)](a, b, c, d, row)
     rows, columns = torch.broadcast_tensors(as_tensor(a)[:, :, None], as_tensor(b).mT[:, None])
     assert_same(d, model_of(target).dpa(rows, columns, as_tensor(c)).numpy())
+
+
+@pytest.mark.thorough(but="fp8_bf8")
+@pytest.mark.parametrize("types", ["fp8_fp8", "fp8_bf8", "bf8_fp8", "bf8_bf8"])
+def test_gfx942s_8_bit_floats(rng, types):
+    model = pytest.importorskip("mmasim.arithmetic.fdpa").MMA_GTR_FDPA(F=24, F2=31, rho="RNE-FP32", L_max=16)
+    [row] = (row for row in jm.instructions("gfx942") if row.name == f"v_mfma_f32_16x16x32_{types}")
+    batches = [hard_operands(rng, [(16, 32), (32, 16), (16, 16)], (row.a, row.b, row.c)) for _ in range(33)]
+    a, b, c = map(np.concatenate, zip(*batches))
+    d = np.zeros_like(c)
+    with jm.emulate("gfx942"):
+        multiply_tiles[len(d)](a, b, c, d, row)
+    rows, columns = torch.broadcast_tensors(as_tensor(a)[:, :, None], as_tensor(b).mT[:, None])
+    # MMA-Sim takes a c that is infinite or NaN for a small one, and so drops it beside large products.
+    with np.errstate(invalid="ignore"):
+        plain = np.einsum("tik,tkj->tij", a.astype(float), b.astype(float)) + c
+    assert np.isfinite(plain).sum() > DOT_PRODUCTS * 0.9
+    assert_same(d, np.where(np.isfinite(plain), model.dpa(rows, columns, as_tensor(c)).numpy(), plain))

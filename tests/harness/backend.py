@@ -1,4 +1,4 @@
-"""The tests' back ends "gfx90a" and "gfx942"."""
+"""The tests' back ends for AMD's chips."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ from jointmatrix.arrays.libraries import NUMPY
 from jointmatrix.backends import devices
 from jointmatrix.operands.array import _array
 
-CHIPS = ("gfx90a", "gfx942")
+CHIPS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")  # one of each family
 ON_CARD = os.environ.get("JOINTMATRIX_TEST_AMD") == "card"  # a real GPU takes the harness's place
 SUBSET = tuple(Path(__file__).with_name("subset.txt").read_text().splitlines())
 
@@ -26,7 +26,7 @@ def runs(item):
 
 
 def is_thorough(item):
-    """Compiling every test's kernels for both chips takes too long for each run."""
+    """Compiling every test's kernels for each chip takes too long for each run."""
     return not (ON_CARD or item.name.startswith(SUBSET) or "backends/amd" in item.nodeid)
 
 

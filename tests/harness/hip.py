@@ -15,11 +15,12 @@ from unittest.mock import patch
 import msgpack
 import numpy as np
 
+from harness.instructions import FAMILIES
 from harness.lanes import Kernel
 from jointmatrix.backends.amd import code_object, hip
 from jointmatrix.backends.llvm.codegen import binding
 
-CHIPS = ("gfx90a", "gfx942", "gfx1100")  # of hip:0, hip:1 and hip:2
+CHIPS = (*FAMILIES, "gfx1030")  # of hip:0, hip:1 and so on; the library does not know the last
 COMPUTE_UNITS = 4
 MEMORY_BYTES = 1 << 32
 OUT_OF_MEMORY, FAILED = 2, 719
@@ -133,6 +134,7 @@ class Hip:
         device, notes, kernel = self.functions[function]
         assert device == self.device and not extra
         assert min(x, y, z) > 0 and x * threads < 2**32 and max(y, z) <= 65536
+        assert notes[".wavefront_size"] == kernel.wave
         assert (threads, high, deep) == (notes[".max_flat_workgroup_size"], 1, 1)
         arguments = bytearray(notes[".kernarg_segment_size"])
         for index, argument in enumerate(notes[".args"]):

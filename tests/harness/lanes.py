@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from support import c_library
 
-from harness.mfma import INSTRUCTIONS
+from harness.instructions import CDNA2, CDNA3, FAMILIES, INSTRUCTIONS, wave
 from jointmatrix.backends.llvm.codegen import LOCK, Machine, binding
 
 _TYPE = r"(<\d+ x \w+>|ptr addrspace\(\d\)|\w+)"
@@ -19,7 +19,7 @@ _ACCESS = re.compile(
     rf"(?:= load {_TYPE}, |^store {_TYPE} .*, |= atomicrmw \w+ |= cmpxchg ){_POINTER}, (\w+)"
 )
 _INTRINSIC = re.compile(r"(.*)call (.+) @llvm\.amdgcn\.([\w.]+)\((.*)\)")
-_ELEMENTS = ("i8", "f16", "bf16", "f32", "f64")
+_ELEMENTS = ("i4", "u4", "i8", "u8", "fp8", "bf8", "fp8z", "bf8z", "f16", "bf16", "f32", "f64")
 _library_numbers = count()
 
 
@@ -27,8 +27,8 @@ class Fault(AssertionError):
     """The kernel did what a card would not survive, or would not repeat."""
 
 
-class _Mfma(ctypes.Structure):
-    _fields_ = (("numbers", ctypes.c_int32 * 4), ("layouts", ctypes.c_void_p * 3))
+class _Product(ctypes.Structure):
+    _fields_ = (("numbers", ctypes.c_int32 * 7), ("layouts", ctypes.c_void_p * 3))
 
 
 @cache
@@ -39,11 +39,15 @@ def _runtime():
 
 
 @cache
-def _describe(chip, intrinsic):
-    mfma = INSTRUCTIONS[chip][intrinsic]
-    layouts = [np.ascontiguousarray(mfma.layout(operand), np.int32) for operand in "ABD"]
-    numbers = {"gfx90a": 2, "gfx942": 3}[chip], _ELEMENTS.index(mfma.element), mfma.side, mfma.k
-    record = _Mfma(numbers, tuple(layout.ctypes.data for layout in layouts))
+def _describe(chip, intrinsic, signed):
+    """`signed` is for an instruction that takes the signs of A and B as operands."""
+    product = INSTRUCTIONS[chip][intrinsic]
+    layouts = [np.ascontiguousarray(product.layout(operand), np.int32) for operand in "ABD"]
+    elements = [x.replace("iu", "ui"[flag]) for x, flag in zip(product.elements, signed)]
+    elements = [x + "z" * (x in ("fp8", "bf8") and product.family == CDNA3) for x in elements]
+    model = 0 if product.sparse else {CDNA2: 2, CDNA3: 3}.get(product.family, 0)
+    numbers = model, *map(_ELEMENTS.index, elements), product.side, product.k, layouts[0].shape[1]
+    record = _Product((*numbers, product.sparse), tuple(layout.ctypes.data for layout in layouts))
     record.owned = layouts
     return record
 
@@ -65,17 +69,25 @@ def _access(line, number, found):
 
 def _intrinsic(chip, number, found, declarations):
     result, type, name, operands = found.groups()
-    if not name.startswith("mfma."):
+    if not re.match(r"s?mfma|s?wmma", name):
         function = "@harness_" + name.replace(".", "_")
         types = ", ".join(["i32", *re.findall(r"\bi\d+(?= )", operands)])
         declarations.add(f"declare {type} {function}({types})")
         yield f"{result}call {type} {function}({', '.join(filter(None, [f'i32 {number}', operands]))})"
         return
-    *registers, modifiers = operands.split(", ", 3)
-    assert modifiers == "i32 0, i32 0, i32 0"
-    yield from (f"store {value}, ptr %{name}, align 1" for value, name in zip(registers, "ABC"))
-    record = f"ptr inttoptr (i64 {ctypes.addressof(_describe(chip, name.removeprefix('mfma.')))} to ptr)"
-    yield f"call void @harness_mfma(i32 {number}, {record}, ptr %A, ptr %B, ptr %C)"
+    product, operands, signed = INSTRUCTIONS[chip][name], operands.split(", "), (True, True)
+    if product.elements[0].startswith("iu"):
+        first, a, second, *others, clamp = operands
+        assert clamp == "i1 0"
+        operands, signed = [a, *others], (first != "i1 0", second != "i1 0")
+    indices = operands.pop(3) if product.sparse else "i32 0"
+    if indices.startswith("i16"):
+        yield f"%indices{number} = zext {indices} to i32"
+        indices = f"i32 %indices{number}"
+    assert {*operands[3:]} <= {"i32 0"}, "a modifier is set"
+    yield from (f"store {value}, ptr %{name}, align 1" for value, name in zip(operands, "ABC"))
+    record = f"ptr inttoptr (i64 {ctypes.addressof(_describe(chip, name, signed))} to ptr)"
+    yield f"call void @harness_product(i32 {number}, {record}, ptr %A, ptr %B, ptr %C, {indices})"
     yield f"{result}load {type}, ptr %C, align 1"
 
 
@@ -83,13 +95,14 @@ def _for_host(lines, chip):
     """Shared memory starts at address 0, as on the chip. A lane runs alone, so a fence has nothing to do."""
     declarations = {
         "declare ptr @harness_reach(i32, i32, ptr, i32, i32, ptr)",
-        "declare void @harness_mfma(i32, ptr, ptr, ptr, ptr)",
+        "declare void @harness_product(i32, ptr, ptr, ptr, ptr, i32)",
     }
     output = []
     for number, line in enumerate(lines):
         if line.startswith(("fence ", "@shared ")) or re.match(r"declare .*@llvm\.amdgcn", line):
             continue
         line = line.replace("@shared", "null").removesuffix(", addrspace(5)")
+        line = re.sub(r"call half @llvm\.fptrunc\.round.*\((.*), .*tonearest.*", r"fptrunc \1 to half", line)
         if line.startswith("define "):
             output.append("define void @kernel(ptr %block) {")
         elif line == "entry:":
@@ -105,7 +118,7 @@ def _for_host(lines, chip):
 
 class Kernel:
     def __init__(self, llvm, chip):
-        self.lines, host = llvm.splitlines(), binding()
+        self.lines, self.wave, host = llvm.splitlines(), wave(FAMILIES[chip]), binding()
         cpu = host.get_process_triple(), host.get_host_cpu_name(), host.get_host_cpu_features().flatten()
         image = Machine(*cpu, reloc="pic", codemodel="small", level=0).object(_for_host(self.lines, chip))
         with LOCK:
@@ -120,7 +133,14 @@ class Kernel:
         span = np.uint64([block.ctypes.data, block.ctypes.data + block.size])
         sizes, memory = np.uint32(grid), np.uint64(allocations)
         fault = runtime.harness_run(
-            self.entry, span.ctypes, sizes.ctypes, threads, shared_bytes, memory.ctypes, len(memory)
+            self.entry,
+            span.ctypes,
+            sizes.ctypes,
+            self.wave,
+            threads,
+            shared_bytes,
+            memory.ctypes,
+            len(memory),
         )
         if fault:
             number = ctypes.c_int.in_dll(runtime, "harness_fault_line").value

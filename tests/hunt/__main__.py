@@ -75,7 +75,7 @@ def main():
         "--on",
         nargs="+",
         default=["cpu"],
-        help="cpu, gpu, gfx90a, gfx942, or check:, emulate: or ptxas: and a target",
+        help="cpu, gpu, an AMD target, or check:, emulate: or ptxas: and a target",
     )
     parser.add_argument("--of", choices=SUBJECTS, default="kernels")
     parser.add_argument("--large", action="store_true", help=f"only the large kernels: one seed in {LARGE}")

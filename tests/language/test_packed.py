@@ -7,7 +7,7 @@ from support import OTHER_CHIPS, assert_margin_intact, assert_same, narrow_value
 import jointmatrix as jm
 
 NARROW = (jm.bit, jm.int4, jm.uint4)
-TARGETS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "gfx90a", "gfx942")
+TARGETS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "gfx90a", "gfx942", "gfx1100")
 
 
 @jm.kernel

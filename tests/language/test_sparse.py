@@ -8,7 +8,7 @@ from support import assert_same, narrow_values, packed, poisoned, random_pattern
 
 import jointmatrix as jm
 
-TARGETS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "gfx90a", "gfx942")
+TARGETS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "gfx90a", "gfx942", "gfx1201")
 
 
 @jm.kernel
@@ -47,7 +47,7 @@ def test_every_pattern_gives_the_dense_result(backend, rng):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_pattern_on_each_target(rng, target):
-    with jm.emulate(target):
+    with jm.emulate(target, check=target in ("gfx942", "gfx1201")):  # their sparse floats have no model
         check_patterns(relu_gemm[2, 2], rng)
 
 

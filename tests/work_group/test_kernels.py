@@ -17,7 +17,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 LINEAR = runpy.run_path(str(EXAMPLES / "gemm.py"))["linear"]
 ATTENTION, FUSED = (runpy.run_path(str(EXAMPLES / f"{name}.py")) for name in ("attention", "fused"))
 ATTEND = ATTENTION["attend"]
-GPUS = [name for name in TARGETS if name != "cpu"]
+GPUS = [name for name, target in TARGETS.items() if target.vendor == "nvidia"] + ["gfx90a", "gfx942"]
 
 
 def normal(rng, *shape, dtype=bfloat16):

@@ -27,11 +27,14 @@ class Holders:
         places, dtype = row.layout(operand), getattr(row, operand)
         rows, cols = places.max((0, 1)) + 1
         holders = np.empty((2, rows, cols), int)
+        distinct = int(rows * cols) // places.shape[1]  # later lanes may repeat these
+        repeats, places = len(places) > distinct, places[:distinct]
         holders[:, places[..., 0], places[..., 1]] = np.indices(places.shape[:2])
         run = _REGISTER_BITS // dtype.bits if dtype.per_byte > 1 else 1
         cell = (1, run) if operand == "a" else (run, 1)
         title = f"{'C and D' if operand == 'd' else operand.upper()}: {rows} × {cols}"
         title += " stored values" * (row.sparse and operand == "a") + f", {run} in a cell" * (run > 1)
+        title += f", and again from lane {distinct} on" * repeats
         lanes, elements = holders[:, :: cell[0], :: cell[1]]
         return Holders(title, lanes, elements, cell)
 

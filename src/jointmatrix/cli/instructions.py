@@ -43,7 +43,8 @@ def instructions(
         wanted = None if dtype is None else as_dtype(dtype).name
         found = [
             record
-            for record in map(_record, rows_of(TARGETS if target is None else [target]).values())
+            for by_target in rows_of(TARGETS if target is None else [target]).values()
+            for record in map(_record, _by_types(by_target))
             if text in record["name"] and wanted in (None, record["a"], record["b"])
         ]
         if as_json:
@@ -59,6 +60,14 @@ def instructions(
                 if target == "cpu"
                 else "No instruction matches."
             )
+
+
+def _by_types(by_target: dict[str, Instruction]) -> Iterable[dict[str, Instruction]]:
+    """gfx942 and gfx950 give one name to instructions of different 8-bit floats."""
+    groups: dict[str, dict[str, Instruction]] = {}
+    for target, row in by_target.items():
+        groups.setdefault(row.a.name, {})[target] = row
+    return groups.values()
 
 
 def _record(by_target: dict[str, Instruction]) -> dict[str, Any]:

@@ -31,6 +31,9 @@ def layout(
     operand: Annotated[
         OperandName | None, typer.Option(case_sensitive=False, help="Only this one. C lies as D does.")
     ] = None,
+    target: Annotated[
+        str | None, typer.Option(help="The target or card, where chips lay one instruction out differently.")
+    ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", dir_okay=False, help="Draw it in an .svg or .png file.")
     ] = None,
@@ -38,7 +41,7 @@ def layout(
 ) -> None:
     """Show which lane holds which element of an instruction's operands."""
     with terminal.reporting_errors():
-        row = _find(name)
+        row = _find(name, target)
         names = [operand.value] if operand else [x for x in "abd" if x in row._operands]
         grids = [Holders.of(row, x) for x in names]
         if output:
@@ -53,11 +56,14 @@ def layout(
                 _show(grid)
 
 
-def _find(name: str) -> Instruction:
-    rows = rows_of(TARGETS)
+def _find(name: str, target: str | None) -> Instruction:
+    rows = rows_of(TARGETS if target is None else [target])
     matches = [name] if name in rows else [other for other in rows if name in other]
     if len(matches) == 1:
-        return next(iter(rows[matches[0]].values()))
+        [(chip, row), *others] = rows[matches[0]].items()
+        if differing := [x for x, other in others if other._operands != row._operands]:
+            raise ValueError(f"{row.name} lies differently on {chip} and on {differing[0]}; give --target")
+        return row
     if matches:
         raise ValueError(
             f"{len(matches)} names contain {name!r}, such as {', '.join(matches[:_LISTED])}; give more of one"

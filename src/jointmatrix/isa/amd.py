@@ -1,74 +1,179 @@
-"""AMD's rows: the MFMA instructions of CDNA 2 and 3, and what the compiler makes of them."""
+"""AMD's rows: CDNA's MFMA and RDNA's WMMA instructions, and what the compiler makes of them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 from itertools import product
 
-from jointmatrix.dtypes import DType, bfloat16, float16, float32, float64, int8, int32, tf32, uint8
+from jointmatrix.dtypes import (
+    DType,
+    bfloat16,
+    float8_e4m3fn,
+    float8_e4m3fnuz,
+    float8_e5m2,
+    float8_e5m2fnuz,
+    float16,
+    float32,
+    float64,
+    int4,
+    int8,
+    int32,
+    tf32,
+    uint4,
+    uint8,
+)
 from jointmatrix.isa.instruction import Instruction
 from jointmatrix.isa.layouts import COL, ROW, Layout, Operand
-from jointmatrix.isa.targets import CDNA2, CDNA3
+from jointmatrix.isa.targets import CDNA2, CDNA3, CDNA4, RDNA3, RDNA4
 
-_SUFFIXES = {
-    CDNA2: {int8: "i8", float16: "f16", bfloat16: "bf16_1k", float32: "f32", float64: "f64"},
-    CDNA3: {int8: "_i8", float16: "_f16", bfloat16: "_bf16", float32: "_f32", float64: "_f64"},
+_Chips = tuple[int, int]  # the first and the last generation
+
+_NAMES = {
+    int4: "i4",
+    int8: "i8",
+    int32: "i32",
+    float16: "f16",
+    bfloat16: "bf16",
+    float32: "f32",
+    float64: "f64",
 }
+_UNSIGNED = {int4: uint4, int8: uint8}
+_HALVES = (bfloat16, float16)
 
 
-def _layout(side: int, run: int) -> Layout:
-    """B's and D's: `side` lanes lie along a row, and the next `side` are `run` rows further down."""
-    across, low = side.bit_length() - 1, run.bit_length() - 1
-    return Layout((*((COL, bit) for bit in range(across)), *((ROW, low + bit) for bit in range(6 - across))))
+def _layout(side: int, run: int | None, generation: int) -> Layout:
+    """B's and D's: `side` lanes lie along a row, and the next `side` are `run` rows further down.
+
+    With no `run`, they hold the same elements again.
+    """
+    across, lane_bits = side.bit_length() - 1, 5 if generation >= RDNA3 else 6
+    down = ((ROW, run.bit_length() - 1 + bit) if run else None for bit in range(lane_bits - across))
+    return Layout((*((COL, bit) for bit in range(across)), *down))
 
 
-def _factor_run(dtype: DType, generation: int) -> int:
-    """How many neighbours along K a lane holds."""
-    return 1 if dtype.bits > 16 else 8 if dtype.bits <= 8 and generation >= CDNA3 else 4
+def _factor_run(dtype: DType, generation: int) -> int | None:
+    """How many neighbours along K a lane holds, in the generation's longest dense instruction."""
+    if dtype.bits > 16:
+        return 1
+    run_bytes = {CDNA2: 4 * dtype.itemsize, CDNA3: 8, CDNA4: 16, RDNA3: 0, RDNA4: 8}[generation]
+    return run_bytes // dtype.itemsize or None
 
 
-def _sum_run(dtype: DType) -> int:
-    return 1 if dtype is float64 else 4
+def _sum_run(dtype: DType, generation: int) -> int:
+    return 1 if dtype is float64 or generation == RDNA3 else 8 if generation == RDNA4 else 4
 
 
 def default_layout(use: str, dtype: DType, generation: int) -> Layout:
-    """The layout that the 16 × 16 instruction of this type expects."""
-    if use == "accumulator":
-        return _layout(16, _sum_run(dtype))
-    layout = _layout(16, _factor_run(dtype, generation))
-    return layout.T if use == "a" else layout
+    """The layout that the 16 × 16 instruction of this type expects, as it is issued."""
+    run = _sum_run(dtype, generation) if use == "accumulator" else _factor_run(dtype, generation)
+    layout = _layout(16, run, generation)
+    return layout if use == "b" else layout.T
 
 
-def _mfma(side: int, a: DType, c: DType, generation: int) -> Instruction:
+def scalar_layout(generation: int) -> Layout:
+    """Of sums that no instruction makes. A lane holds whole rows of A and columns of B, so lanes lie in a
+    square, or near one."""
+    return _layout(8, 1, generation)
+
+
+def is_swapped(row: Instruction) -> bool:
+    """Whether the same instruction can take B first."""
+    return not row.sparse and (row.a.is_integer or row.a is row.b)
+
+
+@cache
+def as_issued(row: Instruction) -> Instruction:
+    """Given B first, an instruction makes the transpose, with the same bits.
+
+    A lane's sums then lie in one row, as its part of A does. So they become the next product's A with few
+    moves or none, a row is reduced mostly within a lane, and it is stored in vectors.
+    """
+    if not is_swapped(row):
+        return row
+    sums = row._operands["d"]
+    transposed = Operand(sums.layout.T, tuple(at[::-1] for at in sums.elements))
+    return replace(row, _operands={**row._operands, "d": transposed})
+
+
+def _row(name: str, side: int, k: int, a: DType, run: int | None, chips: _Chips, sparse: bool) -> Instruction:
+    """`name` has a place for the sums' type and the shape. `run` is B's. A sparse A and its metadata lie as
+    the dense A would."""
+    c = int32 if a.is_integer else float64 if a is float64 else float32
+    factors, sums = _layout(side, run, chips[0]), _layout(side, _sum_run(c, chips[0]), chips[0])
+
+    def column(layout: Layout, length: int) -> Operand:
+        return Operand(layout, tuple((i, 0) for i in layout.offsets(ROW, length)))
+
+    def line(shift: int) -> Operand:
+        layout = factors.T.scaled(COL, -shift)
+        return Operand(layout, tuple((0, i) for i in layout.offsets(COL, k // a.per_byte >> shift)))
+
+    operands = {"a": line(sparse), "b": column(factors, k // a.per_byte), "d": column(sums, side)}
+    if sparse:
+        operands["e"] = line(3)
+    name = name.format(f"{_NAMES[c]}_{side}x{side}x{k}")
+    return Instruction(
+        name, side, side, k, a, a, c, c, sparse=sparse, _operands=operands, _chips=chips, _time=side // 16
+    )
+
+
+def _mfma(side: int, a: DType, chips: _Chips, sparse: bool = False) -> Instruction:
+    run = (_factor_run(a, chips[0]) or 0) << sparse
+    suffix = _NAMES[a] + "_1k" * (a is bfloat16) if chips[0] == CDNA2 else f"_{_NAMES[a]}"
+    name = ("v_smfmac_{}" if sparse else "v_mfma_{}") + suffix
+    return _row(name, side, 64 // side * run, a, run, chips, sparse)
+
+
+def _wmma(a: DType, generation: int, sparse: bool = False) -> Instruction:
     run = _factor_run(a, generation)
-    k, factors, sums = 64 // side * run, _layout(side, run), _layout(side, _sum_run(c))
-    operands = {
-        "a": Operand(factors.T, tuple((0, i) for i in range(run))),
-        "b": Operand(factors, tuple((i, 0) for i in range(run))),
-        "d": Operand(sums, tuple((i, 0) for i in sums.offsets(ROW, side))),
-    }
-    name = f"v_mfma_{c.kind[0]}{c.bits}_{side}x{side}x{k}{_SUFFIXES[generation][a]}"
-    chips = (generation, generation)
-    return Instruction(name, side, side, k, a, a, c, c, _operands=operands, _chips=chips, _time=side // 16)
+    k = 32 if sparse or (a is int4 and generation == RDNA4) else 16
+    name = ("v_swmmac_{}_" if sparse else "v_wmma_{}_") + _NAMES[a].replace("i", "iu")
+    return _row(name, 16, k, a, run and run << sparse, (generation, generation), sparse)
 
 
-def _rows(generation: int) -> Iterator[Instruction]:
-    yield from (_mfma(side, int8, int32, generation) for side in (32, 16))
-    yield _mfma(16, float64, float64, generation)
-    yield from (_mfma(side, a, float32, generation) for a in (bfloat16, float16) for side in (32, 16))
+def _float8(like: Instruction, fp8: DType, bf8: DType) -> Iterator[Instruction]:
+    """The four instructions that have the shape and layouts of one for int8."""
+    start = like.name.replace("i32", "f32").rpartition("_")[0]
+    for (a, first), (b, second) in product([(fp8, "fp8"), (bf8, "bf8")], repeat=2):
+        yield replace(like, name=f"{start}_{first}_{second}", a=a, b=b, c=float32, d=float32)
 
 
-def _stand_ins(generation: int) -> Iterator[Instruction]:
-    for side, a, b, saturate in product((32, 16), (int8, uint8), (int8, uint8), (False, True)):
-        if uint8 in (a, b) or saturate:
-            yield replace(_mfma(side, int8, int32, generation), a=a, b=b, saturate=saturate)
-    yield replace(_mfma(16, float16, float32, generation), c=float16, d=float16)
-    yield from (replace(_mfma(16, float32, float32, generation), a=a, b=a) for a in (float32, tf32))
+def _rows() -> Iterator[Instruction]:
+    for chips in (CDNA2, CDNA2), (CDNA3, CDNA4):
+        yield from (_mfma(side, int8, chips) for side in (32, 16))
+        yield _mfma(16, float64, chips)
+        yield from (_mfma(side, a, chips) for a in _HALVES for side in (32, 16))
+    for a, side in product((int8, *_HALVES), (32, 16)):
+        yield _mfma(side, a, (CDNA4, CDNA4))
+    for a, side in product((int8, *_HALVES), (32, 16)):
+        yield _mfma(side, a, (CDNA3, CDNA4), sparse=True)
+    for generation, a in product((RDNA3, RDNA4), (int4, int8, *_HALVES)):
+        yield _wmma(a, generation)
+    yield from (_wmma(a, RDNA4, sparse=True) for a in (int8, *_HALVES))
+    for sparse in False, True:
+        for side in 32, 16:
+            like = _mfma(side, int8, (CDNA3, CDNA3), sparse)
+            yield from _float8(like, float8_e4m3fnuz, float8_e5m2fnuz)
+            yield from _float8(replace(like, _chips=(CDNA4, CDNA4)), float8_e4m3fn, float8_e5m2)
+        yield from _float8(_wmma(int8, RDNA4, sparse), float8_e4m3fn, float8_e5m2)
+
+
+def _stand_ins() -> Iterator[Instruction]:
+    for row in _rows():
+        if row.a.is_integer:
+            signs = row.a, _UNSIGNED[row.a]
+            for a, b, saturate in [*product(signs, signs, (False, True))][1:]:
+                yield replace(row, a=a, b=b, saturate=saturate)
+        elif row.a is float16 and row.m == 16 and row.k >> row.sparse == 16:
+            yield replace(row, c=float16, d=float16)
+    for chips, a in product([(CDNA2, CDNA2), (CDNA3, CDNA4)], (float32, tf32)):
+        yield replace(_mfma(16, float32, chips), a=a, b=a)
 
 
 def rows() -> tuple[Instruction, ...]:
-    return (*_rows(CDNA2), *_rows(CDNA3))
+    return tuple(_rows())
 
 
 def stand_ins() -> tuple[Instruction, ...]:
@@ -77,4 +182,4 @@ def stand_ins() -> tuple[Instruction, ...]:
     Integer rows are exact. A float16 accumulator is widened before the instruction and rounded after it.
     float32 is a chain of fused multiply-adds, and so is tf32 once its low bits are dropped.
     """
-    return (*_stand_ins(CDNA2), *_stand_ins(CDNA3))
+    return tuple(_stand_ins())

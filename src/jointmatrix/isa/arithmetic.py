@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from jointmatrix.dtypes import DType, float16, float32, float64
 from jointmatrix.isa.instruction import Instruction
-from jointmatrix.isa.targets import Target
+from jointmatrix.isa.targets import CDNA3, Target
 
 TF32_DROPPED_BITS = 13
 SHORT_FRACTION_BITS = 13  # of the sums of Ada's and Hopper's units for 8-bit floats
@@ -30,6 +30,11 @@ class Rule:
 @dataclass(frozen=True)
 class Chain(Rule):
     """c = fma(a[k], b[k], c) for ascending k. Integers wrap, and tf32 loses its low bits first."""
+
+
+@dataclass(frozen=True)
+class Unmodelled(Chain):
+    """No model of the instruction is published. The checker sums it as a chain, and emulation refuses it."""
 
 
 @dataclass(frozen=True)
@@ -124,6 +129,8 @@ def rule_of(row: Instruction, target: Target) -> Rule:
     count = row._part_k or products_in(row)
     if row.saturate:
         return Clamped(count, row.c)
+    if row.c.is_float and target.vendor == "amd" and (row.sparse or target.generation > CDNA3):
+        return Unmodelled(count, float64 if row.a is float64 else float32)
     if row.c.is_integer or row.a is float64 or (target.vendor == "amd" and row.a.bits == 32):
         return Chain(count, row.c)
     if target.name == "gfx90a":

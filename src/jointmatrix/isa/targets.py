@@ -44,8 +44,14 @@ _NVIDIA = [
     for sm, kib in _NVIDIA_SHARED_KIB.items()
 ]
 
-CDNA2, CDNA3 = 2, 3
-_AMD = [Target("gfx90a", "amd", CDNA2, 64, 64 * KIB), Target("gfx942", "amd", CDNA3, 64, 64 * KIB)]
+CDNA2, CDNA3, CDNA4, RDNA3, RDNA4 = 2, 3, 4, 11, 12
+_RADEONS = {RDNA3: (1100, 1101, 1102, 1103, 1150, 1151, 1152, 1153), RDNA4: (1200, 1201)}
+_AMD = [
+    Target("gfx90a", "amd", CDNA2, 64, 64 * KIB),
+    Target("gfx942", "amd", CDNA3, 64, 64 * KIB),
+    Target("gfx950", "amd", CDNA4, 64, 160 * KIB),
+    *(Target(f"gfx{x}", "amd", family, 32, 64 * KIB) for family, chips in _RADEONS.items() for x in chips),
+]
 
 TARGETS = {target.name: target for target in (CPU, *_NVIDIA, *_AMD)}
 
@@ -59,6 +65,16 @@ CARDS = {
     "sm_120": ("RTX PRO 6000", "RTX 5060", "RTX 5070", "RTX 5080", "RTX 5090"),
     "gfx90a": ("MI210", "MI250", "MI250X"),
     "gfx942": ("MI300A", "MI300X", "MI325X"),
+    "gfx950": ("MI350X", "MI355X"),
+    "gfx1100": ("RX 7900 XTX", "RX 7900 XT", "RX 7900 GRE", "W7800", "W7900"),
+    "gfx1101": ("RX 7700 XT", "RX 7800 XT", "W7700"),
+    "gfx1102": ("RX 7600", "RX 7600 XT"),
+    "gfx1103": ("Radeon 780M",),
+    "gfx1150": ("Radeon 890M",),
+    "gfx1151": ("Radeon 8060S",),
+    "gfx1152": ("Radeon 860M",),
+    "gfx1200": ("RX 9060", "RX 9060 XT"),
+    "gfx1201": ("RX 9070", "RX 9070 XT", "R9700"),
 }
 
 

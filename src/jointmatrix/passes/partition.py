@@ -21,6 +21,7 @@ MAD_SPLITS: tuple[Split, ...] = (("rows", None), (None, "cols"), ("rows", "cols"
 
 _UNIT = 8  # the sides of a part are multiples of this
 _MAX_SUBGROUPS = 8  # with more, each would have too few registers
+_MAX_AMD_SUBGROUPS = 16  # RDNA's each keep all their registers, and CDNA's bands share its four SIMDs evenly
 _WORDS_IN_A_LANE = 32  # of accumulators, before another sub-group is worth having
 _KEEPS_AXIS_WHOLE = {"reduce": None, "pack": None, "unpack": None, "columns": COL}
 
@@ -153,7 +154,13 @@ class Partition:
 
     def grid(self) -> SubgroupGrid:
         """The one that suits instructions of one sub-group."""
-        lanes = self.graph.program.target.lanes
+        target = self.graph.program.target
+        lanes = target.lanes
+        limit = (
+            _MAX_AMD_SUBGROUPS
+            if target.vendor == "amd" and (lanes == 32 or self.needs_bands)
+            else _MAX_SUBGROUPS
+        )
         if not self.products:
             matrices = [x for op in self.graph.ops for x in op.results if is_matrix(x)]
             if not (largest := max(matrices, key=lambda x: prod(x.type.shape), default=None)):
@@ -166,9 +173,9 @@ class Partition:
         units = (row.m, row.n) if row else (_UNIT, _UNIT)
         # With few rows, it is B that needs the sub-groups.
         words = max(kind.shape[ROW], 32) * kind.shape[COL] * max(1, kind.dtype.itemsize // 4)
-        most = min(_MAX_SUBGROUPS, cdiv(words, lanes * _WORDS_IN_A_LANE))
+        most = min(limit, cdiv(words, lanes * _WORDS_IN_A_LANE))
         if self.needs_bands:
-            height = SubgroupGrid(_MAX_SUBGROUPS, 1, units).part(MAD_SPLITS[0], kind.shape)[ROW]
+            height = SubgroupGrid(limit, 1, units).part(MAD_SPLITS[0], kind.shape)[ROW]
             return SubgroupGrid(cdiv(kind.shape[ROW], height), 1, units)
 
         def cost(grid: SubgroupGrid) -> tuple[int, int, int, int]:

@@ -3,11 +3,12 @@
 import re
 import shutil
 import struct
-import subprocess
 
 import numpy as np
 import pytest
+from harness import tools
 from harness.backend import CHIPS
+from harness.instructions import FAMILIES, wave
 
 import jointmatrix as jm
 from jointmatrix.backends.amd.code_object import machine
@@ -35,21 +36,28 @@ def sample(chip):
 def tool(name, *args):
     if not shutil.which(name):
         pytest.skip(f"needs LLVM's {name}")
-    done = subprocess.run([name, *args], capture_output=True, text=True, check=True)
-    assert not done.stderr
-    return done.stdout
+    return tools.run(name, *args)
 
 
-@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.thorough(but="gfx90a|gfx1151")
+@pytest.mark.parametrize("chip", FAMILIES)
 def test_the_metadata_describes_what_the_launcher_passes(chip):
+    lanes = wave(FAMILIES[chip])
     notes = hip.metadata(sample(chip).binary)
     [kernel] = notes["amdhsa.kernels"]
     size = 8 * (3 + 3 + 2 * 3 + 3)  # values, the grid, sizes and strides, the first work-group
     assert notes["amdhsa.target"] == f"amdgcn-amd-amdhsa--{chip}"
     assert kernel[".args"] == [{".name": "block", ".offset": 0, ".size": size, ".value_kind": "by_value"}]
     assert (kernel[".symbol"], kernel[".kernarg_segment_size"]) == ("kernel.kd", size)
-    assert (kernel[".max_flat_workgroup_size"], kernel[".wavefront_size"]) == (128, 64)
+    assert (kernel[".max_flat_workgroup_size"], kernel[".wavefront_size"]) == (2 * lanes, lanes)
     assert kernel[".group_segment_fixed_size"] == 400
+
+
+@pytest.mark.parametrize("chip", FAMILIES)
+def test_llvms_tools_read_each_chips_code(tmp_path, chip):
+    if not tools.knows(chip):
+        pytest.skip(f"needs an llvm-objdump that knows {chip}")
+    assert "s_endpgm" in tools.disassembly(sample(chip).binary, chip, tmp_path)
 
 
 def test_relocations_reach_the_code_and_its_constants(tmp_path):
@@ -65,11 +73,13 @@ def test_relocations_reach_the_code_and_its_constants(tmp_path):
     assert descriptor + struct.unpack_from("<q", hip.sections(code.binary)[".rodata"], 16)[0] == entry
     assert entry % 256 == descriptor % 64 == 0
     listing = tool("llvm-objdump", "-d", "--mcpu=gfx90a", tmp_path / "kernel")
+    listing = re.sub(r"lit\((\w+)\)", r"\1", listing)
     sums = re.findall(r"s_getpc.*\n\s*s_add_u32 .* (\w+) +// (\w+):.*\n\s*s_addc_u32 .* (\S+) +//", listing)
     targets = {(int(here, 16) + int(low, 0) + (int(high, 0) << 32)) % 2**64 for low, here, high in sums}
     assert targets == {address(r"\.rodata\.cst8 +PROGBITS +(\w+)")}
 
 
+@pytest.mark.thorough(but="gfx942|gfx1201")
 @pytest.mark.parametrize("chip", CHIPS)
 def test_lld_makes_the_same_code(tmp_path, chip):
     code = sample(chip)
@@ -81,17 +91,18 @@ def test_lld_makes_the_same_code(tmp_path, chip):
     assert np.sum(words[0] != words[1]) <= code.asm.count("@rel32@lo")
 
 
-def test_a_product_is_rounded_before_it_is_narrowed_and_a_barrier_waits_for_memory():
+@pytest.mark.parametrize("chip", CHIPS)
+def test_a_product_is_rounded_before_it_is_narrowed_and_a_barrier_waits_for_memory(chip):
     @jm.kernel
     def scale(x, out):
         for i in jm.parallel(8):
             out[i] = x[i] * x[i + 8]
 
-    asm = scale.compile(np.zeros(1, np.float32), np.zeros(1, np.float16), target="gfx942").asm
-    assert "v_mul_f32" in asm and "v_fma_mix" not in asm
+    asm = scale.compile(np.zeros(1, np.float32), np.zeros(1, np.float16), target=chip).asm
+    assert "mul_f32" in asm and "v_fma_mix" not in asm
     assert ".amdhsa_float_denorm_mode_32 3" in asm and ".amdhsa_float_denorm_mode_16_64 3" in asm
-    steps = re.findall(r"ds_write|lgkmcnt\(0\)|s_barrier|ds_read", sample("gfx942").asm)
-    assert "ds_write lgkmcnt(0) s_barrier ds_read" in " ".join(steps)
+    store, wait, load = r"ds_(write|store)", r"(lgkmcnt\(0\)|s_wait\w*_dscnt 0x0)", r"ds_(read|load)"
+    assert re.search(f"{store}.*{wait}.*s_barrier.*{load}", sample(chip).asm, re.DOTALL)
 
 
 @pytest.mark.parametrize(

@@ -126,10 +126,10 @@ def test_no_library_is_a_device_error(monkeypatch):
 
 def test_devices_that_cannot_serve(runtime):
     x = np.zeros((1, 1, 1), np.int64)
-    with pytest.raises(jm.DeviceError, match=r"\(gfx1100\) is not supported.*gfx90a, gfx942"):
-        jm.to_device(x, "hip:2")
-    with pytest.raises(jm.DeviceError, match="no hip:3; the GPUs are hip:0 to hip:2"):
-        jm.to_device(x, "hip:3")
+    with pytest.raises(jm.DeviceError, match=r"\(gfx1030\) is not supported.*gfx90a, gfx942.*gfx1201"):
+        jm.to_device(x, "hip:13")
+    with pytest.raises(jm.DeviceError, match="no hip:14; the GPUs are hip:0 to hip:13"):
+        jm.to_device(x, "hip:14")
     with pytest.raises(ValueError, match=r"hip:0.*hip:1"):
         jm.matmul(jm.to_device(x, "hip"), jm.to_device(x, "hip:1"))
     with jm.emulate("gfx90a"), pytest.raises(ValueError, match="these are on hip:0"):

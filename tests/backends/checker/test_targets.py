@@ -8,7 +8,7 @@ import pytest
 import jointmatrix as jm
 from jointmatrix.isa.targets import TARGETS
 
-pytestmark = pytest.mark.parametrize("target", TARGETS)
+pytestmark = [pytest.mark.parametrize("target", TARGETS), pytest.mark.thorough(but="cpu|sm_|gfx9|gfx1201")]
 
 
 @jm.kernel(subgroups=2)

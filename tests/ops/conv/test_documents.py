@@ -7,12 +7,14 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+from harness.instructions import FAMILIES
 
 import jointmatrix as jm
 from jointmatrix.compiler.product import TF32_BITS
 from jointmatrix.dtypes import as_dtype, unsigned
 from jointmatrix.isa.table import fastest
 from jointmatrix.isa.targets import TARGETS
+from jointmatrix.ops.conv.config import step_length
 from jointmatrix.ops.matmul.types import Wanted, choose_types
 
 ROOT = Path(__file__).parents[3]
@@ -52,9 +54,11 @@ def test_the_table_of_instructions():
             (f"k{x.k}" for x in wide if (x.a, x.b, x.c) == types), "none"
         )
         cells = {target: cell for heading, cell in row.items() for target in heading.split(", ")}
+        for family in "RDNA3", "RDNA4":
+            cells |= dict.fromkeys((x for x in FAMILIES if FAMILIES[x] == family), cells.pop(family))
         assert {*cells, "cpu"} == {*TARGETS}
         for target, cell in cells.items():
-            chosen = fastest(target, (32, 32, 32), types)
+            chosen = fastest(target, (32, 32, 32), types, max_k=step_length(dtype, dtype))
             assert cell in chosen.name if chosen else cell == "lanes", (dtype, target)
 
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import support
+from harness import backend as amd
 
 import jointmatrix as jm
 
@@ -18,6 +19,6 @@ class Multiplier:
         return result if out is None else out
 
 
-@pytest.fixture(params=["cpu", "checker", "gfx90a", "gfx942", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", "checker", *amd.CHIPS, pytest.param("gpu", marks=pytest.mark.gpu)])
 def matmul(request):
     return Multiplier(support.BACKENDS[request.param])

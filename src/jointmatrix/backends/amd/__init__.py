@@ -1,1 +1,1 @@
-"""AMD's CDNA chips: lowering to MFMA, code objects, and the HIP runtime."""
+"""AMD's CDNA and RDNA chips: lowering to MFMA and WMMA, code objects, and the HIP runtime."""

@@ -70,6 +70,8 @@ def _instruction_product(target: Target, row: Instruction, a: Elements, b: Eleme
         a, b = ((bits_of(x) >> TF32_DROPPED_BITS << TF32_DROPPED_BITS).view(np.float32) for x in (a, b))
     if not arithmetic.has_short_sums(row) and (exact := _whole_product(a, b, c)) is not None:
         return exact
+    if isinstance(rule, arithmetic.Unmodelled):
+        return _plain_product(a, b, c, row.c)
     if isinstance(rule, arithmetic.Chain):
         return _fused_chain(a, b, c)
     x, y = (

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from jointmatrix import ir
-from jointmatrix.backends.cpu import entry, isa, passes
+from jointmatrix.backends.cpu import entry, isa, passes, unmodelled
 from jointmatrix.backends.cpu.executable import CpuExecutable
 from jointmatrix.backends.cpu.threads import thread_count
 from jointmatrix.backends.interface import Compiled, Executable
@@ -12,6 +12,7 @@ __all__ = ["inspect", "load", "thread_count"]
 
 
 def load(program: ir.Program) -> Executable:
+    unmodelled.refuse(program)
     instruction_set = isa.selected()
     isa.require(instruction_set)
     module = entry.build(passes.prepare(program, instruction_set, thread_count()), instruction_set)

@@ -225,10 +225,11 @@ def portable_config(
     if form.sparse:  # a sparse instruction has twice the K
         part_k, tile_k = (64 // size, PANEL_BYTES // size) if on_cores else (16, 16)
     stages = min(3 if on_cores else 4, target.shared_bytes // (2 * side * tile_k * size))
-    if target.lanes == 64:
+    if target.vendor == "amd":
         # These chips copy through registers, so a deep ring hides nothing. A second work-group does.
-        stages, tile_k = 2, min(tile_k, target.shared_bytes // (8 * side * size))
-        part = (64, 64) if large and on_cores else part
+        most = target.shared_bytes // (8 * side * size)
+        stages, tile_k = 2, min(tile_k, 1 << most.bit_length() - 1)
+        part = (64, 64) if large and on_cores and target.lanes == 64 else part
     cols = side
     if large and target.name == "sm_90" and not form.sparse:
         if problem.a_type is problem.b_type is float64:  # one work-group runs while the other waits

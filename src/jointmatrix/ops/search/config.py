@@ -291,7 +291,7 @@ def scanning(
     compared_in = None if scoring.hits else _compared_in(scoring.metric, 8 * problem.row_bytes, place)
     common = scoring, compared_in, problem.filtered and compared_in is not None, period
     if target.name != _HOPPER:
-        tile, stages = (_BATCH_UNIT, 2 * block, 64), 2 if target.lanes == 64 else 3
+        tile, stages = (_BATCH_UNIT, 2 * block, 64), 2 if target.vendor == "amd" else 3
         types, layouts = (bit, bit, int32), (True, True, True)
         product = PortableConfig(tile, (32, block, 32), stages, 1, *types, *layouts, Form("and"))
         grid = cdiv(problem.queries, tile[0]), cdiv(positions, tile[1])
