@@ -1,6 +1,6 @@
 """Users' work-group kernels beside the vendor's libraries. It needs PyTorch with CUDA.
 
-python benchmarks/work_group.py [gemm] [types] [portable] [attention] [fused] [experts] [first_call]
+python benchmarks/work_group.py [gemm] [types] [portable] [attention] [fused] [first_call]
 """
 
 import dataclasses
@@ -145,26 +145,6 @@ def fused():
     measure("logsumexp", [weights], y.view(-1, 128, 256).logsumexp(2), len(weights), lambda: x @ weights.T)
 
 
-def experts():
-    grouped, counts = (
-        runpy.run_path(str(EXAMPLES / "experts.py"))["grouped"],
-        [1500, 300, 2100, 777, 1023, 64, 1428, 1000],
-    )
-    ends = torch.tensor([0, *counts], device="cuda").cumsum(0).int()
-    x, w, out, offsets = normal(8192, 4096), normal(8, 4096, 4096), normal(8192, 4096), ends[1:].clone()
-    ours = partial(grouped[jm.persistent], x, w, ends, out)
-    ours()
-    exact = torch.cat([rows.double() @ weight.double().T for rows, weight in zip(x.split(counts), w)])
-    check(out, exact, torch.bfloat16)
-    timed(
-        "8 uneven experts",
-        "torch._grouped_mm",
-        2 * x.numel() * 4096,
-        ours,
-        lambda: torch._grouped_mm(x, w.mT, offsets),
-    )
-
-
 FIRST_CALL = """
 import runpy, sys, time, torch, jointmatrix as jm
 kernel = runpy.run_path(sys.argv[1])[sys.argv[2]]
@@ -189,6 +169,6 @@ def first_call():
 if __name__ == "__main__":
     torch.manual_seed(0)
     print(torch.cuda.get_device_name(), "with PyTorch", torch.__version__)
-    parts = {x.__name__: x for x in (gemm, types, attention, fused, experts, portable, first_call)}
+    parts = {x.__name__: x for x in (gemm, types, attention, fused, portable, first_call)}
     for part in sys.argv[1:] or parts:
         parts[part]()

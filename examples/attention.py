@@ -11,36 +11,49 @@ import numpy as np
 import jointmatrix as jm
 
 
+def tile_sides(width):
+    """How many queries and keys suit Hopper's registers."""
+    return (192, 128) if width <= 64 else (128, 128) if width <= 128 else (128, 64)
+
+
+def attend_tile(q, k, v, row, scale, width, causal):
+    """The results of the queries from `row` on, and the logarithms to base 2 of their softmax's divisors.
+
+    The arrays are (length, width). Columns past their own width read as zeros, and add nothing.
+    """
+    m, n = tile_sides(width)
+    scale = scale * math.log2(math.e)  # it is positive, so it keeps the maximum in its place
+    queries = jm.load(q, (row, 0), (m, width), use="a")
+    peak = jm.fill(-math.inf, (m, 1), jm.float32)
+    total = jm.fill(0, (m, 1), jm.float32)
+    acc = jm.fill(0, (m, width), jm.float32)
+
+    def seen(i):
+        """How many keys the tile's query `i` attends to."""
+        return min(row + i + 1, len(k)) if causal else len(k)
+
+    for start in range(0, seen(m - 1), n):
+        keys = jm.load(k.T, (0, start), (width, n), use="b")
+        scores = jm.mad(queries, keys, jm.fill(0, (m, n), jm.float32))
+        scores = jm.apply(lambda s, i, j: s if start + j < seen(i) else -math.inf, scores, coords=True)
+
+        new_peak = max(peak, jm.reduce(scores, "max", axis=1) * scale)
+        weights = jm.exp2(jm.fma(scores, scale, -new_peak))
+        fade = jm.exp2(peak - new_peak)
+        peak, total = new_peak, total * fade + jm.reduce(weights, "sum", axis=1)
+
+        values = jm.load(v, (start, 0), (n, width), use="b")
+        acc = jm.mad(jm.convert(weights, v.dtype, use="a"), values, acc * fade)
+    return acc * (1 / total), peak + jm.log2(total)
+
+
 @jm.kernel(scope="work_group")
 def attend(q, k, v, out, scale, width: jm.Const, causal: jm.Const = False):
-    """The arrays are (heads, length, width). Columns past their own width read as zeros, and add nothing."""
-    m, n = (192, 128) if width <= 64 else (128, 128) if width <= 128 else (128, 64)
-    scale = scale * math.log2(math.e)  # it is positive, so it keeps the maximum in its place
-    for head, row in jm.tiles(q.shape[:2], (m,)):
+    """The arrays are (heads, length, width)."""
+    for head, row in jm.tiles(q.shape[:2], tile_sides(width)[:1]):
         shared = head // (q.shape[0] // k.shape[0])
-        queries = jm.load(q[head], (row, 0), (m, width), use="a")
-        peak = jm.fill(-math.inf, (m, 1), jm.float32)
-        total = jm.fill(0, (m, 1), jm.float32)
-        acc = jm.fill(0, (m, width), jm.float32)
-
-        def seen(i):
-            """How many keys the tile's query `i` attends to."""
-            return min(row + i + 1, k.shape[1]) if causal else k.shape[1]
-
-        for start in range(0, seen(m - 1), n):
-            keys = jm.load(k[shared].T, (0, start), (width, n), use="b")
-            scores = jm.mad(queries, keys, jm.fill(0, (m, n), jm.float32))
-            scores = jm.apply(lambda s, i, j: s if start + j < seen(i) else -math.inf, scores, coords=True)
-
-            new_peak = max(peak, jm.reduce(scores, "max", axis=1) * scale)
-            weights = jm.exp2(jm.fma(scores, scale, -new_peak))
-            fade = jm.exp2(peak - new_peak)
-            peak, total = new_peak, total * fade + jm.reduce(weights, "sum", axis=1)
-
-            values = jm.load(v[shared], (start, 0), (n, width), use="b")
-            acc = jm.mad(jm.convert(weights, v.dtype, use="a"), values, acc * fade)
-
-        jm.store(out[head], (row, 0), acc * (1 / total))
+        result, _ = attend_tile(q[head], k[shared], v[shared], row, scale, width, causal)
+        jm.store(out[head], (row, 0), result)
 
 
 def attention(q, k, v, device, causal=False):

@@ -3,6 +3,7 @@
 import os
 import re
 import runpy
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -20,10 +21,20 @@ def devices(request):
     return request.param
 
 
-@pytest.mark.parametrize(("name", "lines"), [("gemm", 1), ("attention", 3), ("fused", 3), ("experts", 1)])
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [("gemm", 1), ("attention", 3), ("fused", 3), ("experts", 1), ("rows", 3), ("ragged_attention", 1)],
+)
 def test_kernel_example(name, lines, devices, capsys):
     load(name)["main"]()
     assert len(re.findall(rf"on ({devices}): within", capsys.readouterr().out)) == lines
+
+
+@pytest.mark.thorough(but="aot_eager|gpu")
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_attention_trains_a_model(compiler, devices, capsys):
+    import_module("attention_backward").main(compiler)
+    assert re.search(rf"on ({devices}): within .*\n.* the loss fell", capsys.readouterr().out)
 
 
 def test_attention_with_large_scores_and_an_odd_width(backend, rng):

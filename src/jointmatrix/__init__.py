@@ -40,6 +40,7 @@ from jointmatrix.compiler.language import (
     reduce,
     rint,
     round_to_tf32,
+    scan,
     shared,
     sqrt,
     store,
@@ -93,9 +94,9 @@ __all__ = [
     "float8_e5m2fnuz", "float16", "float32", "float64", "floor", "fma", "group_count", "group_id",
     "instructions", "int4", "int8", "int16", "int32", "int64", "kernel", "load", "log", "log2", "mad",
     "matmul", "nearest", "pack", "pairwise", "parallel", "persistent", "popcount", "prefetch", "prune",
-    "quantize", "random", "reduce", "rint", "round_to_tf32", "rsqrt", "shared", "sin", "sqrt", "store",
-    "subgroup_id", "tanh", "tf32", "tiles", "to_device", "uint4", "uint8", "uint16", "uint32", "uint64",
-    "where", "within",
+    "quantize", "random", "reduce", "rint", "round_to_tf32", "rsqrt", "scan", "shared", "sin", "sqrt",
+    "store", "subgroup_id", "tanh", "tf32", "tiles", "to_device", "uint4", "uint8", "uint16", "uint32",
+    "uint64", "where", "within",
 ]  # fmt: skip
 
 if not _TYPE_CHECKING:  # to a type checker, it would make every name valid

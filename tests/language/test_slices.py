@@ -105,7 +105,8 @@ def test_ragged_experts(counts, backend, rng):
     )
     out = poisoned((ends[-1], 264), np.float16)
     backend.run(EXPERTS["grouped"], jm.persistent, x, w, ends, out)
-    assert_same(out, EXPERTS["reference"](x, w, ends))
+    parts = [x[a:b].astype(np.float64) @ weight.T for a, b, weight in zip(ends, ends[1:], w)]
+    assert_same(out, np.concatenate(parts).astype(np.float16))
     assert_margin_intact(out)
 
 

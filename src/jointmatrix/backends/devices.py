@@ -9,6 +9,7 @@ from jointmatrix.arrays.libraries import device_index
 from jointmatrix.backends.gpu import Gpu
 from jointmatrix.backends.interface import Compiled, Executable
 from jointmatrix.backends.modules import bounded
+from jointmatrix.errors import CompileError
 
 
 def count(kind: str) -> int:
@@ -34,10 +35,20 @@ def gpu(device: str) -> Gpu:
     return driver.gpu(device_index(device))
 
 
+def _refuse_print(program: ir.Program) -> None:
+    for message in (x for x in program.messages if not x.is_assertion):
+        name = program.target.name
+        raise CompileError(
+            f"print does not work on {name}; run the kernel on CPU arrays under jm.emulate({name!r})",
+            message.location,
+        )
+
+
 def load(program: ir.Program, device: str) -> Executable:
     if program.target.vendor == "amd":
         from jointmatrix.backends.amd.launch import Function
 
+        _refuse_print(program)
         return bounded(Function(program, device_index(device)), gpu(device))
     from jointmatrix.backends.nvidia import launch
 
@@ -48,6 +59,7 @@ def inspect(program: ir.Program) -> Compiled:
     if program.target.vendor == "amd":
         from jointmatrix.backends.amd import code_object
 
+        _refuse_print(program)
         return code_object.inspect(program)
     from jointmatrix.backends.nvidia import ptx
 

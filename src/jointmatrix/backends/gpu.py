@@ -96,10 +96,7 @@ class Gpu(ABC):
         with self.current():
             if self._capturing(then):
                 return
-            if self._capturing(first):
-                raise DeviceError(
-                    "a graph cannot capture a copy from the host; move the array with jm.to_device"
-                )
+            self.refuse_capture(first, "a copy from the host; move the array with jm.to_device")
             event = self._mark(first)
             self._wait(then, event)
             self._destroy(event)
@@ -109,6 +106,11 @@ class Gpu(ABC):
     @abstractmethod
     def _capturing(self, stream: int) -> bool:
         """Whether work on `stream` goes into a graph."""
+
+    def refuse_capture(self, stream: int, what: str) -> None:
+        with self.current():
+            if self._capturing(stream):
+                raise DeviceError(f"a graph cannot capture {what}")
 
     @abstractmethod
     def relaxed(self) -> AbstractContextManager[None]:

@@ -14,6 +14,7 @@ from jointmatrix.passes.distribute import distribute
 from jointmatrix.passes.divisions import narrow_divisions
 from jointmatrix.passes.facts import Facts
 from jointmatrix.passes.fold import fold
+from jointmatrix.passes.gathers import lower_gathers, view_gathers
 from jointmatrix.passes.masks import skip_masks
 from jointmatrix.passes.partition import Partition, SubgroupGrid
 from jointmatrix.passes.slice_k import fit_registers, fit_stages
@@ -36,7 +37,8 @@ def schedule(program: ir.Program, facts: Facts | None) -> ir.Program:
     if facts is None:
         return fit_registers(order_tiles(program), (), always=False)
     tried = []
-    for candidate in _candidates(skip_masks(narrow_divisions(fold(program, facts), facts)), facts):
+    simplified = skip_masks(narrow_divisions(view_gathers(fold(program, facts), facts), facts))
+    for candidate in map(lower_gathers, _candidates(simplified, facts)):
         if shared_memory.place(candidate):
             return verify(tidy(candidate))
         tried.append(candidate)

@@ -78,9 +78,11 @@ def _amd(asm: str) -> tuple[int, int, int]:
 def _path(op: ir.Op) -> str | None:
     if op.name == "tma_load":
         return "TMA, multicast" if op.attrs["multicast"] else "TMA"
-    if op.name == "copy":
+    if op.name in ("copy", "copy_rows"):
         return "copied ahead" if op.attrs.get("ahead") else "copied"
-    return "direct" if op.name == "load" and isinstance(op.operands[0].type, ir.Global) else None
+    return (
+        "direct" if op.name in ("load", "load_rows") and isinstance(op.operands[0].type, ir.Global) else None
+    )
 
 
 def report(program: ir.Program, asm: str) -> Report:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial, reduce
 from typing import Any
 
 from jointmatrix import ir
-from jointmatrix.compiler import scalars
+from jointmatrix.compiler import matrices, scalars
 from jointmatrix.compiler.compound import Compound
 from jointmatrix.compiler.tracing import describe, emit, emit_effect
 from jointmatrix.dtypes import int64
@@ -106,15 +108,60 @@ def get(array: ir.Value, key: Any) -> ir.Value:
 
 def put(array: ir.Value, key: Any, value: Any) -> None:
     indices = element_indices(array, key, "an assignment")
+    if matrices.is_matrix(value):
+        raise CompileError(
+            f"an element takes a number, not {value.type}; assign m[0, 0], or write the tile with jm.store"
+        )
     emit_effect("set", array, scalars.convert(value, array.type.dtype), *indices, writes=array)
 
 
-def corner(array: Any, offset: Any, what: str) -> list[ir.Value]:
-    """The row and column at which a tile of a 2-D array starts."""
+def corner(array: Any, offset: Any, what: str, height: int | None = None) -> list[ir.Value]:
+    """The row and column at which a tile of a 2-D array starts. Given the tile's `height`, the first may
+    also be a matrix with the number of each row."""
     kind = type_of(array, what)
     if kind.ndim != 2:
         remedy = "drop leading axes with x[i]" if kind.ndim > 2 else "reshape it before the launch"
         raise CompileError(f"{what} needs a 2-D array, not {kind}; {remedy}")
     if not isinstance(offset, tuple | list) or len(offset) != 2:
         raise CompileError(f"{what} needs a position (row, col), not {describe(offset)}")
-    return [scalars.index(item, "a position") for item in offset]
+    row, col = offset
+    if matrices.is_matrix(col):
+        raise CompileError(f"only rows can be gathered; for columns, give {what} the array's .T")
+    if not matrices.is_matrix(row):
+        return [scalars.index(row, "a position"), scalars.index(col, "a position")]
+    if height is None:
+        raise CompileError(f"this {what} takes no matrix of row numbers; give it the corner of a tile")
+    if not row.type.dtype.is_integer or row.type.shape != (height, 1):
+        raise CompileError(
+            f"the row numbers of {what} must be a ({height}, 1) matrix of integers, not {row.type}; "
+            f"load them from an integer array of one column, with the shape ({height}, 1)"
+        )
+    return [matrices.elementwise(_row_number, row), scalars.index(col, "a position")]
+
+
+def _row_number(x: ir.Value) -> ir.Value:
+    return scalars.convert(x, int64)
+
+
+def load(array: ir.Value, corner: Sequence[ir.Value], kind: ir.Matrix) -> ir.Value:
+    return emit("load_rows" if matrices.is_matrix(corner[0]) else "load", kind, array, *corner)
+
+
+def store(array: ir.Value, corner: Sequence[ir.Value], matrix: ir.Value) -> None:
+    name = "store_rows" if matrices.is_matrix(corner[0]) else "store"
+    emit_effect(name, array, matrix, *corner, writes=array)
+
+
+def for_each_place(
+    function: Callable[..., Any], matrix: ir.Value, corner: Sequence[ir.Value], shape: Sequence[Any]
+) -> Any:
+    """The matrix of `function(element, (row, col), inside)`, for a tile at `corner` in `shape`."""
+    rows = [corner[0]] if matrices.is_matrix(corner[0]) else []
+
+    def on_element(x: ir.Value, *rest: ir.Value) -> Any:
+        at = [scalars.binary("add", corner[1], rest[-1])]
+        at.insert(0, rest[0] if rows else scalars.binary("add", corner[0], rest[-2]))
+        tests = [scalars.compare("le", 0, i) for i in at] + [*map(partial(scalars.compare, "lt"), at, shape)]
+        return function(x, (*at,), reduce(partial(scalars.binary, "and"), tests))
+
+    return matrices.apply(on_element, [matrix, *rows], coords=True)

@@ -7,7 +7,7 @@ from functools import partial, reduce
 from typing import Any
 
 from jointmatrix import ir
-from jointmatrix.compiler import arrays, flow, matrices, operators, scalars
+from jointmatrix.compiler import arrays, flow, log, matrices, operators, scalars
 from jointmatrix.compiler.operators import Range, items
 from jointmatrix.compiler.tracing import constant_int
 from jointmatrix.dtypes import DType, float64, int64, uint64
@@ -48,6 +48,7 @@ BUILTINS: dict[Any, Callable[..., Any]] = {
     list: lambda x=(): flow.List(items(x)),
     max: partial(_extreme, "max"),
     min: partial(_extreme, "min"),
+    print: log.print_,
     range: _range,
     reversed: lambda x: tuple(items(x)[::-1]),
     sum: lambda x, start=0: reduce(partial(operators.binary, "add"), items(x), start),

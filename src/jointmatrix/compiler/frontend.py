@@ -130,8 +130,12 @@ def build(
     except CompileError as error:
         error.location = error.location or _start(function)
         raise CompileError(error.args[0], error.location) from error.__cause__
-    tracer.region.params = thaw.params
-    return ir.Program(closure.__name__, target, options, tracer.region, [*names], _start(function))
+    program = ir.Program(closure.__name__, target, options, tracer.region, [*names], _start(function))
+    program.body.params, program.messages = thaw.params, tracer.messages
+    if program.messages:
+        program.body.params.append(tracer.log)
+        program.names.append("the log of print and assert")
+    return program
 
 
 def result_type(function: Key, use: Callable[[Any], Any]) -> ir.Scalar:

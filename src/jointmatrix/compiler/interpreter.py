@@ -10,7 +10,7 @@ from functools import partial
 from inspect import Parameter, Signature
 from typing import Any
 
-from jointmatrix.compiler import arrays, flow, jumps, matrices, operators, scalars
+from jointmatrix.compiler import arrays, flow, jumps, log, matrices, operators, scalars
 from jointmatrix.compiler.flow import Frame, List
 from jointmatrix.compiler.operators import MAX_UNROLLED, Parallel, Range, items
 from jointmatrix.compiler.source import Definition
@@ -18,6 +18,7 @@ from jointmatrix.compiler.tiles import Tiles
 from jointmatrix.compiler.tracing import NeedsUnrolling, collective, constant, current, describe
 from jointmatrix.dtypes import DType
 from jointmatrix.errors import CompileError, Location
+from jointmatrix.ir.messages import Replacement
 
 MAX_CALL_DEPTH = 32
 
@@ -165,6 +166,11 @@ class Interpreter:
     def visit_Expr(self, node: ast.Expr) -> None:
         self.visit(node.value)
 
+    def visit_Assert(self, node: ast.Assert) -> None:
+        if __debug__:
+            message = [node.msg] if node.msg else []
+            flow.branch(self.visit(node.test), lambda: None, lambda: log.fail(*map(self.visit, message)))
+
     def visit_Assign(self, node: ast.Assign) -> None:
         value = self.visit(node.value)
         for target in node.targets:
@@ -270,6 +276,15 @@ class Interpreter:
         if not isinstance(node.value, int | float | str | None):
             raise CompileError(f"a kernel cannot use the constant {node.value!r}")
         return node.value
+
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> Any:
+        return log.text([self.visit(part) for part in node.values])
+
+    def visit_FormattedValue(self, node: ast.FormattedValue) -> Replacement:
+        spec = self.visit(node.format_spec) if node.format_spec else ""
+        if not isinstance(spec, str):
+            raise CompileError("the format in an f-string must be known at compile time")
+        return Replacement(self.visit(node.value), node.conversion not in (-1, ord("s")), spec)
 
     def visit_Name(self, node: ast.Name) -> Any:
         frame: Frame | None = self.frame

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Annotated, Any, TypeAlias
 
 from jointmatrix import dtypes, ir
-from jointmatrix.compiler import arrays, interpreter, matrices, narrow, operators, product, scalars
+from jointmatrix.compiler import arrays, flow, interpreter, matrices, narrow, operators, product, scalars
 from jointmatrix.compiler.compound import Compound, Packing
 from jointmatrix.compiler.tracing import (
     collective,
@@ -44,15 +44,18 @@ def _dtype(x: Any) -> DType:
 def load(
     array: Any, offset: Any, shape: Any, use: str = "accumulator", dtype: Any = None, other: Any = 0
 ) -> Any:
-    """The matrix at `offset` = (row, col) of a 2-D array. Elements outside the array read as `other`."""
+    """The matrix at `offset` = (row, col) of a 2-D array. Elements outside the array read as `other`.
+
+    `row` may be an integer matrix of one column, which names the array's row for each row of the result.
+    """
     collective("load")
     if repr(other) not in ("0", "0.0", "False"):
         return _with_outside(load(array, offset, shape, use, dtype), array, offset, other)
     if isinstance(array, Compound):
         return array.load(offset, shape, use, dtype and _dtype(dtype))
-    corner = arrays.corner(array, offset, "load")
+    corner = arrays.corner(array, offset, "load", matrices.tile_shape(shape)[0])
     kind = matrices.checked_type(array.type.dtype if dtype is None else _dtype(dtype), shape, use)
-    return matrices.convert(emit("load", replace(kind, dtype=array.type.dtype), array, *corner), kind.dtype)
+    return matrices.convert(arrays.load(array, corner, replace(kind, dtype=array.type.dtype)), kind.dtype)
 
 
 def _with_outside(m: Any, array: Any, offset: Any, other: Any) -> Any:
@@ -63,27 +66,26 @@ def _with_outside(m: Any, array: Any, offset: Any, other: Any) -> Any:
     if dtype.is_integer and type(other) is int and dtypes.wrap(other, dtype) != other:
         raise CompileError(f"other={other} does not fit {dtype}; give the load a wider dtype=")
     exists, filler = emit("exists", ir.Scalar(boolean), data), scalars.convert(other, dtype)
-    starts, sizes = arrays.corner(data, offset, "load"), operators.attribute(array, "shape")
+    corner = arrays.corner(data, offset, "load", m.type.shape[0])
 
-    def choose(x: ir.Value, *at: ir.Value) -> ir.Value:
-        inside, binary, compare = exists, scalars.binary, scalars.compare
-        for start, size, i in zip(starts, sizes, at):
-            place = binary("add", start, i)
-            inside = binary("and", inside, binary("and", compare("le", 0, place), compare("lt", place, size)))
-        return scalars.select(inside, x, filler)
+    def choose(x: ir.Value, at: Any, inside: ir.Value) -> ir.Value:
+        return scalars.select(scalars.binary("and", exists, inside), x, filler)
 
-    return matrices.apply(choose, [m], coords=True)
+    return arrays.for_each_place(choose, m, corner, operators.attribute(array, "shape"))
 
 
 @intrinsic
 def store(array: Any, offset: Any, m: Any) -> None:
-    """Writes a matrix at (row, col), in the array's type. Elements outside the array are dropped."""
+    """Writes a matrix at (row, col), in the array's type. Elements outside the array are dropped.
+
+    As in `load`, `row` may be a column of row numbers. Those inside the array must differ.
+    """
     collective("store")
     matrices.type_of(m, "what is stored")
     if isinstance(array, Compound):
         return array.store(offset, m)
-    corner = arrays.corner(array, offset, "store")
-    emit_effect("store", array, matrices.convert(m, array.type.dtype), *corner, writes=array)
+    corner = arrays.corner(array, offset, "store", m.type.shape[0])
+    arrays.store(array, corner, matrices.convert(m, array.type.dtype))
 
 
 @intrinsic
@@ -134,7 +136,7 @@ def reduce(m: Any, op: str, axis: int) -> Any:
     """The "sum", "max", "min", "argmax" or "argmin" along an axis, which stays with length 1."""
     collective("reduce")
     kind = matrices.type_of(m, "what is reduced")
-    name = {"sum": "add"}.get(one_of(op, "the reduction", "sum", "max", "min", "argmax", "argmin"), op)
+    one_of(op, "the reduction", "sum", "max", "min", "argmax", "argmin")
     axis = one_of(axis, "axis", 0, 1, -1, -2) % 2
     if op.startswith("arg"):
 
@@ -144,12 +146,26 @@ def reduce(m: Any, op: str, axis: int) -> Any:
             return scalars.select(is_best, scalars.convert(position[axis], int32), kind.shape[axis])
 
         return reduce(matrices.apply(place, [m, reduce(m, op[3:], axis)], coords=True), "min", axis)
+    return _fold("reduce", m, op, axis, (1, kind.shape[1]) if axis == 0 else (kind.shape[0], 1))
+
+
+@intrinsic
+def scan(m: Any, op: str, axis: int) -> Any:
+    """The running "sum", "max" or "min" along an axis, up to and including each element."""
+    collective("scan")
+    shape = matrices.type_of(m, "what is scanned").shape
+    one_of(op, "the scan", "sum", "max", "min")
+    return _fold("scan", m, op, one_of(axis, "axis", 0, 1, -1, -2) % 2, shape)
+
+
+def _fold(name: str, m: ir.Value, op: str, axis: int, shape: tuple[int, int]) -> ir.Value:
+    """`reduce` or `scan`, in a type that is wide enough."""
+    kind, how = m.type, "add" if op == "sum" else op
     is_widened = op == "sum" or kind.dtype is boolean or kind.dtype.bits < 8
     dtype = int32 if is_widened and not kind.dtype.is_float and kind.dtype.bits < 32 else kind.dtype
     dtype = float32 if dtype.is_float8 else dtype
     wide = float32 if dtype.is_small_float else dtype
-    shape = (1, kind.shape[1]) if axis == 0 else (kind.shape[0], 1)
-    total = emit("reduce", ir.Matrix(wide, shape, kind.use), matrices.convert(m, wide), kind=name, axis=axis)
+    total = emit(name, ir.Matrix(wide, shape, kind.use), matrices.convert(m, wide), kind=how, axis=axis)
     if op != "sum" and kind.dtype is dtypes.bit:
         total = matrices.convert(total, boolean)
     return matrices.convert(total, dtype if op == "sum" else kind.dtype)
@@ -227,18 +243,33 @@ def popcount(x: Any) -> Any:
     return matrices.elementwise(partial(scalars.unary, "popcount"), x)
 
 
-def _atomic(kind: str, array: Any, index: Any, value: Any) -> ir.Value:
-    indices = arrays.element_indices(array, index, f"atomic_{kind}")
-    dtype = array.type.dtype
-    if dtype.bits < 32:
-        raise CompileError(f"atomics need elements of 32 or 64 bits, not {dtype}; use a wider array")
-    operands = array, scalars.convert(value, dtype), *indices
-    return emit("atomic", ir.Scalar(dtype), *operands, writes=array, kind=kind)
+def _atomic(kind: str, array: Any, index: Any, value: Any) -> ir.Value | None:
+    name = f"atomic_{kind}"
+    dtype = arrays.type_of(array, name).dtype
+    if dtype.bits < (16 if dtype.is_float else 32):
+        raise CompileError(
+            f"atomics need elements of 32 or 64 bits, or 16-bit floats, not {dtype}; use a wider array"
+        )
+    if not matrices.is_matrix(value):
+        operands = array, scalars.convert(value, dtype), *arrays.element_indices(array, index, name)
+        return emit("atomic", ir.Scalar(dtype), *operands, writes=array, kind=kind)
+    corner = arrays.corner(array, index, f"{name} of a matrix", value.type.shape[0])
+    exists = emit("exists", ir.Scalar(boolean), array)
+
+    def update(x: ir.Value, at: Any, inside: ir.Value) -> None:
+        def in_array() -> None:
+            _atomic(kind, array, at, x)
+
+        flow.branch(scalars.binary("and", exists, inside), in_array, lambda: None)
+
+    arrays.for_each_place(update, value, corner, arrays.shape(array))
+    return None
 
 
 @intrinsic
 def atomic_add(array: Any, index: Any, value: Any) -> Any:
-    """Adds to `array[index]` in one step, and returns the old value."""
+    """Adds to `array[index]` in one step, and returns the old value. A matrix goes where `store` would put
+    it, each element in one step, and nothing is returned."""
     return _atomic("add", array, index, value)
 
 

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 from jointmatrix import ir
 from jointmatrix.compiler import flow, scalars
 from jointmatrix.compiler.tracing import collective, constant_int, current, describe, emit, emit_many, one_of
-from jointmatrix.dtypes import DType, float32, float64, int64
+from jointmatrix.dtypes import DType, float32, int64
 from jointmatrix.errors import CompileError
 
 MAX_SIDE, MAX_K = 256, 1024
+MAX_ELEMENTS = 65536  # of a work-group's matrix that has longer sides
 _K_AXIS = {"a": 1, "b": 0, "accumulator": None}
 
 
@@ -34,17 +36,27 @@ def tile_shape(shape: Any) -> tuple[int, int]:
     return rows, cols
 
 
+def has_short_sides(kind: ir.Matrix) -> bool:
+    """Whether `mad` and a sub-group kernel take it."""
+    return all(n <= (MAX_K if axis == _K_AXIS[kind.use] else MAX_SIDE) for axis, n in enumerate(kind.shape))
+
+
+def checked(kind: ir.Matrix) -> ir.Matrix:
+    options, fits = current().options, prod(kind.shape) <= MAX_ELEMENTS
+    if min(kind.shape) < 1:
+        raise CompileError(f"the sides of a matrix are at least 1, so {kind} cannot be made")
+    if options.trusted or has_short_sides(kind) or (options.work_group and fits):
+        return kind
+    if options.work_group:
+        limit = f"{MAX_ELEMENTS:,} elements; loop over smaller tiles"
+    else:
+        limit = f"{MAX_SIDE} for a sub-group's rows and columns ({MAX_K} for the K of an operand); "
+        limit += "use @jm.kernel(scope='work_group'), or " * fits + "loop over smaller tiles"
+    raise CompileError(f"{kind} passes the limit of {limit}")
+
+
 def checked_type(dtype: DType, shape: Any, use: Any) -> ir.Matrix:
-    kind = ir.Matrix(dtype, tile_shape(shape), one_of(use, "use", *_K_AXIS))
-    for axis, size in enumerate(kind.shape):
-        is_k = axis == _K_AXIS[use]
-        unit, most = 4 if is_k and dtype is float64 else 8, MAX_K if is_k else MAX_SIDE
-        if size < 1 or not (current().options.trusted or size == 1 or (size % unit == 0 and size <= most)):
-            raise CompileError(
-                f"the {('rows', 'columns')[axis]} of {kind} must be 1 or a multiple of {unit} up to {most}, "
-                f"not {size}; round it up, since elements outside an array read as 0"
-            )
-    return kind
+    return checked(ir.Matrix(dtype, tile_shape(shape), one_of(use, "use", *_K_AXIS)))
 
 
 def apply(function: Callable[..., Any], matrices: Sequence[Any], coords: bool = False) -> Any:
@@ -55,6 +67,8 @@ def apply(function: Callable[..., Any], matrices: Sequence[Any], coords: bool = 
         shapes = " and ".join(str(kind.shape) for kind in kinds)
         raise CompileError(f"the shapes {shapes} do not fit: on each axis the sizes must be equal, or 1")
     model = next((kind for kind in kinds if kind.shape == shape), kinds[0])
+    if model.shape != shape and prod(shape) > MAX_SIDE * MAX_K:
+        checked(replace(model, shape=shape))
 
     def element(x: Any) -> ir.Value:
         if not scalars.is_scalar(x):
@@ -107,3 +121,38 @@ def flipped(kind: ir.Matrix) -> ir.Matrix:
 def flip(matrix: ir.Value) -> ir.Value:
     collective("a transpose")
     return emit("flip", flipped(matrix.type), matrix)
+
+
+def _span(item: Any, size: int) -> range:
+    """The rows or columns that an index or a slice picks, as in Python."""
+    if not isinstance(item, slice):
+        if not -size <= constant_int(item, "an index into a matrix") < size:
+            raise CompileError(f"index {item} is out of range for a matrix's side of {size}")
+        return range(item % size, item % size + 1)
+    if item.step is not None and not (type(item.step) is int and item.step == 1):
+        raise CompileError(
+            "a part of a matrix can have no step; load it from x[:, ::step], passed at the launch"
+        )
+    ends = (x if x is None else constant_int(x, "a bound in a matrix") for x in (item.start, item.stop))
+    if not (span := range(size)[slice(*ends)]):
+        raise CompileError(f"{span.start}:{span.stop} picks nothing from a matrix's side of {size}")
+    return span
+
+
+def part(matrix: ir.Value, key: Any) -> ir.Value:
+    """`m[i, j]` is a scalar. Any other key gives a matrix, in which an index leaves a side of 1."""
+    collective("a part of a matrix")
+    items = key if isinstance(key, tuple) else (key,)
+    if len(items) > 2:
+        raise CompileError(f"{len(items)} indices are too many for {matrix.type}")
+    rows, cols = map(_span, (*items, slice(None), slice(None)), matrix.type.shape)
+
+    def columns(m: ir.Value, span: range) -> ir.Value:
+        return emit("columns", replace(m.type, shape=(m.type.shape[0], len(span))), m, start=span.start)
+
+    if len(cols) < matrix.type.shape[1]:
+        matrix = columns(matrix, cols)
+    if len(rows) < matrix.type.shape[0]:
+        matrix = flip(columns(flip(matrix), rows))
+    is_element = len(items) == 2 and not any(isinstance(item, slice) for item in items)
+    return emit("element", ir.Scalar(matrix.type.dtype), matrix) if is_element else matrix

@@ -18,10 +18,12 @@ from jointmatrix.compiler.scalars import Number
 from jointmatrix.compiler.tracing import NeedsUnrolling, constant, constant_int, current, describe
 from jointmatrix.dtypes import BY_NAME, DType
 from jointmatrix.errors import CompileError
+from jointmatrix.ir.messages import FString
 from jointmatrix.isa.instruction import Instruction
 
 MAX_UNROLLED = 1024
 _MAX_INTEGER_BITS = 4096
+_RUN_TIME = ir.Value, Compound, FString
 _FOLD: dict[str, Callable[[Any, Any], Any]] = {
     "add": operator.add, "sub": operator.sub, "mul": operator.mul, "and": operator.and_, "or": operator.or_,
     "xor": operator.xor, "min": min, "max": max,
@@ -116,7 +118,7 @@ def _power(x: Any, exponent: Any) -> Any:
 
 
 def _is_known(x: Any) -> bool:
-    return all(map(_is_known, x)) if isinstance(x, tuple | list) else not isinstance(x, ir.Value | Compound)
+    return all(map(_is_known, x)) if isinstance(x, tuple | list) else not isinstance(x, _RUN_TIME)
 
 
 def compare(name: str, x: Any, y: Any) -> Any:
@@ -210,8 +212,9 @@ def get_item(x: Any, key: Any) -> Any:
         if constant(key, "a key") not in x:
             raise CompileError(f"the dictionary has no key {describe(key)}")
         return flow.usable(x[key], repr(key))
-    remedy = "; jm.apply(..., coords=True) gives each element's position" * matrices.is_matrix(x)
-    raise CompileError(f"{describe(x)} cannot be indexed{remedy}")
+    if matrices.is_matrix(x):
+        return matrices.part(x, key)
+    raise CompileError(f"{describe(x)} cannot be indexed")
 
 
 def set_item(x: Any, key: Any, value: Any) -> None:
@@ -219,6 +222,8 @@ def set_item(x: Any, key: Any, value: Any) -> None:
         arrays.put(x, key, value)
     elif isinstance(x, Compound):
         x.put(key, value)
+    elif matrices.is_matrix(x):
+        raise CompileError("a matrix cannot be changed; make another with jm.apply(..., coords=True)")
     elif not isinstance(x, flow.List):
         raise CompileError(f"only an array's or a list's items can be assigned, not those of {describe(x)}")
     elif x.sealed:

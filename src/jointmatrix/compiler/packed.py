@@ -67,7 +67,8 @@ class PackedArray(Compound):
         return result
 
     def load(self, offset: Any, shape: Any, use: str, dtype: DType | None) -> ir.Value:
-        corner = arrays.corner(self.data, offset, "load")
+        height = matrices.tile_shape(shape)[0] if self.packing.axis else None
+        corner = arrays.corner(self.data, offset, "load", height)
         kind = replace(matrices.checked_type(dtype or self.dtype, shape, use), dtype=self.dtype)
         return matrices.convert(self.load_unchecked(corner, kind), dtype or self.dtype)
 
@@ -137,7 +138,7 @@ def in_whole_bytes(array: Any) -> Any:
 
 @intrinsic
 def _bytes_at(data: Any, row: Any, col: Any, shape: tuple[int, int], use: str) -> Any:
-    return emit("load", ir.Matrix(uint8, shape, use), data, row, col)
+    return arrays.load(data, (row, col), ir.Matrix(uint8, shape, use))
 
 
 @intrinsic

@@ -118,10 +118,13 @@ def _check_shapes(a: Any, b: Any, c: Any) -> None:
                 f"pass use={use!r} to jm.load or jm.convert"
             )
     (m, k), (depth, n) = a.type.shape, b.type.shape
-    if depth != k or c.type.shape != (m, n) or (1 in (m, n, k) and not current().options.trusted):
+    shapes = f"{a.type.shape}, {b.type.shape} and {c.type.shape}"
+    if depth != k or c.type.shape != (m, n):
+        raise CompileError(f"mad takes shapes (M, K), (K, N) and (M, N), not {shapes}")
+    if not (current().options.trusted or all(matrices.has_short_sides(x.type) for x in (a, b, c))):
         raise CompileError(
-            "mad takes shapes (M, K), (K, N) and (M, N) with no size of 1, "
-            f"not {a.type.shape}, {b.type.shape} and {c.type.shape}"
+            f"mad takes M and N up to {matrices.MAX_SIDE} and K up to {matrices.MAX_K}, not {shapes}; "
+            "loop over smaller tiles"
         )
 
 

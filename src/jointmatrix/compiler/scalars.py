@@ -40,7 +40,9 @@ def type_of(x: Any) -> ir.Scalar:
     if isinstance(x, int):
         return ir.Scalar(uint64 if x >= 2**63 else int64, weak=True)
     if not is_scalar(x):
-        raise CompileError(f"a number is needed here, not {describe(x)}")
+        is_matrix = isinstance(x, ir.Value) and isinstance(x.type, ir.Matrix)
+        remedy = "; m[0, 0] gives an element, and jm.reduce folds an axis to one" * is_matrix
+        raise CompileError(f"a number is needed here, not {describe(x)}{remedy}")
     kind: ir.Scalar = x.type
     return kind
 

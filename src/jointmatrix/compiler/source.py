@@ -74,6 +74,8 @@ def _find(code: CodeType, text: str) -> Definition | None:
     """The definition in `text` that compiles to this very code. The file may have been edited since."""
     (tree, nodes), start = _parsed(text), (code.co_name, code.co_firstlineno)
     named = [node for node in nodes if (getattr(node, "name", "<lambda>"), _first_line(node)) == start]
+    if len(named) == 1 and any("@pytest_ar" in inner.co_names for inner in (code, *_nested(code))):
+        return named[0]  # pytest has rewritten its assertions, so no text compiles to it
     flags = code.co_flags & _POSTPONED_ANNOTATIONS
     for apart in False, True:
         for twin in _compiled(tree, flags, apart):
@@ -152,4 +154,4 @@ def outside_names(code: CodeType) -> Attributes:
                 scan(item, free & set(item.co_freevars))
 
     scan(code, set(code.co_freevars))
-    return names
+    return {name: attributes for name, attributes in names.items() if not name.startswith("@")}  # pytest's

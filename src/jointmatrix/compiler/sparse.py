@@ -74,7 +74,7 @@ class SparseArray(Compound):
             )
         if self.packing.axis == 0:
             return self.T.load((col, row), kind.shape[::-1], "a", dtype).T
-        if sparse_group(kind.dtype) != group or 1 in kind.shape or kind.shape[1] % group:
+        if sparse_group(kind.dtype) != group or kind.shape[1] % group:
             raise CompileError(f"{self} has groups of {group}, which {kind} does not keep")
         emit_effect(
             "multiple", col, of=group, what=f"a load from {self} cannot start inside a group: its column"

@@ -10,7 +10,9 @@ from typing import Any, TypeVar
 
 from jointmatrix import ir
 from jointmatrix.compiler.compound import Compound
+from jointmatrix.dtypes import uint64
 from jointmatrix.errors import CompileError, Location
+from jointmatrix.ir.messages import FString, Message
 from jointmatrix.isa.targets import Target
 
 MAX_STEPS = 400_000  # each expression that is read is one step
@@ -32,6 +34,8 @@ class Tracer:
     depth: int = 0  # of inlined calls
     region_start: int = 0  # `steps` when the innermost region began
     journal: list[tuple[Any, Any, Any]] = field(default_factory=list)  # (container, key, former value)
+    log: ir.Value = field(default_factory=lambda: ir.Value(ir.Global(uint64, 1)))
+    messages: list[Message] = field(default_factory=list)
 
     def spend(self, steps: int = 1) -> int:
         self.steps += steps
@@ -123,6 +127,8 @@ def describe(x: object) -> str:
         return str(x.type)
     if isinstance(x, Compound):
         return str(x)
+    if isinstance(x, FString):
+        return "an f-string of run-time values"
     if isinstance(x, tuple | list):
         return f"({', '.join(map(describe, x[:6]))}{', ...' * (len(x) > 6)})"
     return getattr(x, "__name__", None) or repr(x)

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import NamedTuple
 
+from jointmatrix.dtypes import float32
 from jointmatrix.ir.nodes import ARITHMETIC, Global, Matrix, Op, Program, Region, Shared, Value
+from jointmatrix.isa.targets import Target
 
 CONTROL = ("if", "for", "while", "tiles")
-VIEWS = ("index", "transpose", "aligned", "slice")
+TILE_ACCESSES = ("load", "store", "load_rows", "store_rows")
+VIEWS = ("index", "transpose", "aligned", "slice", "gathered")
 # The operations that neither touch memory nor wait, unless something inside them does.
 PURE = ARITHMETIC | {
     *VIEWS, "size", "exists", "group_id", "group_count", "subgroup_id", "fill", "relabel", "flip", "columns",
-    "concatenate", "pack", "unpack", "apply", "reduce", "mad", "if", "for", "tiles",
+    "concatenate", "pack", "unpack", "apply", "reduce", "scan", "element", "mad", "if", "for", "tiles",
 }  # fmt: skip
 
 
@@ -23,6 +27,12 @@ def is_matrix(value: Value) -> bool:
 
 def is_array(value: Value) -> bool:
     return isinstance(value.type, Global | Shared)
+
+
+def flushes_subnormals(atomic: Op, target: Target) -> bool:
+    array = atomic.operands[0].type
+    is_sum = atomic.attrs["kind"] == "add" and array.dtype.numpy == float32.numpy
+    return is_sum and isinstance(array, Global) and target.vendor == "nvidia"
 
 
 def nested(op: Op) -> Iterator[Op]:
@@ -38,6 +48,17 @@ def inputs(op: Op) -> Iterator[Value]:
         yield from inner.operands
         for region in inner.regions:
             yield from region.yields
+
+
+def defined_in(op: Op) -> set[Value]:
+    """The results and parameters of the operation, and of all those inside it."""
+    return {x for inner in nested(op) for x in chain(inner.results, *(r.params for r in inner.regions))}
+
+
+def captured(op: Op) -> set[Value]:
+    """The values from outside that the operation's regions read."""
+    read = (chain(region.yields, *map(inputs, region.ops)) for region in op.regions)
+    return {*chain(*read)} - defined_in(op)
 
 
 def carried(op: Op) -> Iterator[tuple[Value, Value]]:
@@ -78,6 +99,7 @@ class Origin(NamedTuple):
     indices: dict[int, Value]
     axes: tuple[int, ...]
     slices: dict[int, tuple[Value, Value]]
+    gathered: bool = False
 
 
 class Graph:
@@ -151,6 +173,8 @@ class Graph:
         op = self.made_by(view, *VIEWS)
         if not op or not (whole := self.origin(op.operands[0], sliced)):
             return None
+        if op.name == "gathered":
+            return whole._replace(gathered=True)
         if op.name in ("aligned", "transpose"):
             return whole if op.name == "aligned" else whole._replace(axes=whole.axes[::-1])
         axis = whole.axes[op.attrs.get("axis", 0)]

@@ -30,6 +30,7 @@ Control. Results are the values that the last region to run yields.
     parallel(n) body(i)                                     spread over the work-group's lanes
     barrier [pending]               also completes each `copy` but those since the last `pending` barriers;
                                     with None it completes none, and does not count among them
+    stop [by_lane]                  the sub-group ends, after a failed `assert`. By lane, it may go on
 A `for` may be marked `rolled`, not to be unrolled, and `independent`, if its turns share no global memory.
 A `for` or `if` is marked `divergent` if a pass made sub-groups differ in it.
 
@@ -43,8 +44,9 @@ dropped; for `index`, `get`, `set` and `atomic` the checker reports it.
     slice(array, start, stop) [axis]    that part of a global array; the bounds are clipped to it
     aligned(array) [axis]           the same array, with a promise: neighbours along `axis` touch, and the
                                     address and the other strides (of axes longer than 1) are multiples of 16
-    get(array, *indices), set(array, value, *indices)
-    atomic(array, value, *indices) [kind: add, min, max; on uint8: and, or]   gives the old value
+    get(array, *indices), set(array, value, *indices)      with [checked], `get` may be outside
+    atomic(array, value, *indices) [kind: add, min, max; on uint8: and, or]   gives the old value. On NVIDIA,
+                                    a float32 sum in global memory takes and gives subnormals as zeros
     copy(shared, array, row, col)   by the whole work-group; both are 2-D and of one type. [unit] promises
                                     sizes of 30 bits, and that so many bytes at a time are aligned neighbours,
                                     all inside the array or all outside it
@@ -53,11 +55,15 @@ dropped; for `index`, `get`, `set` and `atomic` the checker reports it.
 
 Matrices.
     load(array, row, col), store(array, matrix, row, col)   the array is 2-D and of the matrix's type.
-                                    With [checked], it may leave a shared array even in a trusted program
+                                    With [checked], it may leave a shared array even in a trusted program.
+                                    [whole] promises that an `aligned` array ends on a multiple of 16 bytes
+    load_rows(array, rows, col), store_rows(array, matrix, rows, col)       the same, but row i is the
+                                    array's row `rows[i, 0]`, an int64. A store's rows differ, or are outside
     fill(scalar)
+    element(matrix)                 the scalar in a matrix of one element
     relabel(matrix)                 the same elements for another use
     flip(matrix)                    the transpose
-    columns(matrix) [start]         as many columns as the result has; `start` is a multiple of 8
+    columns(matrix) [start]         as many columns as the result has
     pack(matrix) [axis]             from bits or 4-bit values to uint8: neighbours along `axis` share a byte,
                                     lowest first, and a last byte's spare bits are 0
     unpack(matrix) [axis]           the reverse. Otherwise such values are only moved, and `bitcast` to and
@@ -66,6 +72,8 @@ Matrices.
                                     of results; the body runs once for each element, in no fixed order
     reduce(matrix) [kind: add, min, max; axis]              while n > 1: h is the largest power of two
                                     below n; x[i] = kind(x[i], x[i + h]) for i + h < n; n = h
+    scan(matrix) [kind: add, min, max; axis]                Sklansky's: for h = 1, 2, 4 and so on, and each i
+                                    with i & h: x[i] = kind(x[i - i % h - 1], x[i])
     mad(a, b, c) [row, op]          the result has c's type. With a row of the table: that instruction for
                                     each of its K steps, ascending, K padded with zeros. With None: a and b
                                     are cast to c's type, then c = fma(a[i, k], b[k, j], c) for ascending k
@@ -94,6 +102,7 @@ from typing import Any
 
 from jointmatrix.dtypes import DType
 from jointmatrix.errors import Location
+from jointmatrix.ir.messages import Message
 from jointmatrix.isa.targets import Target
 
 HALF_STEP = 16
@@ -236,3 +245,4 @@ class Program:
     stages: int = 1  # how many turns' tiles the passes keep in shared memory
     written: frozenset[int] = frozenset()  # the parameters that it may write to
     demands: list[Demand] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)  # if there are any, the last parameter is their log

@@ -82,20 +82,17 @@ def _normalized(name: str) -> str:
     return name.lower().replace(" ", "").replace("-", "")
 
 
-_BY_NAME = {
-    _normalized(alias): target for name, target in TARGETS.items() for alias in (name, *CARDS.get(name, ()))
-}
+_ALIASES = {_normalized(alias): name for name in TARGETS for alias in (name, *CARDS.get(name, ()))}
 
 
 def as_target(name: str) -> Target:
     """The target of this name, or of this card, in any letter case."""
-    target = _BY_NAME.get(_normalized(name)) if isinstance(name, str) else None
-    if target is None:
+    if not isinstance(name, str) or _normalized(name) not in _ALIASES:
         raise ValueError(
             f"unknown target {name!r}; the targets are {', '.join(TARGETS)}, "
             f"or a card: {', '.join(card for cards in CARDS.values() for card in cards)}"
         )
-    return target
+    return TARGETS[_ALIASES[_normalized(name)]]
 
 
 def nvidia_target(major: int, minor: int) -> Target:

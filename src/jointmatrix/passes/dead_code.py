@@ -7,7 +7,7 @@ from collections.abc import Callable
 from jointmatrix import ir
 from jointmatrix.ir.analysis import CONTROL, PURE, Graph, deciders
 
-_REMOVABLE = PURE | {"while", "load", "get", "stage", "buffer", "shared"}
+_REMOVABLE = PURE | {"while", "load", "load_rows", "get", "stage", "buffer", "shared"}
 
 
 def has_effect(op: ir.Op) -> bool:

@@ -11,13 +11,15 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from jointmatrix import ir
-from jointmatrix.compiler.matrices import flipped
+from jointmatrix.compiler.matrices import MAX_SIDE, flipped
+from jointmatrix.dtypes import int64
 from jointmatrix.ir.analysis import CONTROL, Graph, carried, is_matrix, nested
 from jointmatrix.ir.rewriting import Int, Operand
 from jointmatrix.isa.layouts import COL, ROW, Shape
 from jointmatrix.passes.dead_code import remove_dead_code
 from jointmatrix.passes.exchange import Exchange
-from jointmatrix.passes.partition import MAD_SPLITS, Partition, Split, SubgroupGrid, across, whole_axis
+from jointmatrix.passes.folds import fold_across
+from jointmatrix.passes.partition import MAD_SPLITS, WHOLE, Partition, Split, SubgroupGrid, across, whole_axis
 from jointmatrix.passes.stage import shared_tile
 
 
@@ -43,7 +45,12 @@ class _Distribute(Exchange):
         if axis is None or not self.grid.fitted(split, op.operands[0].type.shape)[axis]:
             return split
         is_one_way = self.grid.count(split[1 - axis]) == 1
-        return split if op.name == "reduce" and is_one_way else across(axis)
+        is_long = op.name == "scan" and op.operands[0].type.shape[axis] > MAX_SIDE
+        return (
+            split
+            if op.name == "columns" or (is_one_way and (op.name == "reduce" or is_long))
+            else across(axis)
+        )
 
     def _demands(self, op: ir.Op) -> list[tuple[ir.Value, Split]]:
         if op.name in CONTROL:
@@ -147,6 +154,32 @@ class _Distribute(Exchange):
                 "load", self.part_type(matrix.type, split), *window, **attrs
             )
 
+    def _clipped(self, op: ir.Op, matrix: ir.Value, split: Split) -> tuple[ir.Value, ir.Value, Int]:
+        """A gather's or scatter's array, rows and column, with the padding of a part outside the array."""
+        (height, width), col = matrix.type.shape, self.int(self[op.operands[-1]])
+        array, rows = self[op.operands[0]], self.part(op.operands[-2], split)
+        (top, left), extent = (f(split, (height, width)) for f in (self.corner, self.grid.extent))
+        if extent[ROW] > height:
+            rows = self.map(int64, lambda x, i, _: (self.int(i) + top < height).select(self.int(x), -1), rows)
+        if extent[COL] > width:
+            array = self.make("slice", array.type, array, 0, col + width, axis=COL)
+        return array, rows, col + left
+
+    def _load_rows(self, op: ir.Op) -> None:
+        (matrix,), split = op.results, self._working_split(op)
+        kind = self.part_type(matrix.type, split)
+        self.define(matrix, self.make(op.name, kind, *self._clipped(op, matrix, split), **op.attrs), split)
+
+    def _store_rows(self, op: ir.Op) -> None:
+        matrix, split = op.operands[1], self._working_split(op)
+        (array, rows, col), part = self._clipped(op, matrix, split), self.part(matrix, split)
+        mine = self.is_first_holder(split, matrix.type.shape)
+        self.only_if(mine, lambda: self.effect(op.name, array, part, rows, col, writes=array, **op.attrs))
+
+    def _element(self, op: ir.Op) -> None:
+        """Every sub-group holds it."""
+        self.values[op.results[0]] = self.copy(op, [self.part(op.operands[0], WHOLE)])[0]
+
     def _fill(self, op: ir.Op) -> None:
         for split in self.wanted[op.results[0]]:
             kind = self.part_type(op.results[0].type, split)
@@ -180,7 +213,11 @@ class _Distribute(Exchange):
         (matrix,), (result,), split, axis = op.operands, op.results, self._working_split(op), whole_axis(op)
         part = self.part(matrix, split)
         if axis is not None and self.grid.fitted(split, matrix.type.shape)[axis]:
-            made = self.reduce_across(part, matrix.type, split, op.attrs["kind"], axis)
+            if op.name == "columns":
+                columns = range(op.attrs["start"], op.attrs["start"] + result.type.shape[COL])
+                made = self.move(part, matrix.type, split, split, columns=columns)
+            else:
+                made = fold_across(self, op, part, split)
         else:
             split = self.grid.fitted(split, matrix.type.shape)
             made = self.make(op.name, self.part_type(result.type, split), part, **op.attrs)

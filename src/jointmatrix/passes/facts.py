@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from jointmatrix import ir
 from jointmatrix.arrays.view import Geometry
 from jointmatrix.dtypes import int64
-from jointmatrix.ir.analysis import Graph, deciders, is_array, reach
+from jointmatrix.ir.analysis import TILE_ACCESSES, Graph, deciders, is_array, reach
 from jointmatrix.passes.divisibility import zeros_of
 from jointmatrix.passes.tile_order import MAX_FEW_TILES, is_uneven, row_axis
 
@@ -105,7 +105,7 @@ class Probe:
         params = program.body.params
         self.arrays = [i for i, x in enumerate(params) if is_array(x)]
         self.writes = [n for n, i in enumerate(self.arrays) if i in program.written]
-        corners = (x for op in graph.ops if op.name in ("load", "store") for x in op.operands[-2:])
+        corners = (x for op in graph.ops if op.name in TILE_ACCESSES for x in op.operands[-2:])
         bounds = (x for op in graph.ops if op.name == "slice" for x in op.operands[1:])
         dividends = (op.operands[0] for op in graph.ops if op.name == "mod")
         needed = reach([*corners, *bounds, *dividends], graph.sources)

@@ -8,6 +8,7 @@ from typing import Literal
 
 from jointmatrix import ir
 from jointmatrix.compiler.language import cdiv
+from jointmatrix.compiler.matrices import MAX_SIDE
 from jointmatrix.ir.analysis import CONTROL, Graph, carried, is_matrix
 from jointmatrix.isa.layouts import COL, ROW, Shape
 from jointmatrix.passes.slice_k import factors
@@ -22,8 +23,9 @@ MAD_SPLITS: tuple[Split, ...] = (("rows", None), (None, "cols"), ("rows", "cols"
 _UNIT = 8  # the sides of a part are multiples of this
 _MAX_SUBGROUPS = 8  # with more, each would have too few registers
 _MAX_AMD_SUBGROUPS = 16  # RDNA's each keep all their registers, and CDNA's bands share its four SIMDs evenly
+_MAX_SUBGROUPS_WITHOUT_PRODUCTS = 16
 _WORDS_IN_A_LANE = 32  # of accumulators, before another sub-group is worth having
-_KEEPS_AXIS_WHOLE = {"reduce": None, "pack": None, "unpack": None, "columns": COL}
+_KEEPS_AXIS_WHOLE = {"reduce": None, "scan": None, "pack": None, "unpack": None, "columns": COL}
 
 Node = ir.Value | ir.Op
 
@@ -33,9 +35,19 @@ def whole_axis(op: ir.Op) -> int | None:
     return op.attrs.get("axis", _KEEPS_AXIS_WHOLE[op.name]) if op.name in _KEEPS_AXIS_WHOLE else None
 
 
+def long_axis(shape: Shape) -> int | None:
+    """The axis that must be split, since the other is too short to share out."""
+    axis = COL if shape[COL] >= shape[ROW] else ROW
+    return axis if shape[axis] > MAX_SIDE and shape[1 - axis] < _UNIT * _MAX_SUBGROUPS else None
+
+
 def across(axis: int) -> Split:
     """The split that leaves `axis` whole."""
     return (None, "all") if axis == ROW else ("all", None)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 def _turned(split: Split, flipped: bool) -> Split:
@@ -66,9 +78,14 @@ class SubgroupGrid:
         return plain(split[ROW], shape[ROW]), plain(split[COL], shape[COL])
 
     def part(self, split: Split, shape: Shape) -> Shape:
-        """Parts are equal, so the last ones may reach past the matrix, or lie wholly outside it."""
+        """Parts are equal, so the last ones may reach past the matrix, or lie wholly outside it.
+
+        Those of a long side are a power of two, so that a fold's first steps are between whole parts.
+        """
 
         def side(share: Share, size: int) -> int:
+            if share and size > MAX_SIDE:
+                return _power_of_two(cdiv(size, self.count(share)))
             unit = {"rows": self.units[ROW], "cols": self.units[COL]}.get(share or "", _UNIT)
             return int(unit * cdiv(size, unit * self.count(share))) if share else size
 
@@ -79,6 +96,10 @@ class SubgroupGrid:
         """Of all the parts together."""
         split, (rows, cols) = self.fitted(split, shape), self.part(split, shape)
         return rows * self.count(split[ROW]), cols * self.count(split[COL])
+
+
+def _largest_shape(op: ir.Op) -> Shape | None:
+    return max((x.type.shape for x in op.results + op.operands if is_matrix(x)), key=prod, default=None)
 
 
 class Partition:
@@ -116,10 +137,14 @@ class Partition:
         for op in self.products:
             for value, split in zip(factors(op), (MAD_SPLITS[0], across(ROW), MAD_SPLITS[3])):
                 self._prefer(value, split)
+        shapes = {op: shape for op in making if (shape := _largest_shape(op))}
+        by_size = sorted(shapes, key=lambda op: -prod(shapes[op]))
+        for op in by_size:
+            if (axis := long_axis(shapes[op])) is not None:
+                self._prefer(op, across(1 - axis))
         for op in constrained:
             self._prefer(op, across(whole_axis(op) or ROW))
-        shapes = {op: x.type.shape for op in making for x in op.operands + op.results if is_matrix(x)}
-        for op in sorted(shapes, key=lambda op: -prod(shapes[op])):
+        for op in by_size:
             self._prefer(op, across(ROW if shapes[op][COL] > _MAX_SUBGROUPS * shapes[op][ROW] else COL))
 
     def is_free(self, node: Node) -> bool:
@@ -165,9 +190,15 @@ class Partition:
             matrices = [x for op in self.graph.ops for x in op.results if is_matrix(x)]
             if not (largest := max(matrices, key=lambda x: prod(x.type.shape), default=None)):
                 return SubgroupGrid(1, 1)
-            shape, is_by_columns = largest.type.shape, self.split(largest)[COL] is not None
-            worth = cdiv(prod(shape), lanes * _WORDS_IN_A_LANE // 2)
-            return SubgroupGrid(min(_MAX_SUBGROUPS, worth, cdiv(shape[is_by_columns], _UNIT)), 1)
+            node = next(iter(self.graph.users[largest]), largest) if self.is_free(largest) else largest
+            is_by_columns = self.split(node)[COL] is not None
+            is_by_columns ^= isinstance(node, ir.Op) and node.name == "flip"
+            size, side = prod(largest.type.shape), largest.type.shape[is_by_columns]
+            if side <= MAX_SIDE:
+                worth = cdiv(size, lanes * _WORDS_IN_A_LANE // 2)
+                return SubgroupGrid(min(_MAX_SUBGROUPS, worth, cdiv(side, _UNIT)), 1)
+            most = min(_MAX_SUBGROUPS_WITHOUT_PRODUCTS, cdiv(size, lanes * _WORDS_IN_A_LANE))
+            return SubgroupGrid(cdiv(side, _power_of_two(cdiv(side, most))), 1)
         op = max(self.products, key=lambda op: prod(op.results[0].type.shape))
         kind, row = op.results[0].type, op.attrs["row"]
         units = (row.m, row.n) if row else (_UNIT, _UNIT)

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from jointmatrix import ir
 from jointmatrix.dtypes import int64
-from jointmatrix.ir.analysis import Graph, Origin, is_matrix, reach
+from jointmatrix.ir.analysis import TILE_ACCESSES, Graph, Origin, is_matrix, reach
 from jointmatrix.ir.rewriting import Operand, Rewriter
 from jointmatrix.isa.layouts import COL, ROW
 from jointmatrix.passes.divisibility import trailing_zeros
@@ -31,20 +31,21 @@ class Accesses:
         self.program, self.facts, self.graph = program, facts, Graph(program)
         self.zeros = trailing_zeros(program, facts.assumed_zeros(self.graph))
         self.written = facts.written(program)
-        # What the program reads of these may change, so a second reader of it may not follow the first.
+        # A producer cannot follow these: they come from a matrix, or from memory that may change.
         self.changing = {
             op.results[0]
             for op in self.graph.ops
-            if op.name == "atomic" or (op.name == "get" and self.is_written(op))
+            if op.name in ("atomic", "element") or (op.name == "get" and self.is_written(op))
         }
         roots = [x for op in self.graph.ops if op.name == "mad" for x in factors(op)]
         sources = {
             x: [y for y in items if is_matrix(y)]
             for x, items in self.graph.sources.items()
-            if not self.graph.made_by(x, "mad")
+            if not self.graph.made_by(x, "mad", "load_rows")
         }
         self.operands = {x for x in roots if self.graph.made_by(x, "load")}
-        self.feeding = {x for x in reach(roots, sources) if self.graph.made_by(x, "load")}
+        self.upstream = reach(roots, sources)  # of products
+        self.feeding = {x for x in self.upstream if self.graph.made_by(x, "load")}
 
     def is_written(self, op: ir.Op) -> bool:
         return bool(self.graph.arrays(op.operands[0]) & self.written)
@@ -71,6 +72,13 @@ class Accesses:
         if not origin or axis is None or not self.facts.layout(self.program, origin.array).aligned:
             return 0
         return self._divisor(op, origin, axis, ends=1)
+
+    def in_whole_chunks(self, op: ir.Op) -> bool:
+        """Whether each 16 bytes of an aligned tile are inside the array, or outside it."""
+        origin, axis = self.origin(op), self.axis(op)
+        if not origin or axis is None or not self.facts.layout(self.program, origin.array).whole_chunks:
+            return False
+        return self.alignment(op) == self._divisor(op, origin, axis, ends=2) == CHUNK_BYTES
 
     def unit(self, op: ir.Op) -> int | None:
         """The bytes that can be copied at once, each wholly inside or outside an array of small sizes."""
@@ -105,6 +113,8 @@ class Accesses:
             return "its array is not contiguous in runs that start on 16 bytes"
         if not self.facts.layout(self.program, origin.array).in_reach:
             return "its array is empty, or has sizes or strides that a tensor map cannot hold"
+        if origin.gathered:  # the producer's lanes copy it
+            return None if self.unit(op) == CHUNK_BYTES else "its rows are not whole runs of 16 bytes"
         axis = self.axis(op) or ROW
         if origin.axes[axis] in origin.slices:
             return "its array is sliced along its contiguous axis"
@@ -118,7 +128,7 @@ class Accesses:
         if self.is_written(op):
             return "the kernel writes its array, or one that overlaps it"
         if self.graph.needs(op) & self.changing:
-            return "its place depends on memory that the kernel writes"
+            return "its place depends on a matrix, or on memory that the kernel writes"
         if why := self.why_not_mapped(op):
             return why
         kind, axis = op.results[0].type, self.axis(op) or ROW
@@ -131,9 +141,18 @@ class Accesses:
     def matrix_operands(self) -> set[ir.Value]:
         return {x for op in self.graph.ops if op.name == "mad" for x in op.operands[:2]}
 
+    def stops_all_at_once(self, stop: ir.Op) -> bool:
+        """Whether every sub-group of the grid comes to it, or none, and before any tile is on its way."""
+        graph = self.graph
+        is_first = not any(is_matrix(x) for op in graph.ops[: graph.position[stop]] for x in op.results)
+        differs = any(x in self.changing or graph.made_by(x, "group_id") for x in graph.needs(stop))
+        return is_first and not differs and all(op.name == "if" for op in graph.around(stop))
+
     def obstacle(self) -> str | None:
         """What keeps a tile that the products cannot do without from TMA."""
         for op in self.graph.ops:
+            if op.name == "stop" and not op.attrs["by_lane"] and not self.stops_all_at_once(op):
+                return f"the assert of line {op.location.line} could leave a producer waiting"
             is_large = (
                 op.results and op.results[0] in self.feeding and tile_bytes(op.results[0]) > _SMALL_BYTES
             )
@@ -165,17 +184,29 @@ class _Stage(Rewriter):
         if op.name == "store":
             tma = not self.no_tma and self._is_stored_by_tma(op)
             may_be_negative = not all(map(self.accesses.is_natural, op.operands[-2:]))
-            return self.copy(op, self._operands(op), tma=tma, may_be_negative=may_be_negative)
+            return self._direct(op, tma=tma, may_be_negative=may_be_negative)
         if op.name == "mad" and op.attrs["row"] and op.attrs["row"]._subgroups > 1:
             a, b, *rest = (self[x] for x in op.operands)
             maker = self.graph.made_by(op.operands[1], "load", "fill")
             is_in_registers = maker and (maker.name == "fill" or self._why_direct(maker))
             return self.copy(op, [a, self._computed(b) if is_in_registers else b, *rest])
+        if op.name == "stop" and not self.no_tma and not self.accesses.stops_all_at_once(op):
+            return self.copy(op, by_lane=True)  # others would wait for ever, so it goes on
+        if op.name in ("load_rows", "store_rows"):
+            return self._direct(op, why=op.attrs.get("why", _NO_PRODUCT))
         if op.name != "load":
             return self.copy(op)
         if why := self._why_direct(op):
-            return self.copy(op, self._operands(op), why=why)
+            return self._direct(op, why=why)
         return [self._stage(op)]
+
+    def _direct(self, op: ir.Op, **attrs: object) -> list[ir.Value]:
+        """A tile that ends within a chunk is left out: `distribute` may end the array there."""
+        kind, axis = (op.results or op.operands[1:])[0].type, self.accesses.axis(op) or ROW
+        whole = (
+            self.accesses.in_whole_chunks(op) and kind.shape[axis] * kind.dtype.itemsize % CHUNK_BYTES == 0
+        )
+        return self.copy(op, self._operands(op), whole=whole, **attrs)
 
     def _operands(self, op: ir.Op) -> list[ir.Value]:
         """With the array marked as aligned, if the tile is."""
@@ -237,7 +268,7 @@ class _Stage(Rewriter):
             x
             for x in self.graph.ops
             if x is not op
-            and x.name in ("load", "store", "get", "set", "atomic")
+            and x.name in (*TILE_ACCESSES, "get", "set", "atomic")
             and origin.array in self.graph.arrays(x.operands[0])
         )
         return (

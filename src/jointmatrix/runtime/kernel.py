@@ -22,7 +22,7 @@ from jointmatrix.compiler.language import Const
 from jointmatrix.isa.targets import CPU, Target, as_target
 from jointmatrix.passes import checks
 from jointmatrix.passes.facts import Call, Facts, Probe
-from jointmatrix.runtime import places
+from jointmatrix.runtime import log, places
 from jointmatrix.runtime.places import Place, place_of
 from jointmatrix.runtime.streams import submit
 from jointmatrix.runtime.variants import note_compilation
@@ -85,7 +85,16 @@ def _bound(
             grid is persistent,
         )
     executable = _executable(program, place, facts)
-    return executable.bind((executable.resident(), 1, 1) if grid is persistent else grid, geometries)
+    launch = executable.bind((executable.resident(), 1, 1) if grid is persistent else grid, geometries)
+    return log.logged(launch, program, place.device) if program.messages else launch
+
+
+def _with_log(program: ir.Program, capture: Capture) -> tuple[list[Any], tuple[Geometry, ...]]:
+    """The values and geometries of all parameters. A log has no address until the launch."""
+    geometries = tuple([x.geometry for x in capture.views])
+    if program.messages:
+        return [*capture.values, 0], (*geometries, log.geometry(program))
+    return capture.values, geometries
 
 
 class Kernel:
@@ -114,8 +123,8 @@ class Kernel:
         capture = Capture()
         keys = self._freeze(capture, args, kwargs)
         program, _, probe = _program(keys, as_target(target), self._options)
-        geometries = tuple(x.geometry for x in capture.views)
-        call = probe.call(capture.values, geometries) if probe else None
+        values, geometries = _with_log(program, capture)
+        call = probe.call(values, geometries) if probe else None
         facts = probe.facts(call, geometries, _USUAL_PROCESSORS, True) if probe and call else None
         return places.inspect(program, facts)
 
@@ -156,10 +165,10 @@ class Kernel:
             if (number := capture.values[demand.param]) % demand.size:
                 need = f"{program.names[demand.param]} must be a multiple of {demand.size}"
                 raise ValueError(f"{demand.rule}, so {need}, but is {number}\n{demand.location}")
-        geometries = tuple([x.geometry for x in capture.views])
+        values, geometries = _with_log(program, capture)
         if grid is not persistent and 0 in grid:
             return None, writes
-        call = probe and probe.call(capture.values, geometries)
+        call = probe and probe.call(values, geometries)
         return _bound(program, place, grid, geometries, probe, call), writes
 
 

@@ -16,7 +16,8 @@ class Write(NamedTuple):
 
 
 def writes_of(program: ir.Program) -> tuple[Write, ...]:
-    arrays = [index for index, param in enumerate(program.body.params) if isinstance(param.type, ir.Global)]
+    params = program.body.params[: -1 if program.messages else None]
+    arrays = [index for index, param in enumerate(params) if isinstance(param.type, ir.Global)]
     return tuple(Write(i, program.names[param]) for i, param in enumerate(arrays) if param in program.written)
 
 

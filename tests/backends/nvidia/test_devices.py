@@ -156,7 +156,7 @@ def test_an_old_driver_takes_what_each_op_emits(monkeypatch, call, release, chip
 def test_the_table_says_what_a_driver_takes():
     def forms(version):
         taken = (row for row in jm.instructions(card(version).target) if row.name.startswith("wgmma"))
-        return {(row.sparse, row.a is not row.b) for row in taken}
+        return {(row.sparse, row.a is not row.b) for row in taken if not row.a.is_float8}
 
     assert forms(12010) == {(False, False)}
     assert forms(12030) == {(False, False), (True, False)}

@@ -21,8 +21,10 @@ from jointmatrix.backends.checker.memory import EitherView, Key, Storage, View
 from jointmatrix.backends.checker.ordering import Actor
 from jointmatrix.backends.checker.races import ATOMIC, READ, WRITE, Access, LaneAccess, race
 from jointmatrix.errors import KernelFault
+from jointmatrix.ir.analysis import flushes_subnormals
 
 ALIGNMENT = 16
+_SCATTER_REMEDY = "a store names this row twice; use jm.atomic_add, or -1 for a row that is to be dropped"
 
 
 def _array_operation(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -157,7 +159,7 @@ def _reach(
 ) -> tuple[Any, Key] | None:
     """Checks an access. Returns the lanes that make it (None outside lanes) and its key, if there are any."""
     storage, inside, key = array.storage, array.contains(indices), array.key(indices)
-    if not (inside.all() if isinstance(inside, np.ndarray) else inside):
+    if not (inside.all() if isinstance(inside, np.ndarray) else inside) and not op.attrs.get("checked"):
         check_range(sub, op, array, indices)
     if not anywhere(sub, inside):
         return None
@@ -211,7 +213,9 @@ def _atomic(sub: SubGroup, op: ir.Op, array: View, value: Any, *indices: Any) ->
 
     def update(key: Key, operand: Any) -> Any:
         old = storage.read(key)
-        storage.data[key] = new = scalars.combine(op.attrs["kind"], storage.geometry.dtype, old, operand)
+        flush = scalars.flushed if flushes_subnormals(op, sub.cluster.program.target) else lambda x: x
+        new = scalars.combine(op.attrs["kind"], storage.geometry.dtype, flush(old), flush(operand))
+        storage.data[key] = new = flush(new)
         sub.cluster.changes += new.tobytes() != old.tobytes()
         return old
 
@@ -272,6 +276,18 @@ def write_tile(
         sub.cluster.changes += 1
 
 
+def write_rows(
+    sub: SubGroup, op: ir.Op, array: View, rows: NDArray[Any], col: Any, elements: NDArray[Any]
+) -> None:
+    firsts: dict[int, int] = {}
+    for i, row in enumerate(rows.tolist()):
+        if (tile := array.tile((row, col), (1, elements.shape[1]))) and firsts.setdefault(row, i) != i:
+            both = [(WRITE, f"row {n} of the matrix in {sub.name}", op.location) for n in (firsts[row], i)]
+            raise race(array.storage.element(tile.key, (0, 0)), both, _SCATTER_REMEDY)
+    for row, i in firsts.items():
+        write_tile(sub, op, sub.actor, array, (row, col), elements[i : i + 1])
+
+
 def _check_distinct(op: ir.Op, actor: Actor, storage: Storage, key: Key) -> None:
     """The elements of one store go to memory in no fixed order, so no two may overlap."""
     part, size = storage.data[key], storage.data.itemsize
@@ -290,6 +306,10 @@ def _check_trusted(
     sub: SubGroup, op: ir.Op, array: View, corner: Sequence[Any], shape: Sequence[int]
 ) -> None:
     storage, cluster = array.storage, sub.cluster
+    if op.attrs.get("whole") and storage.data.size:
+        size, strides = storage.data.itemsize, storage.geometry.strides
+        if not any(strides[i] == size and n * size % ALIGNMENT == 0 for i, n in zip(array.axes, array.shape)):
+            raise KernelFault(f"{storage.name} does not end on {ALIGNMENT} bytes", op.location)
     if not (storage.shared and cluster.program.options.trusted) or op.attrs.get("checked"):
         return
     first, size = array.key(corner), storage.data.itemsize

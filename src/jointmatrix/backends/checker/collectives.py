@@ -37,8 +37,9 @@ def _barrier(sub: SubGroup, op: ir.Op) -> Suspending[None]:
 
 def _start_copy(sub: SubGroup, op: ir.Op, *operands: Any) -> Suspending[Actor | None]:
     """The last sub-group to arrive moves the data, as the actor that this gives it."""
-    group = sub.group
-    arrivals = yield from sub.meet(op, group.subgroups, (sub, sub.clock, operands))
+    group, by_producers = sub.group, op.attrs.get("by_producers")
+    members = group.subgroups[sub.cluster.program.options.workers if by_producers else 0 :]
+    arrivals = yield from sub.meet(op, members, (sub, sub.clock, operands))
     if arrivals[-1][0] is not sub:
         return None
     if any(theirs != operands for _, _, theirs in arrivals):
@@ -47,7 +48,7 @@ def _start_copy(sub: SubGroup, op: ir.Op, *operands: Any) -> Suspending[Actor | 
     clock = common([clock for _, clock, _ in arrivals])
     remedy = "a copy goes on until the barrier that completes it"
     actor = Actor(f"a copy in {group.name}", sub.cluster.number, clock, NEVER, remedy)
-    group.copies[-1].append(actor)
+    (group.producers_copies if by_producers else group.copies[-1]).append(actor)
     return actor
 
 
@@ -56,6 +57,17 @@ def _copy(sub: SubGroup, op: ir.Op, destination: View, source: View, *corner: An
     if actor := (yield from _start_copy(sub, op, destination, source, corner)):
         _check_unit(op, source, corner, destination.axes.index(max(destination.axes)))
         elements = read_tile(sub, op, actor, source, corner, destination.shape)
+        write_tile(sub, op, actor, destination, (0, 0), elements)
+
+
+@operation("copy_rows")
+def _copy_rows(sub: SubGroup, op: ir.Op, destination: View, source: View, col: Any) -> Suspending[None]:
+    if actor := (yield from _start_copy(sub, op, destination, source, col)):
+        _check_unit(op, source, (0, col), 1)
+        rows, cols = map(np.arange, destination.shape)
+        lanes = Lanes(actor, lambda i: f"row {i} of {actor.name}", np.ones(len(rows), bool))
+        [numbers] = yield from run_lanes(sub, lanes, op.regions[0], rows)
+        elements = read_scattered(sub, op, actor, source, ((numbers + 0 * rows)[:, None], col + cols))
         write_tile(sub, op, actor, destination, (0, 0), elements)
 
 

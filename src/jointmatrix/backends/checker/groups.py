@@ -80,6 +80,7 @@ class WorkGroup:
         self.name = f"work-group {position[0] if axes == 1 else position[:axes]}"
         self.shared: dict[int, Storage] = {}  # by offset
         self.copies: list[list[Actor]] = [[]]  # those in flight, split at each barrier
+        self.producers_copies: list[Actor] = []  # those that no mbarrier awaits yet
         self.subgroups = [SubGroup(self, index) for index in range(cluster.program.options.subgroups)]
 
     def shared_array(self, name: str, offset: int, geometry: Geometry) -> Storage:

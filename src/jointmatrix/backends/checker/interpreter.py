@@ -137,6 +137,15 @@ def merge(condition: Any, chosen: Any, other: Any) -> Any:
     return scalars.select(condition, chosen, other)
 
 
+class Stopped(Exception):
+    """An assertion has failed, and is in the log."""
+
+
+@operation("stop")
+def _stop(sub: SubGroup, op: ir.Op) -> None:
+    raise Stopped
+
+
 @operation("if")
 def _if(sub: SubGroup, op: ir.Op, condition: Any) -> Suspending[list[Any]]:
     then, otherwise = op.regions

@@ -14,7 +14,7 @@ from jointmatrix import ir
 from jointmatrix.arrays.view import Geometry
 from jointmatrix.backends.checker import arrays, collectives, hopper, matrices  # noqa: F401 (they register)
 from jointmatrix.backends.checker.groups import Cluster, SubGroup, Wait, WorkGroup
-from jointmatrix.backends.checker.interpreter import run
+from jointmatrix.backends.checker.interpreter import Stopped, run
 from jointmatrix.backends.checker.memory import Storage, View
 from jointmatrix.backends.checker.races import UnwrittenRead, watch
 from jointmatrix.backends.checker.scalars import cast
@@ -55,7 +55,8 @@ class _Interpreted:
         for number, (z, y, x) in enumerate(positions):
             cluster = Cluster(program, grid, number, dict(shadows))
             cluster.groups = [WorkGroup(cluster, (x + rank, y, z)) for rank in range(size)]
-            _schedule(cluster, arguments)
+            if not _schedule(cluster, arguments):
+                return
             cluster.finish()
 
 
@@ -73,11 +74,12 @@ def _scalar(number: Any, dtype: DType) -> Any:
     return cast(np.float64(number) if dtype.is_float else np.uint64(int(number) % 2**64), dtype)
 
 
-def _schedule(cluster: Cluster, arguments: Sequence[Any]) -> None:
-    """Runs each sub-group in turn until it has to wait."""
+def _schedule(cluster: Cluster, arguments: Sequence[Any]) -> bool:
+    """Runs each sub-group in turn until it has to wait. Returns whether none failed an assertion."""
     running = {sub: run(sub, cluster.program.body, *arguments) for sub in cluster.subgroups}
     waits: dict[SubGroup, Wait] = {}
     unwritten, grace, moved = None, _ROUNDS_OF_GRACE, True
+    stopped = False
     while moved and grace:
         moved = False
         for sub, steps in list(running.items()):
@@ -88,15 +90,23 @@ def _schedule(cluster: Cluster, arguments: Sequence[Any]) -> None:
                 waits[sub] = next(steps)
             except StopIteration:
                 del running[sub]
+            except Stopped:
+                if not cluster.program.options.work_group:
+                    return False
+                stopped = True  # the sub-group that writes the log may be yet to come
+                del running[sub]
             except UnwrittenRead as fault:
                 # If another sub-group is about to write there, the race is the better report.
                 unwritten = unwritten or fault
                 del running[sub]
         grace -= unwritten is not None
+    if stopped:
+        return False
     if unwritten:
         raise KernelFault(unwritten.args[0], unwritten.location)
     if running:
         raise _deadlock({sub: waits[sub] for sub in running})
+    return True
 
 
 def _deadlock(waits: dict[SubGroup, Wait]) -> KernelFault:

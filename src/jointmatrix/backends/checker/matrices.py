@@ -8,7 +8,7 @@ import numpy as np
 
 from jointmatrix import ir
 from jointmatrix.backends.checker import scalars
-from jointmatrix.backends.checker.arrays import read_tile, write_tile
+from jointmatrix.backends.checker.arrays import read_scattered, read_tile, write_rows, write_tile
 from jointmatrix.backends.checker.groups import Lanes, SubGroup, Suspending
 from jointmatrix.backends.checker.interpreter import computed, operation, run_lanes
 from jointmatrix.backends.checker.memory import View
@@ -47,6 +47,22 @@ def _load(sub: SubGroup, op: ir.Op, array: View, *corner: Any) -> Elements:
 @operation("store")
 def _store(sub: SubGroup, op: ir.Op, array: View, matrix: Matrix, *corner: Any) -> None:
     write_tile(sub, op, sub.actor, array, corner, finished(op, matrix))
+
+
+@operation("load_rows")
+def _load_rows(sub: SubGroup, op: ir.Op, array: View, rows: Matrix, col: Any) -> Elements:
+    cols = col + np.arange(op.results[0].type.shape[1])
+    return read_scattered(sub, op, sub.actor, array, (finished(op, rows), cols))
+
+
+@operation("store_rows")
+def _store_rows(sub: SubGroup, op: ir.Op, array: View, matrix: Matrix, rows: Matrix, col: Any) -> None:
+    write_rows(sub, op, array, finished(op, rows)[:, 0], col, finished(op, matrix))
+
+
+@operation("element")
+def _element(sub: SubGroup, op: ir.Op, matrix: Matrix) -> Any:
+    return finished(op, matrix)[0, 0]
 
 
 @operation("prefetch")
@@ -106,6 +122,16 @@ def _reduce(sub: SubGroup, op: ir.Op, matrix: Matrix) -> Any:
         x[: n - half] = scalars.combine(op.attrs["kind"], dtype, x[: n - half], x[half:])
         x = x[:half]
     return computed(sub, x.swapaxes(0, axis))
+
+
+@operation("scan")
+def _scan(sub: SubGroup, op: ir.Op, matrix: Matrix) -> Any:
+    axis, dtype = op.attrs["axis"], op.results[0].type.dtype
+    x = finished(op, matrix).swapaxes(0, axis).copy()
+    for half in (1 << bit for bit in range((len(x) - 1).bit_length())):
+        upper = np.flatnonzero(np.arange(len(x)) & half)
+        x[upper] = computed(sub, scalars.combine(op.attrs["kind"], dtype, x[(upper & -half) - 1], x[upper]))
+    return x.swapaxes(0, axis)
 
 
 @operation("mad")

@@ -34,6 +34,11 @@ def canonical(x: Any) -> Any:
     return select(wrong, bits.dtype.type(np.iinfo(bits.dtype).max >> 1), bits).view(x.dtype)
 
 
+def flushed(x: Any) -> Any:
+    """A float32 with zeros of their signs for subnormals."""
+    return select(np.abs(x) < np.finfo(np.float32).tiny, np.copysign(np.float32(0), x), x)
+
+
 def _minimum(x: Any, y: Any) -> Any:
     if x.dtype.kind != "f":
         return np.minimum(x, y)

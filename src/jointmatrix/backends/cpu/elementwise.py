@@ -1,8 +1,8 @@
-"""The loops over a tile's elements: `fill`, `apply` and `reduce`."""
+"""The loops over a tile's elements: `fill`, `apply`, `reduce` and `scan`."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jointmatrix import ir
@@ -152,3 +152,43 @@ def _reduce(
             paired = code.compare("slt", code.ramp(col, width), code.splat(code.value(cols), width))
             code.store(code.select(paired, scalars.cast(both, wide, dtype), x), address)
         remaining.write(half)
+
+
+def scan(code: VectorBuilder, tile: Tile, kind: str, axis: int) -> None:
+    """In place, in the IR's order."""
+    width = vector_width(code, tile.shape[1])
+    code.routine(_scan, kind, axis, tile.dtype, width, tile.base, tile.pitch, *tile.extent)
+
+
+def _scan(
+    code: VectorBuilder, kind: str, axis: int, dtype: DType, width: int, base: Val, pitch: int, *extent: Index
+) -> None:
+    element, half = llvm_type(dtype), ScalarVariable(code, "i64")
+
+    def place(row: Index, col: Index) -> Val:
+        return code.offset(base, row * pitch + col * dtype.itemsize)
+
+    def each_vector() -> Iterator[tuple[Val, Val]]:
+        with code.range(0, extent[0]) as row, code.range(0, extent[1], width) as col:
+            yield row, col
+
+    for at in each_vector() if axis else ():  # the steps within a vector
+        x = code.load(vector(width, element), place(*at))
+        for h in (1 << bit for bit in range(width.bit_length() - 1)):
+            before = code.shuffle(x, x, [max((i & -h) - 1, 0) for i in range(width)])
+            both = code.scalars.compute(kind, dtype, before, x)
+            x = code.shuffle(x, both, [i + width * bool(i & h) for i in range(width)])
+        code.store(x, place(*at))
+    half.write(width if axis else 1)
+    with code.repeat(lambda: code.compare("slt", half.read(), extent[axis])):
+        step = half.read()
+        for at in each_vector():
+            with code.when(code.compare("ne", at[axis] & step, 0)):
+                last = (at[axis] & 0 - step) - 1
+                if axis:
+                    before = code.splat(code.load(element, place(at[0], last)), width)
+                else:
+                    before = code.load(vector(width, element), place(last, at[1]))
+                x = code.load(before.type, place(*at))
+                code.store(code.scalars.compute(kind, dtype, before, x), place(*at))
+        half.write(step * 2)

@@ -73,8 +73,9 @@ class Watch:
         self.code, self.scratch, self.costs = code, scratch, _costs(program)
 
     def start(self) -> None:
+        self.exit = self.code.name("stopped")
         if self.costs:
-            self.fuel, self.exit = ScalarVariable(self.code, "i64"), self.code.name("stopped")
+            self.fuel = ScalarVariable(self.code, "i64")
             self.fuel.write(FUEL)
 
     def turn(self, body: ir.Region) -> None:
@@ -91,9 +92,13 @@ class Watch:
         code.begin(goes_on)
 
     def finish(self) -> None:
-        if self.costs:
-            self.code.jump(self.exit)
-            self.code.begin(self.exit)
+        self.code.jump(self.exit)
+        self.code.begin(self.exit)
+
+    def leave(self) -> None:
+        """Ends the sub-group here."""
+        self.code.jump(self.exit)
+        self.code.begin(self.code.name("unreached"))
 
 
 def _costs(program: ir.Program) -> dict[ir.Region, int]:

@@ -33,6 +33,7 @@ from jointmatrix.backends.cpu.vectors import VectorBuilder
 from jointmatrix.backends.llvm.builder import Index, Val
 from jointmatrix.backends.llvm.lowering import Lowering, Variable
 from jointmatrix.backends.llvm.memory import Strided
+from jointmatrix.backends.llvm.scalars import llvm_type
 from jointmatrix.dtypes import DType, int8, uint8
 from jointmatrix.isa.arithmetic import Chain, has_one_nan
 from jointmatrix.isa.targets import CPU
@@ -154,6 +155,9 @@ class CpuLowering(Lowering):
         if self.coroutine:
             self.coroutine.suspend()
 
+    def op_stop(self, op: ir.Op) -> None:
+        self.watch.leave()
+
     def run(self, region: ir.Region, *arguments: Any) -> list[Any]:
         if self.coroutine and region in self.polls:
             self.coroutine.suspend(polling=True)
@@ -196,6 +200,21 @@ class CpuLowering(Lowering):
         elementwise.apply(self, code, ready, [(base, pitch)])
         with code.when(code.compare("eq", fits, 0)):
             transfer.write(code, tile, array, corner)
+
+    def op_load_rows(self, op: ir.Op, array: Strided, rows: Matrix, col: Val) -> Tile:
+        kind, numbers = op.results[0].type, self.tile(rows, op.operands[1])
+        tile = self.storage.new(kind.dtype, kind.shape, (numbers.extent[0], kind.shape[1]))
+        for row, line in transfer.lines(self.code, tile, numbers):
+            self.storage.fill(line, Window(array, (row, col), line.extent))
+        return tile
+
+    def op_store_rows(self, op: ir.Op, array: Strided, matrix: Matrix, rows: Matrix, col: Val) -> None:
+        for row, line in transfer.lines(self.code, *map(self.tile, (matrix, rows), op.operands[1:])):
+            transfer.write(self.code, line, array, (row, col))
+
+    def op_element(self, op: ir.Op, matrix: Matrix) -> Val:
+        tile = self.tile(matrix, op.operands[0])
+        return self.code.load(llvm_type(tile.dtype), tile.base)
 
     def op_fill(self, op: ir.Op, value: Val) -> Tile:
         return self.op_fill_part(op, value, *op.results[0].type.shape)
@@ -303,6 +322,11 @@ class CpuLowering(Lowering):
         fits = axis == 1 and elementwise.fits_registers(code, tile)
         code.choose(fits, lambda: elementwise.reduce_rows(code, tile, kind, out), in_memory)
         return out
+
+    def op_scan(self, op: ir.Op, matrix: Matrix) -> Tile:
+        tile = self.writable(op, matrix, op.operands[0])
+        elementwise.scan(self.code, tile, op.attrs["kind"], op.attrs["axis"])
+        return tile
 
     def op_pack(self, op: ir.Op, matrix: Matrix) -> Tile:
         values, axis = self.tile(matrix, op.operands[0]), op.attrs["axis"]

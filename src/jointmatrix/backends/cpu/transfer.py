@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from math import gcd
 
 from jointmatrix.backends.cpu.matrices import Extent, Tile, Window
@@ -59,6 +59,13 @@ def write(code: VectorBuilder, tile: Tile, array: Strided, corner: Extent) -> No
     inside = Window(array, corner, tile.extent).inside()
     layout, target = tile_layout(code, tile), array.address(*corner)
     code.routine(_write, tile.dtype, layout, tile.base, target, *array.strides, *inside)
+
+
+def lines(code: VectorBuilder, tile: Tile, numbers: Tile) -> Iterator[tuple[Val, Tile]]:
+    """A loop round the caller's code: each row's number, and that row as a tile."""
+    with code.range(0, code.least(tile.extent[0], numbers.extent[0])) as i:
+        line = replace(tile, base=tile.address(i, 0), extent=(1, tile.extent[1]))
+        yield code.load("i64", numbers.address(i, 0)), line
 
 
 def copy(code: VectorBuilder, target: Strided, source: Strided, corner: Extent) -> None:

@@ -15,6 +15,7 @@ from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.backends.llvm.scalars import Scalars, llvm_type
 from jointmatrix.dtypes import DType, float32, float64, int64
 from jointmatrix.errors import CompileError
+from jointmatrix.ir.analysis import flushes_subnormals
 
 MAX_INSTRUCTIONS = 200_000  # LLVM and the driver need about a minute for this many
 
@@ -285,14 +286,15 @@ class Lowering(ABC):
     def op_atomic(self, op: ir.Op, array: Strided, value: Val, *indices: Val) -> Val:
         [old] = self.code.choose(
             array.contains(*indices),
-            lambda: [self.atomic(op.attrs["kind"], array.dtype, array.address(*indices), value)],
+            lambda: [self.atomic(op, array.address(*indices), value)],
             lambda: [self.code.const(value.type, 0)],
         )
         return old
 
-    def atomic(self, kind: str, dtype: DType, address: Val, value: Val) -> Val:
-        """Floats go round a compare-and-swap loop: the chips' own float atomics flush subnormals."""
-        code, size = self.code, dtype.itemsize
+    def atomic(self, op: ir.Op, address: Val, value: Val) -> Val:
+        """Floats go round a compare-and-swap loop. A back end overrides this where it has an instruction."""
+        code, kind, dtype = self.code, op.attrs["kind"], op.operands[0].type.dtype
+        size, flush = dtype.itemsize, self._flushed if flushes_subnormals(op, self.program.target) else _same
         if not dtype.is_float:
             name = "u" + kind if dtype.kind == "uint" and kind in ("min", "max") else kind
             return code.emit(value.type, f"atomicrmw {name} {address}, {value} monotonic, align {size}")
@@ -302,11 +304,20 @@ class Lowering(ABC):
         again.write(True)
         with code.repeat(again.read):
             expected = seen.read()
-            operands = (code.cast("bitcast", expected, value.type), value)
+            operands = map(flush, (code.cast("bitcast", expected, value.type), value))
             new = self.scalars.compute(kind, wide, *(self.scalars.cast(x, dtype, wide) for x in operands))
-            bits = code.cast("bitcast", self.scalars.cast(new, wide, dtype), word)
+            bits = code.cast("bitcast", flush(self.scalars.cast(new, wide, dtype)), word)
             swap = f"cmpxchg {address}, {expected}, {bits} monotonic monotonic, align {size}"
             found = code.emit(word, f"extractvalue {code.emit(f'{{{word}, i1}}', swap)}, 0")
             seen.write(found)
             again.write(code.compare("ne", found, expected))
         return code.cast("bitcast", seen.read(), value.type)
+
+    def _flushed(self, x: Val) -> Val:
+        code, bits = self.code, self.code.cast("bitcast", x, "i32")
+        kept = code.select(code.compare("ne", bits & 0x7F800000, 0), bits, bits & 1 << 31)
+        return code.cast("bitcast", kept, x.type)
+
+
+def _same(x: Val) -> Val:
+    return x

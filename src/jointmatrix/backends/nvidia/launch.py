@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import threading
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -45,6 +46,14 @@ class Function:
             return max(1, int(call(cuda.cuOccupancyMaxActiveClusters, self.handle, config))) * size
 
 
+@dataclass(slots=True)
+class _Map:
+    param: int
+    shift: int  # from the array's address to the map's
+    encoded: Any
+    address: int | None = None  # the array's, at the last launch
+
+
 class BoundLaunch:
     def __init__(self, function: Function, grid: Grid, geometries: Sequence[Geometry]) -> None:
         program = function.program
@@ -60,7 +69,7 @@ class BoundLaunch:
         self.wanted = [(x, *as_mapped(geometries[arrays.index(x.param)], x)) for x in function.tensor_maps]
         self.box_params = [param for x in function.tensor_maps for param in x.box]
         self.boxes: list[int] | None = None  # their values when `maps` were made
-        self.maps: list[tuple[int, int, Any]] = []
+        self.maps: list[_Map] = []
         addresses = [ctypes.addressof(self.block), *(ctypes.addressof(self.first) + 8 * i for i in range(3))]
         self.params = (ctypes.c_void_p * (len(addresses) + len(self.wanted)))(*addresses)
         self.params_address = ctypes.addressof(self.params)
@@ -69,6 +78,7 @@ class BoundLaunch:
         self.fits = all(size <= most for size, most in zip(grid, _MAX_GRID))
         may_follow = program.target.generation >= 90 and self.gpu.version >= _CAPTURES_EARLY_LAUNCHES
         self.early = self._early_launch() if program.options.follows and self.fits and may_follow else None
+        self.stream: int | None = None  # the one that `early` names
         self.start = partial(self.cuda.cuLaunchKernel, self.handle, *grid, *self.shape)
         self.lock = threading.Lock()  # the driver reads the buffers above with the GIL released
 
@@ -79,13 +89,11 @@ class BoundLaunch:
                 return self(values, stream)
         with self.lock:
             self.pack(self.block, 0, *values)
-            if self.wanted and (boxes := [values[param] for param in self.box_params]) != self.boxes:
-                self._encode_maps(values)
-                self.boxes = boxes
-            for param, shift, tensor_map in self.maps:
-                driver.call(cuda.cuTensorMapReplaceAddress, tensor_map, values[param] + shift)
+            if self.wanted:
+                self._update_maps(values)
             if self.early is not None:
-                self.early.hStream = stream
+                if stream != self.stream:
+                    self.early.hStream = self.stream = stream
                 (status,) = cuda.cuLaunchKernelEx(self.early, self.handle, self.params_address, 0)
             elif self.fits:  # the bindings make an object of a number, but not of None
                 (status,) = self.start(stream or None, self.params_address, 0)
@@ -95,12 +103,20 @@ class BoundLaunch:
             error = driver.failure("cuLaunchKernel", status)
             raise ClusterRefused(*error.args) if self.has_clusters else error
 
-    def _encode_maps(self, values: Sequence[Any]) -> None:
-        self.maps = [
-            (x.param, shift, encode(self.gpu, array, x, [values[i] for i in x.box]))
-            for x, array, shift in self.wanted
-        ]
-        self.params[-len(self.maps) :] = [tensor_map.getPtr() for *_, tensor_map in self.maps]
+    def _update_maps(self, values: Sequence[Any]) -> None:
+        if (boxes := self.box_params and [values[param] for param in self.box_params]) != self.boxes:
+            self.maps = [
+                _Map(x.param, shift, encode(self.gpu, array, x, [values[i] for i in x.box]))
+                for x, array, shift in self.wanted
+            ]
+            self.params[-len(self.maps) :] = [x.encoded.getPtr() for x in self.maps]
+            self.boxes = boxes
+        for x in self.maps:
+            if (address := values[x.param]) != x.address:
+                (status,) = self.cuda.cuTensorMapReplaceAddress(x.encoded, address + x.shift)
+                if status:
+                    raise driver.failure("cuTensorMapReplaceAddress", status)
+                x.address = address
 
     def _early_launch(self) -> Any:
         """Lets the kernel start before the one ahead of it ends. Its first instruction waits for that."""

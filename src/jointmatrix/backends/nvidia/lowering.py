@@ -9,11 +9,12 @@ from jointmatrix import ir
 from jointmatrix.backends.llvm.builder import Builder, Condition, Index, Val
 from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.backends.llvm.scalars import Scalars, llvm_type
+from jointmatrix.backends.nvidia.half2 import Half2
 from jointmatrix.backends.simt.copies import CopyLowering, Unit
 from jointmatrix.backends.simt.fragments import Fragment, sweep
 from jointmatrix.backends.simt.shared import CHUNK_BYTES, SHARED_POINTER, SharedArray
 from jointmatrix.backends.simt.tiles import Corner, Cursor, Path
-from jointmatrix.dtypes import DType, float16
+from jointmatrix.dtypes import DType, bfloat16, float16, float32, unsigned
 from jointmatrix.isa import nvidia
 from jointmatrix.isa.instruction import Instruction
 from jointmatrix.isa.layouts import COL, ROW, Layout
@@ -38,12 +39,15 @@ class NvidiaScalars(Scalars):
         super().__init__(code)
         self.narrowed: dict[str, tuple[Val, str]] = {}  # what each small float was rounded from, and to
         self.widened: dict[str, tuple[Val, str]] = {}  # the 8-bit float that a float32 was, and its type
-        self.converts_float8 = False
+        self.converts_float8, self.half2 = False, Half2(code)
 
     def compute(self, name: str, dtype: DType, *args: Val) -> Val:
         if name == "exp2":
             return self.code.call("llvm.nvvm.ex2.approx.ftz.f", "float", *args)
-        return super().compute(name, dtype, *args)
+        result = super().compute(name, dtype, *args)
+        if dtype is float32:
+            self.half2.computed[result.text] = name, args
+        return result
 
     def _pair_name(self, dtype: DType) -> str | None:
         """PTX's type for two of these 8-bit floats, if the chip converts them."""
@@ -60,7 +64,9 @@ class NvidiaScalars(Scalars):
 
     def widen(self, x: Val, source: DType) -> Val:
         if not (name := self._pair_name(source)):
-            return super().widen(x, source)
+            result = super().widen(x, source)
+            self.half2.widened[result.text] = x, source
+            return result
         halves = self.widen_pair(self.code.cast("zext", x, "i16"), name)
         result = super().widen(self.code.cast("trunc", halves, "i16"), float16)
         self.widened[result.text] = x, name
@@ -76,6 +82,7 @@ class NvidiaScalars(Scalars):
         type = "half" if dtype is float16 else "bfloat"
         result = self.code.cast("bitcast", self.code.cast("fptrunc", x, type), "i16")
         self.narrowed[result.text] = x, type
+        self.half2.note_rounding(result, x, dtype)
         return result
 
 
@@ -85,11 +92,11 @@ class NvidiaLowering(CopyLowering):
 
     def __init__(self, program: ir.Program) -> None:
         super().__init__(program)
-        self.generation = program.target.generation
+        self.generation = self.scalars.half2.generation = program.target.generation
         self.scalars.converts_float8 = self.generation >= (
             89 if program.target.ptx >= FLOAT8_CONVERSIONS_PTX else 90
         )
-        copies = any(op.name in ("copy", "gather") for op in program.body.walk())
+        copies = any(op.name in ("copy", "copy_rows", "gather") for op in program.body.walk())
         self.async_copies = self.generation >= 80 and copies
         self.extra_params: list[str] = []
 
@@ -113,7 +120,10 @@ class NvidiaLowering(CopyLowering):
         words = self.argument_words()
         params = [f"ptr byval([{words} x i64]) align 8 %block", *(f"i64 %first{axis}" for axis in range(3))]
         resident = max(1, _REGISTER_FILE // (options.registers * self.threads)) if options.registers else 1
-        attributes = f'convergent nounwind "nvvm.reqntid"="{self.threads}" "nvvm.minctasm"="{resident}"'
+        attributes = f'convergent nounwind "nvvm.reqntid"="{self.threads}"'
+        # Left to itself, ptxas trades registers for occupancy, which suits a kernel that only moves memory.
+        if not self.is_users or any(op.name in ("mad", "wgmma") for op in program.body.walk()):
+            attributes += f' "nvvm.minctasm"="{resident}"'
         if program.options.cluster > 1:
             attributes += f' "nvvm.cluster_dim"="{program.options.cluster},1,1"'
         return code.module(
@@ -195,6 +205,42 @@ class NvidiaLowering(CopyLowering):
             return
         word = self.code.cast("zext", value, "i16") if dtype.bits == 8 else value
         self.asm(f"@$0 st.{_space(address)}.b{dtype.bits} [$1], $2;", inside, address, word)
+
+    def read_run(self, type: str, address: Val, inside: Condition, size: int) -> Val:
+        if isinstance(inside, bool):
+            return super().read_run(type, address, inside, size)
+        if size < CHUNK_BYTES:
+            return self.code.cast("bitcast", self.read_element(unsigned(8 * size), address, inside), type)
+        text = (
+            "".join(f"mov.b32 ${i}, 0; " for i in range(4)) + f"@$4 ld.global.v4.b32 {registers(0, 4)}, [$5];"
+        )
+        return self.code.pack(self.asm(text, inside, address, outputs=4 * ["i32"], memory="read"))
+
+    def write_run(self, value: Val, address: Val, inside: Condition, size: int) -> None:
+        if isinstance(inside, bool):
+            super().write_run(value, address, inside, size)
+        elif size < CHUNK_BYTES:
+            self.write_element(
+                self.code.cast("bitcast", value, f"i{8 * size}"), unsigned(8 * size), address, inside
+            )
+        else:
+            self.asm(
+                f"@$0 st.global.v4.b32 [$1], {registers(2, 4)};", inside, address, *self.split(value, "i32")
+            )
+
+    def atomic(self, op: ir.Op, address: Val, value: Val) -> Val:
+        dtype = op.operands[0].type.dtype
+        if not dtype.is_float or op.attrs["kind"] != "add" or (dtype is bfloat16 and self.generation < 90):
+            return super().atomic(op, address, value)
+        type = f"noftz.{nvidia.PTX_NAMES[dtype]}" if dtype.bits == 16 else f"f{dtype.bits}"
+        return self.asm(
+            f"atom.{_space(address)}.add.{type} $0, [$1], $2;", address, value, outputs=[value.type]
+        )[0]
+
+    def op_stop(self, op: ir.Op) -> None:
+        if self.async_copies:
+            self.asm("cp.async.wait_all;")
+        super().op_stop(op)
 
     def opaque(self, x: Val) -> Val:
         return self.asm("", tied=[x])[0]
@@ -310,6 +356,15 @@ class NvidiaLowering(CopyLowering):
 
     def default_layout(self, use: str, dtype: DType) -> Layout:
         return nvidia.default_layout(use, dtype)
+
+    def op_apply(self, op: ir.Op, *matrices: Fragment) -> list[Fragment]:
+        def paired(matrix: Fragment) -> Fragment:
+            elements, half2 = [matrix.get(*at) for at in self._register_order(matrix)], self.scalars.half2
+            if len(elements) % 2 or elements[0].text not in half2.rounded:
+                return matrix
+            return self.unflatten(matrix, half2.words(elements, self.join))
+
+        return [x if x.rolled else paired(x) for x in super().op_apply(op, *matrices)]
 
     def join(self, parts: Sequence[Val], type: str) -> Val:
         """Two floats that were just converted are converted and packed by one instruction."""

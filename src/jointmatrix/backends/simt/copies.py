@@ -1,10 +1,10 @@
-"""`copy` and `gather`: the work-group fills a shared tile, in 16-byte chunks where it can."""
+"""`copy`, `copy_rows` and `gather`: the work-group fills a shared tile, in 16-byte chunks where it can."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from math import gcd, prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jointmatrix import ir
 from jointmatrix.backends.llvm.builder import Condition, Index, Val
@@ -13,6 +13,7 @@ from jointmatrix.backends.simt.fragments import sweep
 from jointmatrix.backends.simt.shared import CHUNK_BYTES, SharedArray
 from jointmatrix.backends.simt.tiles import Corner, Cursor, TileLowering
 from jointmatrix.dtypes import DType, unsigned
+from jointmatrix.ir.analysis import captured, defined_in, nested
 from jointmatrix.isa.layouts import COL, ROW
 from jointmatrix.passes.facts import MAX_COORDINATE
 
@@ -37,7 +38,21 @@ class _Piece(NamedTuple):
     exists: Condition
 
 
+class _Band(NamedTuple):
+    """The rows of a shared tile that one sub-group gathers."""
+
+    top: Val
+    height: int
+    across: int  # lanes along a row
+    width: int  # elements that a lane copies at once
+    is_whole: bool  # whether every band lies inside the tile
+
+
 class CopyLowering(TileLowering):
+    def __init__(self, program: ir.Program) -> None:
+        super().__init__(program)
+        self.gathered_rows: dict[ir.Op, dict[int, Val]] = {}
+
     def copy_chunk(self, target: Val, source: Val, size: Index) -> None:
         """Copies `size` bytes from global to shared memory, and fills up to 16 with zeros."""
         code, size = self.code, self.code.value(size, "i32")
@@ -132,6 +147,62 @@ class CopyLowering(TileLowering):
                 pieces.append(Unit(writer.address(down, right), address, inside, exists))
                 address = code.offset(address, step)
         self.copy_units(pieces, unit)
+
+    def op_for(self, op: ir.Op, start: Val, stop: Val, step: Val, *carried: Any) -> list[Any]:
+        """A producer finds its rows before the loop: shuffles take shared memory's time from `wgmma`."""
+        changing = defined_in(op)
+        fixed = [
+            x
+            for x in nested(op)
+            if x.name == "copy_rows"
+            and x.attrs.get("by_producers")
+            and x not in self.gathered_rows
+            and not changing & captured(x)
+        ]
+        self.gathered_rows = (outer := self.gathered_rows) | {x: self._rows_to_copy(x) for x in fixed}
+        results = super().op_for(op, start, stop, step, *carried)
+        self.gathered_rows = outer
+        return results
+
+    def _band(self, op: ir.Op) -> _Band:
+        options, lanes, tile = self.program.options, self.program.target.lanes, op.operands[0].type
+        first = options.workers or 0 if op.attrs.get("by_producers") else 0
+        count, width = options.subgroups - first, op.attrs["unit"] // tile.dtype.itemsize
+        across = gcd(tile.shape[COL] // width, lanes)
+        pitch = lanes // across
+        height = -(tile.shape[ROW] // -(count * pitch)) * pitch
+        top = (self.thread // lanes - first) * height
+        return _Band(top, height, across, width, height * count == tile.shape[ROW])
+
+    def _rows_to_copy(self, op: ir.Op) -> dict[int, Val]:
+        """The array's row for each of a lane's steps down its band. A lane finds one row's number, and tells
+        those that copy the row."""
+        code, band, lanes, rows = self.code, self._band(op), self.program.target.lanes, {}
+        for done in range(0, band.height, lanes):
+            with self.each_lane():
+                [number] = self.run(op.regions[0], self.wide(band.top + done + self.lane))
+            number = code.cast("trunc", code.value(code.clamp(number, -1, 2**31 - 1)), "i32")
+            for down in range(done, min(band.height, done + lanes), lanes // band.across):
+                rows[down] = self.shuffle_word(number, self.lane // band.across + (down - done))
+        return rows
+
+    def op_copy_rows(self, op: ir.Op, target: SharedArray, source: Strided, col: Val) -> None:
+        code, band, size, pieces = self.code, self._band(op), source.dtype.itemsize, []
+        top, left = band.top + self.lane // band.across, self.lane % band.across * band.width
+        at = code.resize(code.clamp(col, -MAX_COORDINATE, MAX_COORDINATE), "i32") + left
+        start = code.offset(source.base, code.resize(at, "i64", signed=True) * size)
+        writer, (height, length) = (
+            Cursor(target, (0, 0), (top, left)),
+            (code.resize(n, "i32") for n in source.shape),
+        )
+        for down, row in (self.gathered_rows.get(op) or self._rows_to_copy(op)).items():
+            exists = band.is_whole or code.compare("ult", top + down, target.fixed_shape[ROW])
+            address = code.offset(start, source.offset(ROW, self.wide(row)))
+            for right in range(0, target.fixed_shape[COL], band.across * band.width):
+                tests = exists, code.compare("ult", row, height), code.compare("ult", at + right, length)
+                ends = writer.address(down, right), code.offset(address, right * size)
+                pieces.append(Unit(*ends, code.value(code.all(*tests)), exists))
+        self.copy_units(pieces, op.attrs["unit"])
 
     def copy_units(self, pieces: list[Unit], size: int) -> None:
         """Copies `size` bytes for each piece, or writes zeros. A batch's loads precede its stores."""

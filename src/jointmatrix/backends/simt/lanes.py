@@ -147,6 +147,12 @@ class LaneLowering(Lowering):
         mask = (1 << (self.program.options.subgroups - 1).bit_length()) - 1
         return self.code.cast("zext", number & mask, "i64")
 
+    def op_stop(self, op: ir.Op) -> None:
+        """Barriers do not wait for a sub-group that has ended. A lane that fails alone must go on."""
+        if not op.attrs["by_lane"]:
+            self.code.lines.append("ret void")
+            self.code.begin(self.code.name("unreached"))
+
     def op_parallel(self, op: ir.Op, count: Val) -> None:
         with (
             self.writing(),

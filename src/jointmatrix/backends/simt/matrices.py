@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from abc import abstractmethod
 from collections.abc import Sequence
-from functools import partial, reduce
 from itertools import product
 from typing import Any
 
 from jointmatrix import dtypes, ir
 from jointmatrix.backends.llvm.builder import Condition, Index, Val
 from jointmatrix.backends.llvm.lowering import ScalarVariable, Variable
+from jointmatrix.backends.simt import reductions
+from jointmatrix.backends.simt.coalescing import coalesced_layouts
 from jointmatrix.backends.simt.fragments import Fragment
 from jointmatrix.backends.simt.lanes import LaneLowering
 from jointmatrix.dtypes import DType
 from jointmatrix.errors import PerformanceWarning
+from jointmatrix.ir.analysis import carried
 from jointmatrix.isa.layouts import COL, ROW, Layout
+
+_KEEP_LAYOUT = ("apply", "relabel", "flip", "columns", "unpack")
 
 
 class MatrixVariable:
@@ -47,9 +50,11 @@ class MatrixLowering(LaneLowering):
     def __init__(self, program: ir.Program) -> None:
         super().__init__(program)
         self._wanted: dict[ir.Value, Layout] = {}
-        self._may_warn = program.options.work_group or not program.options.trusted
-        for op in reversed([*program.body.walk()]):
-            self._look_back(op)
+        self._may_warn = self.is_users = program.options.work_group or not program.options.trusted
+        self.coalesced = coalesced_layouts(program) if self.is_users else {}
+        self._kept = {*self.coalesced}  # the results of branches and loops that have no default layout
+        self._follow_back(program.body)
+        self._wanted |= self.coalesced
 
     @abstractmethod
     def default_layout(self, use: str, dtype: DType) -> Layout: ...
@@ -83,17 +88,35 @@ class MatrixLowering(LaneLowering):
         sums = self.default_layout("accumulator", op.results[0].type.dtype)
         return [sums.without(COL), sums.without(ROW), sums, sums.without(COL)]
 
+    def _follow_back(self, region: ir.Region) -> None:
+        for op in reversed(region.ops):
+            self._look_back(op)
+            for inner in op.regions:
+                self._follow_back(inner)
+            if op.name == "for" and self.is_users:
+                self._keep_loads(op)
+
+    def _keep_loads(self, loop: ir.Op) -> None:
+        """What a turn loads for the next goes round in the layout that the next one wants."""
+        body = loop.regions[0]
+        loaded = {op.results[0] for op in body.ops if op.name == "load"}
+        for param, *others, last in zip(body.params[1:], loop.operands[3:], loop.results, body.yields):
+            if last in loaded and param in self._wanted:
+                self._wanted.update(dict.fromkeys((*others, last), self._wanted[param]))
+                self._kept.update(others)
+
     def _look_back(self, op: ir.Op) -> None:
         """Lets a load make its matrix in the layout of the product that it ends in."""
         if op.name == "mad":
             self._wanted.update(zip(op.operands, self._product_layouts(op)))
-        elif (
-            op.name in ("apply", "relabel", "flip", "columns")
-            and op.results
-            and op.results[0] in self._wanted
-        ):
-            layout = self._wanted[op.results[0]]
-            self._wanted.update(dict.fromkeys(op.operands, layout.T if op.name == "flip" else layout))
+        elif op.name == "if" and self.is_users:
+            self._wanted.update((x, self._wanted[y]) for x, y in carried(op) if y in self._wanted)
+            self._kept.update(x for x in op.results if x in self._wanted)
+        elif op.name in _KEEP_LAYOUT and (layouts := [*filter(None, map(self._wanted.get, op.results))]):
+            layout = layouts[0].T if op.name == "flip" else layouts[0]
+            if op.name == "unpack":
+                layout = layout.scaled(op.attrs["axis"], 1 - op.results[0].type.dtype.per_byte.bit_length())
+            self._wanted.update(dict.fromkeys(op.operands, layout))
 
     def fragment(self, value: ir.Value, layout: Layout | None = None, rolled: bool = False) -> Fragment:
         """An empty fragment for `value`."""
@@ -102,9 +125,8 @@ class MatrixLowering(LaneLowering):
         return Fragment(self.code, kind.dtype, kind.shape, layout, rolled)
 
     def matrix_variable(self, value: ir.Value) -> Variable:
-        return MatrixVariable(
-            self, self.fragment(value, self.default_layout(value.type.use, value.type.dtype))
-        )
+        layout = None if value in self._kept else self.default_layout(value.type.use, value.type.dtype)
+        return MatrixVariable(self, self.fragment(value, layout))
 
     def _register_order(self, like: Fragment) -> list[tuple[Index, Index]]:
         by_column = bool(like.layout.mask(COL) & 1)
@@ -137,6 +159,11 @@ class MatrixLowering(LaneLowering):
     def is_first_holder(self, layout: Layout) -> Condition:
         return None not in layout.lane_bits or self.code.compare("eq", self.first_holder(layout), self.lane)
 
+    def _lane_of(self, layout: Layout, position: Sequence[Index]) -> Index:
+        """The first that holds this element."""
+        places = enumerate(layout.lane_bits)
+        return sum((position[place[0]] >> place[1] & 1) << index for index, place in places if place)
+
     def relayout(self, matrix: Fragment, layout: Layout) -> Fragment:
         """Each lane fetches its elements from the lanes that hold them.
 
@@ -154,12 +181,7 @@ class MatrixLowering(LaneLowering):
             for axis in (ROW, COL)
         ]
         local = all(place in (None, other) for place, other in zip(old.lane_bits, new.lane_bits))
-
-        def lane_of(position: Sequence[Index]) -> Index:
-            places = enumerate(old.lane_bits)
-            return sum((position[place[0]] >> place[1] & 1) << index for index, place in places if place)
-
-        base = lane_of(origin)
+        base = self._lane_of(old, origin)
         wants = {
             choice: self.code.all(
                 *(self.code.compare("eq", origin[x] & ~masks[x], choice[x]) for x in (ROW, COL))
@@ -167,7 +189,7 @@ class MatrixLowering(LaneLowering):
             for choice in product(*choices)
         }
         for row, col in result.offsets():
-            source, value = base | lane_of((row, col)), self.code.const(matrix.type, 0)
+            source, value = base | self._lane_of(old, (row, col)), self.code.const(matrix.type, 0)
             for (down, across), wanted in wants.items():
                 candidate = matrix.get((row & ~masks[ROW]) | down, (col & ~masks[COL]) | across)
                 candidate = candidate if local else self.shuffle(candidate, source)
@@ -193,17 +215,32 @@ class MatrixLowering(LaneLowering):
         return result
 
     def op_columns(self, op: ir.Op, matrix: Fragment) -> Fragment:
-        layouts = matrix.layout, self.default_layout("accumulator", matrix.dtype), matrix.layout.without(COL)
-        matrix = self.relayout(matrix, next(x for x in layouts if op.attrs["start"] % x.period(COL) == 0))
-        result = self.fragment(op.results[0], matrix.layout)
-        matrix = matrix.indexable(result.rolled)
-        for row, col in result.offsets():
-            result.set(row, col, matrix.get(row, col + op.attrs["start"]))
+        """Unless the start is a whole period of the layout, elements move to other lanes."""
+        start, layout = op.attrs["start"], matrix.layout
+        result = self.fragment(op.results[0], layout)
+        matrix, mask = matrix.indexable(result.rolled), layout.mask(COL)
+        if start % layout.period(COL) == 0 and result.layout == layout:
+            for row, col in result.offsets():
+                result.set(row, col, matrix.get(row, col + start))
+            return result
+        origin, spread = self.origin(result.layout), result.layout.mask(COL)
+        for row, _ in result.offsets(runs=(1, result.shape[COL])):
+            for col in result.layout.offsets(COL, result.shape[COL]):
+                wanted = self.code.value(origin[COL] + col + start, "i32")
+                holder = self._lane_of(layout, (origin[ROW], wanted))
+                places = (x + col + start for x in range(spread + 1) if not x & ~spread)
+                first, *others = sorted({x & ~mask for x in places if x < matrix.shape[COL]})
+                value = self.shuffle(matrix.get(row, first), holder)
+                for offset in others:
+                    is_there = self.code.compare("eq", wanted & ~mask, offset)
+                    value = self.code.select(is_there, self.shuffle(matrix.get(row, offset), holder), value)
+                result.set(row, col, value)
         return result
 
     def op_apply(self, op: ir.Op, *matrices: Fragment) -> list[Fragment]:
         code, shape, body = self.code, op.attrs["shape"], op.regions[0]
         whole = [matrix.layout for matrix in matrices if matrix.shape == shape]
+        whole += [self.coalesced[x] for x in op.operands if x in self.coalesced]
         layout = whole[0] if whole else self.default_layout("accumulator", matrices[0].dtype)
         operands = [self.relayout(matrix, layout) for matrix in matrices]
         frame = Fragment(code, dtypes.uint8, shape, layout, any(matrix.rolled for matrix in operands))
@@ -234,30 +271,13 @@ class MatrixLowering(LaneLowering):
         return results
 
     def op_reduce(self, op: ir.Op, matrix: Fragment) -> Fragment:
-        axis, kind, dtype, layout = op.attrs["axis"], op.attrs["kind"], matrix.dtype, matrix.layout
-        low, high = (-math.inf, math.inf) if dtype.is_float else dtypes.limits(dtype)
-        neutral = self.scalars.const({"add": -0.0, "min": high, "max": low}[kind], dtype)
-        result = self.fragment(op.results[0], layout.without(axis), matrix.rolled)
-        for at in result.offsets():
-            line = {
-                i: self.code.select(
-                    self.holds(matrix, axis, i),
-                    matrix.get(*((i, at[COL]) if axis == ROW else (at[ROW], i))),
-                    neutral,
-                )
-                for i in layout.offsets(axis, matrix.shape[axis])
-            }
-            if not dtype.is_float:  # any order is exact, and this one takes the fewest shuffles
-                line = {0: reduce(partial(self.scalars.compute, kind, dtype), line.values())}
-            for bit in reversed(range(max(matrix.shape[axis] - 1, layout.mask(axis)).bit_length())):
-                if (axis, bit) in layout.lane_bits:
-                    partner = self.lane ^ 1 << layout.lane_bits.index((axis, bit))
-                    others = {i: self.shuffle(x, partner) for i, x in line.items()}
-                else:
-                    others = {i - (1 << bit): line.pop(i) for i in [*line] if i >> bit}
-                line.update({i: self.scalars.compute(kind, dtype, line[i], x) for i, x in others.items()})
-            result.set(*at, line[0])
-        return result
+        return reductions.reduce(self, op, matrix)
+
+    def op_scan(self, op: ir.Op, matrix: Fragment) -> Fragment:
+        return reductions.scan(self, op, matrix)
+
+    def op_element(self, op: ir.Op, matrix: Fragment) -> Val:
+        return matrix.get(0, 0)
 
     def op_pack(self, op: ir.Op, matrix: Fragment) -> Fragment:
         axis, bits, count, old = op.attrs["axis"], matrix.dtype.bits, matrix.dtype.per_byte, matrix.layout
@@ -281,13 +301,16 @@ class MatrixLowering(LaneLowering):
         return result
 
     def op_unpack(self, op: ir.Op, matrix: Fragment) -> Fragment:
+        """Lanes that want parts of one byte each hold it."""
         axis, dtype = op.attrs["axis"], op.results[0].type.dtype
-        result = self.fragment(
-            op.results[0], matrix.layout.scaled(axis, dtype.per_byte.bit_length() - 1), matrix.rolled
-        )
-        matrix = matrix.indexable(result.rolled)
+        shift = dtype.per_byte.bit_length() - 1
+        layout = self._wanted.get(op.results[0]) or matrix.layout.scaled(axis, shift)
+        result = self.fragment(op.results[0], layout, matrix.rolled)
+        matrix = self.relayout(matrix, result.layout.scaled(axis, -shift)).indexable(result.rolled)
+        first = self.origin(result.layout)[axis] if result.layout.mask(axis) % dtype.per_byte else 0
         for at in result.offsets():
             byte = matrix.get(*(x // dtype.per_byte if x_axis == axis else x for x_axis, x in enumerate(at)))
-            top = byte << self.code.resize(8 - dtype.bits - at[axis] % dtype.per_byte * dtype.bits, "i8")
+            place = (first + at[axis]) % dtype.per_byte
+            top = byte << self.code.resize(8 - dtype.bits - place * dtype.bits, "i8")
             result.set(*at, self.code.binary("ashr" if dtype.kind == "int" else "lshr", top, 8 - dtype.bits))
         return result

@@ -1,7 +1,7 @@
 """Moves tiles between memory and matrices.
 
-Each move has a general path that checks every element, and a vector path for tiles that are inside,
-contiguous and aligned. What is not known at compile time is tested once for the tile.
+Each move has a general path that checks every element, and vector paths for tiles that are contiguous
+and aligned. What is not known at compile time is tested once for the tile.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ class Cursor:
     def __init__(self, array: Strided, corner: Corner, origin: Corner) -> None:
         self.array, self.code = array, array.base.code
         self.at = [start + self.code.resize(offset, "i64") for start, offset in zip(corner, origin)]
-        self.start = None if isinstance(array, SharedArray) else array.address(*self.at)
+        self.start = array.base if isinstance(array, SharedArray) else array.address(*self.at)
         self.in_range = cache(self._in_range)
 
     def _in_range(self, axis: int, step: Index) -> Condition:
@@ -45,9 +45,25 @@ class Cursor:
         array, code = self.array, self.code
         if isinstance(array, SharedArray):
             return code.cast("inttoptr", array.word(self.at, (row, col)), SHARED_POINTER)
-        assert self.start is not None
         down, across = (array.offset(axis, code.resize(step, "i64")) for axis, step in enumerate((row, col)))
         return code.offset(code.offset(self.start, down), across)
+
+
+class GatherCursor(Cursor):
+    """Its rows are not neighbours: `rows` gives the array's row for each step down."""
+
+    def __init__(self, array: Strided, rows: Callable[[Index], Val], col: Index, left: Index) -> None:
+        super().__init__(array, (0, col), (0, left))
+        self.rows = cache(rows)
+        self.row_start = cache(lambda row: self.code.offset(self.start, array.offset(ROW, self.rows(row))))
+
+    def _in_range(self, axis: int, step: Index) -> Condition:
+        return super()._in_range(axis, self.rows(step) if axis == ROW else step)
+
+    def address(self, row: Index, col: Index) -> Val:
+        if isinstance(self.array, SharedArray):
+            return super().address(self.rows(row), col)
+        return self.code.offset(self.row_start(row), self.array.offset(COL, self.code.resize(col, "i64")))
 
 
 class TileLowering(ProductLowering):
@@ -76,130 +92,207 @@ class TileLowering(ProductLowering):
             return array.contiguous_axis == axis and array.trusted and array.fixed_shape[axis] % count == 0
         contiguous = code.compare("eq", array.strides[axis], array.dtype.itemsize)
         if array.aligned and array.strides[axis] == array.dtype.itemsize:
-            return self.program.options.trusted or code.compare("eq", corner[axis] & count - 1, 0)
+            is_promised = array.trusted if isinstance(array, SharedArray) else self.program.options.trusted
+            return is_promised or code.compare("eq", corner[axis] & count - 1, 0)
         bits = code.cast("ptrtoint", array.base, "i64") | array.strides[1 - axis]
         on_boundary = code.compare("eq", (bits | corner[axis] * array.dtype.itemsize) & size - 1, 0)
         return code.all(contiguous, on_boundary)
 
-    def _vector_path(self, array: Strided, corner: Corner, matrix: Fragment, store: bool) -> Path:
-        code, layout, size = self.code, matrix.layout, array.dtype.itemsize
-        if any(matrix.shape[axis] % layout.period(axis) for axis in (ROW, COL)):
-            return False, lambda: None
+    def read_run(self, type: str, address: Val, inside: Condition, size: int) -> Val:
+        """`size` aligned bytes, or zeros without touching them."""
+        code = self.code
+        return code.choose(inside, lambda: [code.load(type, address, size)], lambda: [code.const(type, 0)])[0]
+
+    def write_run(self, value: Val, address: Val, inside: Condition, size: int) -> None:
+        with self.code.when(inside):
+            self.code.store(value, address, size)
+
+    def _run_of(self, array: Strided, matrix: Fragment) -> tuple[int, int]:
+        """The axis and the length of what a lane can move at once."""
+        layout, size = matrix.layout, array.dtype.itemsize
         # A run ends at the lowest bit that belongs to the lane, to the shape or to 16 bytes.
         ends = [layout.mask(axis) | matrix.shape[axis] | CHUNK_BYTES // size for axis in (ROW, COL)]
         runs = [end & -end for end in ends]
-        axis = ROW if runs[ROW] > runs[COL] else COL
-        if isinstance(array, SharedArray) or array.aligned:
-            axis = ROW if array.strides[ROW] == size else COL
-            in_runs = array.aligned or (array.trusted and array.shape[axis] % runs[axis] == 0)
-            runs[axis] = runs[axis] if in_runs and array.strides[axis] == size else 1
-        run, runs[1 - axis] = runs[axis], 1
-        type = (
-            matrix.type
-            if run == 1
-            else vector(run * size // 4, "i32")
-            if run * size > 4
-            else f"i{run * size * 8}"
-        )
+        if not isinstance(array, SharedArray) and not array.aligned:
+            # The first lanes are neighbours along the axis that the layout was chosen for.
+            first = layout.lane_bits[0]
+            axis = first[0] if first and self.is_users else ROW if runs[ROW] > runs[COL] else COL
+            return axis, runs[axis]
+        axis = ROW if array.strides[ROW] == size else COL
+        in_runs = array.aligned or (array.trusted and array.shape[axis] % runs[axis] == 0)
+        return axis, runs[axis] if in_runs and array.strides[axis] == size else 1
+
+    def _move_runs(
+        self, cursor: Cursor, matrix: Fragment, store: bool, axis: int, run: int, masked: bool
+    ) -> None:
+        """If `masked`, each run is wholly inside the array or wholly outside. Otherwise all are inside."""
+        code, dtype = self.code, cursor.array.dtype
+        size, first = run * dtype.itemsize, not store or self.is_first_holder(matrix.layout)
+        type = matrix.type if run == 1 else vector(size // 4, "i32") if size > 4 else f"i{8 * size}"
+        with code.when(first):
+            for row, col in matrix.offsets(runs=(run, 1) if axis == ROW else (1, run)):
+                places = [(row + i, col) if axis == ROW else (row, col + i) for i in range(run)]
+                address = cursor.address(row, col)
+                inside = not masked or self._is_inside(cursor, matrix, row, col)
+                if store:
+                    value = self.join(self.words([matrix.get(*at) for at in places]), type)
+                    self.write_run(value, address, inside, size)
+                    continue
+                loaded = self.read_run(type, address, inside, size)
+                words = self.split(loaded, "i32") if dtype.itemsize < 4 < size else [loaded]
+                for at, element in zip(places, self.elements(words, matrix.type)):
+                    matrix.set(*at, self.scalars.stored(element, dtype))
+
+    def _is_inside(self, cursor: Cursor, matrix: Fragment, row: Index, col: Index) -> Condition:
+        mine = self.holds(matrix, ROW, row), self.holds(matrix, COL, col)
+        return self.code.all(*mine, cursor.inside(row, col))
+
+    def _vector_path(self, array: Strided, corner: Corner, matrix: Fragment, store: bool) -> Path | None:
+        if any(matrix.shape[axis] % matrix.layout.period(axis) for axis in (ROW, COL)):
+            return None
+        axis, run = self._run_of(array, matrix)
 
         def move() -> None:
-            cursor = Cursor(array, corner, self.origin(layout))
-            with code.when(not store or self.is_first_holder(layout)):
-                for row, col in matrix.offsets(runs=(runs[ROW], runs[COL])):
-                    places = [(row + i, col) if axis == ROW else (row, col + i) for i in range(run)]
-                    address = cursor.address(row, col)
-                    if store:
-                        code.store(
-                            self.join(self.words([matrix.get(*at) for at in places]), type),
-                            address,
-                            run * size,
-                        )
-                        continue
-                    loaded = code.load(type, address, run * size)
-                    words = self.split(loaded, "i32") if size < 4 < run * size else [loaded]
-                    for at, element in zip(places, self.elements(words, matrix.type)):
-                        matrix.set(*at, self.scalars.stored(element, array.dtype))
+            cursor = Cursor(array, corner, self.origin(matrix.layout))
+            self._move_runs(cursor, matrix, store, axis, run, masked=False)
 
-        contiguous = run == 1 or self.runs_align(array, corner, axis, run * size)
-        return code.all(array.covers(corner, matrix.shape), contiguous), move
+        contiguous = run == 1 or self.runs_align(array, corner, axis, run * array.dtype.itemsize)
+        return self.code.all(array.covers(corner, matrix.shape), contiguous), move
 
-    def _wide_store_path(self, array: Strided, corner: Corner, matrix: Fragment) -> Path | None:
-        """Where four lanes hold neighbouring words of a row, they swap words until each has 16 bytes."""
+    def _masked_path(
+        self, op: ir.Op, array: Strided, corner: Corner, matrix: Fragment, rows: Fragment | None
+    ) -> Path | None:
+        """For a tile that may leave its array, so long as no run does so in its middle."""
+        code, (axis, run) = self.code, self._run_of(array, matrix)
+        if run == 1 or isinstance(array, SharedArray) or (rows and axis == ROW):
+            return None
+        store = op.writes is not None
+        length = code.value(array.shape[axis])
+        is_within = code.compare("sle", corner[axis], length - matrix.shape[axis])
+        ends_well = code.value(code.compare("eq", length & run - 1, 0)) | code.value(is_within)
+
+        def move() -> None:
+            self._move_runs(self._place(array, corner, matrix, rows), matrix, store, axis, run, masked=True)
+
+        if op.attrs.get("whole") and array.aligned:
+            return True, move
+        return code.all(self.runs_align(array, corner, axis, run * array.dtype.itemsize), ends_well), move
+
+    def _place(self, array: Strided, corner: Corner, matrix: Fragment, rows: Fragment | None) -> Cursor:
+        origin = self.origin(matrix.layout)
+        if rows:
+            return GatherCursor(array, lambda row: rows.get(row, 0), corner[COL], origin[COL])
+        return self.cursor(array, corner, origin)
+
+    def _wide_path(self, array: Strided, corner: Corner, matrix: Fragment, store: bool) -> Path | None:
+        """Where four lanes hold neighbouring words of a product's row or column, they move 16 bytes each,
+        and swap words."""
         code, layout, run = self.code, matrix.layout, 4 // array.dtype.itemsize
+        axis = layout.lane_bits[0][0] if layout.lane_bits[0] else COL
         low, width = run.bit_length() - 1, 16 * run
         if (
             isinstance(array, SharedArray)
-            or not (
-                array.aligned
-                and array.strides[COL] == array.dtype.itemsize
-                and self.program.options.work_group
-            )
-            or not (
-                run and layout.lane_bits[:2] == ((COL, low), (COL, low + 1)) and layout.period(COL) == 4 * run
-            )
-            or (None in layout.lane_bits or matrix.rolled)
-            or (matrix.shape[ROW] % layout.period(ROW) or matrix.shape[COL] % width)
+            or not self.is_users
+            or (self.program.options.work_group and not array.aligned)
+            or not (run and layout.lane_bits[:2] == ((axis, low), (axis, low + 1)))
+            or (layout.period(axis) != 4 * run or None in layout.lane_bits or matrix.rolled)
+            or (matrix.shape[1 - axis] % layout.period(1 - axis) or matrix.shape[axis] % width)
+            or (array.aligned and array.strides[axis] != array.dtype.itemsize)
         ):
             return None
 
+        def swapped(words: list[Val]) -> list[Val]:
+            """Transposes the 4 × 4 words of four lanes."""
+            for bit in 1, 2:
+                is_upper = code.compare("ne", self.lane & bit, 0)
+                for i in (i for i in range(4) if not i & bit):
+                    given = self.shuffle_word(
+                        code.select(is_upper, words[i], words[i | bit]), self.lane ^ bit
+                    )
+                    words[i], words[i | bit] = (
+                        code.select(is_upper, given, words[i]),
+                        code.select(is_upper, words[i | bit], given),
+                    )
+            return words
+
         def move() -> None:
-            top, left = self.origin(layout)
-            cursor = Cursor(array, corner, (top, left * 4))
-            for row, col in product(
-                layout.offsets(ROW, matrix.shape[ROW]), range(0, matrix.shape[COL], width)
-            ):
-                places = (col + 4 * run * word + i for word in range(4) for i in range(run))
-                words = [
-                    code.cast("bitcast", x, "i32") for x in self.words([matrix.get(row, j) for j in places])
+            origin = self.origin(layout)
+            origin[axis] *= 4
+            cursor, order = Cursor(array, corner, origin), 1 if axis == COL else -1
+            lines = layout.offsets(1 - axis, matrix.shape[1 - axis])
+            for line, start in product(lines, range(0, matrix.shape[axis], width)):
+                places = [
+                    (line, start + 4 * run * word + i)[::order] for word in range(4) for i in range(run)
                 ]
-                for bit in 1, 2:
-                    is_upper = code.compare("ne", self.lane & bit, 0)
-                    for i in (i for i in range(4) if not i & bit):
-                        given = self.shuffle_word(
-                            code.select(is_upper, words[i], words[i | bit]), self.lane ^ bit
-                        )
-                        words[i], words[i | bit] = (
-                            code.select(is_upper, given, words[i]),
-                            code.select(is_upper, words[i | bit], given),
-                        )
-                code.store(code.pack(words), cursor.address(row, col), CHUNK_BYTES)
+                address = cursor.address(*places[0])
+                if store:
+                    words = self.words([matrix.get(*at) for at in places])
+                    chunk = code.pack(swapped([code.cast("bitcast", x, "i32") for x in words]))
+                    code.store(chunk, address, CHUNK_BYTES)
+                    continue
+                words = swapped(self.split(code.load("<4 x i32>", address, CHUNK_BYTES), "i32"))
+                for at, element in zip(places, self.elements(words, matrix.type)):
+                    matrix.set(at[ROW], at[COL], self.scalars.stored(element, array.dtype))
 
-        return array.covers(corner, matrix.shape), move
+        is_aligned = self.runs_align(array, corner, axis, CHUNK_BYTES)
+        return code.all(array.covers(corner, matrix.shape), is_aligned), move
 
-    def _move(self, array: Strided, corner: Corner, matrix: Fragment, store: bool) -> Fragment:
-        code = self.code
+    def _paths(
+        self, op: ir.Op, array: Strided, corner: Corner, matrix: Fragment, rows: Fragment | None
+    ) -> list[Path]:
+        """The fastest first."""
+        where = array, corner, matrix, op.writes is not None
+        if rows or (op.results or op.operands[1:])[0] in self.coalesced:
+            path = self._masked_path(op, array, corner, matrix, rows)
+            if path or not isinstance(array, SharedArray) or rows:
+                return [path] if path else []
+        if path := self.collective_path(*where):
+            return [path]
+        is_factor = op.results and op.results[0].type.use != "accumulator"  # the shuffles would delay it
+        wide = None if is_factor else self._wide_path(*where)
+        return [*filter(None, [wide, None if wide and array.aligned else self._vector_path(*where)])]
+
+    def _move(
+        self, op: ir.Op, array: Strided, corner: Corner, matrix: Fragment, rows: Fragment | None = None
+    ) -> Fragment:
+        code, store = self.code, op.writes is not None
+        array = replace(array, trusted=False) if op.attrs.get("checked") else array
+        rows = rows and self.relayout(rows, matrix.layout).indexable(matrix.rolled)
 
         def checked() -> None:
-            cursor = self.cursor(array, corner, self.origin(matrix.layout))
+            cursor = self._place(array, corner, matrix, rows)
             first = not store or self.is_first_holder(matrix.layout)
             for row, col in matrix.offsets():
-                mine = self.holds(matrix, ROW, row), self.holds(matrix, COL, col)
-                inside, address = code.all(first, *mine, cursor.inside(row, col)), cursor.address(row, col)
+                inside = code.all(first, self._is_inside(cursor, matrix, row, col))
                 if store:
-                    self.write_element(matrix.get(row, col), array.dtype, address, inside)
+                    self.write_element(matrix.get(row, col), array.dtype, cursor.address(row, col), inside)
                 else:
-                    matrix.set(row, col, self.read_element(array.dtype, address, inside))
+                    matrix.set(row, col, self.read_element(array.dtype, cursor.address(row, col), inside))
 
-        def arm(path: Callable[[], None]) -> list[Val]:
+        def take(paths: Sequence[Path]) -> list[Val]:
+            (condition, path), *rest = paths
+            if condition is not True:
+                return code.choose(condition, lambda: take([(True, path)]), lambda: take(rest))
             path()
-            return [] if store or matrix.rolled else self.flatten(matrix)
+            return [] if store or matrix.rolled or not branches else self.flatten(matrix)
 
-        condition, fast = (
-            self.collective_path(array, corner, matrix, store)
-            or (store and self._wide_store_path(array, corner, matrix))
-            or self._vector_path(array, corner, matrix, store)
-        )
-        if isinstance(condition, bool):
-            (fast if condition else checked)()
-            return matrix
-        words = code.choose(condition, lambda: arm(fast), lambda: arm(checked))
+        paths = [
+            x for x in (*self._paths(op, array, corner, matrix, rows), (True, checked)) if x[0] is not False
+        ]
+        branches = paths[0][0] is not True
+        words = take(paths)
         return self.unflatten(matrix, words) if words else matrix
 
     def op_load(self, op: ir.Op, array: Strided, *corner: Val) -> Fragment:
-        array = replace(array, trusted=False) if op.attrs.get("checked") else array
-        return self._move(array, corner, self.fragment(op.results[0]), store=False)
+        return self._move(op, array, corner, self.fragment(op.results[0]))
 
     def op_store(self, op: ir.Op, array: Strided, matrix: Fragment, *corner: Val) -> None:
-        array = replace(array, trusted=False) if op.attrs.get("checked") else array
         with self.writing():
-            self._move(array, corner, matrix, store=True)
+            self._move(op, array, corner, matrix)
+
+    def op_load_rows(self, op: ir.Op, array: Strided, rows: Fragment, col: Val) -> Fragment:
+        return self._move(op, array, (0, col), self.fragment(op.results[0]), rows)
+
+    def op_store_rows(self, op: ir.Op, array: Strided, matrix: Fragment, rows: Fragment, col: Val) -> None:
+        with self.writing():
+            self._move(op, array, (0, col), matrix, rows)

@@ -19,7 +19,7 @@ from jointmatrix.backends.checker.arrays import (
     write_tile,
 )
 from jointmatrix.backends.checker.groups import Cluster, SubGroup, Suspending, Wait, WorkGroup
-from jointmatrix.backends.checker.hopper.mbarriers import MBarrier, find
+from jointmatrix.backends.checker.hopper.mbarriers import MBarrier, MBarriers, find
 from jointmatrix.backends.checker.interpreter import operation
 from jointmatrix.backends.checker.matrices import Matrix, Unfinished, finished
 from jointmatrix.backends.checker.memory import View
@@ -109,7 +109,9 @@ def _pass_turn(sub: SubGroup, op: ir.Op) -> None:
 
 @operation("fence_shared")
 def _fence_shared(sub: SubGroup, op: ir.Op) -> None:
-    sub.acquire(fenced(sub.actor.marks))
+    phases = (x.counter for x in sub.cluster.extension(MBarriers).all.values())
+    seen = {x: sub.clock[x] for x in phases if x in sub.clock} if op.attrs.get("after_wait") else {}
+    sub.acquire(fenced({**seen, **sub.actor.marks}))
     sub.release()
 
 

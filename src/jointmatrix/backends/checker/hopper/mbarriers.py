@@ -152,6 +152,14 @@ def _arrive(sub: SubGroup, op: ir.Op, barriers: View, index: Any) -> None:
         barrier.arrive(sub, op, clock, op.attrs["expect_bytes"])
 
 
+@operation("mbarrier_arrive_after_copies")
+def _arrive_after_copies(sub: SubGroup, op: ir.Op, barriers: View, index: Any) -> None:
+    barrier = find(sub, op, sub.group, barriers, index)
+    while sub.group.producers_copies:
+        sub.group.producers_copies.pop().marks = barrier.marks
+    barrier.arrive(sub, op, sub.release(), 0)
+
+
 @operation("mbarrier_wait")
 def _wait(sub: SubGroup, op: ir.Op, barriers: View, index: Any, parity: Any) -> Suspending[None]:
     barrier = find(sub, op, sub.group, barriers, index)

@@ -17,7 +17,7 @@ Axis = tuple[ir.Value, int]  # of a matrix
 
 _ALLOWED = PURE | {"load", "store", "get", "while", "part", "append", "empty_part"}
 # Each of these leaves both axes as they are, or all but the one that it names.
-_ALONG = ("relabel", "part", "append", "reduce", "pack", "unpack", "columns")
+_ALONG = ("relabel", "part", "append", "reduce", "scan", "pack", "unpack", "columns")
 
 
 def _links(op: ir.Op) -> Iterator[tuple[Axis, Axis]]:

@@ -13,6 +13,10 @@ The passes emit the same operations, in some more forms:
                                     those from `stop` on are outside it. The row must not be negative
     tma_store_wait [written]        the stores have also reached global memory
     fence_shared [everywhere]       also for writes to global memory
+                 [after_wait]       for the copies that this sub-group has waited for at an mbarrier
+    copy_rows [by_producers]        by the warpgroup after the workers
+    mbarrier_arrive_after_copies(barriers, index)       one arrival, once this sub-group's copies have landed
+    mbarrier_init [copiers]         so many of its arrivals are of that kind
     take_turn(*arrays), pass_turn   a warpgroup waits until the one before it has passed the turn on; the
                                     arrays are those that it will read meanwhile
 """

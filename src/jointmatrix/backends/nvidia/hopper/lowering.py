@@ -111,9 +111,11 @@ class HopperLowering(NvidiaLowering):
     # mbarriers
 
     def op_mbarrier_init(self, op: ir.Op, barriers: SharedArray, index: Val) -> None:
-        self.asm(
-            _elected(f"mbarrier.init.shared::cta.b64 [$0], {op.attrs['arrivals']};"), barriers.word([index])
-        )
+        count = op.attrs["arrivals"] + 31 * op.attrs.get("copiers", 0)  # each of a copier's lanes arrives
+        self.asm(_elected(f"mbarrier.init.shared::cta.b64 [$0], {count};"), barriers.word([index]))
+
+    def op_mbarrier_arrive_after_copies(self, op: ir.Op, barriers: SharedArray, index: Val) -> None:
+        self.asm("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", barriers.word([index]))
 
     def op_mbarrier_arrive(self, op: ir.Op, barriers: SharedArray, index: Val) -> None:
         address, size = barriers.word([index]), op.attrs["expect_bytes"]

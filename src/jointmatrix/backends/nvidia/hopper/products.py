@@ -111,12 +111,14 @@ class _Products(Rewriter):
         load = self.graph.made_by(matrix, "load")
         if not load or not self.graph.made_by(load.operands[0], "stage", "buffer"):
             return None
+        if k_axis == COL and matrix.type.shape[ROW] == 1:  # every band has that row
+            return None
         is_k_major = load.operands[0].type.axes[k_axis] == 1
         return load if is_k_major or matrix.type.dtype.bits == 16 else None
 
     def _loop_after_a(self, op: ir.Op) -> ir.Op | None:
         """The outermost loop around a product that its A is made before."""
-        loops = _loops(self.graph, op)[::-1]
+        loops = _loops(self.graph, op)[::-1] if op.operands[0].type.shape[ROW] > 1 else []
         return next((loop for loop in loops if not _is_within(self.graph, op.operands[0], loop)), None)
 
     def _band(self) -> Int:

@@ -34,6 +34,7 @@ class Member(NamedTuple):
     dtype: DType
     storage: tuple[int, ...]
     multicast: bool
+    gathered: bool  # the producer's lanes copy it, since TMA cannot
 
     @property
     def bytes(self) -> int:
@@ -66,6 +67,15 @@ class Ring:
     def multicast(self) -> bool:
         return any(member.multicast for member in self.members)
 
+    @property
+    def gathers(self) -> bool:
+        return any(member.gathered for member in self.members)
+
+
+def _is_gathered(graph: Graph, stage: ir.Op) -> bool:
+    origin = graph.origin(stage.operands[0], sliced=True)
+    return origin is not None and origin.gathered
+
 
 def mark_multicast(program: ir.Program) -> bool:
     """Marks the stages that two work-groups with neighbouring tiles both fill, alike and as often."""
@@ -77,7 +87,7 @@ def mark_multicast(program: ir.Program) -> bool:
     stages = [op for op in graph.ops if op.name == "stage" and loop in graph.around(op)]
     for op in stages:
         halves = op.results[0].type.storage[0] % (CLUSTER * SWIZZLE_ROWS) == 0
-        op.attrs["multicast"] = halves and not graph.needs(op) & differing
+        op.attrs["multicast"] = halves and not _is_gathered(graph, op) and not graph.needs(op) & differing
     return any(op.attrs["multicast"] for op in stages)
 
 
@@ -89,7 +99,8 @@ def find_rings(graph: Graph) -> list[Ring]:
     for life, sites in groups.items():
         types, mine = [op.results[0].type for op in sites], span(graph, *life)
         members = tuple(
-            Member(x.dtype, x.storage, op.attrs.get("multicast", False)) for x, op in zip(types, sites)
+            Member(x.dtype, x.storage, op.attrs.get("multicast", False), _is_gathered(graph, op))
+            for x, op in zip(types, sites)
         )
         free = (x for x in rings if x.members == members and all(are_apart(mine, y) for y in x.spans))
         if not (ring := next(free, None)):

@@ -6,7 +6,7 @@ loops, so they claim the same slots in the same order.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -15,11 +15,13 @@ from jointmatrix import ir
 from jointmatrix.backends.nvidia.hopper.coordinates import MappedView
 from jointmatrix.backends.nvidia.hopper.language import WARPGROUP
 from jointmatrix.backends.nvidia.hopper.registers import REGISTERS
-from jointmatrix.backends.nvidia.hopper.rings import CLUSTER, Ring
+from jointmatrix.backends.nvidia.hopper.rings import CLUSTER, Member, Ring, Site
 from jointmatrix.dtypes import int64, uint32, uint64
 from jointmatrix.ir.analysis import CONTROL, Graph, nested
 from jointmatrix.ir.rewriting import Int, Operand, Rewriter
+from jointmatrix.isa.layouts import COL
 from jointmatrix.passes.dead_code import has_effect, remove_dead_code
+from jointmatrix.passes.facts import CHUNK_BYTES
 
 
 class _Memory(NamedTuple):
@@ -36,6 +38,8 @@ class _Roles(Rewriter):
         self.producer, self.graph = producer, Graph(producer)
         self.workers = consumer.options.subgroups
         self.memory = {ring: self._allocate(ring) for ring in rings}
+        self.gathers = any(ring.gathers for ring in rings)  # then a whole warpgroup produces
+        self.number: Int
         self.next: dict[Ring, ir.Value] = {}
 
     def _allocate(self, ring: Ring) -> _Memory:
@@ -47,7 +51,7 @@ class _Roles(Rewriter):
 
     def run_body(self) -> None:
         self.location = self.program.location
-        number = self.int(self.make("subgroup_id", ir.Scalar(int64)))
+        number = self.number = self.int(self.make("subgroup_id", ir.Scalar(int64)))
         for i, ring in enumerate(self.memory):
             initialise = partial(self.loop, (0, ring.depth, 1), [], partial(self._initialise, ring))
             self.branch(number.equals(i % self.workers), initialise)
@@ -55,7 +59,8 @@ class _Roles(Rewriter):
         self.branch(number < self.workers, partial(self._consume, number), partial(self._produce, number))
 
     def _initialise(self, ring: Ring, slot: ir.Value) -> None:
-        self.effect("mbarrier_init", self.memory[ring].full, slot, arrivals=1)
+        copiers = WARPGROUP * ring.gathers
+        self.effect("mbarrier_init", self.memory[ring].full, slot, arrivals=1 + copiers, copiers=copiers)
         arrivals = self.workers * (CLUSTER if ring.multicast else 1)
         self.effect("mbarrier_init", self.memory[ring].empty, slot, arrivals=arrivals)
 
@@ -84,10 +89,18 @@ class _Roles(Rewriter):
                     self._wait_until_free(ring, self.int(ticket))
                     return [self._after(ring, self.int(ticket))]
 
-                self.loop((0, ring.depth, 1), [self.next[ring]], drain, rolled=True)
+                self._by_first(lambda: self.loop((0, ring.depth, 1), [self.next[ring]], drain, rolled=True))
 
         self._start(is_consumer=False)
-        self.branch(number.equals(self.workers), produce)
+        produce() if self.gathers else self.branch(number.equals(self.workers), produce)
+
+    def _by_first(self, action: Callable[[], object]) -> None:
+        """Of the producers."""
+
+        def arm() -> None:
+            action()
+
+        self.branch(self.number.equals(self.workers), arm) if self.gathers else arm()
 
     def _after(self, ring: Ring, ticket: Int) -> Int:
         return (ticket >= 2 * ring.depth - 2).select(ticket & 1 ^ 1, ticket + 2)
@@ -111,26 +124,59 @@ class _Roles(Rewriter):
             return [tile if op.results[0].type.axes == (0, 1) else self.transpose(tile)]
         if op.name == "ring_wait":
             self.effect("mbarrier_wait", memory.full, _slot(ticket), (ticket & 1).to(int64))
+            if ring.gathers:  # `wgmma` is to read what ordinary copies wrote
+                self.effect("fence_shared", after_wait=True)
         elif op.name == "ring_release":
             self.effect(
                 "mbarrier_arrive", memory.empty, _slot(ticket), expect_bytes=0, cluster=ring.multicast
             )
+        elif ring.gathers:
+            self._wait_until_free(ring, ticket)
+            self._by_first(partial(self._load, op, ring, ticket))
+            self._gather(op, ring, ticket)
         else:
-            self._fill(op, ring, ticket)
+
+            def refill() -> None:
+                self._wait_until_free(ring, ticket)
+                self._load(op, ring, ticket)
+
+            self._by_first(refill)
         return []
 
-    def _fill(self, op: ir.Op, ring: Ring, ticket: Int) -> None:
-        memory, slot = self.memory[ring], _slot(ticket)
-        self._wait_until_free(ring, ticket)
-        self.effect("mbarrier_arrive", memory.full, slot, expect_bytes=ring.slot_bytes, cluster=False)
+    def _sources(
+        self, op: ir.Op, ring: Ring, ticket: Int, gathered: bool
+    ) -> Iterator[tuple[Member, Site, ir.Value, list[ir.Value]]]:
+        """Members, each with its site, its tile in the slot, and the view and corner that fill it."""
         for i, (member, site) in enumerate(zip(ring.members, op.attrs["sites"])):
-            (view, *corner), self.location = op.operands[1 + 3 * i : 4 + 3 * i], site.location
-            mapped, tile = MappedView(self.graph, view, site.axis), self.index(memory.tiles[i], slot)
-            at, attrs = (
-                mapped.coordinates(self, self.values, corner),
-                {"multicast": member.multicast, **mapped.attrs},
+            if member.gathered == gathered:
+                self.location = site.location
+                tile = self.index(self.memory[ring].tiles[i], _slot(ticket))
+                yield member, site, tile, op.operands[1 + 3 * i : 4 + 3 * i]
+
+    def _load(self, op: ir.Op, ring: Ring, ticket: Int) -> None:
+        full, size = self.memory[ring].full, sum(x.bytes for x in ring.members if not x.gathered)
+        self.effect("mbarrier_arrive", full, slot := _slot(ticket), expect_bytes=size, cluster=False)
+        for member, site, tile, (view, *corner) in self._sources(op, ring, ticket, gathered=False):
+            mapped = MappedView(self.graph, view, site.axis)
+            at, attrs = mapped.coordinates(self, self.values, corner), mapped.attrs
+            self.effect(
+                "tma_load",
+                tile,
+                mapped.array,
+                full,
+                slot,
+                *at,
+                writes=tile,
+                multicast=member.multicast,
+                **attrs,
             )
-            self.effect("tma_load", tile, mapped.array, memory.full, slot, *at, writes=tile, **attrs)
+
+    def _gather(self, op: ir.Op, ring: Ring, ticket: Int) -> None:
+        attrs = {"why": "TMA cannot gather rows", "ahead": True, "unit": CHUNK_BYTES, "by_producers": True}
+        for _, site, tile, source in self._sources(op, ring, ticket, gathered=True):
+            tile = tile if site.axis == COL else self.transpose(tile)
+            self.effect("copy", tile, *(self[x] for x in source), writes=tile, **attrs)
+        self.effect("mbarrier_arrive_after_copies", self.memory[ring].full, _slot(ticket))
 
 
 def _slot(ticket: Int) -> Int:
@@ -138,7 +184,10 @@ def _slot(ticket: Int) -> Int:
 
 
 def producer_of(program: ir.Program) -> ir.Program:
-    return remove_dead_code(Rewriter(program).rewrite(), lambda op: op.name == "ring_fill")
+    def is_needed(op: ir.Op) -> bool:
+        return op.name == "ring_fill" or (op.name == "stop" and not op.attrs["by_lane"])
+
+    return remove_dead_code(Rewriter(program).rewrite(), is_needed)
 
 
 def consumer_of(program: ir.Program) -> ir.Program:

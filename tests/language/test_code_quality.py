@@ -1,0 +1,67 @@
+"""Plain source gets packed arithmetic, wide accesses and no needless shuffles, with the same bits."""
+
+import re
+
+import numpy as np
+import pytest
+from support import BACKENDS, card_target, narrow_values, random_bits, whole_numbers
+
+import jointmatrix as jm
+
+HALVES = pytest.mark.parametrize("dtype", [jm.float16, jm.bfloat16], ids=str)
+
+
+@jm.kernel(scope="work_group")
+def arithmetic(x, y, out):
+    for row, col in jm.tiles(x.shape, (8, 256)):
+        a, b = jm.load(x, (row, col), (8, 256)), jm.load(y, (row, col), (8, 256))
+        for i, m in enumerate([a + b, a - b, a * b, min(a, b), max(a, b), (a * 0.5 + b) * a - 3, a * 0.1]):
+            jm.store(out[i], (row, col), m)
+
+
+@HALVES
+def test_halves_are_computed_in_pairs(dtype):
+    x, out = np.zeros((8, 256), dtype.numpy), np.zeros((7, 8, 256), dtype.numpy)
+    asm, pair = (
+        arithmetic.compile(x, x, out, target="sm_90").asm,
+        "f16x2" if dtype is jm.float16 else "bf16x2",
+    )
+    assert all(f"{name}.{pair}" in asm for name in ("add.rn", "sub.rn", "mul.rn", "min.NaN", "max.NaN"))
+    assert set(re.findall(r"(\w+)\.rn\.f32\b", asm)) == {"mul"}  # 0.1 is no 16-bit float
+    BACKENDS["ptxas"].run(arithmetic, 1, x, x, out, also=["sm_75", "sm_80"])
+
+
+@pytest.mark.gpu
+@HALVES
+@pytest.mark.parametrize("as_older_chips", [False, True])
+def test_pairs_have_the_bits_of_float32(rng, dtype, as_older_chips, monkeypatch):
+    x, y = random_bits(rng, (2, 8192, 256), dtype)
+    y[::2].view(np.uint16)[...] ^= (x[::2].view(np.uint16) ^ y[::2].view(np.uint16)) & 0x7800  # near in size
+    specials = np.array([0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 2.0**-24, -(2.0**-133)], dtype.numpy)
+    x[:9, :9], y[:9, :9] = np.meshgrid(specials, specials)
+    results, expected = np.zeros((2, 7, *x.shape), dtype.numpy)
+    if as_older_chips:
+        monkeypatch.setattr("jointmatrix.backends.nvidia.half2._BFLOAT16_ARITHMETIC", 999)
+    kernel = jm.kernel(scope="work_group", stages=1 + as_older_chips)(arithmetic.__wrapped__)
+    BACKENDS["gpu"].run(kernel, jm.persistent, x, y, results)
+    with jm.emulate(card_target()):
+        kernel[jm.persistent](x, y, expected)
+    np.testing.assert_array_equal(results.view(np.uint16), expected.view(np.uint16))
+
+
+def widening(x, w, scales, out):
+    acc = jm.fill(0, (16, 32), jm.float32)
+    for k in range(0, x.shape[1], 32):
+        b = jm.load(w.T, (k, 0), (32, 32), use="b", dtype=x.dtype)
+        acc = jm.mad(jm.load(x, (0, k), (16, 32), "a"), (b - 8) * jm.load(scales, (0, 0), (1, 32)), acc)
+    jm.store(out, (0, 0), acc)
+
+
+@pytest.mark.parametrize("dtype", [jm.uint4, jm.int4, jm.int8, jm.bit], ids=str)
+@pytest.mark.parametrize("scope", ["sub_group", "work_group"])
+def test_widening_for_a_product_needs_no_shuffles(rng, scope, dtype):
+    values = narrow_values(rng, (32, 72), jm.int4 if dtype is jm.int8 else dtype)
+    x, scales = (whole_numbers(rng, shape, jm.bfloat16) for shape in [(16, 72), (1, 32)])
+    args = x, values if dtype is jm.int8 else jm.pack(values, dtype), scales, np.zeros((16, 32), np.float32)
+    asm = jm.kernel(scope=scope)(widening).compile(*args, target="sm_80").asm
+    assert asm.count("shfl.sync") <= 1  # that of the sub-group's number
