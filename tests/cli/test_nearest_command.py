@@ -239,6 +239,8 @@ def test_one_query_of_booleans_meets_fps():
     np.save("query.npy", np.array([0, 1, 1, 1, 0, 0, 0, 0, 0, 1, 0, 1], bool))
     found = json.loads(run("query.npy", "clean.fps", "--json").stdout)
     assert (found["scores"], found["ids"]) == ([[0, 1]], [["=1+1", "ethanol"]])
+    Path("cut.fps").write_text("0efa\tno header, and spare bits\n")
+    assert json.loads(run("query.npy", "cut.fps", "--json").stdout)["scores"] == [[0]]
 
 
 @pytest.mark.thorough

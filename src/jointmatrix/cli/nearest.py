@@ -161,6 +161,8 @@ def _comparable(
         return [x, y]
     name, other = (names[1], y) if x.ids else (names[0], x)
     if other.data.dtype == bool:  # whose order is known
+        if (other.width + 7) // 8 == (y if other is x else x).data.shape[1]:
+            x, y = (z.narrowed(other.width) if z.ids and not z.bits else z for z in (x, y))
         check_widths(names, x.width, y.width)
         unpacked = partial(np.unpackbits, axis=1, count=x.width, bitorder="little")
         return [z._replace(data=unpacked(z.data).view(bool)) if z.ids else z for z in (x, y)]

@@ -24,7 +24,9 @@ class Metric(StrEnum):
     tversky = "tversky"
 
 
-MetricOption = Annotated[Metric, typer.Option(help="The bits that differ, or a similarity.")]
+MetricOption = Annotated[
+    Metric, typer.Option(case_sensitive=False, help="The bits that differ, or a similarity.")
+]
 Alpha = Annotated[float | None, typer.Option(help="Tversky's weight of the bits that only the query has.")]
 Beta = Annotated[float | None, typer.Option(help="Tversky's weight of the bits that only the row has.")]
 Output = Annotated[

@@ -68,6 +68,7 @@ def test_bad_metric():
     [
         (lambda: jm.nearest(ROWS, ROWS[0], 1), ValueError, r"\(4,\).*x\[None\]"),
         (lambda: jm.nearest(ROWS[0], None, 1), ValueError, r"queries must have the shape .*\(4,\)"),
+        (lambda: jm.within(ROWS, 0.7, "dice"), TypeError, "not 0.7; to search the queries .* pass None"),
         (lambda: jm.nearest(ROWS, None, 20), ValueError, "20, but the queries have only 20 rows, and none"),
         (lambda: jm.nearest(ROWS, ROWS, 1, where=np.ones(19, bool)), ValueError, "20 rows, but it has 19"),
         (lambda: jm.within(ROWS, ROWS, 1, where=np.ones((20, 1), bool)), ValueError, r"shape \(20, 1\)"),

@@ -30,6 +30,21 @@ def test_each_kind(run, metric, rng, kind):
         )
 
 
+def test_int8_with_one_bit_in_each_element_is_not_taken_for_packed(run, rng):
+    """RDKit's `ConvertToNumpyArray` is often given int8."""
+    bits = rng.integers(0, 2, (9, 40), np.int8)
+    with pytest.raises(ValueError, match="rows of database hold only 0 to 1; x > 0"):
+        run(jm.within, 0 * bits[0], bits, 0.5, "tanimoto")
+    with pytest.raises(ValueError, match="rows of x hold only -1 to 1"):
+        run(jm.pairwise, 2 * bits - 1, 2 * bits - 1)
+    assert run(jm.nearest, bits, bits, 9)[0].tolist() == np.sort((bits[:, None] != bits).sum(2)).tolist()
+
+
+def test_a_filter_may_be_a_list(rng):
+    rows = random_rows(rng, 3, 21)
+    assert jm.nearest(rows[0], rows, 1, where=[False, False, True])[1].tolist() == [2]
+
+
 def test_booleans_meet_a_packed_of_them(rng):
     x = rng.random((40, 21)) < 0.5
     assert jm.nearest(x, jm.pack(x, jm.bit), 1)[1].ravel().tolist() == [*range(40)]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from jointmatrix.arrays.libraries import as_view
+from jointmatrix.arrays.libraries import as_view, find_view
 from jointmatrix.arrays.view import HOST, Geometry
 from jointmatrix.dtypes import DType, as_dtype, bit, boolean, int32, uint8
 from jointmatrix.operands.array import _on_host, scratch, to_device
@@ -24,7 +24,15 @@ from jointmatrix.ops.search.nearest import find_nearest
 from jointmatrix.ops.search.pairwise import fill_scores
 from jointmatrix.ops.search.ranks import NO_ROW
 from jointmatrix.ops.search.repeats import replayed
-from jointmatrix.ops.search.rows import Rows, check_kinds, check_widths, kind_of, read_rows, row_bits
+from jointmatrix.ops.search.rows import (
+    Rows,
+    check_kinds,
+    check_packed,
+    check_widths,
+    kind_of,
+    read_rows,
+    row_bits,
+)
 from jointmatrix.ops.search.scanner import Progress, Request
 from jointmatrix.ops.search.streaming import upload
 from jointmatrix.ops.search.within import HitSearch, find_within
@@ -140,18 +148,27 @@ def _read_call(queries: Any, database: Any, metric: str | Tversky, where: Any) -
     check_kinds(names, (kind_of(queries), kind))
     check_widths(names, wanted.bits, bits)
     if where is not None:
-        where = dask.with_lengths(where) if dask.is_dask_array(where) and where.ndim else where
-        dtype, shape = (
-            (where.dtype, where.shape) if dask.is_dask_array(where) else as_view(where, "where").geometry[:2]
-        )
-        if str(dtype) != str(boolean):
-            raise TypeError(f"where must hold a boolean for each row of the database, but it holds {dtype}")
-        if shape != (length,):
-            raise ValueError(
-                f"where must have one entry for each of the database's {length:,} rows, but it has "
-                + (f"{shape[0]:,}" if len(shape) == 1 else f"the shape {shape}")
-            )
+        where = _checked_where(where, length)
     return _Call(wanted, rows, database, length, read_metric(metric, bits), where)
+
+
+def _checked_where(where: Any, length: float) -> Any:
+    if dask.is_dask_array(where):
+        where = dask.with_lengths(where) if where.ndim else where
+        dtype, shape = where.dtype, where.shape
+    elif view := find_view(where):
+        dtype, shape = view.geometry[:2]
+    else:  # a list, or a column of a table
+        where = np.asarray(where)
+        dtype, shape = where.dtype, where.shape
+    if str(dtype) != str(boolean):
+        raise TypeError(f"where must hold a boolean for each row of the database, but it holds {dtype}")
+    if shape != (length,):
+        raise ValueError(
+            f"where must have one entry for each of the database's {length:,} rows, but it has "
+            + (f"{shape[0]:,}" if len(shape) == 1 else f"the shape {shape}")
+        )
+    return where
 
 
 def nearest_with_progress(
@@ -226,7 +243,11 @@ def butina_with_progress(
 def _read(x: Any, name: str, metric: str | Tversky, one_row: bool = False) -> Rows:
     if dask.is_dask_array(x):
         raise TypeError(f"only a database may be a Dask array, not {name}; pass {name}.compute()")
-    return read_rows(x, name, metric == "hamming", one_row)
+    if name == "database" and isinstance(x, int | float):
+        raise TypeError(f"database must be an array, not {x}; to search the queries themselves, pass None")
+    rows = read_rows(x, name, metric == "hamming", one_row)
+    check_packed(x, name, metric == "hamming")
+    return rows
 
 
 def _leading(x: Any) -> tuple[int, ...]:

@@ -125,7 +125,7 @@ def read_threshold(threshold: Number, metric: Metric, bits: int) -> Threshold:
             )
         if not 0 <= threshold <= bits:
             raise ValueError(
-                f"a Hamming threshold must be from 0 to the rows' {bits:,} bits, not {threshold}"
+                f"a Hamming threshold must be from 0 to the rows' {bits:,} bits, not {int(threshold)}"
             )
         return Threshold(Test(2, 1, 1, -int(threshold), 3 * bits + 1), int32)
     if threshold != threshold or not 0 <= threshold <= 1:

@@ -12,7 +12,7 @@ from jointmatrix.compiler.language import Const, apply, bitcast, cdiv, convert, 
 from jointmatrix.compiler.tracing import intrinsic
 from jointmatrix.dtypes import bit, boolean, int8, int32, uint8
 from jointmatrix.ir import Options
-from jointmatrix.operands.array import scratch
+from jointmatrix.operands.array import _on_host, scratch
 from jointmatrix.operands.packed import Packed
 from jointmatrix.ops.search import config, direct
 from jointmatrix.ops.search.launch import as_table, launch, retyped, rows_of, table
@@ -24,6 +24,7 @@ from jointmatrix.runtime.places import place_of
 CHUNK_BYTES = 16
 _ELEMENT_BITS = {"bool": 1, "int8": 8, "uint8": 8, "uint16": 16, "uint32": 32, "uint64": 64}
 _PACKED = "Packed"
+_SAMPLED_ROWS, _TELLING_WIDTH = 16, 16  # so many packed bytes in a row are never all from -1 to 1
 _SKEWED_PITCH = 1 << 20  # the most at which a GPU reads unaligned rows where they lie
 _SKEWED_WIDTH = 1024  # the most bytes for which it has room for the shifted queries
 
@@ -172,6 +173,22 @@ def read_rows(x: Any, name: str, is_distance: bool = False, one_row: bool = Fals
     elif dtype.itemsize > 1 and (step == dtype.itemsize or width <= 1):
         view = table(view, uint8, count, bits // 8, pitch)
     return Rows(view, bits)
+
+
+def check_packed(x: Any, name: str, is_distance: bool) -> None:
+    """int8 is also how people keep one bit, or one sign, in each element. The first rows tell."""
+    if kind_of(x) != "int8":
+        return
+    sample = _on_host(rows_of(as_table(as_view(x, name)), 0, _SAMPLED_ROWS))
+    if not len(sample) or sample.shape[1] < _TELLING_WIDTH:
+        return
+    low, high = sample.min(), sample.max()
+    is_harmless = low >= 0 and (is_distance or high == 0)  # 0 and 1 differ in one bit either way
+    if low >= -1 and high <= 1 and not is_harmless:
+        raise ValueError(
+            "int8 is read as eight bits in each element, as sentence-transformers packs them, but the first "
+            f"rows of {name} hold only {low} to {high}; x > 0 gives one bit for each element"
+        )
 
 
 def check_kinds(names: tuple[str, str], kinds: tuple[str, str]) -> None:
