@@ -102,7 +102,7 @@ def _for_host(lines, chip):
         if line.startswith(("fence ", "@shared ")) or re.match(r"declare .*@llvm\.amdgcn", line):
             continue
         line = line.replace("@shared", "null").removesuffix(", addrspace(5)")
-        line = re.sub(r"call half @llvm\.fptrunc\.round.*\((.*), .*tonearest.*", r"fptrunc \1 to half", line)
+        line = re.sub(r'call float asm "", "=v,0"\((.*?)\).*', r"freeze \1", line)
         if line.startswith("define "):
             output.append("define void @kernel(ptr %block) {")
         elif line == "entry:":

@@ -100,6 +100,29 @@ def test_nearest(chip, rng):
         assert_same(actual, expected)
 
 
+def test_floats_are_narrowed_in_rdnas_upper_registers(rng):
+    """The short form of the instruction reaches only the first 128."""
+
+    @jm.kernel
+    def scaled(x, out):
+        tile = jm.load(x, (0, 0), (64, 80))
+        jm.barrier()
+        jm.store(out, (0, 0), tile * -0.5)
+
+    x = whole_numbers(rng, (64, 80), np.float32)
+    BACKENDS["gfx1201"].run(scaled, 1, x, out := poisoned(x.shape, np.float16))
+    assert_same(out, x * -0.5)
+
+
+def test_a_persistent_grid_of_the_largest_work_groups_is_not_empty():
+    @jm.kernel(subgroups=32)
+    def count(out):
+        jm.atomic_add(out, 0, 1)
+
+    BACKENDS["gfx1100"].run(count, jm.persistent, out := np.zeros(1, np.int32))
+    assert out[0] == 32 * hip.COMPUTE_UNITS
+
+
 def test_local_memory_is_found_in_a_main_loop_and_only_there():
     asm = """
         scratch_store_b32; .LBB0_1:; scratch_load_b32; s_branch .LBB0_3

@@ -22,9 +22,8 @@ class Function:
         self.gpu, self.pack = driver.gpu(index), pack_values(program).pack
         self.handle = self.gpu.load(code_object.translate(program)[1], ENTRY)
         self.threads = program.options.subgroups * program.target.lanes
-        self.in_a_unit = min(
-            _WAVES // program.options.subgroups, program.target.shared_bytes // max(1, program.shared_bytes)
-        )
+        by_waves = max(1, _WAVES // program.options.subgroups)
+        self.in_a_unit = min(by_waves, program.target.shared_bytes // max(1, program.shared_bytes))
 
     def resident(self) -> int:
         return self.in_a_unit * self.gpu.processors

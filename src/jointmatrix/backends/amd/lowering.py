@@ -45,11 +45,11 @@ class AmdBuilder(Builder):
 
 class AmdScalars(Scalars):
     def narrow(self, x: Val, dtype: DType) -> Val:
-        """Given a plain `fptrunc` of a product, LLVM makes the mixed FMA `x * y + 0`, which has no -0."""
-        if dtype is not float16:
-            return super().narrow(x, dtype)
-        mode = Val(self.code, "metadata", '!"round.tonearest"')
-        return self.code.cast("bitcast", self.code.call("llvm.fptrunc.round.f16.f32", "half", x, mode), "i16")
+        """Given a plain `fptrunc` of a product, LLVM makes the mixed FMA `x * y + 0`, which has no -0. Empty
+        assembly hides the product. On RDNA, turning that FMA off or using `llvm.fptrunc.round` aborts LLVM."""
+        if dtype is float16:
+            x = self.code.emit(x.type, f'call {x.type} asm "", "=v,0"({x}) nounwind memory(none)')
+        return super().narrow(x, dtype)
 
 
 class AmdLowering(CopyLowering):
