@@ -46,7 +46,7 @@ class AmdBuilder(Builder):
 class AmdScalars(Scalars):
     def narrow(self, x: Val, dtype: DType) -> Val:
         """Given a plain `fptrunc` of a product, LLVM makes the mixed FMA `x * y + 0`, which has no -0. Empty
-        assembly hides the product. On RDNA, turning that FMA off or using `llvm.fptrunc.round` aborts LLVM."""
+        assembly hides the product. On RDNA, `-fma-mix-insts` and `llvm.fptrunc.round` abort LLVM."""
         if dtype is float16:
             x = self.code.emit(x.type, f'call {x.type} asm "", "=v,0"({x}) nounwind memory(none)')
         return super().narrow(x, dtype)
