@@ -125,7 +125,8 @@ def calls(monkeypatch):
     found = []
 
     def recording(op, *args, **kwargs):
-        found.append((op, args, kwargs, result := op(*args, **kwargs)))
+        given = [x.clone() if isinstance(x, torch.Tensor) else x for x in args]  # `addmm_` overwrites one
+        found.append((op, given, kwargs, result := op(*args, **kwargs)))
         return result
 
     for name in "matmul", "conv2d":

@@ -35,12 +35,19 @@ def integers(layer):
     return layer
 
 
+def float8(layer):
+    layer.weight = nn.Parameter((8 * layer.weight).to(torch.float8_e4m3fn), False)
+    return layer
+
+
 # Each has an index of its weight, and one that its input and its output both have.
 LAYERS = {
     "linear": (lambda: nn.Linear(80, 9), (2, 5, 80), (7, 33), (1, 4, 7)),
     "half": (lambda: nn.Linear(80, 9).half(), (5, 80), (7, 33), (4, 7)),
     "double": (lambda: nn.Linear(80, 9).double(), (80,), (7, 33), (7,)),
     "int8": (lambda: integers(nn.Linear(80, 9, bias=False)), (5, 80), (7, 33), (4, 7)),
+    "float8": (lambda: float8(nn.Linear(300, 9)), (5, 300), (7, 33), (4, 7)),
+    "float8 conv": (lambda: float8(nn.Conv1d(12, 9, 3, padding=1)), (12, 10), (7, 3, 2), (7, 4)),
     "sparse": (lambda: pruned(nn.Linear(80, 9).half()), (5, 80), (7, 39), (4, 7)),
     "gpt2": (lambda: gpt2(80, 9), (2, 5, 80), (33, 7), (1, 4, 7)),
     "sparse gpt2": (lambda: pruned(gpt2(80, 9)), (2, 5, 80), (33, 7), (1, 4, 7)),

@@ -109,6 +109,8 @@ def _as_written(trace: Trace, op: ir.Op) -> list[ir.Value]:
     operands = []
     for value in op.operands:
         while (maker := trace.makers.get(value)) and maker.location is op.location and maker.operands:
+            if maker.name == "get":
+                break
             value = maker.operands[0]
         operands.append(value)
     return operands

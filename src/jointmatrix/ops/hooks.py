@@ -14,6 +14,7 @@ from jointmatrix.compiler.language import apply, convert
 from jointmatrix.compiler.tracing import current, describe, intrinsic
 from jointmatrix.dtypes import DType, bit, boolean, int64, unsigned
 from jointmatrix.errors import CompileError
+from jointmatrix.isa.arithmetic import PROMOTION_STEP
 from jointmatrix.ops.caches import KEPT
 
 _EACH_AXIS = "one for each axis of its tensor, batch axes first"
@@ -41,7 +42,12 @@ def coordinate_count(hook: Callable[..., Any], name: str, ndim: int, axes: str =
 
 def step_length(a: DType, b: DType) -> int:
     """Of `on_accumulator`, in stored elements. Every target's instruction for these types divides it."""
-    return 32 if a.itemsize == b.itemsize == 1 else 16
+    return 32 if a.itemsize == b.itemsize == 1 and not a.is_float else 16
+
+
+def scaled_step_length(is_sparse: bool) -> int:
+    """Of `matmul`'s `on_accumulator` with 8-bit floats or a `Quantized`, in values of K."""
+    return PROMOTION_STEP << is_sparse
 
 
 def result_type(hook: Callable[..., Any], dtype: DType, coordinates: int) -> ir.Scalar:

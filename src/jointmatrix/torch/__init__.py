@@ -10,7 +10,8 @@ except ModuleNotFoundError as error:
     ) from None
 
 from jointmatrix.torch import dispatch  # noqa: F401  (an exported program needs the ops that it registers)
+from jointmatrix.torch.checkpoints.loading import load_checkpoint
 from jointmatrix.torch.conversion import convert
 from jointmatrix.torch.faults import Fault, inject, random_faults
 
-__all__ = ["Fault", "convert", "inject", "random_faults"]
+__all__ = ["Fault", "convert", "inject", "load_checkpoint", "random_faults"]

@@ -16,6 +16,7 @@ Hook = Callable[..., Any] | BitMask | None
 Index = tuple[int, ...]
 HOOKS = "on_input", "on_weight", "on_accumulator", "on_output"
 _OTHER_HOOKS = "on_a", "on_b", "epilogue"  # of the ops
+_QUANTIZE = "quantise the model before convert, or with convert(model, quantize=...)"
 
 
 def check_attribute(name: str, value: Any) -> None:
@@ -26,6 +27,10 @@ def check_attribute(name: str, value: Any) -> None:
                 f"{name} must be a function in the kernel language or a jm.BitMask, not the module "
                 f"{type(value).__name__}; write it as a function, such as lambda x: max(x, 0)"
             )
+    elif name == "qconfig":  # PyTorch's quantisers set it on each module, and then skip unknown classes
+        raise TypeError(f"PyTorch's quantisers do not take a converted layer; {_QUANTIZE}")
+    elif name == "weight" and _has_own_operations(value):
+        raise TypeError(f"a converted layer's weight cannot be a {type(value).__name__}; {_QUANTIZE}")
     elif value is not None and (
         name in _OTHER_HOOKS or (name.startswith("on_") and (callable(value) or isinstance(value, BitMask)))
     ):
@@ -33,6 +38,13 @@ def check_attribute(name: str, value: Any) -> None:
             f"a converted layer has no hook {name}, only {', '.join(HOOKS[:-1])} and {HOOKS[-1]}; for the "
             "ops' other hooks, call jm.matmul or jm.conv2d in a module of your own"
         )
+
+
+def _has_own_operations(x: Any) -> bool:
+    """As torchao's weights do. PyTorch's own stand-ins, with which it traces a model, do not count."""
+    kind = type(x)
+    is_foreign = isinstance(x, Tensor) and not kind.__module__.startswith("torch.")
+    return is_foreign and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 class StoredBits(NamedTuple):
@@ -61,6 +73,10 @@ class Layer(nn.Module):
         if name in HOOKS[:3]:
             vars(self)[f"_op_{name}"] = self._for_op(name, value)
         super().__setattr__(name, value)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        check_attribute(name, param)
+        super().register_parameter(name, param)
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)

@@ -16,6 +16,7 @@ from jointmatrix.arrays.interception import NeedsGradient, outside_graphs
 from jointmatrix.compiler.capture import Capture
 from jointmatrix.dtypes import DType, as_dtype
 from jointmatrix.operands.packed import Packed
+from jointmatrix.operands.quantized import Quantized
 from jointmatrix.operands.sparse import Sparse
 from jointmatrix.ops.conv.shapes import Sliding
 from jointmatrix.torch import flops, gradients, opaque, ops, plain  # noqa: F401  (`flops` registers itself)
@@ -25,6 +26,7 @@ from jointmatrix.torch.recipes import Ingredients, at_trace_time
 from jointmatrix.torch.refusal import NO_FORWARD_MODE, refusing
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
+_OPERANDS = (Tensor, Packed, Sparse, Quantized)
 _MATMUL_OPTIONS = ("alpha", "beta", "precision", "out_dtype")
 
 
@@ -44,7 +46,7 @@ def _matmul(a: Any, b: Any, c: Any, options: dict[str, Any]) -> Any:
         return gradients.matmul(a, b, c, alpha, beta, options.get("precision"), _dense_type(options))
     if not is_traced():
         return _eagerly("matmul", arguments)
-    if not isinstance(a, (Tensor, Packed, Sparse)) or not isinstance(b, (Tensor, Packed, Sparse)):
+    if not isinstance(a, _OPERANDS) or not isinstance(b, _OPERANDS):
         return _untraced("matmul", arguments)
     shape = plain.matmul_shape(a.shape, b.shape)
     if out is None:
@@ -102,6 +104,14 @@ def on_output(x: Tensor, hook: Any, channels_last: bool = False) -> Any:
     if is_traced():
         return _traced("on_output", arguments, (x, x, None), tuple(x.shape), channels_last)
     return plain.laid_out(_eagerly("on_output", arguments), channels_last)
+
+
+def quantized_product(a: Tensor, b: Quantized, c: Tensor | None, **options: Any) -> Any:
+    a = autocast(a)
+    arguments = {"a": a, "b": b, "c": c, **options}
+    if is_traced():
+        return _traced("quantized_product", arguments, (a, b, c), plain.matmul_shape(a.shape, b.shape))
+    return _eagerly("quantized_product", arguments)
 
 
 def _is_default(name: str, value: Any) -> bool:
@@ -205,6 +215,14 @@ def _untraced(name: str, arguments: dict[str, Any]) -> Any:
     return result
 
 
+def _type_names(a: Any, b: Any, c: Any) -> tuple[str | None, ...]:
+    """Of a plain product that has this one's result. Beside a `Quantized`, the other operand decides."""
+    names = [type_name(x.dtype) if isinstance(x, (Tensor, Packed, Sparse)) else None for x in (a, b, c)]
+    if isinstance(a, Quantized) or isinstance(b, Quantized):
+        names[:2] = [names[0] or names[1] or "float32"] * 2
+    return tuple(names)
+
+
 def _traced(
     name: str,
     arguments: dict[str, Any],
@@ -218,7 +236,7 @@ def _traced(
     if not parts.is_complete:
         return _untraced(name, arguments)
     _refuse_tangents(parts.tensors)
-    types = tuple([type_name(x.dtype) if isinstance(x, (Tensor, Packed, Sparse)) else None for x in operands])
+    types = _type_names(*operands)
     key, dtype, element, per_byte = opaque.register(name, recipe, types, float_factor, len(shape))
     stored = shape if per_byte == 1 else (*shape[:-1], (shape[-1] + per_byte - 1) // per_byte)
     result = opaque.call(key, parts.tensors, parts.numbers, stored, dtype, channels_last)

@@ -25,7 +25,7 @@ def _conv2d(x: Sequence[int], w: Sequence[int], *_: Any, out_shape: Sequence[int
 @register_flop_formula(torch.ops.jointmatrix.opaque, get_raw=True)
 def _opaque(key: str, tensors: Any, numbers: Any, shape: Sequence[int], *_: Any, **__: Any) -> int:
     name, arguments = opaque.arguments(key, tensors, numbers)
-    if name == "matmul":
+    if name in ("matmul", "quantized_product"):
         a, b = arguments["a"].shape, arguments["b"].shape
         return 2 * prod(plain.matmul_shape(a, b)) * a[-1]  # type: ignore[no-any-return]
     return 2 * prod(shape) * prod(arguments["w"].shape[1:]) if name == "conv2d" else 0

@@ -28,9 +28,10 @@ from jointmatrix.torch.dispatch import type_name
 from jointmatrix.torch.operands import sparse_of, sparse_parts
 from jointmatrix.torch.ops import is_traced
 from jointmatrix.torch.products import is_channels_last, one_row
+from jointmatrix.torch.quantized_keys import FORMAT, METADATA
 
-# A sparse layer's keys in a state dict. They hold `Sparse.values` and `Sparse.metadata`, in every release.
-VALUES, METADATA = "weight_values", "weight_metadata"
+# With `METADATA`, a sparse layer's keys. They hold `Sparse.values` and `Sparse.metadata`, in every release.
+VALUES = "weight_values"
 # What a dense weight was replaced by during a load, so that layers which shared it share that too.
 _loaded: Any = WeakIdKeyDictionary()
 # The metadata that was last put beside each `weight_values`.
@@ -147,7 +148,11 @@ class Product(Layer):
 
     @property
     def _weight_shape(self) -> Index:
-        return (self.out_features, self.in_features)[:: -1 if self._inputs_first else 1]
+        return self._shape[:: -1 if self._inputs_first else 1]
+
+    @property
+    def _shape(self) -> tuple[int, int]:
+        return self.out_features, self.in_features
 
     def _for_op(self, name: str, hook: Hook) -> Hook:
         if hook is None or name != "on_weight":
@@ -190,10 +195,21 @@ class Product(Layer):
     def _steps(self, input: Tensor) -> int:
         types, weight = self._operand_types(input), (self.in_features, self.out_features)
         count, length = 1, self.in_features
+        if types[0].is_float8 or types[1].is_float8:
+            return -(length // -hooks.scaled_step_length(False))
         if self._is_tripled(types) and input.numel() and self.out_features:
             count, length = tf32x3.cut(Shapes.of(input.shape, weight), input.shape, weight)
             length *= 3
         return count * -(length // -hooks.step_length(*types))
+
+    def _loads_quantized(self, state: Any, prefix: str, *rest: Any) -> bool:
+        """A quantised layer's keys make this one quantised."""
+        from jointmatrix.torch import quantized
+
+        if prefix + FORMAT not in state or prefix + "weight" in state or self._stored() is None:
+            return False
+        quantized.load(self, state, prefix, *rest)
+        return True
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The first release kept `on_weight` under another name."""
@@ -229,6 +245,8 @@ class DenseProduct(Product):
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         """A sparse layer's keys make this one sparse, so that a new model can load a pruned one's."""
         weight = self._parameters.get("weight")
+        if self._loads_quantized(state_dict, prefix, *rest):
+            return None
         if prefix + METADATA not in state_dict or prefix + "weight" in state_dict or weight is None:
             return super()._load_from_state_dict(state_dict, prefix, *rest)
         if (kept := _validated(self, weight, state_dict, prefix, errors=rest[-1])) is not None:
@@ -243,7 +261,15 @@ class Linear(DenseProduct, nn.Linear):
     pass
 
 
-class SparseLinear(Product):
+class Compressed(Product):
+    """A layer whose weight is no tensor."""
+
+    def densify(self, state: dict[str, Any], prefix: str) -> None:
+        """Puts a dense layer's `weight` in place of this one's keys."""
+        raise NotImplementedError
+
+
+class SparseLinear(Compressed):
     """The metadata is held only in the kernels' form, and is validated wherever it comes from outside."""
 
     weight_values: nn.Parameter
@@ -275,18 +301,12 @@ class SparseLinear(Product):
         return self.weight_values
 
     def _locate(self, index: Index) -> StoredBits | None:
-        row, k = index[:: -1 if self._inputs_first else 1]
-        nibble = (int(self._kept[0, row, k // 8]) ^ FIRST_SLOTS) >> (k & 4)
-        slots = nibble & 3, nibble >> 2 & 3
-        return StoredBits((row, k // 4 * 2 + slots.index(k % 4))) if k % 4 in slots else None
+        return locate_kept(self._kept, *index[:: -1 if self._inputs_first else 1])
 
     def _steps(self, input: Tensor) -> int:
-        return -(self.in_features // (-2 * hooks.step_length(*self._operand_types(input))))
-
-    def _metadata(self) -> Any:
-        """In the public form. Unlike `Sparse.metadata`, this works on the meta device and in an export."""
-        sizes = metadata_shape((self.out_features, self.in_features), as_dtype(self.weight_values.dtype))
-        return self._kept[0, : sizes[0], : sizes[1]] ^ FIRST_SLOTS
+        a, b = self._operand_types(input)
+        step = hooks.scaled_step_length(True) if a.is_float8 or b.is_float8 else 2 * hooks.step_length(a, b)
+        return -(self.in_features // -step)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """The metadata only follows the values. `to_empty` and `type` would make it invalid."""
@@ -294,16 +314,15 @@ class SparseLinear(Product):
         try:
             super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         finally:
-            self._buffers["_kept"] = _beside(self.weight_values, kept)
+            self._buffers["_kept"] = beside(self.weight_values, kept)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[prefix + METADATA] = self._metadata()
-        pretrained.save_dense(SparseLinear)
+        destination[prefix + METADATA] = public_form(self, self.weight_values)
+        pretrained.save_dense(Compressed)
 
     def densify(self, state: dict[str, Any], prefix: str) -> None:
-        """Puts a dense layer's `weight` in place of this one's keys."""
         if prefix + VALUES in state and prefix + METADATA in state:
             values, metadata = (state.pop(prefix + key).detach().cpu() for key in (VALUES, METADATA))
             shape = self.out_features, self.in_features
@@ -311,6 +330,8 @@ class SparseLinear(Product):
             state[prefix + "weight"] = (sparse.T if self._inputs_first else sparse).to_dense()
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        if self._loads_quantized(state_dict, prefix, *rest):
+            return
         *_, missing, _, errors = rest
         state, kept = dict(state_dict), None
         if prefix + "weight" in state and prefix + METADATA not in state:
@@ -330,33 +351,49 @@ class SparseLinear(Product):
         super()._load_from_state_dict(state, prefix, *rest)
         if self.weight_values is not values:  # `assign=True` has untied it from any other layer
             self._kept = self._kept.clone()
-        self._kept = _beside(self.weight_values, self._kept)
+        self._kept = beside(self.weight_values, self._kept)
         if kept is not None:
             self._kept.copy_(kept)  # in place, since a CUDA graph may hold its address
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         buffers = {name: x for name, x in self._buffers.items() if name != "_kept"}
-        return state | {"_buffers": buffers, METADATA: self._metadata()}
+        return state | {"_buffers": buffers, METADATA: public_form(self, self.weight_values)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         metadata = state.pop(METADATA)
         super().__setstate__(state)
-        self._buffers["_kept"] = _beside(self.weight_values, _kept_form(self, self.weight_values, metadata))
-        pretrained.save_dense(SparseLinear)
+        self._buffers["_kept"] = beside(self.weight_values, kept_form(self, self.weight_values, metadata))
+        pretrained.save_dense(Compressed)
+
+
+def change_class(layer: Product, new: type[Compressed], weights: dict[str, Any]) -> None:
+    """`weights` take the place of the parameter that held the weight."""
+    others = {name: x for name, x in layer._parameters.items() if name not in ("weight", VALUES)}
+    for name in "in_features", "out_features", "_inputs_first":  # which the old class may have provided
+        vars(layer)[name] = getattr(layer, name)
+    layer.__class__, layer._parameters = new, weights | others
+    pretrained.save_dense(Compressed)
 
 
 def make_sparse(layer: Product, values: nn.Parameter, kept: Tensor) -> None:
-    others = {name: x for name, x in layer._parameters.items() if name != "weight"}
-    for name in "in_features", "out_features", "_inputs_first":  # which the old class may have provided
-        vars(layer)[name] = getattr(layer, name)
-    layer.__class__ = SparseLinear
-    layer._parameters = {VALUES: values, **others}
+    change_class(layer, SparseLinear, {VALUES: values})
     layer.register_buffer("_kept", kept, persistent=False)
-    pretrained.save_dense(SparseLinear)
 
 
-def _beside(values: Tensor, kept: Any) -> Any:
+def locate_kept(kept: Tensor, row: int, k: int) -> StoredBits | None:
+    nibble = (int(kept[0, row, k // 8]) ^ FIRST_SLOTS) >> (k & 4)
+    slots = nibble & 3, nibble >> 2 & 3
+    return StoredBits((row, k // 4 * 2 + slots.index(k % 4))) if k % 4 in slots else None
+
+
+def public_form(layer: Product, values: Tensor) -> Any:
+    """Of a layer's metadata. Unlike `Sparse.metadata`, this works on the meta device and in an export."""
+    rows, cols = metadata_shape(layer._shape, as_dtype(values.dtype))
+    return layer.get_buffer("_kept")[0, :rows, :cols] ^ FIRST_SLOTS
+
+
+def beside(values: Tensor, kept: Any) -> Any:
     """On the values' device; in the kernels' form, zeros are valid. Tied layers get one tensor, so that
     loading the values and metadata of one leaves none with an old pattern."""
     kept = torch.zeros_like(kept, device=values.device) if kept.is_meta else kept.to(values.device)
@@ -371,21 +408,19 @@ def _values_shape(layer: Product, like: Tensor) -> tuple[int, ...]:
     return stored_shape((layer.out_features, layer.in_features), as_dtype(like.dtype))
 
 
-def _kept_form(layer: Product, like: Tensor, metadata: Any) -> Any:
+def kept_form(layer: Product, like: Tensor, metadata: Any) -> Any:
     """It is validated on the CPU."""
     if not isinstance(metadata, Tensor):
         raise TypeError(f"metadata must be a tensor, not {type(metadata).__name__}")
     values = torch.zeros((), dtype=like.dtype, device="cpu").expand(_values_shape(layer, like))
-    return sparse_parts(Sparse(values, metadata.cpu(), (layer.out_features, layer.in_features), like.dtype))[
-        1
-    ]
+    return sparse_parts(Sparse(values, metadata.cpu(), layer._shape, like.dtype))[1]
 
 
 def _validated(layer: Product, like: Tensor, state: Any, prefix: str, errors: list[str]) -> Tensor | None:
     """A state dict's metadata in the kernels' form. None, and an error, if it or the values do not fit."""
     wanted = _values_shape(layer, like)
     try:
-        kept = _kept_form(layer, like, state[prefix + METADATA])
+        kept = kept_form(layer, like, state[prefix + METADATA])
     except (TypeError, ValueError) as error:
         return errors.append(f"{prefix}{METADATA}: {error}")  # type: ignore[func-returns-value]
     if prefix + VALUES in state and (found := tuple(getattr(state[prefix + VALUES], "shape", ()))) != wanted:

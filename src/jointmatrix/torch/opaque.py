@@ -1,4 +1,4 @@
-"""The custom op for a traced call that has hooks, or packed or sparse operands."""
+"""The custom op for a traced call that has hooks, or packed, sparse or quantised operands."""
 
 from __future__ import annotations
 
@@ -54,8 +54,8 @@ def call(
     refuse_forward_mode()
     if key not in _calls:
         raise RuntimeError(
-            "a traced call with hooks, or with packed or sparse operands, runs only in the process that "
-            "traced it; save the model's state dict, and trace it again after loading"
+            "a traced call with hooks, or with packed, sparse or quantised operands, runs only in the "
+            "process that traced it; save the model's state dict, and trace it again after loading"
         )
     name, given = arguments(key, tensors, numbers)
     result = plain.run(name, **given)

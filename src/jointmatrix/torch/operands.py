@@ -1,4 +1,4 @@
-"""`Sparse` and `Packed` as tensors and plain values, and back again with no check and no launch."""
+"""`Sparse`, `Packed` and `Quantized` as tensors and plain values, and back with no check and no launch."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from jointmatrix.arrays.view import View
 from jointmatrix.compiler.compound import Packing
 from jointmatrix.dtypes import BY_NAME
 from jointmatrix.operands.packed import Packed
+from jointmatrix.operands.quantized import Block, Quantized
 from jointmatrix.operands.sparse import Sparse, first_copy
 
 
@@ -23,6 +24,10 @@ class TracedSparse(Sparse):
     @property
     def _metadata(self) -> View:  # type: ignore[override]
         return _metadata_view(self, self._kept)
+
+    @property
+    def T(self) -> Sparse:
+        return sparse_of(self._values, self._kept, self._shape, self._dtype.name, not self._transposed, True)
 
 
 def _metadata_view(x: Sparse, kept: Tensor) -> View:
@@ -44,6 +49,16 @@ def sparse_of(
         x._kept = kept
     else:
         x._metadata = _metadata_view(x, kept)
+    return x
+
+
+def quantized_parts(x: Quantized) -> tuple[Any, Any, Any, Block]:
+    return x.data, x.scales, x.zeros, x.block
+
+
+def quantized_of(data: Any, scales: Any, zeros: Any, block: Block) -> Quantized:
+    x = object.__new__(Quantized)
+    x._data, x._scales, x._zeros, x._block = data, scales, zeros, block
     return x
 
 

@@ -15,21 +15,20 @@ from jointmatrix.ops import bitmask, hooks
 from jointmatrix.ops.conv.api import conv2d
 from jointmatrix.ops.conv.shapes import Sliding, conv_shapes
 from jointmatrix.ops.matmul.api import matmul
-from jointmatrix.ops.matmul.copies import hooked
-from jointmatrix.ops.matmul.operand import Operand
 from jointmatrix.ops.matmul.shapes import Shapes
 from jointmatrix.ops.matmul.types import Wanted, choose_types, types_with_epilogue
+from jointmatrix.torch.quantized_product import quantized_product, through
 
 
 def _on_output(x: Tensor, hook: Any) -> Tensor:
-    padded: Tensor = hooked(Operand.of(x, "the output"), False, hook, "on_output").view.owner
-    return padded[..., : x.shape[-1]].reshape(x.shape)
+    return through(x, hook, "on_output")
 
 
 OPS: dict[str, Callable[..., Any]] = {
     "matmul": unwrap(matmul),
     "conv2d": unwrap(conv2d),
     "on_output": _on_output,
+    "quantized_product": quantized_product,
 }
 # Where `torch.compile` gives up on a call, it would else trace each function that the op calls.
 _frames: Any = torch._C._dynamo.eval_frame

@@ -21,9 +21,17 @@ from jointmatrix.compiler.source import Attributes, outside_names
 from jointmatrix.compiler.tracing import INTRINSICS
 from jointmatrix.dtypes import BY_NAME, DType
 from jointmatrix.operands.packed import Packed
+from jointmatrix.operands.quantized import Quantized
 from jointmatrix.operands.sparse import Sparse
 from jointmatrix.ops.bitmask import BitMask
-from jointmatrix.torch.operands import packed_of, packed_parts, sparse_of, sparse_parts
+from jointmatrix.torch.operands import (
+    packed_of,
+    packed_parts,
+    quantized_of,
+    quantized_parts,
+    sparse_of,
+    sparse_parts,
+)
 
 Recipe = tuple[Any, ...]  # a tag, then its parts
 Reads = tuple[tuple[str, Any], ...]  # attributes, each with those that follow it
@@ -100,6 +108,8 @@ class Ingredients:
             return "sparse", self._each(sparse_parts(x))
         if isinstance(x, Packed):
             return "packed", self._each(packed_parts(x))
+        if isinstance(x, Quantized):
+            return "quantized", self._each(quantized_parts(x))
         if isinstance(x, BitMask):
             return "mask", self._each((x.clear, x.set, x.flip))
         if isinstance(x, partial):
@@ -163,7 +173,12 @@ def cook(recipe: Recipe, tensor: Callable[..., Any], number: Callable[..., Any])
             function = FunctionType(code, scope, None, defaults, cells)
             function.__kwdefaults__ = keywords
             return function
-    makers: dict[str, Any] = {"sparse": sparse_of, "packed": packed_of, "mask": BitMask}
+    makers: dict[str, Any] = {
+        "sparse": sparse_of,
+        "packed": packed_of,
+        "quantized": quantized_of,
+        "mask": BitMask,
+    }
     return makers[recipe[0]](*each(recipe[1]))
 
 

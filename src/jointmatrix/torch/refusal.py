@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 MESSAGE = (
-    "jointmatrix has no gradient for a call with a hook, a Packed, a Sparse or an array that is no tensor, "
-    "nor for jm.prune and jm.compress; train with dense tensors and no hooks, or .detach() the result"
+    "jointmatrix has no gradient for a call with a hook, a Packed, a Sparse, a Quantized or an array that "
+    "is no tensor, nor for jm.prune and jm.compress; train with dense tensors and no hooks, or .detach() the "
+    "result"
 )
 NO_FORWARD_MODE = "jointmatrix's ops have no forward-mode gradient; use backward mode"
 

@@ -1,0 +1,1 @@
+"""`load_checkpoint`: the files of a folder, each quantisation scheme, and the model that takes them."""
