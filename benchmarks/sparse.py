@@ -1,10 +1,12 @@
 """2:4 products beside cuSPARSELt and cuBLAS. It needs PyTorch with CUDA: python benchmarks/sparse.py"""
 
+import statistics
 from functools import partial
 
 import torch
 from cusparselt import best_product, patient_seconds
 from gpu import check, operands
+from quantized import LAYERS, LLAMA, graphed
 from timing import compare, device_seconds, report, wall_seconds
 
 import jointmatrix as jm
@@ -50,20 +52,26 @@ def whole_call(side):
     )
 
 
-def few_tokens(counts, outputs=14336, inputs=4096):
-    w, sparse, b = pruned((outputs, max(counts), inputs), torch.float16)
-    weights = sparse.T
-    for tokens in counts:
-        x = b.T[:tokens]
-        check(jm.matmul(x, weights), x.double() @ w.double().T, torch.float16)
-        times = compare(lambda: jm.matmul(x, weights), lambda: x @ w.T, device_seconds)
-        report(f"2:4 float16 {outputs}x{inputs}, {tokens} tokens", "cuBLAS", 2 * tokens * w.numel(), times)
+def few_tokens(counts):
+    """Llama 3 8B's layers, in a CUDA graph."""
+    ratios = []
+    for n, k in LLAMA:
+        dense = [jm.prune(torch.randn(n, k, device="cuda", dtype=torch.float16)) for _ in range(LAYERS)]
+        sparse = [jm.compress(w).T for w in dense]
+        for count in counts:
+            x = torch.randn(count, k, device="cuda", dtype=torch.float16)
+            check(jm.matmul(x, sparse[0]), x.double() @ dense[0].double().T, torch.float16)
+            ours, peer = graphed(partial(jm.matmul, x), sparse), graphed(lambda w: x @ w.T, dense)
+            times = compare(ours, peer, partial(device_seconds, repeats=3))
+            report(f"2:4 float16 {n}x{k}, {count} tokens", "cuBLAS", 2 * LAYERS * count * n * k, times)
+            ratios.append(times[2])
+    print(f"By geometric mean {statistics.geometric_mean(ratios):.2f}; least {min(ratios):.2f}")
 
 
 def main():
     torch.manual_seed(0)
     print(torch.cuda.get_device_name(), "with PyTorch", torch.__version__)
-    few_tokens((1, 2, 4, 8, 16))
+    few_tokens((1, 4, 16))
     whole_call(4096)
     for side in 4096, 8192:
         for dtype in torch.float16, torch.int8:

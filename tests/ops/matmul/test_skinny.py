@@ -93,6 +93,35 @@ def test_parts_in_a_cluster_give_the_bits_of_two_kernels(rng, backend, size, dty
             assert_same(jm.to_device(jm.matmul(*arrays, **options), "cpu"), expected)
 
 
+@pytest.mark.thorough(but="checker-float16")
+@pytest.mark.parametrize(
+    ("size", "dtype"),
+    [
+        pytest.param((3, 136, 2104), jm.float16, id="float16"),
+        pytest.param((40, 72, 1096), jm.bfloat16, id="bfloat16"),
+        pytest.param((19, 64, 2100), jm.tf32, id="tf32"),
+        pytest.param((8, 200, 2320), jm.int8, id="int8"),
+    ],
+)
+@pytest.mark.parametrize("backend", ["checker", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_a_sparse_weights_parts_give_the_same_bits_on_every_path(rng, backend, size, dtype):
+    (m, n, k), stored = size, np.float32 if dtype is jm.tf32 else dtype.numpy
+    total = jm.float32 if dtype.is_float else jm.int32
+    parts = split.cut_sparse(Problem(1, n, m, k, dtype, dtype, total), TARGETS["sm_90"])
+    assert parts.number > 1 and k % parts.length
+    x, w, c = ((8 * rng.normal(size=shape)).astype(stored) for shape in ((m, k), (n, k), (m, n)))
+    w, options = jm.compress(jm.prune(w, dtype), dtype), {"precision": "tf32", "out_dtype": total}
+    with jm.emulate(card_target() if backend == "gpu" else "sm_90"):
+        expected = jm.matmul(x, w.T, c, **options)
+        assert_same(jm.matmul(x, w.T, c, on_accumulator=lambda v: v, **options), expected)
+    exact = x.astype(float) @ w.to_dense().T.astype(float) + c.astype(float)
+    assert abs(expected - exact).max() < 3e-3 * abs(exact).max()
+    for a in x, x.T.copy().T, arranged(x, "misaligned"):
+        with BACKENDS[backend].holding(a, w, c) as (a, b, bias):
+            assert_same(jm.to_device(jm.matmul(a, b.T, bias, **options), "cpu"), expected)
+            assert_same(jm.to_device(jm.matmul(b, a.T, bias.T, **options), "cpu"), expected.T)
+
+
 def test_a_last_tile_that_moves_back_adds_c_once(matmul, rng):
     a, w = whole_numbers(rng, (152, 200), np.float16, 2), whole_numbers(rng, (168, 200), np.float16, 2)
     c = arranged(whole_numbers(rng, (152, 168), np.float32), "row-major")

@@ -90,10 +90,12 @@ def _hooked_matmul(
         total, step = fill(0, (_SIDE, _SIDE), config.sum_type), 0
         if config.is_split:
             for start in range(0, y.shape[0], part):
-                left, right = x[:, start : start + part], y[start : start + part]
+                stop, span = start + part, rows_per_metadata_byte(config.a_type)
+                left, right = x[:, start >> config.form.sparse : stop >> config.form.sparse], y[start:stop]
+                kept = None if slots is None else slots[:, start // span : stop // span]
                 acc = fill(0, (_SIDE, _SIDE), config.sum_type)
                 for k in range(0, right.shape[0], config.step):
-                    acc = _mad_step(left, right, None, acc, row, col, k, config)
+                    acc = _mad_step(left, right, kept, acc, row, col, k, config)
                     seen = total + acc
                     total, acc = apply(resume, seen, _hooked(hook, seen, d, corner, step, config), total, acc)
                     step += 1

@@ -116,7 +116,7 @@ def _hopper_tiles(problem: Problem, b: Storage, is_common: bool, form: Form, par
     choices = costs.wide_tiles(parts)
     if not is_common:
         return [tile for tile in choices if tile in _RARE_TILES]
-    if form.sparse:
+    if form.sparse and parts == 1:
         # For bytes, that tile's metadata is more than one copy can bring.
         is_deep = costs.steps(problem) >= _DEEP_STEPS and problem.a_type.itemsize > 1
         return [*_SPARSE_TILES, *[_DEEP_SPARSE_TILE] * is_deep]

@@ -33,6 +33,7 @@ from jointmatrix.ops.matmul.tiles import (
 )
 
 _OUTSIDE = 2**30
+SPARSE_PART_STEPS = 2  # a part of K is a multiple of so many, so that its metadata starts on 16 bytes
 
 
 def stage_bytes(rows: int, cols: int, dtype: DType, sparse: bool) -> int:
@@ -74,7 +75,8 @@ def hopper_matmul(
     # The work-groups of a cluster take neighbouring rows of one tall tile, and share its columns of B.
     tall = (shape.rows * shape.cluster, shape.cols)
 
-    steps = pieces(b.shape[-1 if config.b_k_major else -2], depth * shape.parts, uint32)
+    unit = SPARSE_PART_STEPS if sparse and shape.parts > 1 else 1
+    steps = pieces(b.shape[-1 if config.b_k_major else -2], depth * shape.parts * unit, uint32) * unit
     first_step = convert(group_id(0), uint32) % shape.parts * steps
     is_grid = d.ndim == 2 and group_count(1) > 1
     summed, leave = part_adder(shape)
@@ -113,7 +115,7 @@ def hopper_matmul(
                         streams=a_streams,
                     )
             if sparse:
-                at = (*batch_index(metadata, batch), step, row, 0)
+                at = (*batch_index(metadata, batch), first_step + step, row, 0)
                 tma_load(slots[stage], metadata, at, full, stage, whole_rows=True)
             at = (col, k) if config.b_k_major else (k, col)
             tma_load(b_tiles[stage], b, (*b_batch, *at), full, stage, shape.cluster > 1, streams=b_streams)

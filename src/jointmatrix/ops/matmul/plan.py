@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
@@ -27,7 +28,7 @@ from jointmatrix.ops.matmul.operand import Operand
 from jointmatrix.ops.matmul.problem import Form, Problem
 from jointmatrix.ops.matmul.scaled import launch as scaled
 from jointmatrix.ops.matmul.shapes import Shapes, as_matrix, broadcast, merge_batches, without_repeats
-from jointmatrix.ops.matmul.tiles import Tail
+from jointmatrix.ops.matmul.tiles import Tail, rows_per_metadata_byte
 from jointmatrix.ops.matmul.types import (
     Types,
     Wanted,
@@ -126,11 +127,7 @@ def make_plan(call: Call, like: View, place: Place) -> Plan:
     axes, is_hooked = shapes.axes, call.on_accumulator is not None
     is_plain = call.a.axis is call.b.axis is arrays.d.axis is None and not call.saturate
     problem = _problem(arrays, types)
-    parts = _parts(call, shapes, types, place) if is_plain else split.Parts(1, shapes.k)
-    in_cluster = parts.fit_cluster and parts.number <= place.target.cluster
-    if parts.number > 1 and not (is_hooked or (in_cluster and _reaches_hopper(call, problem, arrays, place))):
-        tail = _tail(call, arrays, types, axes[:coordinates])
-        return plan._replace(launch=_in_parts(call, arrays, tail, types, parts, like, place))
+    parts = _parts(call, shapes, types, form, place) if arrays.d.axis is None else split.Parts(1, shapes.k)
 
     # The instructions want a sparse operand on the left, and have few columns but never few rows.
     turned = call.b.metadata is not None or (
@@ -142,18 +139,21 @@ def make_plan(call: Call, like: View, place: Place) -> Plan:
         arrays, types, axes = arrays.transposed(), types._replace(a=types.b, b=types.a), _turned_axes(shapes)
         problem = _problem(arrays, types)
 
-    repacks = (
-        None
-        if place.runs_cpu_kernels or is_hooked
-        else config.hopper_repacks(problem, place.target, *arrays.storages, form)
-    )
-    if repacks and any(repacks) and call.may_repack:
+    # The Hopper kernel's copy of the metadata cannot be cut into parts.
+    is_portable = place.runs_cpu_kernels or is_hooked or (form.sparse and call.parts is not None)
+    repacks = None if is_portable else config.hopper_repacks(problem, place.target, *arrays.storages, form)
+    reaches_hopper = repacks is not None and (call.may_repack or not any(repacks))
+    in_cluster = reaches_hopper and parts.fit_cluster and parts.number <= place.target.cluster
+    in_two_kernels = parts.number > 1 and not (is_hooked or in_cluster)
+    if repacks and any(repacks) and call.may_repack and not in_two_kernels:
         x, y = repacks[::-1] if turned else repacks
         widened = [container(z.dtype) if z.dtype.bits == 4 else z.dtype for z in (call.a, call.b)]
         copies = widened[0] if x else None, widened[1] if y else None
         return _copying(call._replace(may_repack=False), copies, like, place)
     tail = _tail(call, arrays, types, axes[:coordinates])
-    if call.on_accumulator is None:
+    if in_two_kernels:
+        launch = _in_parts(call, arrays, tail, types, parts, like, place)
+    elif call.on_accumulator is None:
         launch = prepare_product(
             problem, form, place, arrays, tail, like, repacks == (False, False), parts.number
         )
@@ -242,13 +242,13 @@ def _whole_problem(call: Call, shapes: Shapes, types: Types) -> Problem:
     return Problem(batches, m, shapes.n, shapes.k, *types[:3])
 
 
-def _parts(call: Call, shapes: Shapes, types: Types, place: Place) -> split.Parts:
-    return call.parts or split.cut(_whole_problem(call, shapes, types), place.target)
-
-
-def _reaches_hopper(call: Call, problem: Problem, arrays: Arrays, place: Place) -> bool:
-    repacks = config.hopper_repacks(problem, place.target, *arrays.storages)
-    return not place.runs_cpu_kernels and repacks is not None and (call.may_repack or not any(repacks))
+def _parts(call: Call, shapes: Shapes, types: Types, form: Form, place: Place) -> split.Parts:
+    problem = _whole_problem(call, shapes, types)
+    if call.parts or call.saturate or any(x.dtype.per_byte > 1 for x in (call.a, call.b)):
+        return call.parts or split.Parts(1, shapes.k)
+    if call.b.metadata:
+        problem = problem._replace(m=problem.n, n=problem.m, a_type=types.b, b_type=types.a)
+    return split.cut_sparse(problem, place.target) if form.sparse else split.cut(problem, place.target)
 
 
 def _problem(arrays: Arrays, types: Types) -> Problem:
@@ -284,28 +284,30 @@ def _in_parts(
 ) -> Launch:
     shape, k = arrays.d.shape, arrays.b.geometry.shape[-2]
     stack = like._replace(address=0, geometry=split.stack_of(shape, types.sum, parts.number), writable=True)
-    # Where both operands only repeat along a batch axis, neither has its length any more.
-    full = broadcast(arrays.a.geometry, (*shape[:-2], *arrays.a.geometry.shape[-2:]), "a")
+    # Each stored array with its axis of K, and how many of K an element stands for.
+    stored = [(arrays.a, -1, 2 if arrays.metadata else 1), (arrays.b, -2, 1)]
+    stored += [(arrays.metadata, -1, rows_per_metadata_byte(types.a))] if arrays.metadata else []
     products = []
     for first, count, length in parts.runs(k):
-        a = split.in_parts(arrays.a._replace(geometry=full), -1, first * parts.length, count, length)
-        b = split.in_parts(arrays.b, -2, first * parts.length, count, length)
-        d = split.in_stack(stack, shape, first, count)
-        x, y, out = map(Operand.plain, (a, b, d))
+        views = [split.in_parts(x, shape, axis, first, count, parts.length // n) for x, axis, n in stored]
+        x, y, out = map(Operand.plain, (*views[:2], split.in_stack(stack, shape, first, count)))
+        if arrays.metadata:
+            x = Operand(x.view, types.a, (*x.shape[:-1], length), -1, views[2])
         whole = split.Parts(1, length)
         inner = Call(x, y, None, None, None, None, out, None, call.precision, False, "mul", parts=whole)
-        multiply = make_plan(inner, like, place).launch
-        assert multiply
-        products.append((multiply, a.address - arrays.a.address, b.address - arrays.b.address, d.address))
+        offsets = [part.address - view.address for part, (view, *_) in zip(views, stored)]
+        products.append((make_plan(inner, like, place).launch, out.view.address, offsets))
     allocate = allocator((prod(stack.geometry.shape), types.sum.itemsize), uint8, like)
     add = prepare(split.ADD_PARTS, split.tile_total(shape), stack, arrays.d.view, tail)
 
     def launch(values: Sequence[Any], stream: int) -> None:
         assert add
-        _memory, address = allocate()
-        for multiply, in_a, in_b, in_stack in products:
-            multiply([values[0] + in_a, values[1] + in_b, address + in_stack], stream)
-        add([address, *values[2:]], stream)
+        (_memory, address), tail_start = allocate(), 1 + len(stored)
+        for multiply, in_stack, offsets in products:
+            assert multiply
+            a, b, *metadata = map(operator.add, [*values[:2], *values[3:tail_start]], offsets)
+            multiply([a, b, address + in_stack, *metadata], stream)
+        add([address, values[2], *values[tail_start:]], stream)
 
     return launch
 

@@ -16,7 +16,9 @@ from jointmatrix.ir import Options
 from jointmatrix.isa.targets import CPU, PORTABLE_CLUSTER, Target
 from jointmatrix.ops.matmul import costs
 from jointmatrix.ops.matmul.config import has_wgmma, hopper_repacks
-from jointmatrix.ops.matmul.problem import Problem, Storage
+from jointmatrix.ops.matmul.hopper import SPARSE_PART_STEPS
+from jointmatrix.ops.matmul.problem import Form, Problem, Storage
+from jointmatrix.ops.matmul.shapes import broadcast
 from jointmatrix.ops.matmul.tiles import finish, place
 from jointmatrix.runtime.kernel import Kernel
 
@@ -27,6 +29,7 @@ _IN_FLIGHT = 8  # parts that it loads at once
 _GROUPS, _TILE, _MAX_PARTS = 132, 64, 32
 _STEP = 16  # parts start on a whole instruction, and on 16 bytes
 _MIN_PART, _MIN_SAVED = 256, 1792  # values of K: what is worth a work-group, and what is worth a launch
+_MIN_SPARSE_STEPS = 8  # of a part
 _CLUSTER_STEPS = 384  # how much of K the largest cluster sums before a second kernel pays
 
 
@@ -49,14 +52,29 @@ def cut(problem: Problem, target: Target) -> Parts:
         number >= PORTABLE_CLUSTER and costs.steps(problem) > _CLUSTER_STEPS
     ):
         return equal
-    # Off the Hopper kernel, a cluster's parts take up to three launches. Strides may not decide, so the
-    # guess is that the operands are dense.
-    is_aligned = k * problem.a_type.itemsize % CHUNK_BYTES == 0
-    a, b = (Storage(row_major, is_aligned, is_aligned) for row_major in (True, False))
-    if hopper_repacks(problem, target, a, b) is None and (number > 1 or k < 2 * _MIN_SAVED):
+    # Off the Hopper kernel, a cluster's parts take up to three launches.
+    if hopper_repacks(problem, target, *_k_major(problem)) is None and (number > 1 or k < 2 * _MIN_SAVED):
         return equal
     number = costs.best_parts(problem)
     return Parts(number, costs.steps(problem, number) * PANEL_BYTES // problem.a_type.itemsize, True)
+
+
+def cut_sparse(problem: Problem, target: Target) -> Parts:
+    """For a sparse A. Its steps do not overlap, so it gains from as many work-groups as run at once."""
+    if hopper_repacks(problem, target, *_k_major(problem), Form(sparse=True)) is None:
+        return Parts(1, problem.k)
+    most = _GROUPS * (2 if problem.n <= costs.NARROW else 1) // costs.tiles(problem, _TILE, _TILE)
+    for number in (n for n in (8, 4, 2) if n <= most):
+        steps = costs.steps(problem, number * SPARSE_PART_STEPS) * SPARSE_PART_STEPS
+        if steps >= _MIN_SPARSE_STEPS and (number - 1) * steps < costs.steps(problem):
+            return Parts(number, steps * PANEL_BYTES // problem.a_type.itemsize, True)
+    return Parts(1, problem.k)
+
+
+def _k_major(problem: Problem) -> tuple[Storage, Storage]:
+    """Strides may not decide the parts, so the guess is that the operands are dense."""
+    is_aligned = problem.k * problem.a_type.itemsize % CHUNK_BYTES == 0
+    return Storage(True, is_aligned, is_aligned), Storage(False, is_aligned, is_aligned)
 
 
 def _equal_parts(problem: Problem) -> int:
@@ -66,13 +84,16 @@ def _equal_parts(problem: Problem) -> int:
     return next(fitting, 1)
 
 
-def in_parts(operand: View, k_axis: int, start: int, count: int, length: int) -> View:
-    """With one more batch axis, for `count` parts from `start` on. `k_axis` is -1 or -2."""
-    dtype, (*batch, rows, cols), (*outer, down, across) = operand.geometry
+def in_parts(operand: View, shape: tuple[int, ...], k_axis: int, first: int, count: int, length: int) -> View:
+    """With one more batch axis than a result of `shape`, for `count` parts from number `first` on. The last
+    part may be shorter than `length`. `k_axis` is -1 or -2."""
+    # Where both operands only repeat along a batch axis, neither has its length any more.
+    whole = broadcast(operand.geometry, (*shape[:-2], *operand.geometry.shape[-2:]), "an operand")
+    dtype, (*batch, rows, cols), (*outer, down, across) = whole
     sizes, step = [rows, cols], (down, across)[k_axis]
-    sizes[k_axis] = length
+    sizes[k_axis] = min(length, sizes[k_axis] - first * length)
     geometry = Geometry(dtype, (*batch, count, *sizes), (*outer, length * step, down, across))
-    return operand._replace(address=operand.address + start * step, geometry=geometry)
+    return operand._replace(address=operand.address + first * length * step, geometry=geometry)
 
 
 def stack_of(shape: tuple[int, ...], dtype: DType, count: int) -> Geometry:
