@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from jointmatrix import torch_hooks as _torch_hooks  # noqa: F401
 from jointmatrix.compiler.functions import (
     ceil,
     cos,

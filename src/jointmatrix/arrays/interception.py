@@ -1,17 +1,33 @@
-"""The one way from an op up to `jointmatrix.torch`, which is imported only when a call needs it."""
+"""Hands the calls that PyTorch has to see to the functions that `torch_hooks.py` registers."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, ParamSpec
+from typing import Any, NamedTuple, ParamSpec
 
 P = ParamSpec("P")
 
 
 class NeedsGradient(TypeError):
     """An op met a tensor that autograd is recording. It has written nothing yet."""
+
+
+class Handlers(NamedTuple):
+    """Each imports a function when it is first needed, and returns it."""
+
+    op: Callable[[str], Callable[..., Any]]  # takes the place of the op of that name
+    untraced: Callable[[], Callable[..., Any]]
+    refusing: Callable[[], Callable[..., Any]]
+
+
+_handlers: Handlers
+
+
+def register(handlers: Handlers) -> None:
+    global _handlers
+    _handlers = handlers
 
 
 def _first_question() -> object:
@@ -32,7 +48,7 @@ _is_watched: Callable[[], object] = _first_question
 
 
 def interceptable(op: Callable[P, Any]) -> Callable[P, Any]:
-    """Sends a call that PyTorch has to see to the function of the same name in `torch/dispatch.py`."""
+    """For an op that PyTorch may trace, differentiate or autocast."""
     name = op.__name__
 
     @wraps(op)
@@ -43,9 +59,7 @@ def interceptable(op: Callable[P, Any]) -> Callable[P, Any]:
                 return op(*args, **kwargs)
             except NeedsGradient:
                 pass
-        from jointmatrix.torch import dispatch
-
-        return getattr(dispatch, name)(*args, **kwargs)
+        return _handlers.op(name)(*args, **kwargs)
 
     return call
 
@@ -58,15 +72,11 @@ def outside_graphs(function: Callable[P, Any]) -> Callable[P, Any]:
         torch = sys.modules.get("torch")
         if torch is None or not torch.compiler.is_dynamo_compiling():
             return function(*args, **kwargs)
-        from jointmatrix.torch.dynamo import untraced
-
-        return untraced(function, args, kwargs)
+        return _handlers.untraced()(function, args, kwargs)
 
     return call
 
 
 def without_gradient(result: Any, source: Any) -> Any:
     """Makes a backward pass through `result` raise, where it would else leave `source` out."""
-    from jointmatrix.torch.refusal import refusing
-
-    return refusing(lambda: result, [source])
+    return _handlers.refusing()(lambda: result, [source])
