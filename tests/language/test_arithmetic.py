@@ -238,17 +238,19 @@ def test_promotion_is_pytorchs():
     formulas = (lambda x, y: x * y, lambda x, y: x / y, lambda x, y: x * 2 + y, lambda x, y: x * 2.5 + y)
 
     @jm.kernel
-    def type_of_each(arrays, out):
-        for i, x in enumerate(arrays):
-            for j, y in enumerate(arrays):
-                for f, formula in enumerate(formulas):
-                    dtype = formula(jm.fill(1, (8, 8), x.dtype), y[0]).dtype
-                    for n, array in enumerate(arrays):
-                        if dtype == array.dtype:
-                            out[f, i, j] = n
+    def type_of_each(x, arrays, out):
+        for j, y in enumerate(arrays):
+            for f, formula in enumerate(formulas):
+                dtype = formula(jm.fill(1, (8, 8), x.dtype), y[0]).dtype
+                for n, array in enumerate(arrays):
+                    if dtype == array.dtype:
+                        out[f, j] = n
 
     out = np.full((len(formulas), len(names), len(names)), -1)
-    type_of_each[1](tuple(np.ones(1, numpy_type(dtype)) for dtype in types), out)
+    arrays = tuple(np.ones(1, numpy_type(dtype)) for dtype in types)
+    with jm.emulate("cpu", check=True):  # the types are the front end's, and this spares LLVM
+        for i, x in enumerate(arrays):
+            type_of_each[1](x, arrays, out[:, i])
     for f, i, j in np.ndindex(out.shape):
         expected = formulas[f](tensors[i], tensors[j]).dtype
         assert out[f, i, j] == names.index(str(expected).removeprefix("torch.")), (f, names[i], names[j])

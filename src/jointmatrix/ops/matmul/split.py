@@ -63,7 +63,7 @@ def cut_sparse(problem: Problem, target: Target) -> Parts:
     """For a sparse A. Its steps do not overlap, so it gains from as many work-groups as run at once."""
     if hopper_repacks(problem, target, *_k_major(problem), Form(sparse=True)) is None:
         return Parts(1, problem.k)
-    most = _GROUPS * (2 if problem.n <= costs.NARROW else 1) // costs.tiles(problem, _TILE, _TILE)
+    most = _GROUPS // costs.tiles(problem, _TILE, _TILE)
     for number in (n for n in (8, 4, 2) if n <= most):
         steps = costs.steps(problem, number * SPARSE_PART_STEPS) * SPARSE_PART_STEPS
         if steps >= _MIN_SPARSE_STEPS and (number - 1) * steps < costs.steps(problem):
