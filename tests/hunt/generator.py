@@ -2,14 +2,16 @@
 
 No kernel has a race: a sub-group writes its own slice of each output, a shared array is written between
 two barriers, and an array of counters takes one kind of atomic, whose result is not used.
+Five in nine are `ragged`: they also have odd sides, slices, gathered rows, parts, scans and assertions.
 """
 
 import random
 import re
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from math import prod
+from math import gcd, prod
+from operator import sub
 
 from hunt.reading import TYPES, T, Type
 
@@ -23,6 +25,7 @@ FLIPPED = {"a": "b", "b": "a", "accumulator": "accumulator"}
 # LLVM takes most of a kernel's time, and much of that for each tile that is moved. So only the
 # kernels whose seed is a multiple of `LARGE` may move many.
 LARGE, COSTLY = 25, re.compile(r"jm\.(load|store|copy)")
+MOST_ELEMENTS = 65536
 CONSTANTS = (0.0, -0.0, 1.0, -1.0, 0.5, 0.1, 3.0, -2.5, 1e-6, 1e-40, 65520.0, 3e9, 1e38)
 
 
@@ -62,6 +65,8 @@ def stored(dtype):
 class Kernel:
     """`source` defines `kernel`, whose parameters are the keys of `arguments`."""
 
+    in_lambda = False
+
     def __init__(self, seed):
         self.seed, self.random = seed, random.Random(seed)
         first, limit = self.pick(
@@ -78,13 +83,15 @@ class Kernel:
         self.subgroups, self.grid = pick(1, 1, 1, 2, 3, 4), pick((1, 1, 1), (1, 1, 1), (2, 1, 1), (1, 2, 2))
         self.types = self.random.sample([*TYPES.values(), T.float16, T.float32, T.int32, T.int8], 3)
         self.sides = [pick(8, 8, 16, 16, 16, 24, 32, 40) for _ in range(2)]
+        if self.if_ragged(0.6):
+            self.sides[: self.pick(1, 2)] = self.odd_side(40), self.odd_side(12)
         self.rough = self.chance(0.15)  # float products take any values
         self.strays = self.chance(0.1)  # elements may lie outside their arrays
         self.arguments = {"n": self.random.randrange(5)}
         self.head, self.lines, self.depth, self.count = [], [], 1, 0
         self.uniform, self.in_loop, self.by_lane = True, False, False
         self.names = [Name(x, "uniform") for x in ("n", "group")] + [Name("me", "index")]
-        first()
+        (self.pick(*self.ragged_statements()) if self.if_ragged(0.4) else first)()
         self.statements(more)
         self.show(self.names)
         self.source = "\n".join([
@@ -108,6 +115,16 @@ class Kernel:
 
     def chance(self, share):
         return self.random.random() < share
+
+    @property
+    def is_ragged(self):
+        return self.seed % 9 < 5
+
+    def if_ragged(self, share):
+        return self.is_ragged and self.chance(share)
+
+    def odd_side(self, most):
+        return self.pick(1, 2, 3, 7, 20, *(self.random.randint(1, most) for _ in range(5)))
 
     def fresh(self, letter):
         self.count += 1
@@ -189,6 +206,50 @@ class Kernel:
         at = (self.index() + ("" if self.strays else f" % {array}.shape[{axis}]") for axis in (0, 1))
         return f"{array}[{', '.join(at)}]"
 
+    def sliced(self, array, dtype, shape):
+        """Perhaps a view of an array of about that shape. Shared and packed arrays stay whole."""
+        if array[0] == "s" or dtype.bits < 8 or not self.if_ragged(0.3):
+            return array
+
+        def bounds(size):
+            index, step = self.index(), self.pick(1, 5, 16)
+            start = self.pick("", "", 1, 16, f"({index} % 4 - 1) * {step}")
+            stop = self.pick("", size // 2, size + 99, f"{size} - {index} % 3 * {step}", f"n * {size} // 3")
+            return self.pick(":", *[f"{start}:{stop}"] * 2)
+
+        key = ", ".join(map(bounds, shape))
+        return f"{array[:-1]}, {key}]" if array[-1] == "]" else f"{array}[{key}]"
+
+    def row_numbers(self, height, reach, distinct=False):
+        """A column of numbers from about -1 to `reach`."""
+        dtype, use = self.pick(T.int32, T.int32, T.int64, T.int16, T.uint32, T.uint64), self.pick(*USES)
+        if distinct:
+            count = max(height, reach) + self.pick(0, 3)
+            step = self.pick(*(x for x in (1, 3, 7, count - 1) if gcd(x, count) == 1))
+            number = f"jm.convert((i * {step} + {self.index()}) % {count} - 1, {dtype})"
+            return (
+                f"jm.apply(lambda _, i, j: {number}, jm.fill(0, {height, 1}, jm.int8, {use!r}), coords=True)"
+            )
+        if self.chance(0.15):
+            return f"({self.value(dtype, (height, 1), use, 1)} % {reach + 2} - 1)"
+        table = self.argument("x", self.table(dtype, (max(1, height - self.pick(0, 0, 3)), 1)))
+        other = self.pick("", ", other=1", ", other=-1" * (dtype.kind == "i"))
+        numbers = f"jm.load({table}, ({self.pick(0, f'{self.index()} % 2')}, 0), {height, 1}{other})"
+        return self.pick(numbers, *[f"({numbers} % {reach + 2} - 1)"] * 4)
+
+    def table(self, dtype, shape):
+        return Operand(dtype, shape, "any")
+
+    def tile_of(self, array, source, reach, corner, shape, use, dtype):
+        """A load from an array of `source`, whose shape is about `reach`."""
+        (row, col), options = corner, f", dtype={dtype}" * (source is not dtype)
+        if source.bits >= 8 and self.if_ragged(0.2):
+            row = self.row_numbers(shape[0], reach[0])
+        if self.if_ragged(0.15):
+            exact = dtype.kind == "f" and use == "accumulator" and self.chance(0.2)
+            options += f", other={self.constant(dtype) if exact else self.pick(1, 'n > 1')}"
+        return f"jm.load({self.sliced(array, source, reach)}, ({row}, {col}), {shape}, use={use!r}{options})"
+
     # Expressions. A shape of () is a scalar's.
 
     def constant(self, dtype):
@@ -228,8 +289,9 @@ class Kernel:
         if self.chance(0.15):
             return self.load(dtype, shape[::-1], FLIPPED[use], small) + ".T"
         source = stored(dtype if dtype is T.bit or self.chance(0.8) else self.some_type())
-        array, change = self.readable(source, shape, small), f", dtype={dtype}" * (source is not dtype)
-        return f"jm.load({array}, {self.corner()}, {shape}, use={use!r}{change})"
+        return self.tile_of(
+            self.readable(source, shape, small), source, shape, self.offset(), shape, use, dtype
+        )
 
     def value(self, dtype, shape=(), use=None, depth=2):
         if depth <= 0:
@@ -237,7 +299,11 @@ class Kernel:
         forms = [self.operation] * 4 + [self.conversion, self.choice] + [self.meeting] * 2
         if shape:
             forms += [self.applied] * 3 + [self.relabelled] + [self.reduced] * 8 * (1 in shape)
-            forms += [self.product] * 4 * (1 not in shape and dtype in NUMBERS and dtype is not T.tf32)
+            fits = max(shape) <= 256 and (self.is_ragged or 1 not in shape)
+            forms += [self.product] * 4 * (fits and dtype in NUMBERS and dtype is not T.tf32)
+            forms += [self.part, self.part, self.scanned, self.scanned, self.masked] * self.is_ragged
+        elif self.is_ragged and not (self.by_lane or self.in_lambda):
+            forms += [self.element] * 3
         return self.pick(*forms)(dtype, shape, use, depth - self.pick(1, 1, 2))
 
     def beside(self, dtype, shape, use, depth):
@@ -262,6 +328,7 @@ class Kernel:
         if self.chance(0.25):
             own = [self.variant("jm.sqrt", "jm.rsqrt"), self.variant("jm.rint", "jm.floor", "jm.ceil")]
             own += ["jm.round_to_tf32"] * (dtype.bits == 32)
+            own += [pick("jm.exp2", "jm.log2", "jm.sin", "jm.cos")] * 2 if self.is_ragged else []
             function, operand = pick("-", "abs", *(own if floats else ["~", "jm.popcount"])), same(dtype)
             if function == "jm.popcount" and self.variant(False, True):
                 return f"jm.convert(jm.random(n * 2**31 - 1, {operand}), {dtype})"
@@ -308,14 +375,49 @@ class Kernel:
         condition = self.condition(depth=0)
         return self.variant(f"({yes} if {condition} else {no})", f"jm.where({condition}, {yes}, {no})")
 
+    def masked(self, dtype, shape, use, depth):
+        operands = (self.beside(x, shape, use, depth) for x in (T.bool, dtype))
+        return "jm.where({}, {}, {})".format(*operands, self.value(dtype, shape, use, depth))
+
+    def part(self, dtype, shape, use, depth):
+        def larger(size):
+            limit = 256 if size <= 256 else 2 * size
+            return max(
+                size, min(limit, self.pick(size, size + 1, size + 8, 2 * size, self.pick(*self.sides)))
+            )
+
+        def bounds(size, whole):
+            start = self.pick(0, whole - size, self.random.randint(0, whole - size))
+            forms = [f"{start}:{start + size}", f"{start - whole}:{start + size - whole or ''}"]
+            return self.pick(*forms, *[f"{start}", f"{start - whole}"] * (size == 1 < max(shape)))
+
+        known = [x.shape for x in self.known("value") if x.shape and min(map(sub, x.shape, shape)) >= 0]
+        whole = self.pick((*map(larger, shape),), *known)
+        whole = whole if prod(whole) <= MOST_ELEMENTS else shape
+        return f"({self.value(dtype, whole, use, depth)})[{', '.join(map(bounds, shape, whole))}]"
+
+    def element(self, dtype, _, use, depth):
+        shape = self.pick(self.some_shape(), *(x.shape for x in self.known("value") if x.shape))
+        i, j = (self.random.randrange(-size, size) for size in shape)
+        return f"({self.value(dtype, shape, self.pick(*USES), depth)})[{i}, {j}]"
+
+    def scanned(self, dtype, shape, use, depth):
+        op = self.pick("sum", "sum", "max", "min")
+        text = f"jm.scan({self.value(dtype, shape, use, depth)}, {op!r}, {self.pick(0, 1)})"
+        return text if dtype.kind == "f" or dtype.bits >= 32 else self.converted(text, T.int32, dtype)
+
     def relabelled(self, dtype, shape, use, depth):
         if self.chance(0.5):
             return f"({self.value(dtype, shape[::-1], FLIPPED[use], depth)}).T"
         return f"jm.convert({self.value(dtype, shape, self.pick(*USES), depth)}, use={use!r})"
 
+    def unreduced(self, shape, axis):
+        sides = [side for side in self.sides if side * prod(shape) <= MOST_ELEMENTS] or [2]
+        return tuple(self.pick(*sides) if i == axis else shape[i] for i in (0, 1))
+
     def reduced(self, dtype, shape, use, depth):
         axis, op = self.pick(*(i for i in (0, 1) if shape[i] == 1)), self.pick("sum", "sum", "max", "min")
-        whole = tuple(self.pick(*self.sides) if i == axis else shape[i] for i in (0, 1))
+        whole = self.unreduced(shape, axis)
         op = op if op == "sum" else self.variant(op, "arg" + op)
         text = f"jm.reduce({self.value(dtype, whole, use, depth)}, {op!r}, {axis})"
         keeps_type = "arg" not in op and (dtype.kind == "f" or dtype.bits >= 32)
@@ -331,7 +433,7 @@ class Kernel:
 
     def applied(self, dtype, shape, use, depth):
         operands, names = self.elements(shape, use, depth)
-        with self.scope(names):
+        with self.scope(names, in_lambda=True):
             body = self.value(dtype)
         return f"jm.apply(lambda {', '.join(x.text for x in names)}: {body}, {operands}, coords=True)"
 
@@ -370,6 +472,7 @@ class Kernel:
         d = dtype if onto or self.chance(0.2) else c
         (m, n), k = shape, pick(*self.sides, 16, 32, 64 if a.bits <= 8 else 8, 256 // a.bits + 7 & -8)
         sparse = self.chance(0.25) and T.bit not in (a, b) and (a.bits == 4) == (b.bits == 4)
+        sparse &= k % 8 == 0
         if sparse and self.chance(0.3):
             x, y = self.factor(a, (m, k), "a", depth), self.sparse(b, (n, k)) + ".T"
             a, b = b, a
@@ -397,7 +500,38 @@ class Kernel:
             if not self.by_lane:
                 forms += [self.accumulate, self.accumulate, self.function, self.spill, self.count_up]
                 forms += [self.share, self.share, self.spread] * self.uniform
-            self.pick(*forms)()
+            self.pick(*forms, *self.ragged_statements())()
+
+    def ragged_statements(self):
+        if not self.is_ragged:
+            return []
+        return [self.assertion, *[self.update, self.update, self.cut, self.cut] * (not self.by_lane)]
+
+    def cut(self):
+        dtype, shape, use = self.some_type(), self.some_shape(), self.pick(*USES)
+        self.bind(self.pick(self.part, self.scanned)(dtype, shape, use, self.pick(0, 1)), dtype, shape, use)
+
+    def assertion(self):
+        """It holds, though the compiler cannot know."""
+        test = self.pick("n < 5", f"{self.condition(depth=0)} or n < 5", f"{self.index()} > -999")
+        self.write(f"assert {test}" + self.pick("", ', "never"', ', f"n is {n}"'))
+        self.define(depth=1)
+
+    def update(self):
+        """An atomic on a matrix. Floats are small whole numbers, and 16-bit ones take few of them."""
+        dtype = self.pick(T.int32, T.uint32, T.int64, T.float32, T.float32, T.float64, T.float16, T.bfloat16)
+        shape, kind = self.some_shape(), self.pick("add", "add", "add", "min", "max")
+        if dtype.bits == 16:
+            array = self.output(dtype, self.around(shape))
+        else:
+            array = self.argument("y", self.table(dtype, self.around(shape)))
+        name, (row, col) = array.removesuffix("[me]"), self.offset()
+        self.arguments[name] = replace(self.arguments[name], role="small")
+        if self.chance(0.5):
+            row = self.row_numbers(shape[0], shape[0], distinct=dtype.bits == 16)
+        matrix = self.value(self.some_type(NUMBERS), shape, self.pick(*USES), self.pick(0, 1))
+        matrix = f"jm.convert({matrix}, jm.int8) % 3 - 1" if dtype.kind == "f" else matrix
+        self.write(f"jm.atomic_{kind}({self.sliced(array, dtype, shape)}, ({row}, {col}), {matrix})")
 
     def changeable(self):
         return [x for x in self.known("value") if not self.by_lane or x.text[0] == "e"]
@@ -437,6 +571,10 @@ class Kernel:
             dtype = x.dtype if self.chance(0.85) else self.some_type(NUMBERS)
             if not x.shape:
                 self.write(f"{self.place(self.output(dtype, (2, 3)))} = {x.text}")
+            elif dtype.bits >= 8 and self.if_ragged(0.3):
+                (row, col), array = self.offset(), self.output(dtype, self.around(x.shape))
+                row = self.pick(row, self.row_numbers(x.shape[0], x.shape[0], distinct=True))
+                self.write(f"jm.store({self.sliced(array, dtype, x.shape)}, ({row}, {col}), {x.text})")
             elif self.chance(0.15):
                 self.write(f"def {(name := self.fresh('f'))}(e, i, j):")
                 self.write(f"    {self.output(dtype, x.shape)}[i, j] = e")

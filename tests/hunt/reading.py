@@ -76,6 +76,12 @@ class Value:
     def T(self):
         return Value(self.data.T, self.dtype)
 
+    def __getitem__(self, key):
+        if not any(isinstance(item, slice) for item in key):
+            return Value(self.data[key], self.dtype)
+        spans = (item if isinstance(item, slice) else slice(item, item + 1 or None) for item in key)
+        return Value(self.data[(*spans,)], self.dtype)
+
     def __index__(self):
         return int(_agreed(self.data))
 
@@ -213,19 +219,35 @@ def random(seed, counter):
 
 
 def where(condition, x, y):
-    return Value(np.where(getattr(condition, "data", condition), x.data, y.data), x.dtype)
+    return Value(
+        np.where(condition.data if isinstance(condition, Value) else condition, x.data, y.data), x.dtype
+    )
+
+
+def _folding(m, op, axis):
+    """The elements with `axis` first, what combines two lines of them, and the result's type."""
+    dtype = T.int32 if op == "sum" and m.dtype.kind != "f" and m.dtype.bits < 32 else m.dtype
+    wide, function = at_least_single(dtype), {"sum": np.add, "min": least, "max": greatest}[op]
+    x = np.moveaxis(convert(m, wide).data, axis, 0).copy()
+    return x, lambda a, b: Value(function(a, b), wide).data, dtype
 
 
 def reduce(m, op, axis):
     if op.startswith("arg"):
         return Value(getattr(np, op)(m.data, axis, keepdims=True), T.int32)
-    dtype = T.int32 if op == "sum" and m.dtype.kind != "f" and m.dtype.bits < 32 else m.dtype
-    wide = at_least_single(dtype)
-    x = np.moveaxis(convert(m, wide).data, axis, 0).copy()
+    x, combine, dtype = _folding(m, op, axis)
     while (n := len(x)) > 1:
         h = 1 << (n - 1).bit_length() - 1
-        x[: n - h] = Value({"sum": np.add, "min": least, "max": greatest}[op](x[: n - h], x[h:]), wide).data
+        x[: n - h] = combine(x[: n - h], x[h:])
         x = x[:h]
+    return Value(np.moveaxis(x, 0, axis), dtype)
+
+
+def scan(m, op, axis):
+    x, combine, dtype = _folding(m, op, axis)
+    for h in (1 << bit for bit in range((len(x) - 1).bit_length())):
+        at = np.flatnonzero(np.arange(len(x)) & h)
+        x[at] = combine(x[at // h * h - 1], x[at])
     return Value(np.moveaxis(x, 0, axis), dtype)
 
 
@@ -254,8 +276,9 @@ class Array:
         return inside, tuple(i[inside] for i in at)
 
     def __getitem__(self, key, tile=False):
-        if not isinstance(key, tuple):
-            return Array(self.data[operator.index(key)], self.dtype, self.run)
+        key = key if isinstance(key, tuple) else (key,)
+        if len(key) < self.data.ndim or any(isinstance(item, slice) for item in key):
+            return Array(self.data[(*map(_clipped, key),)], self.dtype, self.run)
         inside, at = self.places(key, tile)
         result = np.zeros(inside.shape, self.data.dtype)
         result[inside] = self.data[at]
@@ -266,12 +289,21 @@ class Array:
         self.data[at] = np.broadcast_to(convert(value, self.dtype).data, inside.shape)[inside]
 
 
+def _clipped(item):
+    if not isinstance(item, slice):
+        return operator.index(item)
+    return slice(*(x if x is None else max(operator.index(x), 0) for x in (item.start, item.stop)))
+
+
 def _tile(offset, shape):
-    return tuple(int(start) + steps for start, steps in zip(offset, np.indices(shape)))
+    (row, col), (i, j) = offset, np.indices(shape)
+    return convert(row, T.int64).data if lift(row).data.ndim else int(row) + i, int(col) + j
 
 
-def load(array, offset, shape, use=None, dtype=None):
-    return convert(array.__getitem__(_tile(offset, shape), tile=True), dtype)
+def load(array, offset, shape, use=None, dtype=None, other=0):
+    at = _tile(offset, shape)
+    m = convert(array.__getitem__(at, tile=True), dtype)
+    return where(array.places(at, tile=True)[0], m, convert(other, m.dtype))
 
 
 def store(array, offset, m):
@@ -281,17 +313,16 @@ def store(array, offset, m):
 class Run:
     """One launch. It is the `jm` that the source sees."""
 
-    exact = True  # whether each product is the same in every order of summation
+    exact = True  # whether the manual fixes every bit: no product depends on its order of summation
     strayed = False  # whether an element outside an array was read or written
     elements = 0  # inside `apply`, those that are taking the present path
 
     def __init__(self):
         vars(self).update(
             TYPES,
-            **{
-                f.__name__: f
-                for f in (convert, fma, reduce, bitcast, round_to_tf32, load, store, rsqrt, where, random)
-            },
+            **{f.__name__: f for f in (convert, fma, bitcast, round_to_tf32, rsqrt, where, random)},
+            **{f.__name__: f for f in (load, store, reduce, scan)},
+            **{f.__name__: partial(self.approximate, f) for f in (np.exp2, np.log2, np.sin, np.cos)},
             fill=lambda x, shape, dtype, use=None: Value(np.broadcast_to(lift(x).data, shape), dtype),
             copy=lambda target, source, offset: store(target, (0, 0), load(source, offset, target.shape)),
             prefetch=lambda *_: None,
@@ -308,6 +339,10 @@ class Run:
             subgroup_id=lambda: self.subgroup,
             parallel=lambda n: range(n if self.subgroup == 0 else 0),
         )
+
+    def approximate(self, function, x):
+        self.exact = False
+        return Value(function(x.data), x.dtype)
 
     def shared(self, shape, dtype):
         fresh = self.array(np.zeros(shape), dtype)
@@ -340,6 +375,11 @@ class Run:
         return Value(result.reshape(shape), part.dtype)
 
     def atomic(self, function, array, index, value):
+        if lift(value).data.ndim == 2:
+            inside, at = array.places(_tile(index, value.data.shape), tile=True)
+            function.at(array.data, at, convert(value, array.dtype).data[inside])
+            array.data[...] = Value(array.data, array.dtype).data
+            return None
         if isinstance(index, tuple):  # only a scalar's old value is ever used
             old = array[index]
             array[index] = arithmetic(function, old, value)

@@ -3,7 +3,7 @@
 No kernel has a race: each tile, or each work-group of a plain grid, writes its own part of each output.
 Most values are small whole numbers, whose sums are the same in every order. Most kernels are `tidy`: their
 arrays and corners are aligned, and their types and sides suit Hopper. Some of those are `lean`: they compute
-few operands, as a kernel that is written for speed does.
+few operands, as a kernel that is written for speed does. The `ragged` ones also have long rows.
 """
 
 import random
@@ -79,13 +79,15 @@ class WorkGroupKernel(Kernel):
             self.sides = [pick(64, 64, 64, 128, 128, 192, 256), pick(16, 32, 64, 64, 128, 256), pick(32, 64)]
         else:
             self.sides = [pick(8, 16, 24, 40, 64, 72, 96, 128, 200) for _ in range(3)]
+        if not self.lean and self.if_ragged(0.2 if self.tidy else 0.6):
+            self.sides = [self.pick(side, *[self.odd_side(side)] * 2) for side in self.sides]
         self.tile, self.stages = (*self.sides[:2],), pick(None, None, None, None, 1, 2, 3, 5)
         self.rough, self.strays, self.uniform = self.chance(0.04), False, True
         self.arguments = {"n": self.random.randrange(5)}
         self.lines, self.depth, self.count, self.in_loop, self.by_lane = [], 1, 0, False, False
         self.names, self.along = [Name("n", "uniform")], []
         last = self.share_out()
-        first()
+        (pick(*self.ragged_statements()) if not self.lean and self.if_ragged(0.35) else first)()
         self.statements(more)
         self.show(self.names)
         self.depth = 1
@@ -105,7 +107,7 @@ class WorkGroupKernel(Kernel):
             self.resident()
         if is_paired or self.chance(0.6):
             self.grid = None if is_paired or self.chance(0.5) else pick((1, 1, 1), (2, 1, 1), (1, 2, 2))
-            shape = *batch, *(side - pick(0, 0, 1, 5) for side in self.extent)
+            shape = *batch, *(side - pick(0, 0, 1, 5) % size for side, size in zip(self.extent, self.tile))
             domain = self.argument("x", Array(T.int8, shape, "small"))
             if counts_tiles := self.chance(0.1):
                 self.write("taken = 0")
@@ -143,7 +145,7 @@ class WorkGroupKernel(Kernel):
 
     def some_depth(self, dtype):
         if self.untidy(0.5):
-            return self.pick(8, 16, 24, 40, 72, 96, 200)
+            return self.odd_side(200) if self.if_ragged(0.6) else self.pick(8, 16, 24, 40, 72, 96, 200)
         return min(1024, self.pick(32, 32, 64, 64, 128, 128, 96, 256, 512, 640) * 8 // dtype.bits)
 
     # Arrays and corners
@@ -159,6 +161,9 @@ class WorkGroupKernel(Kernel):
             else ("row-major", "transposed")
         )
         return Array(dtype, shape, role, self.pick(*layouts))
+
+    def table(self, dtype, shape):
+        return self.array(dtype, shape, "any")
 
     def start(self, side, dtype, unit=1):
         """A coordinate of a tile's corner, and about how far the tiles there reach."""
@@ -210,8 +215,8 @@ class WorkGroupKernel(Kernel):
         if dtype is not T.bit and self.chance(0.03 if self.lean else 0.12):
             source = self.pick(T.int8, T.int4, T.float16, T.float32)
         (row, rows), (col, cols) = (self.start(side, source) for side in shape)
-        array, change = self.readable(source, (rows, cols), small), f", dtype={dtype}" * (source is not dtype)
-        return f"jm.load({array}, ({row}, {col}), {shape}, use={use!r}{change})"
+        array = self.readable(source, (rows, cols), small)
+        return self.tile_of(array, source, (rows, cols), (row, col), shape, use, dtype)
 
     def sparse(self, dtype, shape):
         (row, rows), (col, cols) = self.start(shape[0], dtype), self.start(shape[1], dtype, 8)
@@ -252,7 +257,7 @@ class WorkGroupKernel(Kernel):
                 for x in self.known("value", small=True)
                 if x.shape[1 - axis] == shape[1 - axis] and x.shape[axis] <= 256
             ]
-            other = tuple(pick(*self.sides) if i == axis else shape[i] for i in (0, 1))
+            other = self.unreduced(shape, axis)
             matrix = self.whole(wide, pick(*fitting * 4, other), use, 0)
             text = f"jm.reduce({matrix}, {pick('sum', 'max', 'min')!r}, {axis})"
         elif self.chance(0.25) and max(shape) <= 256 and not any(side % 8 for side in shape):
@@ -292,9 +297,8 @@ class WorkGroupKernel(Kernel):
         others = [x for x in TENSOR_TYPES + OTHER_TYPES[:3] if x[2] is self.family[2]]
         a, b, c = self.pick(*others) if others and self.chance(0.1) else self.family
         (m, n), k = shape, k or self.some_depth(a)
-        k += -k % 8
         x, y = (name and self.recast(name[0], name[1], *to) for name, to in zip(given, [(a, "a"), (b, "b")]))
-        sparse = self.chance(0.12) and not (x and y) and a is b is not T.bit and a.bits < 64
+        sparse = self.chance(0.12) and not (x and y) and a is b is not T.bit and a.bits < 64 and k % 8 == 0
         hoisted = self.known("sparse", dtype=a, shape=(m, k))
         if hoisted and not x and a is b:
             x, sparse = hoisted[-1].text, True
@@ -322,7 +326,23 @@ class WorkGroupKernel(Kernel):
             forms = [self.define, self.fold, self.fold, self.spill, self.count_up, self.function, self.take]
             forms += [self.assign] * 5 * bool(self.changeable()) + [self.add_product] * 3 * bool(self.sums())
             forms += [self.branch, self.loop, self.accumulate, self.chain] * (self.depth < 4)
-            self.pick(*forms)()
+            self.pick(*forms, *self.ragged_statements())()
+
+    def ragged_statements(self):
+        return super().ragged_statements() + [self.long_rows] * 6 * (self.is_ragged and not self.by_lane)
+
+    def long_rows(self):
+        """Matrices that meet no product, and no matrix from before."""
+        short = self.pick(1, 1, 1, 2, 3, 8, 13, 70)
+        long = self.pick(257, 512, 1000, 2048, 4096, self.random.randint(257, 9000))
+        shape = (short, min(long, max(300, 12000 // short)))[:: self.pick(1, 1, 1, -1)]
+        types, names = [self.pick(T.float32, T.float32, *NUMBERS)], self.known("uniform")
+        with self.scope(sides=[*shape], tile=shape, types=types, along=[], some_shape=lambda: shape):
+            self.names = names
+            self.pick(self.cut, self.cut, self.define, self.update)()
+            for _ in range(self.pick(0, 1, 2)):
+                self.pick(self.cut, self.fold)()
+            Kernel.show(self, self.names)
 
     def sums(self):
         sums = self.known("value", dtype=self.family[2], use="accumulator", small=True)
@@ -381,6 +401,8 @@ class WorkGroupKernel(Kernel):
         names = [Name(f"({k} // {side})", "uniform")]
         with self.scope(names, depth=self.depth + 1, along=along, in_loop=True):
             start = len(self.names)
+            if form in ("up", "down") and self.if_ragged(0.3):
+                self.jump(names[0].text)
             if self.chance(0.07 if self.lean else 0.2):
                 self.write(pick(f"if {self.condition()}:", f"for _ in range({pick(2, 'n % 3')}):"))
                 with self.scope(depth=self.depth + 1):
@@ -401,7 +423,6 @@ class WorkGroupKernel(Kernel):
         pick, (a, b, _), (m, n) = self.pick, self.family, self.some_shape()
         shapes = [(m, n), *pick([], [], [], [(m, n)], [(m, pick(*self.sides))], [(pick(*self.sides), n)])]
         totals, k = [*map(self.accumulator, shapes)], self.some_depth(a)
-        k += -k % 8
 
         ahead = None
         if self.chance(0.12):  # each turn loads an operand for the next
@@ -430,12 +451,12 @@ class WorkGroupKernel(Kernel):
             inner, k, shape = n, n, (m, n)
         inner = k if form == "c" else inner
         shape = shape[::-1] if form[1:] else shape
-        if a is not T.bit and a.bits < 64 and self.chance(0.1):
-            name = Name(self.fresh("s"), "sparse", a, (shape[0], inner + -inner % 8))
+        if a is not T.bit and a.bits < 64 and self.chance(0.1) and inner % 8 == 0:
+            name = Name(self.fresh("s"), "sparse", a, (shape[0], inner))
             self.write(f"{name.text} = {self.sparse(a, name.shape)}")
             self.names.append(name)
         elif self.chance(0.65):
-            kind = a, (shape[0], inner + -inner % 8), "a"
+            kind = a, (shape[0], inner), "a"
             turned = a, kind[1][::-1], "accumulator"
             computed = self.chance(0.15) and f"jm.convert(({self.whole(*turned, 1)}).T, use='a')"
             computed = computed or (self.chance(0.3) and self.changed(self.load(*kind, small=True), a))
