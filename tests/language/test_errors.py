@@ -43,7 +43,11 @@ SYNTAX = [
     ("y = x[0, 1, 2]", "3 indices are too many"),
     ("y = x[0.5, 0]", "must be an integer"),
     ("out[0] = 1", "needs 2 indices"),
-    ("y = c[n, 0]", "known at compile time"),
+    ("y = c[n, 0]", "known at compile time; load that part"),
+    ("y = c[:, n:]", "known at compile time; load that part"),
+    ("y = x[0][:, None]", "or x[:, None] for a column, at the launch"),
+    ("y = x[jm.fill(0, (8, 1), jm.int32)]", "gathers rows"),
+    ("jm.load(x, (x, 0), (8, 8))", "load them from an integer array"),
     ("y, z = 1, 2, 3", "cannot unpack 3 values into 2"),
     ("out[0, 0] = jm.parallel(n)", "not jm.parallel(...)"),
     ("n()", "cannot be called"),
@@ -66,7 +70,7 @@ FLOW = [
     ("for i in range(n):  # here\n    return", "run-time loop cannot return"),
     ("for i in range(0, 8, 0): pass", "must not be 0"),
     ("for row in x: pass", "cannot iterate"),
-    ("if c > 0: pass", "neither true nor false"),
+    ("if c > 0: pass", "as in m[0, 0], or choose for each with jm.where"),
     ("y = 0\nfor i in jm.parallel(n):\n    y += i", "assigned inside jm.parallel"),
 ]
 

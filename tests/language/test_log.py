@@ -50,6 +50,16 @@ def test_each_subgroup_and_element_prints_a_whole_line(capsys, on):
     assert sorted(capsys.readouterr().out.splitlines()) == expected
 
 
+def test_a_format_applies_to_each_element_of_a_matrix(capsys):
+    @jm.kernel
+    def formatted(x):
+        m = jm.load(x, (0, 0), (1, 2))
+        print(f"{m:.2f} {jm.int8(m):02x}")
+
+    formatted[1](np.array([[0.5, 11]], jm.bfloat16.numpy))
+    assert capsys.readouterr().out == "[[0.50 11.00]] [[00 0b]]\n"
+
+
 def test_too_much_is_cut_off_with_a_word(capsys):
     @jm.kernel
     def flood():

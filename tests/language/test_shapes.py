@@ -167,6 +167,7 @@ def test_a_long_tile_may_leave_its_array(rng, on, width):
         ("sub_group", lambda x: jm.load(x, (0, 0), (1, 4096)), "use @jm.kernel.scope='work_group'., or loop"),
         ("work_group", lambda x: jm.load(x, (0, 0), (2, 65536)), "65,536 elements; loop over smaller tiles"),
         ("work_group", lambda x: jm.load(x, (0, 0), (1, 4096)) + jm.fill(0, (4096, 1), x.dtype), "65,536"),
+        ("work_group", lambda x: jm.load(x, (0, 0), (1, 300)) + jm.fill(0, (300, 1), x.dtype), "65,536"),
         ("work_group", lambda x: jm.fill(0, (0, 8), x.dtype), "at least 1"),
         (
             "work_group",

@@ -14,6 +14,8 @@ from jointmatrix.compiler.tracing import describe, emit, emit_effect
 from jointmatrix.dtypes import int64
 from jointmatrix.errors import CompileError
 
+_ADD_AXIS = "pass x[None] for a row, or x[:, None] for a column, at the launch"
+
 
 def is_array(x: object) -> bool:
     return isinstance(x, ir.Value) and isinstance(x.type, ir.Global | ir.Shared)
@@ -43,13 +45,24 @@ def transpose(array: ir.Value) -> ir.Value:
     )
 
 
-def indices(array: ir.Value, key: Any) -> list[ir.Value]:
+def _items(array: ir.Value, key: Any) -> tuple[Any, ...]:
     items = key if isinstance(key, tuple) else (key,)
-    if any(isinstance(item, slice) for item in items):
-        raise CompileError("one element is needed here, not a slice; jm.store writes a tile into a slice")
+    if any(item is None for item in items):
+        raise CompileError(f"a kernel cannot add an axis to an array; {_ADD_AXIS}")
+    if any(map(matrices.is_matrix, items)):
+        raise CompileError(
+            "a matrix cannot index an array; jm.load(x, (rows, col), shape) gathers rows, jm.store and the "
+            "atomics scatter a matrix to them, and jm.apply(lambda i: x[i], m) picks elements"
+        )
     if len(items) > array.type.ndim:
         raise CompileError(f"{len(items)} indices are too many for {array.type}")
-    return [scalars.index(item) for item in items]
+    return items
+
+
+def indices(array: ir.Value, key: Any) -> list[ir.Value]:
+    if has_slice(key):
+        raise CompileError("one element is needed here, not a slice; jm.store writes a tile into a slice")
+    return [scalars.index(item) for item in _items(array, key)]
 
 
 def element_indices(array: Any, key: Any, what: str) -> list[ir.Value]:
@@ -67,11 +80,9 @@ def has_slice(key: Any) -> bool:
 
 def sliced(array: ir.Value, key: Any) -> ir.Value:
     """For a key that has a slice."""
-    items, axis = key if isinstance(key, tuple) else (key,), 0
+    items, axis = _items(array, key), 0
     if isinstance(array.type, ir.Shared):
         raise CompileError("a shared array cannot be sliced; give jm.load the tile's corner and shape")
-    if len(items) > array.type.ndim:
-        raise CompileError(f"{len(items)} indices are too many for {array.type}")
     for item in items:
         if not isinstance(item, slice):
             rest = replace(array.type, ndim=array.type.ndim - 1)
@@ -120,18 +131,18 @@ def corner(array: Any, offset: Any, what: str, height: int | None = None) -> lis
     also be a matrix with the number of each row."""
     kind = type_of(array, what)
     if kind.ndim != 2:
-        remedy = "drop leading axes with x[i]" if kind.ndim > 2 else "reshape it before the launch"
+        remedy = "drop leading axes with x[i]" if kind.ndim > 2 else _ADD_AXIS
         raise CompileError(f"{what} needs a 2-D array, not {kind}; {remedy}")
     if not isinstance(offset, tuple | list) or len(offset) != 2:
         raise CompileError(f"{what} needs a position (row, col), not {describe(offset)}")
     row, col = offset
     if matrices.is_matrix(col):
         raise CompileError(f"only rows can be gathered; for columns, give {what} the array's .T")
-    if not matrices.is_matrix(row):
+    if not matrices.is_matrix(row) and not is_array(row):
         return [scalars.index(row, "a position"), scalars.index(col, "a position")]
     if height is None:
         raise CompileError(f"this {what} takes no matrix of row numbers; give it the corner of a tile")
-    if not row.type.dtype.is_integer or row.type.shape != (height, 1):
+    if is_array(row) or not row.type.dtype.is_integer or row.type.shape != (height, 1):
         raise CompileError(
             f"the row numbers of {what} must be a ({height}, 1) matrix of integers, not {row.type}; "
             f"load them from an integer array of one column, with the shape ({height}, 1)"

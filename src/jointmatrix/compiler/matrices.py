@@ -9,7 +9,16 @@ from typing import Any
 
 from jointmatrix import ir
 from jointmatrix.compiler import flow, scalars
-from jointmatrix.compiler.tracing import collective, constant_int, current, describe, emit, emit_many, one_of
+from jointmatrix.compiler.tracing import (
+    NeedsUnrolling,
+    collective,
+    constant_int,
+    current,
+    describe,
+    emit,
+    emit_many,
+    one_of,
+)
 from jointmatrix.dtypes import DType, float32, int64
 from jointmatrix.errors import CompileError
 
@@ -67,7 +76,7 @@ def apply(function: Callable[..., Any], matrices: Sequence[Any], coords: bool = 
         shapes = " and ".join(str(kind.shape) for kind in kinds)
         raise CompileError(f"the shapes {shapes} do not fit: on each axis the sizes must be equal, or 1")
     model = next((kind for kind in kinds if kind.shape == shape), kinds[0])
-    if model.shape != shape and prod(shape) > MAX_SIDE * MAX_K:
+    if model.shape != shape and (prod(shape) > MAX_SIDE * MAX_K or not all(map(has_short_sides, kinds))):
         checked(replace(model, shape=shape))
 
     def element(x: Any) -> ir.Value:
@@ -125,6 +134,11 @@ def flip(matrix: ir.Value) -> ir.Value:
 
 def _span(item: Any, size: int) -> range:
     """The rows or columns that an index or a slice picks, as in Python."""
+    if any(isinstance(x, ir.Value) for x in ((item.start, item.stop) if isinstance(item, slice) else [item])):
+        raise NeedsUnrolling(
+            "the bounds of a matrix's part must be known at compile time; load that part from its array, "
+            "or mask the rest with jm.where or jm.apply(..., coords=True) and then reduce"
+        )
     if not isinstance(item, slice):
         if not -size <= constant_int(item, "an index into a matrix") < size:
             raise CompileError(f"index {item} is out of range for a matrix's side of {size}")

@@ -219,7 +219,8 @@ def truth(x: Any) -> bool | ir.Value:
     if not isinstance(x, ir.Value):
         return bool(x)
     if not is_scalar(x):
-        raise CompileError(f"{x.type} is neither true nor false; test its elements inside jm.apply")
+        remedy = "test one element, as in m[0, 0], or choose for each with jm.where or inside jm.apply"
+        raise CompileError(f"{x.type} is neither true nor false; {remedy}")
     return x if x.type.dtype is boolean else compare("ne", x, 0)
 
 

@@ -61,6 +61,9 @@ def filled(template: object, words: Iterator[int], exact: bool = False) -> objec
             return float(values[0] if exact else str(values[0])) if dtype.is_float else values[0].item()
         case Replacement(value, conversion, spec):
             item = filled(value, words, exact=bool(spec))
+            if spec and not conversion and isinstance(item, np.ndarray):
+                numbers = item.astype(np.float64) if item.dtype.kind not in "biu" else item
+                return np.array2string(numbers, formatter={"all": lambda x: format(x.item(), spec)})
             return format(repr(item) if conversion else item, spec)
         case FString(parts):
             return "".join(str(filled(part, words)) for part in parts)
