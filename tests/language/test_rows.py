@@ -128,8 +128,20 @@ def test_packed_rows_are_gathered(backend, rng, scope):
 def test_scattering_to_one_row_twice_is_a_race(scope, twice):
     x, out, rows = np.ones((96, 64), np.float32), np.zeros((96, 64), np.float32), np.arange(96)[:, None]
     targets = np.where(rows == twice, 0, rows)
-    with pytest.raises(jm.KernelFault, match=r"race on out\[0, "):
+    with pytest.raises(jm.KernelFault, match=r"race on out\[0, .*names this row twice"):
         BACKENDS["checker"].run(jm.kernel(scope=scope)(permute), 1, x, rows, targets, out, 0, (96, 64))
+
+
+def test_distant_elements_that_race_are_not_told_to_use_a_barrier():
+    @jm.kernel(scope="work_group")
+    def spread(targets, out):
+        def put(target):
+            out[target] = 1
+
+        jm.apply(put, jm.load(targets, (0, 0), (1, 4096)))
+
+    with pytest.raises(jm.KernelFault, match=r"race on out\[0\]: elements and iterations"):
+        BACKENDS["checker"].run(spread, 1, np.arange(4096)[None] % 4095, np.zeros(4096))
 
 
 def add_up(x, labels, sums, peaks, by_label):

@@ -19,7 +19,7 @@ from jointmatrix.backends.checker.groups import SubGroup
 from jointmatrix.backends.checker.interpreter import anywhere, merge, only, operation
 from jointmatrix.backends.checker.memory import EitherView, Key, Storage, View
 from jointmatrix.backends.checker.ordering import Actor
-from jointmatrix.backends.checker.races import ATOMIC, READ, WRITE, Access, LaneAccess, race
+from jointmatrix.backends.checker.races import ATOMIC, LANES_REMEDY, READ, WRITE, Access, LaneAccess, race
 from jointmatrix.errors import KernelFault
 from jointmatrix.ir.analysis import flushes_subnormals
 
@@ -47,13 +47,17 @@ def _array_operation(name: str) -> Callable[[Callable[..., Any]], Callable[..., 
     return register
 
 
-def _access(op: ir.Op, kind: str, actor: Actor) -> Access:
-    return Access(kind, actor, op.location, partial=op.attrs.get("kind") in ("and", "or"))
+def _access(sub: SubGroup, op: ir.Op, kind: str, actor: Actor) -> Access:
+    """In a work-group kernel, the sub-groups that race hold the parts of one matrix."""
+    remedy = None
+    if sub.cluster.program.options.work_group:
+        remedy = _SCATTER_REMEDY if op.name == "store_rows" else LANES_REMEDY if sub.lanes else None
+    return Access(kind, actor, op.location, op.attrs.get("kind") in ("and", "or"), remedy)
 
 
 def record(sub: SubGroup, op: ir.Op, kind: str, actor: Actor, storage: Storage, key: Key) -> None:
     if shadow := sub.cluster.shadows.get(storage):
-        shadow.record(storage, key, _access(op, kind, actor))
+        shadow.record(storage, key, _access(sub, op, kind, actor))
 
 
 # Views
@@ -169,7 +173,7 @@ def _reach(
     active = np.flatnonzero(lanes.mask & inside)
     key = tuple(_pick(np.int64(index), active) for index in key)
     if shadow := sub.cluster.shadows.get(storage):
-        access = _access(op, kind, lanes.actor)
+        access = _access(sub, op, kind, lanes.actor)
         lanes.logs.setdefault(shadow, []).append(LaneAccess(storage, key, active, access))
         shadow.record(storage, key, access)
     return active, key

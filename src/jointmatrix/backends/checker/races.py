@@ -14,6 +14,7 @@ from jointmatrix.backends.checker.ordering import Actor, fenced, knows
 from jointmatrix.errors import KernelFault, Location
 
 READ, WRITE, ATOMIC = "read", "write", "atomic update"
+LANES_REMEDY = "elements and iterations run in no fixed order; give each its own element, or use atomics"
 
 
 class UnwrittenRead(KernelFault):
@@ -25,6 +26,7 @@ class Access(NamedTuple):
     actor: Actor
     location: Location
     partial: bool = False  # it sets some bits of a byte, which need not have been written before
+    remedy: str | None = None  # for a race with another that has the same one, where no barrier could help
 
 
 class History(NamedTuple):
@@ -46,7 +48,7 @@ class History(NamedTuple):
             if earlier.actor.cluster != actor.cluster:
                 return earlier, "nothing orders two work-groups; give each its own elements, or use atomics"
             if not actor.follows(earlier.actor):
-                return earlier, earlier.actor.remedy
+                return earlier, (earlier.remedy == access.remedy and access.remedy) or earlier.actor.remedy
             needs_fence = actor.proxy and not earlier.actor.proxy and earlier.kind != READ
             if needs_fence and not knows(actor.clock, fenced(earlier.actor.marks)):
                 return earlier, "the writer must call fence_shared in between"
@@ -203,8 +205,7 @@ def check_lanes(shadow: Shadow, log: Sequence[LaneAccess], describe: Callable[[i
     )
     both = [(log[entries[i]].access.kind, describe(lanes[i]), log[entries[i]].access.location) for i in pair]
     storage, key, *_ = log[entries[pair[1]]]
-    remedy = "elements and iterations run in no fixed order; give each its own element, or use atomics"
-    raise race(storage.element(key, [positions[pair[1]]]), both, remedy)
+    raise race(storage.element(key, [positions[pair[1]]]), both, LANES_REMEDY)
 
 
 _KINDS = (READ, WRITE, ATOMIC)
