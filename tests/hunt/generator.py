@@ -123,6 +123,9 @@ class Kernel:
     def if_ragged(self, share):
         return self.is_ragged and self.chance(share)
 
+    def untidy(self, share):
+        return self.chance(share)
+
     def odd_side(self, most):
         return self.pick(1, 2, 3, 7, 20, *(self.random.randint(1, most) for _ in range(5)))
 
@@ -212,9 +215,11 @@ class Kernel:
             return array
 
         def bounds(size):
-            index, step = self.index(), self.pick(1, 5, 16)
-            start = self.pick("", "", 1, 16, f"({index} % 4 - 1) * {step}")
-            stop = self.pick("", size // 2, size + 99, f"{size} - {index} % 3 * {step}", f"n * {size} // 3")
+            index, step = self.index(), self.pick(1, 5) if self.untidy(0.7) else 16
+            start = self.pick("", "", step, f"({index} % 4 - 1) * {step}")
+            stop = self.pick(
+                "", size + 99, f"{size} - {index} % 3 * {step}", f"n * {size // 3 // step * step}"
+            )
             return self.pick(":", *[f"{start}:{stop}"] * 2)
 
         key = ", ".join(map(bounds, shape))
@@ -245,7 +250,7 @@ class Kernel:
         (row, col), options = corner, f", dtype={dtype}" * (source is not dtype)
         if source.bits >= 8 and self.if_ragged(0.2):
             row = self.row_numbers(shape[0], reach[0])
-        if self.if_ragged(0.15):
+        if self.is_ragged and self.untidy(0.6 if use == "accumulator" else 0.25):
             exact = dtype.kind == "f" and use == "accumulator" and self.chance(0.2)
             options += f", other={self.constant(dtype) if exact else self.pick(1, 'n > 1')}"
         return f"jm.load({self.sliced(array, source, reach)}, ({row}, {col}), {shape}, use={use!r}{options})"
@@ -301,7 +306,7 @@ class Kernel:
             forms += [self.applied] * 3 + [self.relabelled] + [self.reduced] * 8 * (1 in shape)
             fits = max(shape) <= 256 and (self.is_ragged or 1 not in shape)
             forms += [self.product] * 4 * (fits and dtype in NUMBERS and dtype is not T.tf32)
-            forms += [self.part, self.part, self.scanned, self.scanned, self.masked] * self.is_ragged
+            forms += [self.part, self.part, self.scanned, self.called, self.masked] * self.is_ragged
         elif self.is_ragged and not (self.by_lane or self.in_lambda):
             forms += [self.element] * 3
         return self.pick(*forms)(dtype, shape, use, depth - self.pick(1, 1, 2))
@@ -328,7 +333,6 @@ class Kernel:
         if self.chance(0.25):
             own = [self.variant("jm.sqrt", "jm.rsqrt"), self.variant("jm.rint", "jm.floor", "jm.ceil")]
             own += ["jm.round_to_tf32"] * (dtype.bits == 32)
-            own += [pick("jm.exp2", "jm.log2", "jm.sin", "jm.cos")] * 2 if self.is_ragged else []
             function, operand = pick("-", "abs", *(own if floats else ["~", "jm.popcount"])), same(dtype)
             if function == "jm.popcount" and self.variant(False, True):
                 return f"jm.convert(jm.random(n * 2**31 - 1, {operand}), {dtype})"
@@ -378,6 +382,14 @@ class Kernel:
     def masked(self, dtype, shape, use, depth):
         operands = (self.beside(x, shape, use, depth) for x in (T.bool, dtype))
         return "jm.where({}, {}, {})".format(*operands, self.value(dtype, shape, use, depth))
+
+    def called(self, dtype, shape, use, depth):
+        """One of the functions that `operation` draws seldom or never."""
+        if dtype.kind == "f":
+            function = self.pick("exp2", "log2", "sin", "cos", "rsqrt", "floor", "ceil")
+            return f"jm.{function}({self.value(dtype, shape, use, depth)})"
+        counter = self.value(self.some_type(INTEGERS), shape, use, depth)
+        return self.converted(f"jm.random({self.index()} * 3**30, {counter})", T.uint32, dtype)
 
     def part(self, dtype, shape, use, depth):
         def larger(size):
@@ -509,7 +521,10 @@ class Kernel:
 
     def cut(self):
         dtype, shape, use = self.some_type(), self.some_shape(), self.pick(*USES)
-        self.bind(self.pick(self.part, self.scanned)(dtype, shape, use, self.pick(0, 1)), dtype, shape, use)
+        form = self.pick(self.part, self.part, self.scanned, self.scanned, self.called, self.masked)
+        self.bind(form(dtype, shape, use, self.pick(0, 1)), dtype, shape, use)
+        if self.chance(0.2):
+            self.bind(self.element(dtype, (), None, 0), dtype)
 
     def assertion(self):
         """It holds, though the compiler cannot know."""

@@ -22,6 +22,7 @@ PATHS = {
     "rotated": lambda op: op.name == "not_before",
     "TMA-store": lambda op: op.name == "tma_store",
     "copied-ahead": lambda op: op.name == "copy" and op.attrs["ahead"],
+    "gathered-ahead": lambda op: op.name == "copy_rows",
     "exchange": lambda op: op.name == "shared" and "padded" in op.attrs,
     "chunked": lambda op: op.name == "store" and op.attrs.get("checked"),
 }

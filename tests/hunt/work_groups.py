@@ -79,7 +79,7 @@ class WorkGroupKernel(Kernel):
             self.sides = [pick(64, 64, 64, 128, 128, 192, 256), pick(16, 32, 64, 64, 128, 256), pick(32, 64)]
         else:
             self.sides = [pick(8, 16, 24, 40, 64, 72, 96, 128, 200) for _ in range(3)]
-        if not self.lean and self.if_ragged(0.2 if self.tidy else 0.6):
+        if self.is_ragged and self.untidy(0.7):
             self.sides = [self.pick(side, *[self.odd_side(side)] * 2) for side in self.sides]
         self.tile, self.stages = (*self.sides[:2],), pick(None, None, None, None, 1, 2, 3, 5)
         self.rough, self.strays, self.uniform = self.chance(0.04), False, True
@@ -87,7 +87,7 @@ class WorkGroupKernel(Kernel):
         self.lines, self.depth, self.count, self.in_loop, self.by_lane = [], 1, 0, False, False
         self.names, self.along = [Name("n", "uniform")], []
         last = self.share_out()
-        (pick(*self.ragged_statements()) if not self.lean and self.if_ragged(0.35) else first)()
+        (pick(*self.ragged_statements()) if self.is_ragged and self.untidy(0.7) else first)()
         self.statements(more)
         self.show(self.names)
         self.depth = 1
@@ -365,7 +365,12 @@ class WorkGroupKernel(Kernel):
         text = (
             f"jm.reduce(jm.convert({x.text}, jm.float32) * 0.37, {self.pick('sum', 'sum', 'max')!r}, {axis})"
         )
-        self.bind(text, T.float32, tuple(1 if i == axis else x.shape[i] for i in (0, 1)), x.use)
+        shape = tuple(1 if i == axis else x.shape[i] for i in (0, 1))
+        self.bind(text, T.float32, shape, x.use)
+        if self.if_ragged(0.5):
+            self.bind(
+                f"jm.reduce({x.text}, {self.pick('argmax', 'argmin')!r}, {axis})", T.int32, shape, x.use
+            )
 
     def assign(self):
         if self.by_lane:

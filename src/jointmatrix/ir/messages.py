@@ -63,7 +63,8 @@ def filled(template: object, words: Iterator[int], exact: bool = False) -> objec
             item = filled(value, words, exact=bool(spec))
             if spec and not conversion and isinstance(item, np.ndarray):
                 numbers = item.astype(np.float64) if item.dtype.kind not in "biu" else item
-                return np.array2string(numbers, formatter={"all": lambda x: format(x.item(), spec)})
+                texts = np.array([[format(x, spec) for x in row] for row in numbers.tolist()])
+                return np.array2string(texts, formatter={"all": str})
             return format(repr(item) if conversion else item, spec)
         case FString(parts):
             return "".join(str(filled(part, words)) for part in parts)
