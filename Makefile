@@ -14,6 +14,7 @@ test: $(READY)
 
 test-all: $(READY)
 	$(PYTEST) --thorough
+	if command -v qemu-aarch64-static > /dev/null; then PYTHON=$(BIN)/python tools/test_aarch64.sh; fi
 
 lint: $(READY)
 	$(BIN)/ruff check .

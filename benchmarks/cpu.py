@@ -12,6 +12,7 @@ from threadpoolctl import threadpool_limits
 from timing import compare, report, wall_seconds
 
 import jointmatrix as jm
+from jointmatrix.backends.cpu import isa
 
 TOLERANCES = {np.float64: 1e-13, np.float32: 1e-5, np.float16: 1e-3, bfloat16: 5e-3, np.int8: 0}
 SIDES = (256, 512, 1024, 2048, 4096)
@@ -76,6 +77,7 @@ PARTS = {
     "float64": lambda: squares(np.float64),
     "halves": lambda: [product((2048,) * 3, dtype) for dtype in (np.float16, bfloat16)],
     "thin": lambda: [product(shape, np.float32, order=order) for shape in THIN for order in "CF"],
+    "bfloat16": lambda: [product((2048,) * 3, bfloat16, torch_peer, order) for order in "CF"],
     "amx": lambda: [
         product((4096,) * 3, x, torch_peer, order) for x in (bfloat16, np.int8) for order in "CF"
     ],
@@ -89,8 +91,9 @@ def main():
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()!r}; choose from {', '.join(PARTS)}")
-    # Without AMX, PyTorch takes minutes over that part.
-    suitable = [name for name in PARTS if name != "amx" or torch.cpu._is_amx_tile_supported()]
+    # Without these instructions, PyTorch takes minutes over their parts.
+    has = {"amx": isa.selected().has_tiles, "bfloat16": isa.selected().has_bfloat16_dot}
+    suitable = [name for name in PARTS if has.get(name, True)]
     os.environ["JOINTMATRIX_THREADS"] = str(arguments.threads)
     torch.set_num_threads(arguments.threads)
     with threadpool_limits(arguments.threads):

@@ -76,7 +76,7 @@ def test_relocations_reach_the_code_and_its_constants(tmp_path):
     listing = re.sub(r"lit\((\w+)\)", r"\1", listing)
     sums = re.findall(r"s_getpc.*\n\s*s_add_u32 .* (\w+) +// (\w+):.*\n\s*s_addc_u32 .* (\S+) +//", listing)
     targets = {(int(here, 16) + int(low, 0) + (int(high, 0) << 32)) % 2**64 for low, here, high in sums}
-    assert targets == {address(r"\.rodata\.cst8 +PROGBITS +(\w+)")}
+    assert targets == {address(r"\.rodata\.cst16 +PROGBITS +(\w+)")}
 
 
 @pytest.mark.thorough(but="gfx942|gfx1201")

@@ -1,6 +1,7 @@
 """Runs the code of every instruction set on this processor."""
 
 import ctypes
+import os
 import re
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -69,6 +70,18 @@ def logic_in_plain_ir(type):
     return f"({params}, i32 %table) noinline {{\n" + "\n".join(lines) + f"\nret {type} %any7\n}}"
 
 
+def call_to_model(match):
+    """Defines one of the intrinsics that `dot_products.c` has."""
+    c_library(Path(__file__).with_name("dot_products.c"))
+    sums, intrinsic, name, factors = match.groups()
+    operands = dict(zip("cab", (sums, factors, factors)))
+    lines = [f"%{x}.at = alloca {type}\nstore {type} %{x}, ptr %{x}.at" for x, type in operands.items()]
+    lines += [f"call void @model_{name}(ptr %c.at, ptr %a.at, ptr %b.at)", f"%d = load {sums}, ptr %c.at"]
+    params = ", ".join(f"{type} %{x}" for x, type in operands.items())
+    header = f"declare void @model_{name}(ptr, ptr, ptr)\ndefine internal {sums} @{intrinsic}({params})"
+    return "\n".join([header + " noinline {", *lines, f"ret {sums} %d", "}"])
+
+
 def amx_counter(name):
     """Loads the model of AMX."""
     return ctypes.c_int64.in_dll(c_library(Path(__file__).with_name("amx_model.c")), name)
@@ -85,6 +98,10 @@ class StandIn(Machine):
             return f"define internal {type} @{name}" + dot_in_plain_ir(int(lanes), operands.split(", "))
 
         text = re.sub(r"@llvm\.x86\.(?=ldtile|tile|tdp)", "@amx_", text).replace("@llvm.x86.", "@plain.")
+        text = text.replace("@llvm.aarch64.neon.", "@plain.neon.")
+        text = re.sub(
+            r"declare (<.*>) @(plain\.(?:neon|avx512bf16)\.(\w+).*)\(.*, (<.*>)\)", call_to_model, text
+        )
         return super().object(re.sub(r"declare (<(\d+) x i\d+>) @(plain\.[\w.]+)\((.*)\)", define, text))
 
 
@@ -108,6 +125,10 @@ def forget_code():
 def instruction_set(request, monkeypatch):
     """Kernels run as each set: natively if this processor has it, and as a model if not."""
     chosen = isa.BY_NAME[request.param]
+    if only := os.environ.get("JOINTMATRIX_TEST_CPU"):
+        assert isa.selected().name == only and not isa.missing(isa.selected())
+        if chosen.name != only:
+            pytest.skip(f"JOINTMATRIX_TEST_CPU is {only}")
     if isa.missing(chosen):
         chosen = Modelled(*(getattr(chosen, field.name) for field in fields(chosen)))
         monkeypatch.setattr(isa, "require", lambda _: None)

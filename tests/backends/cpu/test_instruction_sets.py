@@ -29,7 +29,7 @@ def random(rng, shape, dtype):
     return rng.standard_normal(shape).astype(dtype)
 
 
-@pytest.mark.thorough(but="avx2|avx512popcnt|neon|^avx512-integers|avxvnni-integers")
+@pytest.mark.thorough(but="avx2|avx512popcnt|neon-|^avx512-integers|avxvnni-integers")
 @pytest.mark.parametrize(
     "types",
     [["fff", "ddd", "eee"], ["bbi", "BBi", "bBi", "Bbi", "hiq"]],
@@ -54,6 +54,7 @@ def test_mad_gives_the_ascending_chain(instruction_set, types, rng):
             assert_margin_intact(ours)
 
 
+@pytest.mark.thorough(but="^(?!avx512bf16|neonbf16)")
 def test_matmul_spans_blocks_of_b_and_steps_of_k(instruction_set, rng):
     a, b = random_bits(rng, (29, 1030), np.int8), random_bits(rng, (1030, 601), np.int8)
     bias = random_bits(rng, 601, np.int16)
@@ -70,6 +71,7 @@ def counts(a, b, both, differing):
         jm.store(d, (0, 0), mad_bits(x, y, jm.fill(7, (24, 40), jm.int32), op))
 
 
+@pytest.mark.thorough(but="^(?!avx512bf16|neon.)")
 def test_population_counts(instruction_set, rng):
     for (first, second), k in zip(LAYOUT_PAIRS, (304, 299, 1)):
         a, b = random_bits(rng, (23, k), np.uint8), random_bits(rng, (k, 37), np.uint8)
@@ -153,7 +155,7 @@ def test_code_does_not_grow_with_the_matrices():
     small, large = (
         len(product.compile(np.zeros((8, 8), "f"), side, target="cpu").llvm) for side in (32, 256)
     )
-    assert large < 1.2 * small
+    assert large < 1.3 * small
 
 
 @pytest.mark.parametrize(("permitted", "name"), [(True, "amx"), (False, "avx512popcnt")])

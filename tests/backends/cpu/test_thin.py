@@ -30,7 +30,7 @@ def check_parts(rng, types, counts, sizes):
                 assert_margin_intact(out)
 
 
-@pytest.mark.thorough(but="avx2-f|^avx512-b|neon-d")
+@pytest.mark.thorough(but="avx2-f|^avx512-b|neon-d|neondot-b")
 @pytest.mark.parametrize("types", ["ff", "dd", "bb"])
 def test_each_instruction_set(instruction_set, rng, types):
     check_parts(rng, types, [3], [(75, 131), (32, 64), (5, 7)])

@@ -14,6 +14,7 @@ from jointmatrix.errors import DeviceError
 
 KIB = 1024
 CACHE_LINE = 64
+_BFLOAT16_DOTS = frozenset(["avx512bf16", "bf16"])
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,16 @@ class InstructionSet:
     byte_lookup: str = ""
     three_way_logic: str = ""
     has_tiles: bool = False  # AMX
+
+    @property
+    def has_bfloat16_dot(self) -> bool:
+        """Whether its vector units multiply bfloat16 that has not been widened."""
+        return not _BFLOAT16_DOTS.isdisjoint(self.needs)
+
+    def with_fma_bits(self) -> InstructionSet:
+        """Without the instructions whose bfloat16 sums are not those of a chain of FMAs."""
+        needs = tuple(feature for feature in self.needs if feature not in _BFLOAT16_DOTS)
+        return replace(self, needs=needs, has_tiles=False)
 
     @property
     def lanes(self) -> int:
@@ -73,6 +84,7 @@ AVX512_POPCNT = replace(
     AVX512_VNNI, name="avx512popcnt", needs=(*AVX512_VNNI.needs, "avx512vpopcntdq"), byte_lookup="",
     three_way_logic="llvm.x86.avx512.pternlog.d.512",
 )  # fmt: skip
+AVX512_BF16 = replace(AVX512_POPCNT, name="avx512bf16", needs=(*AVX512_POPCNT.needs, "avx512bf16"))
 AMX = replace(
     AVX512_POPCNT,
     name="amx",
@@ -84,11 +96,28 @@ NEON = InstructionSet(
     "neon", "aarch64", "generic", ("neon",),
     vector_bytes=16, block=(6, 4), long_block=(6, 4), b_block_bytes=512 * KIB, ticks_per_us=150,
 )  # fmt: skip
+NEON_DOT = replace(NEON, name="neondot", needs=(*NEON.needs, "dotprod"))
+NEON_I8MM = replace(NEON, name="neoni8mm", needs=(*NEON_DOT.needs, "i8mm"))
+NEON_BF16 = replace(NEON, name="neonbf16", needs=(*NEON_I8MM.needs, "bf16"))
 
 # The best first.
-BY_NAME = {isa.name: isa for isa in (AMX, AVX512_POPCNT, AVX512_VNNI, AVX512, AVX_VNNI, AVX2, NEON)}
+_X86 = AMX, AVX512_BF16, AVX512_POPCNT, AVX512_VNNI, AVX512, AVX_VNNI, AVX2
+BY_NAME = {isa.name: isa for isa in (*_X86, NEON_BF16, NEON_I8MM, NEON_DOT, NEON)}
 
 _ARCH_PRCTL, _REQUEST_STATE, _TILE_DATA = 158, 0x1023, 18  # from Linux's headers for x86-64
+# For each of Arm's features: its entry and bit in Linux's auxiliary vector, and its name on macOS.
+_ARM_FEATURES = {"dotprod": (16, 20, "DotProd"), "i8mm": (26, 13, "I8MM"), "bf16": (26, 14, "BF16")}
+
+
+def _arm_has(entry: int, bit: int, name: str) -> bool:
+    """LLVM's list of the host's features is empty under qemu, so the system is asked."""
+    libc = ctypes.CDLL(None)
+    if platform.system() == "Darwin":
+        answer, size = ctypes.c_int32(0), ctypes.c_size_t(4)
+        key = f"hw.optional.arm.FEAT_{name}".encode()
+        libc.sysctlbyname(key, ctypes.byref(answer), ctypes.byref(size), None, ctypes.c_size_t(0))
+        return bool(answer.value)
+    return platform.system() == "Linux" and bool(libc.getauxval(ctypes.c_ulong(entry)) >> bit & 1)
 
 
 @cache
@@ -96,7 +125,9 @@ def host() -> tuple[str, frozenset[str]]:
     """This processor's architecture and features."""
     machine = platform.machine().lower()
     if machine in ("aarch64", "arm64"):
-        return "aarch64", frozenset(NEON.needs)
+        return "aarch64", frozenset(NEON.needs) | {
+            x for x, where in _ARM_FEATURES.items() if _arm_has(*where)
+        }
     if machine in ("x86_64", "amd64"):
         return "x86_64", frozenset(name for name, on in binding().get_host_cpu_features().items() if on)
     return machine, frozenset()
@@ -126,7 +157,9 @@ def selected() -> InstructionSet:
         if name not in BY_NAME:
             raise ValueError(f"JOINTMATRIX_CPU is {name!r}; unset it, or use one of {', '.join(BY_NAME)}")
         return BY_NAME[name]
-    return next((isa for isa in BY_NAME.values() if not missing(isa)), AVX2)
+    best = next((isa for isa in BY_NAME.values() if not missing(isa)), AVX2)
+    # On Intel's processors with AMX, vdpbf16ps is slower than the FMAs that it would replace.
+    return AVX512_POPCNT if best is AVX512_BF16 and "amx-bf16" in host()[1] else best
 
 
 def require(isa: InstructionSet) -> None:

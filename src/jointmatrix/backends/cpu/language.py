@@ -33,7 +33,7 @@ def empty_part(shape: Any, dtype: DType, extent: Any) -> Any:
 def mad_step(a: Any, b: Any, sums: Any, is_first: Any, last: Any = None) -> Any:
     """One step of a long product, of dense types of 8 bits or more. The first takes `sums` as zeros.
 
-    No sum comes out as -0. With AMX, bfloat16 has that unit's bits.
+    No sum comes out as -0. bfloat16 has the bits of the processor's instruction for it, if it has one.
 
     `last` is a condition, an array of the sums' type, and a corner. If the condition holds, the result is
     stored there, and the matrix that is returned is unspecified.

@@ -366,7 +366,7 @@ class CpuLowering(Lowering):
         if isinstance(steps.rule, Chain) and not metadata:
             padded = steps.padded and a_type.shape[1] % steps.length > 0
             is_large = self.program.options.work_group and min(total.shape) > packing.THIN_ROWS
-            isa = replace(code.isa, has_tiles=code.isa.has_tiles and self.program.target is CPU)
+            isa = code.isa if self.program.target is CPU else code.isa.with_fma_bits()
             plan = packing.plan(isa, a_type, b_type, total, op.attrs["op"], padded, is_large)
             x, y = (self.window(x).then(*rules.used_bits(a_type.dtype)) for x in (a, b))
             product.multiply(code, plan, x, y, total, self.packed, ends.Ends())

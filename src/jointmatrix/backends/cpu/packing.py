@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from jointmatrix import ir
 from jointmatrix.backends.cpu import counting, microkernels
@@ -15,6 +15,7 @@ from jointmatrix.dtypes import DType
 # An A with so few rows, and so long, uses B too little to pay for packing it.
 THIN_ROWS, THIN_DEPTH = 8, 1024
 STRIP_BLOCKS = 4
+_LEAST_MOVE = 8  # bytes that are packed at once; NEON has no shorter vector
 
 
 @dataclass(frozen=True)
@@ -59,28 +60,32 @@ def plan(
     padded: bool = False,
     is_large: bool = False,
 ) -> Plan:
-    """`is_large` is for a work-group's product, which alone may use AMX."""
+    """`is_large` is for a work-group's product, which alone may use AMX or an instruction for bfloat16."""
     (rows, depth), cols, is_large = a.shape, b.shape[1], is_large and op == "mul"
     is_thin = (
         rows <= THIN_ROWS and depth >= THIN_DEPTH and op == "mul" and c.dtype.bits >= 32 and not is_large
     )
-    # Memory sets a thin product's pace, and VNNI would need the sums of B's columns.
-    isa = replace(isa, quad_dot="" if is_thin else isa.quad_dot, has_tiles=isa.has_tiles and is_large)
-    kernel = microkernels.choose(isa, a.dtype, b.dtype, c.dtype) if op == "mul" else counting.choose(isa, op)
-    word, group = kernel.sum_type.itemsize, kernel.group
+    isa = isa if is_large else isa.with_fma_bits()
+    kernel = (
+        microkernels.choose(isa, a.dtype, b.dtype, c.dtype, is_thin)
+        if op == "mul"
+        else counting.choose(isa, op)
+    )
+    word, group, lanes = kernel.word_bytes, kernel.group, isa.vector_bytes // kernel.sum_type.itemsize
     long_block = kernel.block if isinstance(kernel, microkernels.TileDot) else isa.long_block
     (height, vectors), height_step = (long_block, 2) if is_large else (isa.block, HEIGHT_STEP)
-    panel_bytes = vectors * isa.vector_bytes
-    steps, panel = round_up(depth, group * kernel.stride) // group, panel_bytes // word
+    steps, panel = round_up(depth, group * kernel.stride) // group, vectors * lanes
+    size, panel_bytes, swapped = word // group, panel * word, kernel.swaps_pairs
     a_pitch, panel_pitch = row_pitch(steps * word, isa), (steps + 1) * panel_bytes
+    fewest = _LEAST_MOVE // size
     return Plan(
         kernel,
         c.dtype,
         c.pitch,
         depth,
         padded,
-        Layout(a_pitch, word // group, isa.lanes, toggle=kernel.a_toggle),
-        Layout(panel_bytes, word, isa.vector_bytes // word, group, panel, panel_pitch),
+        Layout(a_pitch, size, max(isa.lanes, fewest), toggle=kernel.a_toggle, swapped=swapped),
+        Layout(panel_bytes, word, max(lanes, fewest), group, panel, panel_pitch, swapped=swapped),
         (rows + HEIGHT_STEP - 1) * a_pitch,
         min(round_up(cols, panel), max(1, isa.b_block_bytes // (steps * panel_bytes)) * panel),
         height,

@@ -103,7 +103,8 @@ def _is_packed(code: VectorBuilder, plan: Plan, a: Window, size: Extent) -> Cond
     """A tile that needs no conversion and no zeros is in the packed layout already."""
     layout, array = plan.a_layout, a.array
     is_alike = a.buffer and array.strides == (layout.pitch, layout.step) and a.corner == (0, 0)
-    return bool(is_alike and not layout.toggle and all(x is array.dtype for x in a.steps)) and code.all(
+    is_plain = not (layout.toggle or layout.swapped) and all(x is array.dtype for x in a.steps)
+    return bool(is_alike and is_plain) and code.all(
         *(code.compare("sle", needed, held) for needed, held in zip(size, a.extent))
     )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import product
 from typing import Any
 
@@ -10,6 +11,7 @@ from jointmatrix.backends.cpu import ahead, counting
 from jointmatrix.backends.cpu.ends import Ends, either
 from jointmatrix.backends.cpu.isa import CACHE_LINE
 from jointmatrix.backends.cpu.matrices import HEIGHT_STEP, Rows
+from jointmatrix.backends.cpu.microkernels import SquareDot
 from jointmatrix.backends.cpu.packing import Plan
 from jointmatrix.backends.cpu.vectors import VectorBuilder, round_up
 from jointmatrix.backends.llvm.builder import Index, Val, vector
@@ -18,6 +20,8 @@ from jointmatrix.backends.llvm.scalars import llvm_type
 from jointmatrix.dtypes import DType
 
 B_AHEAD = 512  # bytes; the processor's own prefetcher brings a panel into the first-level cache too late
+
+_Block = list[list[ScalarVariable]]  # of sums: rows of vectors
 
 
 def multiply_block(
@@ -69,6 +73,42 @@ def _load_row(code: VectorBuilder, dtype: DType, lanes: int, vectors: int, addre
     return [code.load(type, code.offset(address, j * size)) for j in range(vectors)]
 
 
+def _fetch_b(code: VectorBuilder, b: Val, size: int) -> None:
+    for line in range(B_AHEAD, B_AHEAD + size, CACHE_LINE):
+        code.prefetch(code.offset(b, line))
+
+
+def _add_rows(code: VectorBuilder, plan: Plan, sums: _Block, a: Val, b: Val) -> None:
+    """One step: a word of each row of A, by a row of B's words."""
+    kernel, vectors, lanes = plan.kernel, len(sums[0]), plan.b_layout.panel // plan.vectors
+    ys = _load_row(code, kernel.sum_type, lanes, vectors, b)
+    _fetch_b(code, b, vectors * code.isa.vector_bytes)
+    for i, row in enumerate(sums):
+        x = code.splat(code.load(llvm_type(kernel.sum_type), code.offset(a, i * plan.a_layout.pitch)), lanes)
+        for total, y in zip(row, ys):
+            total.write(kernel.step(code, x, y, total.read()))
+
+
+def _add_squares(code: VectorBuilder, plan: Plan, sums: _Block, a: Val, b: Val) -> None:
+    """The same for a `SquareDot`. An even row of `sums` has the left squares, and the next the right ones."""
+    words = [code.load("i64", code.offset(a, i * plan.a_layout.pitch)) for i in range(len(sums))]
+    xs, count = [code.pack(words[i : i + 2]) for i in range(0, len(sums), 2)], 2 * len(sums[0])
+    _fetch_b(code, b, count * code.isa.vector_bytes)
+    for j in range(count):
+        y = code.load("<2 x i64>", code.offset(b, j * code.isa.vector_bytes))
+        for x, row in zip(xs, sums[j % 2 :: 2]):
+            row[j // 2].write(plan.kernel.step(code, x, y, row[j // 2].read()))
+
+
+def _regroup(
+    code: VectorBuilder, sums: _Block, shuffle: Callable[[VectorBuilder, Val, Val], list[Val]]
+) -> None:
+    for upper, lower in zip(sums[::2], sums[1::2]):
+        for pair in zip(upper, lower):
+            for total, x in zip(pair, shuffle(code, pair[0].read(), pair[1].read())):
+                total.write(x)
+
+
 def _multiply_registers(
     code: VectorBuilder,
     plan: Plan,
@@ -88,22 +128,19 @@ def _multiply_registers(
     sums = [[ScalarVariable(code, vector(lanes, word)) for _ in range(vectors)] for _ in c_rows]
     # A block that can shrink in width has many shapes to compile, and gains nothing by unrolling.
     unroll = kernel.unroll if plan.vectors == code.isa.block[1] else 1
+    squares = kernel if isinstance(kernel, SquareDot) else None
 
     def add_products(start: Index, count: Index, unroll: int = unroll) -> None:
         with code.loop(0, count, hint=f'!"llvm.loop.unroll.count", i32 {unroll}') as step:
             k = step + start
-            ys = _load_row(code, sum_type, lanes, vectors, code.offset(b, k * plan.b_layout.pitch))
-            for line in range(B_AHEAD, B_AHEAD + vectors * code.isa.vector_bytes, CACHE_LINE):
-                code.prefetch(code.offset(b, k * plan.b_layout.pitch + line))
-            column = code.offset(a, k * sum_type.itemsize)
-            for i, row in enumerate(sums):
-                x = code.splat(code.load(word, code.offset(column, i * plan.a_layout.pitch)), lanes)
-                for total, y in zip(row, ys):
-                    total.write(kernel.step(code, x, y, total.read()))
+            column, b_row = code.offset(a, k * kernel.word_bytes), code.offset(b, k * plan.b_layout.pitch)
+            (_add_squares if squares else _add_rows)(code, plan, sums, column, b_row)
 
     for row, address in zip(sums, c_rows):
         for total, x in zip(row, _load_row(code, c_type, lanes, vectors, address)):
             total.write(convert(x, (c_type, sum_type)))
+    if squares:
+        _regroup(code, sums, squares.to_squares)
     if c_type is not sum_type:
         with code.range(0, steps, ir.HALF_STEP) as start:
             add_products(start, code.least(steps - start, ir.HALF_STEP))
@@ -118,6 +155,8 @@ def _multiply_registers(
         add_products(steps - steps % length, steps % length, unroll=1)
     else:
         add_products(0, steps)
+    if squares:
+        _regroup(code, sums, squares.to_rows)
 
     excess = []
     if kernel.a_toggle:

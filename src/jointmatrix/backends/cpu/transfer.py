@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from math import gcd
 
 from jointmatrix.backends.cpu.matrices import Extent, Tile, Window
-from jointmatrix.backends.cpu.vectors import Step, VectorBuilder, round_up
+from jointmatrix.backends.cpu.vectors import Step, VectorBuilder, length, round_up
 from jointmatrix.backends.llvm.builder import Index, Val, vector
 from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.backends.llvm.scalars import llvm_type
@@ -29,6 +29,7 @@ class Layout:
     panel_pitch: int = 0  # which lie so many bytes apart
     exact: bool = False  # there is no padding after a row
     toggle: int = 0  # bits that are inverted in each element
+    swapped: bool = False  # each two elements that share four bytes change places
 
     def offset(self, row: Index, col: Index) -> Index:
         """Of the word that holds an element."""
@@ -157,8 +158,11 @@ def _read(
     def get(count: int, address: Val) -> Val:
         return converted(code.load(vector(count, element), address))
 
+    def in_order(x: Val) -> Val:
+        return code.shuffle(x, x, [i ^ 1 for i in range(length(x))]) if layout.swapped else x
+
     def put(x: Val, row: Index, col: Index) -> None:
-        code.store(x, code.offset(target, layout.offset(row, col)))
+        code.store(in_order(x), code.offset(target, layout.offset(row, col)))
 
     def move_rows(row: Val, col: Val) -> None:
         starts = [code.offset(source, (row + i) * row_stride + col * size) for i in range(group)]
@@ -171,13 +175,18 @@ def _read(
         starts = [code.offset(source, row * size + (col + i) * col_stride) for i in range(side)]
         columns = [get(side * group, start) for start in starts]
         if group > 1:
-            columns = [code.cast("bitcast", x, vector(side, f"i{8 * layout.step}")) for x in columns]
+            columns = [
+                code.cast("bitcast", in_order(x), vector(side, f"i{8 * layout.step}")) for x in columns
+            ]
+        elif layout.swapped:
+            columns = [columns[i ^ 1] for i in range(side)]
         first = code.offset(target, layout.offset(row, col))
         for i, words in enumerate(code.transpose(columns)):
             code.store(words, code.offset(first, i * layout.pitch))
 
     def move_element(row: Val, col: Val) -> None:
         offset = layout.offset(row, col) + row % group * (layout.step // group)
+        offset = offset ^ 2 if layout.swapped else offset
         code.store(converted(code.load(element, array.address(row, col))), code.offset(target, offset))
 
     top, bottom, left, right = bounds

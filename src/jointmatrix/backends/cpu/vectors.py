@@ -164,7 +164,7 @@ class VectorBuilder(Builder):
         return self.splat(start, width) + self.constants(start.type, range(width))
 
     def interleave(self, rows: Sequence[Val]) -> Val:
-        """The first element of each row, then the second of each, and so on; for 1, 2 or 4 rows."""
+        """The first element of each row, then the second of each, and so on; for 1, 2, 4 or 8 rows."""
         if len(rows) == 1:
             return rows[0]
         x, y = self.interleave(rows[::2]), self.interleave(rows[1::2])

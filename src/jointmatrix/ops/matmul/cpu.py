@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from jointmatrix.backends.cpu import isa
 from jointmatrix.backends.cpu.executable import WORKSPACE_BYTES
 from jointmatrix.backends.cpu.language import empty_part, fill_part, mad_step
 from jointmatrix.backends.interface import Grid
@@ -23,7 +24,7 @@ from jointmatrix.compiler.language import (
     store,
 )
 from jointmatrix.compiler.packed import in_whole_bytes
-from jointmatrix.dtypes import DType, int32, int64
+from jointmatrix.dtypes import DType, bfloat16, int32, int64
 from jointmatrix.isa.targets import CPU
 from jointmatrix.ops.matmul.problem import PLAIN, Form, Problem
 from jointmatrix.ops.matmul.tiles import (
@@ -137,6 +138,8 @@ def configure(
     if problem.a_type.bits == 1 and problem.k <= SHORT_BYTES:
         side = min(side, CACHED_SIDE)
     depth = 1024 if problem.a_type.itemsize == problem.b_type.itemsize == 1 else 256
+    if problem.a_type is problem.b_type is bfloat16 and isa.selected().has_bfloat16_dot:
+        depth = 512  # as many bytes as of float32, since they are not widened
     narrow = problem.n <= NARROW and problem.m >= COLUMN_UNIT and not form.sparse
     tile = (min(side, 512), COLUMN_UNIT, depth) if narrow else (side, side, depth)
     is_plain = where.target is CPU and not form.sparse and all(x.bits >= 8 for x in (*types, result_type))

@@ -38,6 +38,6 @@ def _folded(program: ir.Program) -> ir.Program:
 
 def prepare(program: ir.Program, isa: InstructionSet, threads: int) -> ir.Program:
     if program.options.work_group and any(op.name == "mad" for op in program.body.walk()):
-        program = merge_into_blocks(batch_products(_folded(program)), isa, threads)
+        program = merge_into_blocks(batch_products(_folded(program), isa), isa, threads)
         program = verify(fuse_ends(program) if program.target is CPU else program)
     return order_tiles(program)

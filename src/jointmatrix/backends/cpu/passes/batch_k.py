@@ -13,8 +13,10 @@ from functools import cache
 from jointmatrix import ir
 from jointmatrix.backends.cpu import blockwise
 from jointmatrix.backends.cpu.elementwise import window_steps
+from jointmatrix.backends.cpu.isa import InstructionSet
 from jointmatrix.backends.cpu.liveness import changes_memory
 from jointmatrix.backends.cpu.packing import THIN_ROWS
+from jointmatrix.dtypes import bfloat16
 from jointmatrix.ir.analysis import PURE, Graph, is_matrix, nested, reach
 from jointmatrix.ir.rewriting import Int, Operand, Rewriter
 from jointmatrix.isa.arithmetic import Chain
@@ -110,7 +112,7 @@ class _Loop:
             return shifts[0] // factors[1]
         return None
 
-    def turns_joined(self) -> int:
+    def turns_joined(self, isa: InstructionSet) -> int:
         def most(mad: ir.Op) -> int:
             a, b = (x.type for x in mad.operands[:2])
             is_thin = a.shape[0] <= THIN_ROWS and all(self.operands.values())
@@ -119,7 +121,7 @@ class _Loop:
                 if is_thin
                 else BYTE_DEPTH
                 if a.dtype.itemsize == 1 and not a.dtype.is_float
-                else DEPTH
+                else DEPTH << (a.dtype is b.dtype is bfloat16 and isa.has_bfloat16_dot)
             )
             return int(depth // b.shape[0])
 
@@ -127,14 +129,14 @@ class _Loop:
 
 
 class _BatchK(Rewriter):
-    def __init__(self, program: ir.Program) -> None:
+    def __init__(self, program: ir.Program, isa: InstructionSet) -> None:
         super().__init__(program)
-        self.graph = Graph(program)
+        self.graph, self.isa = Graph(program), isa
         self.long: set[ir.Op] = set()
 
     def visit(self, op: ir.Op) -> Sequence[Operand]:
         if op.name == "for" and not changes_memory(op) and (loop := _Loop(self.graph, op)).mads:
-            if (factor := loop.turns_joined()) > 1:
+            if (factor := loop.turns_joined(self.isa)) > 1:
                 return self.join(loop, factor)
             self.long.update(loop.mads)
         return self.copy(op, long=True) if op in self.long else self.copy(op)
@@ -203,5 +205,5 @@ class _BatchK(Rewriter):
         return x
 
 
-def batch_products(program: ir.Program) -> ir.Program:
-    return _BatchK(program).rewrite()
+def batch_products(program: ir.Program, isa: InstructionSet) -> ir.Program:
+    return _BatchK(program, isa).rewrite()
