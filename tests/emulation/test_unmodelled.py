@@ -13,6 +13,7 @@ def operands(rng, dtype, sparse, draw=whole_numbers):
     return jm.compress(a) if sparse else a, b, a.astype(float) @ b.astype(float)
 
 
+@pytest.mark.thorough(but="gfx942|gfx950-bfloat16|float8")
 @pytest.mark.parametrize(
     ("target", "dtype", "sparse"),
     [
@@ -23,6 +24,7 @@ def operands(rng, dtype, sparse, draw=whole_numbers):
         ("gfx1100", jm.float16, False),
         ("gfx1151", jm.bfloat16, False),
         ("gfx1201", jm.float16, False),
+        ("gfx1201", jm.float8_e4m3fn, False),
         ("gfx1200", jm.bfloat16, True),
     ],
     ids=str,
@@ -32,11 +34,13 @@ def test_floats_raise_and_name_the_chips_with_a_model_but_can_be_checked(rng, ta
     with jm.emulate(target), pytest.raises(jm.CompileError, match=f"for {target}: no model") as caught:
         jm.matmul(a, b)
     named = str(caught.value).partition("have one are ")[2].partition(";")[0].split(", ")
-    assert {"sm_90", "gfx90a"} <= {*named} and target not in named and ("gfx942" in named) != sparse
+    assert {"sm_90", "gfx90a"} <= {*named} and ("gfx942" in named) != sparse
+    assert not {"gfx950", "gfx1100", "gfx1201"} & {*named}
     with jm.emulate(target, check=True):
         assert_same(jm.matmul(a, b), expected)
 
 
+@pytest.mark.thorough(but="gfx942|gfx1100")
 @pytest.mark.parametrize(
     ("target", "sparse"), [("gfx942", True), ("gfx950", False), ("gfx1100", False), ("gfx1201", True)]
 )

@@ -23,6 +23,10 @@ from jointmatrix.isa.targets import CARDS, TARGETS, as_target
         ("RTX-5090", "sm_120"),
         ("Mi250x", "gfx90a"),
         ("MI300X", "gfx942"),
+        ("AMD Instinct MI355X", "gfx950"),
+        ("Radeon RX 7900 XTX", "gfx1100"),
+        ("AMD Radeon AI PRO R9700", "gfx1201"),
+        ("NVIDIA GeForce RTX 4090", "sm_89"),
     ],
 )
 def test_a_card_has_its_targets_instructions(card, target):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -76,10 +77,11 @@ CARDS = {
     "gfx1200": ("RX 9060", "RX 9060 XT"),
     "gfx1201": ("RX 9070", "RX 9070 XT", "R9700"),
 }
+_BRANDS = "nvidia|geforce|tesla|amd|instinct|radeon(ai)?(pro)?"
 
 
 def _normalized(name: str) -> str:
-    return name.lower().replace(" ", "").replace("-", "")
+    return re.sub(f"^({_BRANDS})*", "", name.lower().replace(" ", "").replace("-", ""))
 
 
 _ALIASES = {_normalized(alias): name for name in TARGETS for alias in (name, *CARDS.get(name, ()))}

@@ -5,22 +5,21 @@ from __future__ import annotations
 from jointmatrix import ir
 from jointmatrix.errors import CompileError
 from jointmatrix.isa.arithmetic import Unmodelled, rule_of
-from jointmatrix.isa.instruction import Instruction
-from jointmatrix.isa.table import fastest
+from jointmatrix.isa.table import instructions
 from jointmatrix.isa.targets import CPU, TARGETS, Target
 
 
-def _has_model(target: Target, like: Instruction) -> bool:
-    """Without an instruction, a product is a chain of FMAs, whose bits are known."""
-    row = fastest(target, (like.m, like.n, like.k), (like.a, like.b, like.c), sparse=like.sparse)
-    return row is None or not isinstance(rule_of(row, target), Unmodelled)
+def _has_model(target: Target, sparse: bool) -> bool:
+    """Of every type: one that the chip lacks may be widened to another."""
+    rows = (row for row in instructions(target) if sparse or not row.sparse)
+    return target is not CPU and not any(isinstance(rule_of(row, target), Unmodelled) for row in rows)
 
 
 def refuse(program: ir.Program) -> None:
     for op in program.body.walk():
         row = op.attrs["row"] if op.name == "mad" else None
         if row and isinstance(rule_of(row, program.target), Unmodelled):
-            others = [name for name, x in TARGETS.items() if x is not CPU and _has_model(x, row)]
+            others = [name for name, x in TARGETS.items() if _has_model(x, row.sparse)]
             raise CompileError(
                 f"{'sparse ' * row.sparse}{row.a} × {row.b} cannot be emulated for {program.target.name}: no "
                 f"model of how {row.name} rounds is published. The chips that have one are "
