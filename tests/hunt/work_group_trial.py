@@ -107,6 +107,6 @@ class WorkGroupTrial(Trial):
             try:
                 super().check(name)
             except jm.CompileError as error:
-                if "bytes of shared memory" not in str(error):
+                if not any(text in str(error) for text in ("bytes of shared memory", "bytes in each lane")):
                     raise
                 self.paths = ["too-large"]

@@ -206,7 +206,8 @@ def fit_registers(program: ir.Program, constant: Collection[ir.Value], always: b
     lanes = program.target.lanes
 
     def is_large(op: ir.Op, which: int) -> bool:
-        sharers = 1 if op.attrs["row"] else _SCALAR_SHARERS[which == 1]
+        row = op.attrs["row"]
+        sharers = 1 << row._operands["a"].layout.lane_bits.count(None) if row else _SCALAR_SHARERS[which == 1]
         return prod(factors(op)[which].type.shape) * sharers > MAX_REGISTERS * lanes
 
     def issues(op: ir.Op) -> int:

@@ -114,6 +114,19 @@ def test_floats_are_narrowed_in_rdnas_upper_registers(rng):
     assert_same(out, x * -0.5)
 
 
+@pytest.mark.thorough
+@pytest.mark.filterwarnings("error::jointmatrix.PerformanceWarning")
+def test_an_operand_that_rdna3_would_hold_twice_is_sliced(rng):
+    @jm.kernel
+    def product(a, b, d):
+        x, y = jm.load(a, (0, 0), (32, 256), use="a"), jm.load(b, (0, 0), (256, 32), use="b")
+        jm.store(d, (0, 0), jm.mad(x, y, jm.fill(0, (32, 32), jm.float32)))
+
+    a = whole_numbers(rng, (32, 256), np.float16)
+    BACKENDS["gfx1100"].run(product, 1, a, a.T, d := poisoned((32, 32), np.float32))
+    assert_same(d, a.astype(float) @ a.T)
+
+
 def test_a_persistent_grid_of_the_largest_work_groups_is_not_empty():
     @jm.kernel(subgroups=32)
     def count(out):
