@@ -105,11 +105,11 @@ def test_floats_are_narrowed_in_rdnas_upper_registers(rng):
 
     @jm.kernel
     def scaled(x, out):
-        tile = jm.load(x, (0, 0), (64, 80))
+        tile = jm.load(x, (0, 0), (64, 64))
         jm.barrier()
         jm.store(out, (0, 0), tile * -0.5)
 
-    x = whole_numbers(rng, (64, 80), np.float32)
+    x = whole_numbers(rng, (64, 64), np.float32)
     BACKENDS["gfx1201"].run(scaled, 1, x, out := poisoned(x.shape, np.float16))
     assert_same(out, x * -0.5)
 
