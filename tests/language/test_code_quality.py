@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from support import BACKENDS, card_target, narrow_values, random_bits, whole_numbers
+from support import BACKENDS, card_target, narrow_values, ptxas, random_bits, whole_numbers
 
 import jointmatrix as jm
 
@@ -65,3 +65,15 @@ def test_widening_for_a_product_needs_no_shuffles(rng, scope, dtype):
     args = x, values if dtype is jm.int8 else jm.pack(values, dtype), scales, np.zeros((16, 32), np.float32)
     asm = jm.kernel(scope=scope)(widening).compile(*args, target="sm_80").asm
     assert asm.count("shfl.sync") <= 1  # that of the sub-group's number
+
+
+def test_a_long_row_of_any_length_keeps_its_registers():
+    @jm.kernel(scope="work_group")
+    def normalise(x, out):
+        row = jm.load(x, (0, 0), (1, 40000), dtype=jm.float32)
+        row = jm.exp2(row - jm.reduce(row, "max", 1))
+        jm.store(out, (0, 0), row * (1 / jm.reduce(row, "sum", 1)))
+
+    x = np.zeros((1, 40000), jm.bfloat16.numpy)
+    report = ptxas(normalise.compile(x, x.copy(), target="sm_90").asm)
+    assert int(re.search(r"(\d+) bytes spill stores", report)[1]) < 256

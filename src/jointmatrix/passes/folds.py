@@ -107,66 +107,77 @@ class _LongRows:
             matrices = [*pairs, *matrices[len(pairs) : half]]
         return matrices[0]
 
-    def _shared(self, matrix: ir.Value, pitch: int, count: int, writer: Int | None) -> ir.Value:
-        """A buffer with the matrices of the first `count` parts, `pitch` columns apart."""
-        code, rows = self.code, self.kind.shape[ROW]
-        buffer = code.make("buffer", ir.Shared(self.kind.dtype, (rows, count * pitch), (0, 1)), padded=False)
-        if count < self.count:
-            writer = self.place < count if writer is None else writer & (self.place < count)
+    def _shared(self, matrix: ir.Value, pitch: int) -> ir.Value:
+        """A buffer with each part's matrix, `pitch` columns apart. Those that nobody reads are stored too:
+        LLVM would move their sums into the branch, and keep all the terms in registers until then."""
+        code, shape = self.code, (self.kind.shape[ROW], self.count * pitch)
+        buffer = code.make("buffer", ir.Shared(self.kind.dtype, shape, (0, 1)), padded=False)
         code.only_if(
-            writer, lambda: code.effect("store", buffer, matrix, 0, self.place * pitch, writes=buffer)
+            self.writer, lambda: code.effect("store", buffer, matrix, 0, self.place * pitch, writes=buffer)
         )
         return buffer
 
     def _load(self, buffer: ir.Value, col: Index, width: int) -> ir.Value:
         return self.code.make("load", replace(self.kind, shape=(self.kind.shape[ROW], width)), buffer, 0, col)
 
-    def _without_padding(self, part: ir.Value) -> ir.Value:
+    def _without_padding(self, piece: ir.Value, start: Int) -> ir.Value:
+        """The matrix's columns from `start` on, in which those past its end change no fold."""
         code, dtype, size = self.code, self.kind.dtype, self.kind.shape[COL]
-        if self.width * self.count == size:
-            return part
         low, high = (-float("inf"), float("inf")) if dtype.is_float else limits(dtype)
         number = {"add": -0.0 if dtype.is_float else 0, "min": high, "max": low}[self.how]
         neutral = code.make("const", ir.Scalar(dtype), value=number)
-        left = (size - self.place * self.width).to(int32)
+        left = (size - start).to(int32)
         return code.map(
-            dtype, lambda x, _, j: code.make("select", x.type, code.int(j).to(int32) < left, x, neutral), part
+            dtype,
+            lambda x, _, j: code.make("select", x.type, code.int(j).to(int32) < left, x, neutral),
+            piece,
         )
 
     def _reduced(self, matrix: ir.Value) -> ir.Value:
         kind = replace(matrix.type, shape=(matrix.type.shape[ROW], 1))
         return self.code.make("reduce", kind, matrix, kind=self.how, axis=COL)
 
+    def _reduced_part(self, part: ir.Value) -> ir.Value:
+        """Without the padding of the part in which the matrix ends."""
+        whole, rest = divmod(self.kind.shape[COL], self.width)
+        if not rest:
+            return self._reduced(part)
+        code = self.code
+        arms = [
+            code.build([], lambda: [self._reduced(_columns(code, part, 0, n))]) for n in (self.width, rest)
+        ]
+        return code.make("if", arms[0].yields[0].type, self.place < whole, regions=arms, divergent=True)
+
     def reduce(self, part: ir.Value) -> ir.Value:
-        part = self._without_padding(part)
         if self.how != "add" or not self.kind.dtype.is_float:  # any order is exact
-            buffer = self._shared(self._reduced(part), self.pitch, self.count, self.writer)
-            return self._tree([self._load(buffer, i * self.pitch, 1) for i in range(self.count)])
+            buffer = self._shared(self._reduced_part(part), self.pitch)
+            starts = range(0, self.kind.shape[COL], self.width)
+            return self._tree([self._load(buffer, i * self.pitch, 1) for i in range(len(starts))])
         # The parts meet first, then pieces of them. Each sub-group does that for one strip of every piece.
         room = self.code.most_bytes // (self.count * self.kind.shape[ROW] * self.kind.dtype.itemsize)
         span = min(1 << max(room, self.pitch).bit_length() - 1, self.width)  # of each part, in a buffer
         strips = min(1 << self.count.bit_length() - 1, span // self.pitch)
         strip = min(span // strips, self.code.program.target.lanes)
         total = self._tree([*self._strips(part, span, strip, strips)])
-        return self._reduced(self._load(self._shared(total, strip, strips, self.writer), 0, strip * strips))
+        return self._reduced(self._load(self._shared(total, strip), 0, strip * strips))
 
     def _strips(self, part: ir.Value, span: int, strip: int, strips: int) -> Iterator[ir.Value]:
         """This sub-group's strip of each piece, summed over the parts."""
         mine = self.place % strips * strip
         for start in range(0, self.width, span):
-            buffer = self._shared(_columns(self.code, part, start, span), span, self.count, self.writer)
+            buffer = self._shared(_columns(self.code, part, start, span), span)
             for piece in range(0, span, strip * strips):
-                yield self._tree(
-                    [self._load(buffer, mine + i * span + piece, strip) for i in range(self.count)]
-                )
+                terms = [self._load(buffer, mine + i * span + piece, strip) for i in range(self.count)]
+                for i, first in enumerate(range(start + piece, self.count * self.width, self.width)):
+                    if first + strip * strips > self.kind.shape[COL]:
+                        terms[i] = self._without_padding(terms[i], mine + first)
+                yield self._tree(terms)
 
     def scan(self, part: ir.Value) -> ir.Value:
         code = self.code
         part = code.make("scan", part.type, part, kind=self.how, axis=COL)
         for half in (1 << bit for bit in range((self.count - 1).bit_length())):
-            buffer = self._shared(
-                _columns(code, part, self.width - 1, 1), self.pitch, self.count, self.writer
-            )
+            buffer = self._shared(_columns(code, part, self.width - 1, 1), self.pitch)
             before = self._load(buffer, ((self.place & -half) - 1).max(0) * self.pitch, 1)
             part = self._combined(before, part, code.compute("ne", self.place & half, 0))
         return part

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from math import prod
 
 from jointmatrix import ir
 from jointmatrix.backends.llvm.builder import Builder, Condition, Index, Val
@@ -28,6 +29,7 @@ _PURE = "nounwind willreturn memory(none)"
 FLOAT8_CONVERSIONS_PTX = 81  # on sm_89; later chips have them from the start
 _CACHE_LINE = 128
 _REGISTER_FILE = 65536
+_MOST_ELEMENTS = 64  # of a matrix in a lane, with which a kernel is far from spilling
 
 
 def registers(first: int, count: int) -> str:
@@ -122,7 +124,9 @@ class NvidiaLowering(CopyLowering):
         resident = max(1, _REGISTER_FILE // (options.registers * self.threads)) if options.registers else 1
         attributes = f'convergent nounwind "nvvm.reqntid"="{self.threads}"'
         # Left to itself, ptxas trades registers for occupancy, which suits a kernel that only moves memory.
-        if not self.is_users or any(op.name in ("mad", "wgmma") for op in program.body.walk()):
+        # But if that must spill, ptxas spills all but 32 registers.
+        is_full = any(prod(x.type.shape) > _MOST_ELEMENTS * program.target.lanes for x in self.coalesced)
+        if is_full or not self.is_users or any(op.name in ("mad", "wgmma") for op in program.body.walk()):
             attributes += f' "nvvm.minctasm"="{resident}"'
         if program.options.cluster > 1:
             attributes += f' "nvvm.cluster_dim"="{program.options.cluster},1,1"'
