@@ -51,7 +51,7 @@ def test_random_dot_products_of_wide_range(rng, target, dtype):
     assert_same(d, model_of(target).dpa(rows, columns, as_tensor(c)).numpy())
 
 
-@pytest.mark.thorough(but="fp8_bf8")
+@pytest.mark.thorough
 @pytest.mark.parametrize("types", ["fp8_fp8", "fp8_bf8", "bf8_fp8", "bf8_bf8"])
 def test_gfx942s_8_bit_floats(rng, types):
     model = pytest.importorskip("mmasim.arithmetic.fdpa").MMA_GTR_FDPA(F=24, F2=31, rho="RNE-FP32", L_max=16)

@@ -119,6 +119,7 @@ def _for_host(lines, chip):
 class Kernel:
     def __init__(self, llvm, chip):
         self.lines, self.wave, host = llvm.splitlines(), wave(FAMILIES[chip]), binding()
+        self.declared_bytes = sum(map(int, re.findall(r"^@shared .*?\[(\d+) x", llvm, re.MULTILINE)))
         cpu = host.get_process_triple(), host.get_host_cpu_name(), host.get_host_cpu_features().flatten()
         image = Machine(*cpu, reloc="pic", codemodel="small", level=0).object(_for_host(self.lines, chip))
         with LOCK:
@@ -131,6 +132,7 @@ class Kernel:
         """`allocations` gives the first and the end address of all the memory that it may touch."""
         runtime, block = _runtime()[0], np.frombuffer(arguments, np.uint8).copy()
         span = np.uint64([block.ctypes.data, block.ctypes.data + block.size])
+        shared_bytes = shared_bytes or self.declared_bytes  # LLVM drops it if all that reads it is dead code
         sizes, memory = np.uint32(grid), np.uint64(allocations)
         fault = runtime.harness_run(
             self.entry,

@@ -109,7 +109,7 @@ def test_a_computed_operand_in_a_work_group_kernel(instruction_set, rng):
     assert_same(d, documented_sums(instruction_set.name, a + a, b))
 
 
-@pytest.mark.thorough(but="sdot|smmla-b|dpbf|bfmmla")
+@pytest.mark.thorough(but="smmla-b|dpbf")
 @pytest.mark.parametrize(
     ("name", "mnemonic", "types"),
     [
