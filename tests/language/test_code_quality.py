@@ -77,3 +77,16 @@ def test_a_long_row_of_any_length_keeps_its_registers():
     x = np.zeros((1, 40000), jm.bfloat16.numpy)
     report = ptxas(normalise.compile(x, x.copy(), target="sm_90").asm)
     assert int(re.search(r"(\d+) bytes spill stores", report)[1]) < 256
+
+
+def test_a_small_product_does_not_leave_a_long_row_to_one_subgroup():
+    @jm.kernel(scope="work_group")
+    def scaled(x, out):
+        a, b = jm.load(x, (0, 0), (2, 16), "a"), jm.load(x, (0, 0), (16, 8), "b")
+        scale = jm.mad(a, b, jm.fill(0, (2, 8), jm.float32))[1, 3]
+        jm.store(out, (0, 0), jm.load(x, (0, 0), (1, 7000)) * scale)
+
+    x, out = np.ones((16, 7000), np.float16), np.zeros((1, 7000), np.float16)
+    assert scaled.compile(x, out, target="sm_80").report.subgroups >= 7
+    BACKENDS["checker"].run(scaled, 1, x, out)
+    assert (out == 16).all()

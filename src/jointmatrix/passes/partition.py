@@ -8,7 +8,7 @@ from typing import Literal
 
 from jointmatrix import ir
 from jointmatrix.compiler.language import cdiv
-from jointmatrix.compiler.matrices import MAX_SIDE
+from jointmatrix.compiler.matrices import MAX_SIDE, has_short_sides
 from jointmatrix.ir.analysis import CONTROL, Graph, carried, is_matrix
 from jointmatrix.isa.layouts import COL, ROW, Shape
 from jointmatrix.passes.slice_k import factors
@@ -186,8 +186,8 @@ class Partition:
             if target.vendor == "amd" and (lanes == 32 or self.needs_bands)
             else _MAX_SUBGROUPS
         )
+        matrices = [x for op in self.graph.ops for x in op.results if is_matrix(x)]
         if not self.products:
-            matrices = [x for op in self.graph.ops for x in op.results if is_matrix(x)]
             if not (largest := max(matrices, key=lambda x: prod(x.type.shape), default=None)):
                 return SubgroupGrid(1, 1)
             node = next(iter(self.graph.users[largest]), largest) if self.is_free(largest) else largest
@@ -204,10 +204,13 @@ class Partition:
         units = (row.m, row.n) if row else (_UNIT, _UNIT)
         # With few rows, it is B that needs the sub-groups.
         words = max(kind.shape[ROW], 32) * kind.shape[COL] * max(1, kind.dtype.itemsize // 4)
-        most = min(limit, cdiv(words, lanes * _WORDS_IN_A_LANE))
+        # Long rows need their sub-groups too, however small the products are.
+        long = (x.type for x in matrices if not has_short_sides(x.type))
+        least = min(limit, cdiv(max((prod(x.shape) for x in long), default=1), lanes * _WORDS_IN_A_LANE))
+        most = max(least, min(limit, cdiv(words, lanes * _WORDS_IN_A_LANE)))
         if self.needs_bands:
             height = SubgroupGrid(limit, 1, units).part(MAD_SPLITS[0], kind.shape)[ROW]
-            return SubgroupGrid(cdiv(kind.shape[ROW], height), 1, units)
+            return SubgroupGrid(max(least, cdiv(kind.shape[ROW], height)), 1, units)
 
         def cost(grid: SubgroupGrid) -> tuple[int, int, int, int]:
             """The work in each sub-group, then what it loads."""
@@ -215,4 +218,4 @@ class Partition:
             return rows * cols, rows + cols, grid.size, grid.rows
 
         sides = [(rows, cols) for rows in range(1, most + 1) for cols in range(1, most // rows + 1)]
-        return min((SubgroupGrid(*pair, units) for pair in sides), key=cost)
+        return min((SubgroupGrid(*pair, units) for pair in sides if prod(pair) >= least), key=cost)
