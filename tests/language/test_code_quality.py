@@ -65,6 +65,27 @@ def test_widening_for_a_product_needs_no_shuffles(rng, scope, dtype):
     args = x, values if dtype is jm.int8 else jm.pack(values, dtype), scales, np.zeros((16, 32), np.float32)
     asm = jm.kernel(scope=scope)(widening).compile(*args, target="sm_80").asm
     assert asm.count("shfl.sync") <= 1  # that of the sub-group's number
+    assert not re.search(r"cvt\.rn\.f32\.[su]", asm)
+
+
+@jm.kernel
+def widen_all(w, words, out):
+    m = jm.load(words, (0, 0), (16, 16), "a")
+    jm.store(out[0], (0, 0), jm.load(w, (0, 0), (16, 16), "a", out.dtype))
+    jm.store(out[1], (0, 0), jm.load(w.T, (0, 0), (16, 16), "a", out.dtype))
+    jm.store(out[2], (0, 0), jm.bitcast((m ^ 0x1234) >> 3 & 0x0FFD | 0x2001, out.dtype))
+
+
+@pytest.mark.gpu
+@HALVES
+@pytest.mark.parametrize("source", [jm.uint4, jm.int4, jm.int8, jm.uint8, jm.bit], ids=str)
+def test_integers_that_are_widened_in_pairs_are_exact(rng, source, dtype):
+    every = rng.permutation(256).astype(np.uint8).reshape(16, 16)
+    values = every.view(source.numpy) if source.bits == 8 else narrow_values(rng, (16, 16), source)
+    words, out = random_bits(rng, (16, 16), jm.uint16), np.zeros((3, 16, 16), dtype.numpy)
+    BACKENDS["gpu"].run(widen_all, 1, values if source.bits == 8 else jm.pack(values, source), words, out)
+    np.testing.assert_array_equal(out[:2].astype(int), [values.astype(int), values.T.astype(int)])
+    np.testing.assert_array_equal(out[2].view(np.uint16), (words ^ 0x1234) >> 3 & 0x0FFD | 0x2001)
 
 
 def test_a_long_row_of_any_length_keeps_its_registers():

@@ -52,6 +52,7 @@ def convert_all(x, outs, use: jm.Const):
         jm.store(out, (row, 0), jm.load(x, (row, 0), (16, 32), use))
 
 
+@pytest.mark.thorough(but="^(cpu|checker)|ptxas-float8_e4m3fn$")
 @each_type
 def test_every_value_widens_exactly(backend, dtype):
     x = every_value(dtype).reshape(8, 32)
@@ -61,6 +62,7 @@ def test_every_value_widens_exactly(backend, dtype):
         assert_same(out, x.astype(np.float32))
 
 
+@pytest.mark.thorough(but="^(cpu|checker)")
 @pytest.mark.parametrize("source", [np.float32, np.float64])
 def test_conversion_rounds_once_to_nearest_and_saturates(backend, source):
     values = np.concatenate([every_value(dtype).astype(source) for dtype in TYPES])
@@ -108,6 +110,7 @@ def product(x, w, out, tile: jm.Const):
 BY_SUB_GROUP, BY_WORK_GROUP = jm.kernel(product), jm.kernel(product, scope="work_group")
 
 
+@pytest.mark.thorough(but="^(cpu|checker)-.float8_e5m2, float8")
 @pytest.mark.parametrize(
     "types", [(E4, E4), (E5, E4), (E4Z, E5Z), (E5, jm.bfloat16), (jm.float32, E4)], ids=str
 )
@@ -118,6 +121,7 @@ def test_products_of_whole_numbers_are_exact(backend, rng, types):
     assert_same(out, x.astype(np.float64) @ w.astype(np.float64).T)
 
 
+@pytest.mark.thorough(but="sm_90")
 @pytest.mark.parametrize("target", ["sm_89", "sm_90", "gfx90a", "gfx942"])
 def test_a_plain_loop_keeps_a_long_sum_of_positive_products(rng, target):
     x, w = (rng.random((rows, 16384)).astype(E4.numpy) for rows in (64, 16))
@@ -164,7 +168,7 @@ def hopper_case(rng, case):
     return (x, w, poisoned((m, n), np.float32), tile), expected
 
 
-@pytest.mark.thorough(but="^(wide|unaligned)$")
+@pytest.mark.thorough(but="^unaligned$")
 @pytest.mark.parametrize("case", HOPPER_CASES)
 def test_every_path_on_hopper_has_the_emulators_bits(rng, case):
     arguments, expected = hopper_case(rng, case)
@@ -232,7 +236,37 @@ def test_pruning_and_compression(dtype):
     assert sparse.dtype is dtype and sparse.to_dense().tolist() == [[0, -3, 0, 2, 0, 0, -4]]
 
 
+@pytest.mark.thorough
 def test_torch_compile_knows_that_the_product_is_float32():
     x = torch.ones(4, 32).to(torch.float8_e4m3fn)
     traced = torch.compile(lambda a: jm.matmul(a, a.T) + 1, fullgraph=True, backend="aot_eager")
     assert traced(x).tolist() == [[33] * 4] * 4
+
+
+@jm.kernel(scope="work_group")
+def scaled_steps(x, w, x_scales, w_scales, out):
+    for row, col in jm.tiles(out.shape, (128, 256)):
+        acc = jm.fill(0, (128, 256), jm.float32)
+        for k in range(0, x.shape[1], 128):
+            scale = jm.load(x_scales, (row, k // 128), (128, 1)) * jm.load(
+                w_scales, (col // 256, k // 128), (1, 1)
+            )
+            a, b = jm.load(x, (row, k), (128, 128), "a"), jm.load(w.T, (k, col), (128, 256), "b")
+            acc = jm.fma(jm.mad(a, b, jm.fill(0, acc.shape, jm.float32)), scale, acc)
+        jm.store(out, (row, col), acc)
+
+
+def test_a_steps_scales_come_with_its_tiles_and_nothing_spills(rng):
+    x, w, out = (
+        whole_numbers(rng, (132, 512), E4),
+        whole_numbers(rng, (8, 512), E4),
+        poisoned((132, 8), jm.float32),
+    )
+    arguments = x, w, whole_numbers(rng, (4, 132), jm.float32).T, np.float32([[1, 2, 4, 8]]), out
+    with jm.emulate("sm_90", check=True):
+        scaled_steps[1](*arguments)
+    assert_same(out, (x * (arguments[2] * arguments[3]).repeat(128, 1)) @ w.astype(np.float32).T)
+    compiled = scaled_steps.compile(*arguments, target="sm_90")
+    assert {load.path for load in compiled.report.loads} == {"TMA"}
+    assert compiled.ir.count("mbarrier_wait") == 2  # the producer's and the consumers'
+    assert " 0 bytes spill stores" in ptxas(compiled.asm)

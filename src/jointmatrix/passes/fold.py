@@ -11,9 +11,10 @@ from jointmatrix.compiler.matrices import flipped
 from jointmatrix.dtypes import boolean, tf32
 from jointmatrix.ir.analysis import Graph, is_matrix
 from jointmatrix.ir.rewriting import Operand, Rewriter
+from jointmatrix.isa.layouts import COL
 from jointmatrix.passes.dead_code import remove_dead_code
 from jointmatrix.passes.divisibility import ALL_ZEROS, trailing_zeros
-from jointmatrix.passes.facts import Facts
+from jointmatrix.passes.facts import CHUNK_BYTES, Facts
 
 _COMPARISONS = {"lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne}
 
@@ -52,8 +53,9 @@ class _Branches(Rewriter):
 
 
 class _Transposes(Rewriter):
-    """A load that is transposed, relabelled, cut or taken as tf32 is loaded so. A loop that transposes its
-    accumulator there and back, as a sparse B makes it, carries the transpose."""
+    """A load that is transposed, relabelled, cut or taken as tf32 is loaded so; but rows of 16 bytes are
+    not cut. A loop that transposes its accumulator there and back, as a sparse B makes it, carries the
+    transpose."""
 
     def __init__(self, program: ir.Program) -> None:
         super().__init__(program)
@@ -76,7 +78,7 @@ class _Transposes(Rewriter):
                 self.folded[user] = self._load(user.results[0], self.transpose(array), col, row)
             elif user.name == "relabel" or _is_view_as_tf32(user):
                 self.folded[user] = self._load(user.results[0], array, row, col)
-            elif user.name == "columns":
+            elif user.name == "columns" and old.type.shape[COL] * old.type.dtype.itemsize > CHUNK_BYTES:
                 start = (self.int(col) + user.attrs["start"]).value
                 self.folded[user] = self._load(user.results[0], array, row, start)
         return self.make("load", old.type, array, row, col)

@@ -20,6 +20,7 @@ from jointmatrix.passes.facts import CHUNK_BYTES, MAX_COORDINATE, TMA_MAX_AXES, 
 from jointmatrix.passes.slice_k import factors, tile_bytes
 
 SWIZZLE_ROWS, _LEAST_PANEL_BYTES, _TMA_BOX_ROWS = 8, 32, 256
+_TMA_ALIGNMENT = 128  # of a shared tile
 _SMALL_BYTES = 2048  # a tile that TMA cannot read is loaded directly up to this size
 _NO_PRODUCT = "it feeds no product"
 
@@ -138,6 +139,14 @@ class Accesses:
             return "its corner is not known to be a multiple of 16 bytes"
         return f"it has more than {_TMA_BOX_ROWS} runs" if kind.shape[1 - axis] > _TMA_BOX_ROWS else None
 
+    def step_vectors(self) -> set[ir.Value]:
+        """The rows and columns, such as scales, that a loop loads in each turn beside its products."""
+        graph = self.graph
+        products = (op for op in graph.ops if op.name == "mad")
+        steps = {graph.home[op] for op in products if [x.name for x in graph.around(op)[:1]] == ["for"]}
+        loads = (op.results[0] for region in steps for op in region.ops if op.name == "load")
+        return {x for x in loads if 1 in x.type.shape and tile_bytes(x) <= _SMALL_BYTES}
+
     def matrix_operands(self) -> set[ir.Value]:
         return {x for op in self.graph.ops if op.name == "mad" for x in op.operands[:2]}
 
@@ -175,6 +184,8 @@ class _Stage(Rewriter):
         super().__init__(accesses.program)
         self.accesses, self.graph, self.no_tma = accesses, accesses.graph, no_tma
         self.staged = accesses.operands if only_operands else accesses.feeding
+        if not (no_tma or only_operands):
+            self.staged = self.staged | accesses.step_vectors()
 
     def visit(self, op: ir.Op) -> Sequence[Operand]:
         if op.name == "tiles":
@@ -240,6 +251,15 @@ class _Stage(Rewriter):
         array, *corner = self._operands(op)
         stored = replace(kind, dtype=array.type.dtype)
         tile_type = shared_tile(stored, axis, _LEAST_PANEL_BYTES if is_operand else CHUNK_BYTES)
+        if (
+            not (self.no_tma or is_operand)
+            and kind.shape[1 - axis] == 1
+            and kind.shape[axis] <= _TMA_BOX_ROWS
+        ):
+            length = tile_type.storage[1]  # one run needs no swizzle, and so is one box
+            tile_type = replace(
+                tile_type, storage=(1, length + -length % (_TMA_ALIGNMENT // stored.dtype.itemsize))
+            )
         start: list[Operand] = [*corner]
         offset: list[Operand] = [0, 0]
         if not self.no_tma and self.accesses.alignment(op) < CHUNK_BYTES:  # it lies within one chunk

@@ -16,6 +16,7 @@ from jointmatrix.backends.llvm.lowering import Lowering
 from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.backends.llvm.scalars import llvm_type
 
+_BYTES_AHEAD = 4096  # the processor's own prefetcher stops at the end of a page
 _UNIFORM = frozenset(
     {"size", "exists", "transpose", "aligned", "shared", "group_id", "group_count", "subgroup_id"}
 )
@@ -96,11 +97,13 @@ class Lanes:
         first = [self.starts.get(index, index) for index in indices]
         inside = array.covers(first, [self.width if length(index) else 1 for index in indices])
         touching = code.compare("eq", array.strides[axes[0]], array.dtype.itemsize)
-        [x] = code.choose(
-            code.all(inside, touching),
-            lambda: [code.load(type, array.address(*first))],
-            lambda: [self._gather(array, indices, type)],
-        )
+
+        def load() -> list[Val]:
+            address = array.address(*first)
+            code.prefetch(code.offset(address, _BYTES_AHEAD), level=2)
+            return [code.load(type, address)]
+
+        [x] = code.choose(code.all(inside, touching), load, lambda: [self._gather(array, indices, type)])
         return code.scalars.stored(x, array.dtype)
 
     def _gather(self, array: Strided, indices: tuple[Val, ...], type: str) -> Val:

@@ -31,13 +31,17 @@ class Half2:
         self.computed: dict[str, tuple[str, Sequence[Val]]] = {}
         self.rounded: dict[str, tuple[str, list[Val]]] = {}  # the instruction, and its 16-bit operands
 
-    def _instruction(self, name: str, dtype: DType) -> str | None:
+    def instruction(self, name: str, dtype: DType) -> str | None:
         if name not in _NAMES or (self.generation < 80 and (dtype is bfloat16 or name in ("min", "max"))):
             return None
         if dtype is bfloat16 and self.generation < _BFLOAT16_ARITHMETIC and name in _AS_FMA:
             operands, constant = _AS_FMA[name]
             return f"{{ .reg .b32 c; mov.b32 c, {constant * 0x10001:#x}; fma.rn.bf16x2 $0, {operands}; }}"
         return f"{_NAMES[name]}.{'f16x2' if dtype is float16 else 'bf16x2'} $0, $1, $2;"
+
+    def call(self, instruction: str, x: Val, y: Val) -> Val:
+        text = f'call i32 asm "{instruction}", "=r,r,r"({x}, {y}) nounwind willreturn memory(none)'
+        return self.code.emit("i32", text)
 
     def _as_half(self, x: Val, dtype: DType) -> Val | None:
         if not x.text.startswith("0x"):
@@ -51,7 +55,7 @@ class Half2:
     def note_rounding(self, result: Val, x: Val, dtype: DType) -> None:
         name, operands = self.computed.get(x.text, ("", ()))
         halves = [half for y in operands if (half := self._as_half(y, dtype)) is not None]
-        if len(halves) == 2 and (instruction := self._instruction(name, dtype)):
+        if len(halves) == 2 and (instruction := self.instruction(name, dtype)):
             self.rounded[result.text] = instruction, halves
 
     def words(self, elements: Sequence[Val], join: Callable[[Sequence[Val], str], Val]) -> list[Val]:
@@ -63,7 +67,6 @@ class Half2:
             if not instruction or instruction != other or depth > _MAX_DEPTH:
                 return join([x, y], "i32")
             first, second = (word(*pair, depth + 1) for pair in zip(xs, ys))
-            call = f'call i32 asm "{instruction}", "=r,r,r"({first}, {second})'
-            return self.code.emit("i32", call + " nounwind willreturn memory(none)")
+            return self.call(instruction, first, second)
 
         return [word(x, y, 0) for x, y in zip(elements[::2], elements[1::2])]

@@ -5,17 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 from math import prod
+from typing import Any
 
 from jointmatrix import ir
 from jointmatrix.backends.llvm.builder import Builder, Condition, Index, Val
 from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.backends.llvm.scalars import Scalars, llvm_type
 from jointmatrix.backends.nvidia.half2 import Half2
+from jointmatrix.backends.nvidia.integers import Field, SmallIntegers
 from jointmatrix.backends.simt.copies import CopyLowering, Unit
 from jointmatrix.backends.simt.fragments import Fragment, sweep
 from jointmatrix.backends.simt.shared import CHUNK_BYTES, SHARED_POINTER, SharedArray
 from jointmatrix.backends.simt.tiles import Corner, Cursor, Path
-from jointmatrix.dtypes import DType, bfloat16, float16, float32, unsigned
+from jointmatrix.dtypes import DType, bfloat16, float16, float32, uint16, unsigned
+from jointmatrix.ir.analysis import PURE, nested
 from jointmatrix.isa import nvidia
 from jointmatrix.isa.instruction import Instruction
 from jointmatrix.isa.layouts import COL, ROW, Layout
@@ -42,6 +45,13 @@ class NvidiaScalars(Scalars):
         self.narrowed: dict[str, tuple[Val, str]] = {}  # what each small float was rounded from, and to
         self.widened: dict[str, tuple[Val, str]] = {}  # the 8-bit float that a float32 was, and its type
         self.converts_float8, self.half2 = False, Half2(code)
+        self.integers = SmallIntegers(self.half2)
+
+    def cast(self, x: Val, source: DType, dtype: DType) -> Val:
+        result = super().cast(x, source, dtype)
+        if source.is_integer and source.bits == 8 and dtype is float32:
+            self.integers.floats[result.text] = x, source
+        return result
 
     def compute(self, name: str, dtype: DType, *args: Val) -> Val:
         if name == "exp2":
@@ -49,6 +59,8 @@ class NvidiaScalars(Scalars):
         result = super().compute(name, dtype, *args)
         if dtype is float32:
             self.half2.computed[result.text] = name, args
+        elif dtype is uint16 and len(args) == 2:
+            self.integers.note_bitwise(result, name, *args)
         return result
 
     def _pair_name(self, dtype: DType) -> str | None:
@@ -101,6 +113,13 @@ class NvidiaLowering(CopyLowering):
         copies = any(op.name in ("copy", "copy_rows", "gather") for op in program.body.walk())
         self.async_copies = self.generation >= 80 and copies
         self.extra_params: list[str] = []
+        self.waits_before: ir.Op | None = None  # for the kernel before this one
+
+    def lower(self, op: ir.Op, *operands: Any) -> Any:
+        if op is self.waits_before:
+            self.asm("griddepcontrol.wait;")  # until that kernel has ended, and its writes show
+            self.waits_before = None
+        return super().lower(op, *operands)
 
     def module(self) -> str:
         """The kernel takes its argument block, the first work-group of this launch, then any extras."""
@@ -115,7 +134,7 @@ class NvidiaLowering(CopyLowering):
         if self.generation >= 90 and options.leads:
             self.asm("griddepcontrol.launch_dependents;")
         if self.generation >= 90 and options.follows:
-            self.asm("griddepcontrol.wait;")  # until the kernel before has ended, and its writes show
+            self.waits_before = next((op for op in program.body.ops if _touches_global(op)), None)
         self.run(program.body, *arguments)
         if self.async_copies:
             self.asm("cp.async.wait_all;")
@@ -280,13 +299,16 @@ class NvidiaLowering(CopyLowering):
         if isinstance(array, SharedArray):
             return
         code, width = self.code, _CACHE_LINE // array.dtype.itemsize
+        level = "L2" if self.waits_before else "L1"  # L1 would keep what the kernel before still overwrites
 
         def along_rows(array: Strided, corner: Corner, rows: int, cols: int) -> None:
             lines = -(cols // -width)
             with code.loop(self.lane, rows * lines, 32, type="i32") as i:
                 cursor = Cursor(array, corner, (i // lines, i % lines * width))
                 self.asm(
-                    "@$0 prefetch.global.L1 [$1];", code.value(cursor.inside(0, 0)), cursor.address(0, 0)
+                    f"@$0 prefetch.global.{level} [$1];",
+                    code.value(cursor.inside(0, 0)),
+                    cursor.address(0, 0),
                 )
 
         code.choose(
@@ -370,9 +392,18 @@ class NvidiaLowering(CopyLowering):
 
         return [x if x.rolled else paired(x) for x in super().op_apply(op, *matrices)]
 
+    def unpacked(self, byte: Val, place: Index, dtype: DType) -> Val:
+        result = super().unpacked(byte, place, dtype)
+        self.scalars.integers.unpacked[result.text] = Field(
+            byte, place if isinstance(place, int) else None, dtype
+        )
+        return result
+
     def join(self, parts: Sequence[Val], type: str) -> Val:
         """Two floats that were just converted are converted and packed by one instruction."""
         scalars = self.scalars
+        if len(parts) == 2 and (word := scalars.integers.masked_pair(parts, super().join)) is not None:
+            return self.code.cast("bitcast", word, type)
         sources = [scalars.narrowed[part.text] for part in parts if part.text in scalars.narrowed]
         if len(sources) != len(parts) or len(parts) % 2 or len({name for _, name in sources}) > 1:
             return super().join(parts, type)
@@ -383,6 +414,9 @@ class NvidiaLowering(CopyLowering):
             return super().join(pairs, type)
         if len(parts) != 2:
             return super().join(parts, type)
+        dtype = float16 if sources[0][1] == "half" else bfloat16
+        if (word := scalars.integers.pair([x for x, _ in sources], dtype, super().join)) is not None:
+            return self.code.cast("bitcast", word, type)
         bytes_ = [scalars.widened[x.text] for x, _ in sources if x.text in scalars.widened]
         if len(bytes_) == 2 and bytes_[0][1] == bytes_[1][1]:
             halves = scalars.widen_pair(super().join([x for x, _ in bytes_], "i16"), bytes_[0][1])
@@ -412,6 +446,12 @@ class NvidiaLowering(CopyLowering):
         if self._sources.get(parts[0].text, parts)[0].type == "i16":
             parts = [self.join(parts[i : i + 2], "i16") for i in (0, 2)]
         return self.join(parts, "i32") ^ ir.FIRST_SLOTS * 0x01010101
+
+
+def _touches_global(statement: ir.Op) -> bool:
+    """Whether it may read or write global memory. A prefetch does neither."""
+    harmless = PURE | {"prefetch", "shared", "mbarrier_init", "cluster_barrier"}
+    return any(op.name not in harmless for op in nested(statement))
 
 
 def _space(address: Val) -> str:

@@ -310,7 +310,9 @@ class MatrixLowering(LaneLowering):
         first = self.origin(result.layout)[axis] if result.layout.mask(axis) % dtype.per_byte else 0
         for at in result.offsets():
             byte = matrix.get(*(x // dtype.per_byte if x_axis == axis else x for x_axis, x in enumerate(at)))
-            place = (first + at[axis]) % dtype.per_byte
-            top = byte << self.code.resize(8 - dtype.bits - place * dtype.bits, "i8")
-            result.set(*at, self.code.binary("ashr" if dtype.kind == "int" else "lshr", top, 8 - dtype.bits))
+            result.set(*at, self.unpacked(byte, (first + at[axis]) % dtype.per_byte, dtype))
         return result
+
+    def unpacked(self, byte: Val, place: Index, dtype: DType) -> Val:
+        top = byte << self.code.resize(8 - dtype.bits - place * dtype.bits, "i8")
+        return self.code.binary("ashr" if dtype.kind == "int" else "lshr", top, 8 - dtype.bits)

@@ -9,7 +9,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from math import gcd, prod
+from operator import xor
 from typing import Self
 
 from jointmatrix import ir
@@ -28,7 +30,7 @@ class SharedArray(Strided):
     roles: tuple[int, ...] = ()  # each axis's place in the storage, from its end
     panel_width: int = 0  # in elements; 0 if the array is stored plainly
     panel_stride: int = 0
-    swizzle: tuple[int, int] = (0, 0)  # the address is XORed with `address >> shift & mask`
+    swizzle: tuple[tuple[int, int], ...] = ()  # the address is XORed with each `address >> shift & mask`
 
     @staticmethod
     def of(kind: ir.Shared, base: Val, trusted: bool) -> SharedArray:
@@ -41,8 +43,9 @@ class SharedArray(Strided):
         )
         if len(storage) > 1 and storage[-2] % PERIOD_ROWS == 0 and row_bytes % (2 * CHUNK_BYTES) == 0:
             panel = strides[-2] = gcd(row_bytes, PANEL_BYTES)
-            # 8-byte elements are read four to a row, so their chunks move in pairs.
-            swizzle = (2, 0x60) if size == 8 and panel == PANEL_BYTES else (3, panel - CHUNK_BYTES)
+            # 8-byte elements are read four each from four rows at once, or eight each from two.
+            is_wide = size == 8 and panel == PANEL_BYTES
+            swizzle = ((1, 0x40), (3, 0x20)) if is_wide else ((3, panel - CHUNK_BYTES),)
             array = replace(
                 array, panel_width=panel // size, panel_stride=storage[-2] * panel, swizzle=swizzle
             )
@@ -86,11 +89,12 @@ class SharedArray(Strided):
                 outer, step = outer + self.offset(axis, step - step % period), step % period
             code = self.base.code
             inner = inner + self.offset(axis, code.resize(index, "i32") + code.resize(step, "i32"))
-        shift, mask = self.swizzle
         if _ACROSS in self.roles and _DOWN in self.roles:
-            return self.base + (inner ^ inner >> shift & mask) + outer
-        start = self.base + inner
-        return (start ^ start >> shift & mask) + outer
+            return self.base + self._permuted(inner) + outer
+        return self.base.code.value(self._permuted(self.base + inner)) + outer
+
+    def _permuted(self, address: Index) -> Index:
+        return reduce(xor, (address >> shift & mask for shift, mask in self.swizzle), address)
 
     def address(self, *indices: Index) -> Val:
         return self.base.code.cast("inttoptr", self.word(indices), SHARED_POINTER)

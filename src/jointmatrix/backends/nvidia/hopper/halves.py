@@ -5,6 +5,8 @@ registers. Products of 8-bit floats, and those with a scale for each step of K, 
 
 concatenate(left, right)    the columns of both
 wgmma [left]                B starts at that column of its tile
+not_before [fence]          the matrix is computed before what follows; ptxas would start the next half first,
+                            and spill
 """
 
 from __future__ import annotations
@@ -36,7 +38,9 @@ def _chain(graph: Graph, first: ir.Op) -> list[ir.Op]:
             and all(x.name in ir.ARITHMETIC for x in op.regions[0].ops)
         )
         goes_on = op.name == chain[-1].name == "wgmma" and op.operands[2] is chain[-1].results[0]
-        if graph.home[op] is not graph.home[first] or not (is_arithmetic or goes_on):
+        passed = graph.ops[graph.position[chain[-1]] + 1 : graph.position[op]]
+        is_next = graph.home[op] is graph.home[first] and not any(x.name == "wgmma" for x in passed)
+        if not (is_next and (is_arithmetic or goes_on)):
             break
         chain.append(op)
     between = graph.ops[graph.position[first] : graph.position[chain[-1]]]
@@ -96,7 +100,7 @@ class _Halves(Rewriter):
                     operands[2] = self.make("fill", kind, zero)
                 result = self.make("wgmma", kind, *operands, **op.attrs | {"row": row, "left": left})
             parts[op.results[0]] = result
-        return result
+        return self.make("not_before", result.type, result, fence=True)
 
     def _moved(self, op: ir.Op, left: int) -> ir.Region:
         """The body of an `apply`, for the columns from `left` on."""

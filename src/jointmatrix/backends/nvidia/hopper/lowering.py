@@ -61,10 +61,11 @@ class HopperLowering(NvidiaLowering):
         bands = self.program.options.cluster if op.attrs.get("multicast") else 1
         param, *box = map(self.program.body.params.index, (array, *op.attrs.get("box", ())))
         rows, cols = prod(tile.type.shape[:-1]), tile.type.shape[-1]
+        width = cols * tile.type.dtype.itemsize
         return TensorMap(
             param,
             rows // bands,
-            gcd(cols * tile.type.dtype.itemsize, PANEL_BYTES),
+            width if rows == 1 else gcd(width, PANEL_BYTES),
             tuple(box),
             op.attrs.get("whole_rows", False),
             op.attrs.get("axes"),
@@ -302,7 +303,12 @@ class HopperLowering(NvidiaLowering):
         return result
 
     def op_not_before(self, op: ir.Op, x: Fragment | Val) -> Fragment | Val:
-        return self.opaque(x) if isinstance(x, Val) else self.unflatten(x, self.asm("", tied=self.flatten(x)))
+        if isinstance(x, Val):
+            return self.opaque(x)
+        text = (
+            "pmevent 0;" if op.attrs.get("fence") else ""
+        )  # it only counts, but ptxas moves nothing past it
+        return self.unflatten(x, self.asm(text, tied=self.flatten(x)))
 
     def op_wgmma_wait(self, op: ir.Op, c: Fragment, *read: SharedArray) -> Fragment:
         # The sums pass through the wait, so that no use of them can move above it.

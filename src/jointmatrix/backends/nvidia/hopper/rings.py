@@ -18,7 +18,7 @@ from typing import NamedTuple
 from jointmatrix import ir
 from jointmatrix.dtypes import DType, uint32
 from jointmatrix.errors import Location
-from jointmatrix.ir.analysis import Graph, deciders
+from jointmatrix.ir.analysis import CONTROL, PURE, Graph, deciders
 from jointmatrix.ir.rewriting import Operand, Rewriter
 from jointmatrix.passes.shared_memory import are_apart, lifetime, span, uses
 from jointmatrix.passes.stage import SWIZZLE_ROWS
@@ -27,6 +27,8 @@ CLUSTER = 2
 _MOST_TURNS, _MOST_SLOTS = 8, 16
 _MBARRIER_BYTES = 16  # of a slot's two
 _TICKET = ir.Scalar(uint32)
+# What may stand between the first use of a slot and its product.
+_BETWEEN = PURE - {"mad", *CONTROL} | {"stage", "load", "get"}
 _LOOPS = ("for", "while")
 
 
@@ -91,13 +93,43 @@ def mark_multicast(program: ir.Program) -> bool:
     return any(op.attrs["multicast"] for op in stages)
 
 
-def find_rings(graph: Graph) -> list[Ring]:
-    groups: dict[tuple[ir.Op, ir.Op], list[ir.Op]] = defaultdict(list)
+def _lifetime(graph: Graph, sites: Sequence[ir.Op]) -> tuple[ir.Op, ir.Op]:
+    firsts, lasts = zip(*(lifetime(graph, op) for op in sites))
+    return min(firsts, key=graph.position.__getitem__), max(lasts, key=graph.position.__getitem__)
+
+
+def _is_read_by_wgmma(graph: Graph, sites: Sequence[ir.Op]) -> bool:
+    return any(x.name == "wgmma" for site in sites for x in uses(graph, site.results[0]))
+
+
+def _groups(graph: Graph) -> list[list[ir.Op]]:
+    """The stages that share a slot. Those that are only read into registers, on the way to a product, join
+    that product's, since each slot costs a wait and an arrival. Vectors join only a turn's first product: a
+    later one's wait may yet move."""
+    by_life: dict[tuple[ir.Op, ir.Op], list[ir.Op]] = defaultdict(list)
     for op in (op for op in graph.ops if op.name == "stage"):
-        groups[lifetime(graph, op)].append(op)
+        by_life[lifetime(graph, op)].append(op)
+    openers = {first: sites for (first, _), sites in by_life.items() if first.name == "wgmma"}
+    for first, last in [*by_life]:
+        ops = graph.home[first].ops
+        ahead = (op for op in ops[ops.index(first) :] if op.name not in _BETWEEN)
+        product = next(ahead, None)
+        is_first = not any(op.name == "wgmma" for op in ops[: ops.index(first)])
+        is_vector = any(1 in op.results[0].type.shape for op in by_life[first, last])
+        if (
+            (is_first or not is_vector)
+            and product in openers
+            and graph.position[last] < graph.position[product]
+        ):
+            openers[product] += by_life.pop((first, last))
+    return [sorted(sites, key=graph.position.__getitem__) for sites in by_life.values()]
+
+
+def find_rings(graph: Graph) -> list[Ring]:
+    groups = _groups(graph)
     rings: list[Ring] = []
-    for life, sites in groups.items():
-        types, mine = [op.results[0].type for op in sites], span(graph, *life)
+    for sites in groups:
+        types, mine = [op.results[0].type for op in sites], span(graph, *_lifetime(graph, sites))
         members = tuple(
             Member(x.dtype, x.storage, op.attrs.get("multicast", False), _is_gathered(graph, op))
             for x, op in zip(types, sites)
@@ -108,9 +140,7 @@ def find_rings(graph: Graph) -> list[Ring]:
         ring.groups.append(sites)
         ring.spans.append(mine)
 
-    loops = {
-        x: [op for op in graph.around(x) if op.name in _LOOPS] for sites in groups.values() for x in sites
-    }
+    loops = {x: [op for op in graph.around(x) if op.name in _LOOPS] for sites in groups for x in sites}
     outer = {op for around in loops.values() for op in around[1:]}
     turns = graph.program.options.stages or _MOST_TURNS
     for ring in rings:
@@ -142,10 +172,14 @@ class _Slots(Rewriter):
         self.graph = graph
         self.opening: dict[ir.Op, list[tuple[Ring, list[ir.Op]]]] = defaultdict(list)
         self.closing: dict[ir.Op, list[tuple[Ring, list[ir.Op]]]] = defaultdict(list)
+        self.filling: dict[ir.Op, list[tuple[Ring, list[ir.Op]]]] = defaultdict(list)
         self.tickets: dict[ir.Op, ir.Value] = {}
         for ring in rings:
             for sites in ring.groups:
-                first, last = lifetime(graph, sites[0])
+                first, last = _lifetime(graph, sites)
+                # Only by its last tile's first use are all the corners known.
+                known = max((lifetime(graph, op)[0] for op in sites), key=graph.position.__getitem__)
+                self.filling[known].append((ring, sites))
                 self.opening[first].append((ring, sites))
                 self.closing[last].append((ring, sites))
 
@@ -155,16 +189,17 @@ class _Slots(Rewriter):
         for ring, sites in self.opening[op]:
             self.location = sites[0].location
             ticket = self.tickets[sites[0]] = self.make("ring_claim", _TICKET, ring=ring)
-            sources = (self[x] for site in sites for x in site.operands)
-            described = tuple(Site(x.location, x.results[0].type.axes.index(1)) for x in sites)
-            self.effect("ring_fill", ticket, *sources, ring=ring, sites=described)
             self.effect("ring_wait", ticket, ring=ring)
             for i, (tile,) in enumerate(site.results for site in sites):
                 self.values[tile] = self.make("ring_tile", tile.type, ticket, ring=ring, member=i)
+        for ring, sites in self.filling[op]:
+            self.location, sources = sites[0].location, (self[x] for site in sites for x in site.operands)
+            described = tuple(Site(x.location, x.results[0].type.axes.index(1)) for x in sites)
+            self.effect("ring_fill", self.tickets[sites[0]], *sources, ring=ring, sites=described)
         self.location = op.location
         results = self.copy(op)
         for ring, sites in self.closing[op]:
-            by_product = any(x.name == "wgmma" for site in sites for x in uses(self.graph, site.results[0]))
+            by_product = _is_read_by_wgmma(self.graph, sites)
             self.location = sites[0].location
             self.effect("ring_release", self.tickets[sites[0]], ring=ring, by_product=by_product)
         return results

@@ -16,6 +16,7 @@ from jointmatrix.backends.nvidia.hopper.stores import store_buffers, store_by_tm
 from jointmatrix.backends.nvidia.hopper.waits import place_waits
 from jointmatrix.ir.analysis import Graph, is_array
 from jointmatrix.ir.rewriting import Operand, Rewriter
+from jointmatrix.passes.dead_code import remove_dead_code
 from jointmatrix.passes.facts import Facts
 from jointmatrix.passes.shared_memory import allocations, pool_buffers, total_bytes
 from jointmatrix.passes.slice_k import fit_registers
@@ -40,9 +41,28 @@ class _Fences(Rewriter):
         return results
 
 
+class _Columns(Rewriter):
+    """Columns of a staged tile are read from it where the whole was, and so need no shuffles."""
+
+    def __init__(self, program: ir.Program) -> None:
+        super().__init__(program)
+        self.graph = Graph(program)
+        self.read: set[ir.Op] = set()
+
+    def visit(self, op: ir.Op) -> Sequence[Operand] | None:
+        if op.name == "load" and self.graph.made_by(op.operands[0], "stage"):
+            (tile, row, col), users = (self[x] for x in op.operands), self.graph.users[op.results[0]]
+            for user in users if all(x.name == "columns" for x in users) else ():
+                (part,), start = user.results, self.int(col) + user.attrs["start"]
+                self.values[part] = self.make("load", part.type, tile, row, start, **op.attrs)
+                self.read.add(user)
+        return None if op in self.read else self.copy(op)
+
+
 def specialize(program: ir.Program, facts: Facts, may_spill: bool = False) -> ir.Program | str:
     """Or why the program cannot have this form."""
     constant = {*program.body.params} - facts.written(program)
+    program = remove_dead_code(_Columns(program).rewrite())
     program, groups = choose_wgmma(stores_by_bands(program)), program.options.subgroups // WARPGROUP
     if not registers.fits(groups, registers.most_at_a_product(program)):
         program = in_halves(program)

@@ -35,7 +35,7 @@ def as_mapped(array: Geometry, wanted: TensorMap) -> tuple[Geometry, int]:
 def encode(gpu: driver.CudaGpu, array: Geometry, wanted: TensorMap, box: Sequence[int]) -> Any:
     """The array's last axis is contiguous. `box` has the values of the parameters in `wanted.box`."""
     rows, width = wanted.rows, wanted.width
-    swizzle = f"{width}B" if width > CHUNK_BYTES else "NONE"
+    swizzle = f"{width}B" if width > CHUNK_BYTES and rows > 1 else "NONE"
     if wanted.whole_rows:  # as one row of 64-bit words
         words = array.shape[-2] * width // uint64.itemsize
         array = Geometry(uint64, (*array.shape[:-2], words), (*array.strides[:-2], uint64.itemsize))
