@@ -366,6 +366,14 @@ def copy(dst: Any, src: Any, offset: Any) -> None:
 
 
 @intrinsic
+def copy_chunks(dst: Any, src: Any, offset: Any) -> None:
+    """`copy` without branches. It promises that the rows of `src`, and the tile, start and end on 16 bytes,
+    and that the sizes are below 2²⁹."""
+    collective("copy")
+    emit_effect("copy", dst, src, *arrays.corner(src, offset, "copy"), writes=dst, unit=16)
+
+
+@intrinsic
 def unrolled(count: int) -> Any:
     """`range(count)` for a loop that is always unrolled."""
     return tuple(operators.items(operators.Range(0, count, 1)))

@@ -172,10 +172,13 @@ class Kernel:
         return _bound(program, place, grid, geometries, probe, call), writes
 
 
-def prepare(kernel: Kernel, grid: int | Grid | Persistent, *args: Any) -> Launch | None:
-    """A launch for an op to keep. It takes the run-time values of `args`, in order."""
+def prepare(
+    kernel: Kernel, grid: int | Grid | Persistent, *args: Any, settled: bool = False
+) -> Launch | None:
+    """A launch for an op to keep. It takes the run-time values of `args`, in order. If they are `settled`,
+    they will be aligned as those of `args` are, and overlap alike."""
     capture, groups = Capture(), grid if grid is persistent else _as_grid(grid)
-    if not kernel._options.work_group:
+    if settled or not kernel._options.work_group:
         return kernel._prepare(capture, groups, args, {})[0]
     if groups is not persistent and 0 in groups:
         return None

@@ -9,7 +9,7 @@ import jointmatrix as jm
 E4, E5Z = jm.float8_e4m3fn, jm.float8_e5m2fnuz
 
 
-@pytest.mark.thorough(but="^cpu")
+@pytest.mark.thorough(but="^cpu-.float8_e4m3fn, float8_e4m3fn.-1")
 @pytest.mark.parametrize("groups", [1, 8])
 @pytest.mark.parametrize("types", [(E4, E4), (jm.float16, E5Z), (E4, jm.float32)], ids=str)
 def test_the_sums_and_the_result_are_float32(conv, exact, rng, types, groups):
@@ -19,6 +19,7 @@ def test_the_sums_and_the_result_are_float32(conv, exact, rng, types, groups):
     assert_same(y, exact(x, w, padding=1, groups=groups))
 
 
+@pytest.mark.thorough
 def test_hooks_see_the_8_bit_values(exact, rng):
     x, w = whole_numbers(rng, (8, 5, 5), E4), whole_numbers(rng, (4, 8, 3, 3), E4)
     y = jm.conv2d(

@@ -18,7 +18,7 @@ from support import (
 )
 
 import jointmatrix as jm
-from jointmatrix.ops.matmul.scaled import launch
+from jointmatrix.ops.matmul.scaled import gemv, launch
 
 E4, E5, E4Z = jm.float8_e4m3fn, jm.float8_e5m2, jm.float8_e4m3fnuz
 F16, BF16, F32 = jm.float16, jm.bfloat16, jm.float32
@@ -49,13 +49,14 @@ WEIGHT_ONLY = {
     "uint4": (F16, 5, jm.uint4, (1, 128), F16, jm.uint8),
     "int4-one": (BF16, 1, jm.int4, (1, 128), BF16),
     "int4-32": (BF16, 16, jm.int4, (1, 32), BF16),
+    "uint4-blocks": (BF16, 8, jm.uint4, (3, 256), F32, BF16),
     "uint4-many": (F16, 150, jm.uint4, (1, 64), F16, F16),
     "uint4-f32-scales": (F16, 9, jm.uint4, (1, 64), F32, jm.int32),
     "int4-f32": (F32, 3, jm.int4, (1, 256), F16),
     "int4-f64": (jm.float64, 3, jm.int4, (1, None), F32),
     "int4-odd": (F16, 3, jm.int4, (3, 7), F32, F32),
     "int4-columns": (F16, 3, jm.int4, (None, 1), F16),
-    "int8-rows": (BF16, 70, jm.int8, (1, None)),
+    "int8-weights": (BF16, 70, jm.int8, (1, None)),
     "uint8-48": (BF16, 4, jm.uint8, (1, 48), F32, jm.uint8),
     "e4m3-blocks": (BF16, 20, E4, (128, 128)),
     "e4m3fnuz-tensor": (F16, 2, E4Z, (None, None)),
@@ -69,7 +70,7 @@ def weight_only(rng, case, n=140, k=1312):
     return whole_numbers(rng, (tokens, k), dtype, 2), quantized(rng, (n, k), *weights)
 
 
-@pytest.mark.thorough(but="cpu-(uint4|int4-odd|sparse-int8|e4m3-blocks)$")
+@pytest.mark.thorough(but="cpu-(uint4|int4-odd)$")
 @pytest.mark.parametrize("case", WEIGHT_ONLY)
 def test_weights_are_widened_and_scaled(matmul, rng, case):
     x, q = weight_only(rng, case)
@@ -106,7 +107,7 @@ def eight_bits(rng, case, n=140, k=1312):
     ]
 
 
-@pytest.mark.thorough(but="cpu-(plain|blocks|int8-zeros|sparse)$")
+@pytest.mark.thorough(but="cpu-(blocks|sparse)$")
 @pytest.mark.parametrize("case", EIGHT_BITS)
 def test_8_bit_products_give_float32(matmul, rng, case):
     p, q = eight_bits(rng, case)
@@ -128,7 +129,7 @@ def test_any_layout_batches_and_the_tail(matmul, rng, layout):
     assert_margin_intact(out)
 
 
-@pytest.mark.thorough(but="cpu")
+@pytest.mark.thorough
 def test_quantized_on_either_side_with_batches_and_vectors(matmul, rng):
     q, x = quantized(rng, (41, 301), jm.uint4, (1, 128), F16, jm.uint8), whole_numbers(rng, (2, 3, 301), F16)
     bias = whole_numbers(rng, 41, F16)
@@ -140,6 +141,7 @@ def test_quantized_on_either_side_with_batches_and_vectors(matmul, rng):
     assert_same(signs.unpack(), exact(x) @ exact(q).T > 0)
 
 
+@pytest.mark.thorough
 def test_nothing_is_read_for_an_alpha_of_zero_or_an_empty_k():
     q = jm.Quantized(np.ones((3, 4), np.int8), np.full((3, 1), np.nan, np.float32))
     x, c = np.ones((2, 4), np.float16), np.float16([1, 2, 3])
@@ -148,6 +150,7 @@ def test_nothing_is_read_for_an_alpha_of_zero_or_an_empty_k():
         assert y.dtype == np.float16 and y.tolist() == [[1, 2, 3]] * 2
 
 
+@pytest.mark.thorough(but="numpy")
 @pytest.mark.parametrize("library", [np.array, torch.tensor], ids=["numpy", "torch"])
 def test_a_repeated_call_reads_each_array_again(rng, library):
     x = library(whole_numbers(rng, (3, 256), F32))
@@ -165,6 +168,7 @@ def test_out_may_overlap_the_scales():
     assert jm.matmul(q, np.float32([[1, 1], [1, 0]]), out=scales).tolist() == [[5, 2], [9, 4]]
 
 
+@pytest.mark.thorough(but="^1048576")
 @pytest.mark.parametrize(("scale", "value"), [(2.0**-30, 2.0**14), (2.0**20, 2.0**-14)])
 def test_scales_beyond_the_range_of_float16(scale, value):
     q = jm.Quantized(np.full((8, 256), 3, np.int8), np.full((8, 2), scale, np.float32))
@@ -177,6 +181,7 @@ def test_a_long_int8_sum_does_not_wrap():
     assert jm.matmul(q, q.T) == 140_000 * 128.0**2
 
 
+@pytest.mark.thorough(but="sm_90")
 @pytest.mark.parametrize("target", ["sm_89", "sm_90", "gfx942"])
 def test_a_long_sum_of_positive_products_keeps_its_digits(rng, target):
     a, b = rng.random((2, 16, 16384)).astype(E4.numpy)
@@ -184,6 +189,7 @@ def test_a_long_sum_of_positive_products_keeps_its_digits(rng, target):
         np.testing.assert_allclose(jm.matmul(a, b.T), exact(a) @ exact(b).T, rtol=1e-3)
 
 
+@pytest.mark.thorough
 def test_hooks_see_the_stored_values(rng):
     x, q = whole_numbers(rng, (3, 40), F32), quantized(rng, (5, 40), jm.uint4, (1, 16), F32, jm.uint8)
     flipped = jm.Quantized(jm.pack(q.data.unpack() ^ 8, jm.uint4), q.scales, q.zeros, q.block)
@@ -211,7 +217,7 @@ def random_case(rng, case, **sizes):
 
 
 @pytest.mark.thorough(but="^rows")
-@pytest.mark.parametrize("case", ["uint4", "rows", "blocks", "sparse", "int8-rows"])
+@pytest.mark.parametrize("case", ["uint4", "int4-32", "rows", "blocks", "sparse", "int8-rows"])
 def test_on_accumulator_sees_scaled_sums_and_changes_no_other_bit(rng, case):
     (a, b), step = random_case(rng, case, n=20), 256 if case == "sparse" else 128
     with jm.emulate("sm_90"):
@@ -228,18 +234,19 @@ def launches():
     """The kernels that are prepared inside, each with its arguments."""
     found, prepare = [], launch.prepare
 
-    def record(kernel, grid, *arguments):
+    def record(kernel, grid, *arguments, **options):
         found.append((kernel, arguments))
-        return prepare(kernel, grid, *arguments)
+        return prepare(kernel, grid, *arguments, **options)
 
     with (
         mock.patch.object(launch, "prepare", record),
         mock.patch.dict("jointmatrix.ops.matmul.api._plans", clear=True),
+        mock.patch.dict("jointmatrix.ops.matmul.api._repeats", clear=True),
     ):
         yield found
 
 
-@pytest.mark.thorough(but="^(uint4|blocks)-sm_90")
+@pytest.mark.thorough(but="^uint4-sm_90")
 @pytest.mark.parametrize("target", ["sm_90", "sm_75", "sm_89", "sm_120"])
 @pytest.mark.parametrize("case", [*WEIGHT_ONLY, *EIGHT_BITS])
 def test_the_chips_kernel_assembles_and_has_the_emulators_bits(rng, case, target):
@@ -260,6 +267,24 @@ def test_the_card_has_the_emulators_bits(rng, case):
         expected = jm.matmul(a, b.T)
     with BACKENDS["gpu"].holding(a, b) as (x, y):
         assert_same(jm.to_device(jm.matmul(x, y.T), "cpu"), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "outputs"), [(2, 4000), (7, 4000), (16, 6000), (3, 9000), (12, 14000)])
+def test_each_tile_for_few_tokens_has_the_emulators_bits(rng, tokens, outputs):
+    x = random_like(rng, np.zeros((tokens, 2080), BF16.numpy))
+    q = random_like(rng, quantized(rng, (outputs, 2080), jm.uint4, (1, 128), BF16, jm.uint8))
+    with jm.emulate(card_target()):
+        expected = jm.matmul(x, q.T)
+    with BACKENDS["gpu"].holding(x, q) as (a, b):
+        assert_same(jm.to_device(jm.matmul(a, b.T), "cpu"), expected)
+
+
+@pytest.mark.gpu
+def test_the_card_keeps_a_long_sums_digits(rng):
+    a, b = rng.random((2, 2048, 16384), np.float32).astype(E4.numpy)
+    y = jm.to_device(jm.matmul(jm.to_device(a, "cuda"), jm.to_device(b, "cuda").T), "cpu")
+    np.testing.assert_allclose(y[:64, :64], exact(a[:64]) @ exact(b[:64]).T, rtol=1e-3)
 
 
 def test_bad_operands(rng):
@@ -288,16 +313,62 @@ def test_bad_operands(rng):
         jm.matmul(np.ones((4, 4), np.float32), q, out=q)
 
 
+@pytest.mark.thorough(but="False.*uint4")
 @pytest.mark.parametrize(
     "weights",
     [(jm.int4, (1, 128), BF16), (jm.uint4, (3, 64), F16, jm.uint8), (jm.int8, (1, None), F32, jm.int8)],
     ids=str,
 )
-def test_the_cpus_kernel_for_a_few_vectors(rng, weights):
+@pytest.mark.parametrize("copies", [False, True])
+def test_the_cpus_kernel_for_a_few_vectors(rng, weights, copies, monkeypatch):
+    choose = gemv.choose
+    monkeypatch.setattr(gemv, "choose", lambda *x: choose(*x)._replace(copies=copies))
     q, x = quantized(rng, (70, 384), *weights), arranged(whole_numbers(rng, (1, 3, 384), F32), "strided")
     bias, out = whole_numbers(rng, 70, F32), poisoned((1, 3, 70), F32)
     with launches() as found:
         jm.matmul(x, q.T, bias, out=out, epilogue=lambda y, batch, row, col: y + row - col)
     assert [kernel.__name__ for kernel, _ in found] == ["gemv"]
     assert_same(out, x @ exact(q).T + bias + np.arange(3)[:, None] - np.arange(70))
+    assert_margin_intact(out)
+
+
+def random_call(rng):
+    """Two operands as (..., rows, K), of which the second is quantised."""
+
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    def placed(x):
+        if isinstance(x, jm.Quantized):
+            return jm.Quantized(*map(placed, (x.data, x.scales, x.zeros)), x.block)
+        is_array = isinstance(x, np.ndarray)
+        return arranged(x, pick("row-major", "row-major", "column-major", "misaligned")) if is_array else x
+
+    m, n, k = pick(1, 2, 7, 16, 33, 70, 300), pick(1, 5, 64, 129, 264), pick(1, 30, 128, 200, 640, 1024, 1100)
+    height, scale_type = pick(1, 1, 1, 3, 64, 128, None), pick(F32, F16, BF16)
+    if rng.random() < 0.3:
+        dtype, width = pick(E4, E5, E4Z, jm.int8), pick(None, 128, 256)
+        x = quantized(rng, (m, k), dtype, (pick(1, 128, None), width), pick(F32, scale_type))
+        w = quantized(
+            rng, (n, k), dtype, (height, width), scale_type, sparse=k % 4 == 0 and rng.random() < 0.3
+        )
+        return placed(x), placed(w)
+    dtype, width = pick(jm.int4, jm.uint4, jm.int8, jm.uint8, E4), pick(None, 8, 32, 48, 64, 128, 128, 512)
+    w = quantized(rng, (n, k), dtype, (height, width), scale_type, pick(None, None, jm.uint8, scale_type))
+    x = whole_numbers(rng, (*pick((), (), (1,), (2,)), m, k), pick(F16, BF16, F32, scale_type), 2)
+    return placed(x), placed(w)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("seed", range(40))
+def test_random_calls(matmul, seed):
+    x, w = random_call(rng := np.random.default_rng(seed))
+    bias = whole_numbers(rng, w.shape[0], F32) if seed % 2 else None
+    expected = exact(x) @ exact(w).T + (0 if bias is None else bias)
+    out = poisoned(expected.shape, F32, "column-major" if seed % 3 == 0 else "row-major")
+    if seed % 5 == 0:
+        matmul(w, x.T if x.shape[2:] == () else x.mT, None if bias is None else bias[:, None], out=out.mT)
+    else:
+        matmul(x, w.T, bias, out=out)
+    assert_same(out, expected)
     assert_margin_intact(out)

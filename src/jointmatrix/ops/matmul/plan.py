@@ -16,7 +16,6 @@ from jointmatrix.compiler.language import cdiv
 from jointmatrix.compiler.packed import with_item
 from jointmatrix.compiler.scalars import container
 from jointmatrix.dtypes import DType, as_dtype, bit, boolean, uint8, uint64
-from jointmatrix.isa.targets import CPU
 from jointmatrix.operands.array import allocator
 from jointmatrix.ops import hooks
 from jointmatrix.ops.bitmask import BitMask, as_function
@@ -186,35 +185,19 @@ def _scaled(
 ) -> Plan:
     """For 8-bit floats or a `Quantized`. `coordinates` counts those of the epilogue and `on_accumulator`."""
     a, b, shapes = call.a, call.b, plan.shapes
-    copies = scaled.wants_copy(a, False, b, place), scaled.wants_copy(b, True, a, place)
-    if any(copies) and call.may_repack:
+    product = scaled.choose(a, b, _whole_problem(call, shapes, types), place.target, plan.dtype.per_byte > 1)
+    if call.may_repack and any(copies := scaled.wanted_copies(product, place)):
         wanted = a.dtype if copies[0] else None, b.dtype if copies[1] else None
         return _copying(call._replace(may_repack=False), wanted, like, place)
-    problem = _whole_problem(call, shapes, types)
-    pair = scaled.ordered(a, b, problem.m, problem.n)
     arrays, axes = _kernel_arrays(call, plan, c, d, merge=not (any(coordinates) or a.scaling)), shapes.axes
-    if pair.turned:
-        arrays, axes, problem = (
-            arrays.transposed(),
-            _turned_axes(shapes),
-            problem._replace(m=problem.n, n=problem.m),
-        )
-    schedule, tail = (
-        scaled.schedule_of(pair, problem, place),
-        _tail(call, arrays, types, axes[: coordinates[0]]),
-    )
-    if arrays.d.axis is not None:
-        schedule = schedule._replace(part=shapes.k)
+    if product.transposed:
+        arrays, axes = arrays.transposed(), _turned_axes(shapes)
+    tail = _tail(call, arrays, types, axes[: coordinates[0]])
     if call.on_accumulator is None:
-        thin = scaled.prepare_gemv(pair, problem, arrays, tail) if place.target is CPU else None
-        return plan._replace(
-            launch=thin or scaled.prepare_scaled(pair, schedule, shapes.k, arrays, tail, like)
-        )
-    hook, seen = as_function(call.on_accumulator), (*plan.shape, cdiv(shapes.k, scaled.hook_step(pair)))
+        return plan._replace(launch=scaled.prepare_product(product, arrays, tail, like))
+    hook, seen = as_function(call.on_accumulator), (*plan.shape, cdiv(shapes.k, scaled.hook_step(product)))
     check = prepare_check(hook, accumulator.NAME, types.sum, seen, types.sum)
-    launch = scaled.prepare_observed(
-        pair, schedule, shapes.k, arrays, tail, hook, axes if coordinates[1] else None
-    )
+    launch = scaled.prepare_observed(product, arrays, tail, like, hook, axes if coordinates[1] else None)
     return plan._replace(launch=launch, partial_sums=accumulator.PartialSums(types.sum, seen, check))
 
 

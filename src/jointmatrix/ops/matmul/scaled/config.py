@@ -16,7 +16,8 @@ from jointmatrix.ops.matmul.types import largest_sum
 
 PART_UNIT = 256  # parts of K are multiples of this, and so of every turn
 _LEAST_STEP = 16
-_PROCESSORS = 132  # it fixes the order of summation, so it does not follow the card's size
+PROCESSORS = 132  # it fixes the order of summation, so it does not follow the card's size
+_NARROW_COST = 1.15  # of a product in tiles of 128 columns, beside wider ones
 _LEAST_PART, _MOST_PARTS = 512, 16
 
 
@@ -33,7 +34,6 @@ class Stored(NamedTuple):
 class Schedule(NamedTuple):
     config: Config
     part: int  # the K of each part
-    stages: int | None = None
 
 
 def is_8_bit_product(a: Stored, b: Stored) -> bool:
@@ -79,31 +79,48 @@ def _arithmetic(a: Stored, b: Stored, problem: Problem, target: Target) -> Confi
         return Widening(wide, wide if zeros_fit and wide is not tf32 else total, x.block)
 
     scaling: Scaling = "values" if on_values else "steps" if width else "total"
-    return Config(widening(a), widening(b), scaling, total, total, (0, 0, 0), step)
+    return Config(widening(a), widening(b), scaling, total, total, (0, 0, 0), most if on_values else step)
 
 
 def _columns(n: int, most: int) -> int:
     return min(most, max(8, 1 << (n - 1).bit_length()))
 
 
+def _hopper_tile(config: Config, a: Stored, b: Stored, problem: Problem) -> Config:
+    def count(rows: int, cols: int) -> int:
+        return int(problem.batches * cdiv(problem.m, rows) * cdiv(problem.n, cols))
+
+    rows, cols, step = 128, _columns(problem.n, 128), config.step
+    depth = PROMOTION_STEP << a.sparse
+    # Beside two sets of sums, the registers have no room for a scale of each column.
+    is_uniform = config.scaling != "steps" or b.scales is None or (b.block[0] or 128) % 128 == 0
+    is_narrow = config.a.dtype.bits == 8
+    if problem.n > 128 and is_uniform and (is_narrow or config.scaling != "steps"):
+        wide = 192 if a.sparse and config.a.dtype.is_float8 else 256
+        waves = [cdiv(count(rows, x), PROCESSORS) * x for x in (wide, cols)]
+        if waves[0] <= _NARROW_COST * waves[1] and (wide == 256 or config.scaling == "total"):
+            cols = wide
+    if not is_narrow and config.scaling != "steps" and not a.sparse:
+        # One load brings the scales of several steps, and a step's widening runs beside the last's product.
+        step, depth = 64 if cols > 128 else step, 2 * depth
+        if cols <= 64 and PROCESSORS * 2 // 3 <= count(64, cols) <= PROCESSORS:
+            rows, step = 64, depth  # that fills the card without parts of K
+    return config._replace(tile=(rows, cols, depth), step=step)
+
+
 def choose(a: Stored, b: Stored, problem: Problem, target: Target) -> Schedule:
     """`a` is the one that is sparse or widened, if any; else the taller one, if the other has few rows."""
-    config, stages = _arithmetic(a, b, problem, target), None
-    is_narrow, depth = config.a.dtype.bits == 8, PROMOTION_STEP << a.sparse
+    config, depth = _arithmetic(a, b, problem, target), PROMOTION_STEP << a.sparse
     if target is CPU:
         return Schedule(config._replace(tile=(256, _columns(problem.n, 256), depth)), problem.k)
     if config.a.dtype.bits > 16 or problem.sum_type.bits > 32:
-        rows, cols = 64, _columns(problem.n, 64)
-        depth = max(32, config.step if config.scaling == "steps" else 0)
+        depth = config.step if config.scaling == "steps" else 0
+        config = config._replace(tile=(64, _columns(problem.n, 64), max(32, depth)))
     elif target.name != "sm_90":
-        rows, cols = 128, _columns(problem.n, 64 if config.scaling == "steps" or is_narrow else 128)
-    elif problem.n <= 64:
-        rows, cols = 128, _columns(problem.n, 64)
+        has_two_sums = config.scaling == "steps" or config.a.dtype.bits == 8
+        config = config._replace(tile=(128, _columns(problem.n, 64 if has_two_sums else 128), depth))
     else:
-        has_two_sums = config.scaling == "steps" or config.a.dtype.is_float8
-        rows, cols = 128, _columns(problem.n, 128 if has_two_sums else 256)
-        depth = depth if is_narrow or has_two_sums else depth // 2
-    count = problem.batches * cdiv(problem.m, rows) * cdiv(problem.n, cols)
-    parts = max(1, min(_MOST_PARTS, _PROCESSORS // count, problem.k // _LEAST_PART))
-    part = cdiv(problem.k, parts * PART_UNIT) * PART_UNIT
-    return Schedule(config._replace(tile=(rows, cols, depth)), part, stages)
+        config = _hopper_tile(config, a, b, problem)
+    count = problem.batches * cdiv(problem.m, config.tile[0]) * cdiv(problem.n, config.tile[1])
+    parts = max(1, min(_MOST_PARTS, PROCESSORS // count, problem.k // _LEAST_PART))
+    return Schedule(config, cdiv(problem.k, parts * PART_UNIT) * PART_UNIT)

@@ -9,23 +9,24 @@ from jointmatrix.compiler.language import (
     Const,
     apply,
     bitcast,
-    columns,
+    cdiv,
     convert,
     fill,
     fma,
     load,
     mad,
-    prefetch,
     store,
 )
 from jointmatrix.compiler.packed import in_whole_bytes
 from jointmatrix.compiler.tiles import tiles
-from jointmatrix.dtypes import DType
+from jointmatrix.dtypes import DType, boolean
+from jointmatrix.operands.quantized import Block
 from jointmatrix.ops.hooks import apply_hook
 from jointmatrix.ops.matmul.tiles import batch_index, finish
 
 HOOK_STEP = 128  # the stored values of K between two calls of `on_accumulator`
 _MOST_CHOICES = 8
+_LEAST_RUN = 64
 # What the scales multiply: each value before the product, each step's sums, or the finished sums.
 Scaling = Literal["values", "steps", "total"]
 
@@ -43,7 +44,7 @@ class Widening(NamedTuple):
 
     dtype: DType  # as `mad` takes it
     work_type: DType  # in which its zeros, and any scales of its values, are applied
-    block: tuple[int | None, int | None]
+    block: Block
 
 
 class Config(NamedTuple):
@@ -53,8 +54,7 @@ class Config(NamedTuple):
     sum_type: DType  # of `mad`
     total_type: DType  # of scaled sums
     tile: tuple[int, int, int]  # of the result, and the K of one turn
-    step: int  # the K of one product, if steps are scaled
-    prefetch: bool = False
+    step: int  # the K of one product
 
 
 class Observer(NamedTuple):
@@ -65,7 +65,7 @@ class Observer(NamedTuple):
     bits_type: DType  # as wide as the sums
 
 
-def _element(array: Any, row: Any, col: Any) -> Any:
+def element(array: Any, row: Any, col: Any) -> Any:
     """Past the array's end, one of its last row or column."""
     return array[min(row, array.shape[0] - 1), min(col, array.shape[1] - 1)]
 
@@ -78,64 +78,105 @@ def _chosen(choices: Any, index: Any, length: int) -> Any:
     return result
 
 
-def _of_rows(
-    array: Any, height: int | None, row: Any, shape: tuple[int, int], group: Any, dtype: DType
-) -> Any:
-    """One group's scales or zeros for a tile's rows, as a column or a row of this shape; or one for all."""
-    rows = shape[0] * shape[1]
+def of_rows(
+    array: Any, height: int | None, row: Any, shape: tuple[int, int], group: Any, dtype: DType, count: int = 1
+) -> list[Any]:
+    """The scales or zeros of a tile's rows, for each of `count` groups from `group` on: a column or a row of
+    this shape, or one for all."""
+    rows, groups = shape[0] * shape[1], list(range(count))
+
+    def columns(top: Any, size: int) -> list[Any]:
+        m = load(array, (top, group), (size, count))
+        return [convert(m[:, i], dtype) for i in groups]
+
+    def from_blocks(m: Any) -> Any:
+        blocks = [convert(m[:, i], dtype) for i in list(range(m.shape[1]))]
+        return apply(
+            lambda _, *x: _chosen(x[:-2], x[-2] + x[-1], rows // len(blocks)), zeros, *blocks, coords=True
+        )
+
+    def found(at: Any) -> Any:
+        return apply(
+            lambda _, i, j: convert(element(array, (row + i + j) // height, at), dtype), zeros, coords=True
+        )
+
     if height is None or height % rows == 0:
-        return fill(_element(array, 0 if height is None else row // height, group), (1, 1), dtype)
+        return columns(0 if height is None else row // height, 1)
     if height == 1 and shape[1] == 1:
-        return load(array, (row, group), shape, dtype=dtype)
+        return columns(row, rows)
     if height == 1:
-        return load(array.T, (group, row), shape, dtype=dtype)
+        return [load(array.T, (group + i, row), shape, dtype=dtype) for i in groups]
+    zeros = fill(0, shape, dtype)
     if rows % height == 0 and rows // height <= _MOST_CHOICES:
-        blocks = [convert(_element(array, row // height + i, group), dtype) for i in range(rows // height)]
-        return apply(lambda _, i, j: _chosen(blocks, i + j, height), fill(0, shape, dtype), coords=True)
-
-    def find(_: Any, i: Any, j: Any) -> Any:
-        return convert(_element(array, (row + i + j) // height, group), dtype)
-
-    return apply(find, fill(0, shape, dtype), coords=True)
+        return [from_blocks(load(array.T, (group + i, row // height), (1, rows // height))) for i in groups]
+    return [found(group + i) for i in groups]
 
 
-def _of_tile(array: Any, block: tuple[int | None, int | None], values: Any, row: Any, k: Any) -> Any:
-    """The scales or zeros of a tile of `values`, in their type, and in a shape that broadcasts to them."""
-    (height, width), (rows, depth), dtype = block, values.shape, values.dtype
+def _of_turn(
+    array: Any, block: Block, corner: tuple[Any, Any], shape: tuple[int, int], depth: int, dtype: DType
+) -> Any:
+    """`of_rows` for the groups of a turn, which share it equally. None if they do not, or are many."""
+    (height, width), (row, k) = block, corner
+    if array is None:
+        return None
     if width is None or width % depth == 0:
-        return _of_rows(array, height, row, (rows, 1), 0 if width is None else k // width, dtype)
-    if height == 1 and depth % width == 0 and depth // width <= _MOST_CHOICES:
-        groups = [_of_rows(array, 1, row, (rows, 1), k // width + i, dtype) for i in range(depth // width)]
-        return apply(lambda _, *x: _chosen(x[:-2], x[-1], width), values, *groups, coords=True)
-
-    def find(_: Any, i: Any, j: Any) -> Any:
-        return convert(_element(array, 0 if height is None else (row + i) // height, (k + j) // width), dtype)
-
-    return apply(find, values, coords=True)
+        return of_rows(array, height, row, shape, 0 if width is None else k // width, dtype)
+    is_few = depth % width == 0 and depth // width <= _MOST_CHOICES
+    return of_rows(array, height, row, shape, k // width, dtype, depth // width) if is_few else None
 
 
-def _widened(x: Factor, how: Widening, corner: tuple[Any, ...], shape: tuple[int, int], scale: bool) -> Any:
-    (batch, row, k), has_scales = corner, scale and x.scales is not None
-    data = x.data[batch_index(x.data, batch)]
-    if x.zeros is None and not has_scales:
-        return load(data, (row, k), shape, "a", how.dtype)
-    values = load(data, (row, k), shape, "a", how.work_type)
-    if x.zeros is not None:
-        values = values - _of_tile(x.zeros, how.block, values, row, k)
-    if has_scales:
-        values = values * _of_tile(x.scales, how.block, values, row, k)
-    return convert(values, how.dtype)
+def _widener(x: Factor, how: Widening, corner: tuple[Any, ...], shape: tuple[int, int], scale: bool) -> Any:
+    """For the turn at `corner`, a function that gives so many of its columns from an offset."""
+    (batch, row, k), (rows, depth), (height, width) = corner, shape, how.block
+    data, scales = x.data[batch_index(x.data, batch)], x.scales if scale else None
+    held = [_of_turn(z, how.block, (row, k), (rows, 1), depth, how.work_type) for z in (x.zeros, scales)]
+
+    def like(values: Any, offset: int, array: Any, groups: Any) -> Any:
+        """Scales or zeros in a shape that broadcasts to the values."""
+
+        def find(_: Any, i: Any, j: Any) -> Any:
+            at = 0 if height is None else (row + i) // height, (k + offset + j) // width
+            return convert(element(array, *at), values.dtype)
+
+        count = values.shape[1]
+        if groups is None:
+            groups = _of_turn(array, how.block, (row, k + offset), (rows, 1), count, values.dtype)
+            share, first = count // len(groups) if groups else 0, 0
+        else:
+            share, first = depth // len(groups), offset
+        if groups is None:
+            return apply(find, values, coords=True)
+        mine = groups[first // share : cdiv(first + count, share)]
+        if len(mine) == 1:
+            return mine[0]
+        return apply(lambda _, *z: _chosen(z[:-2], z[-1], share), values, *mine, coords=True)
+
+    def widened(offset: int, count: int) -> Any:
+        if x.zeros is None and scales is None:
+            return load(data, (row, k + offset), (rows, count), "a", how.dtype)
+        values = load(data, (row, k + offset), (rows, count), "a", how.work_type)
+        if x.zeros is not None:
+            values = values - like(values, offset, x.zeros, held[0])
+        if scales is not None:
+            values = values * like(values, offset, scales, held[1])
+        return convert(values, how.dtype)
+
+    return widened
 
 
-def _scales(a: Factor, b: Factor, row: Any, col: Any, k: Any, config: Config) -> Any:
-    """Those that broadcast to a tile of sums whose products start at `k`."""
+def _scales(a: Factor, b: Factor, row: Any, col: Any, k: Any, depth: int, config: Config) -> list[Any]:
+    """For each step of `depth` products from `k` on, those that broadcast to a tile of its sums."""
+    offsets = list(range(0, depth, min(depth, config.step)))
 
-    def of(x: Factor, how: Widening, start: Any, shape: tuple[int, int]) -> Any:
-        height, width = how.block
-        return _of_rows(x.scales, height, start, shape, 0 if width is None else k // width, config.total_type)
+    def of(x: Factor, block: Block, start: Any, shape: tuple[int, int]) -> list[Any]:
+        dtype = config.total_type
+        groups = _of_turn(x.scales, block, (start, k), shape, depth, dtype)
+        if groups is None:
+            return [_of_turn(x.scales, block, (start, k + i), shape, config.step, dtype)[0] for i in offsets]
+        return [groups[i * len(groups) // depth] for i in offsets]
 
-    left = [] if a.scales is None else [of(a, config.a, row, (config.tile[0], 1))]
-    return left if b.scales is None else [*left, of(b, config.b, col, (1, config.tile[1]))]
+    left = [] if a.scales is None else [of(a, config.a.block, row, (config.tile[0], 1))]
+    return list(zip(*left, *([] if b.scales is None else [of(b, config.b.block, col, (1, config.tile[1]))])))
 
 
 def _scaled(total: Any, scale: Any, other: Any = 1) -> Any:
@@ -152,24 +193,22 @@ def _within(m: Any, count: Any) -> Any:
 
 def _add_turn(acc: Any, a: Factor, b: Factor, corner: tuple[Any, ...], k: Any, config: Config) -> Any:
     (batch, row, col), (rows, cols, depth), on_values = corner, config.tile, config.scaling == "values"
-    step = config.step if config.scaling == "steps" else depth
-    is_cut = step < depth and a.data.dtype.bits == 4  # short runs of bytes are slow to load
-    whole = _widened(a, config.a, (batch, row, k), (rows, depth), False) if is_cut else None
+    step = min(config.step, depth)
+    left = _widener(a, config.a, (batch, row, k), (rows, depth), on_values)
+    right = _widener(b, config.b, (batch, col, k), (cols, depth), on_values)
+    # Short runs of bytes are slow to load.
+    whole = left(0, depth) if step < min(depth, _LEAST_RUN) and a.data.dtype.bits == 4 else None
+    scales: Any = _scales(a, b, row, col, k, depth, config) if config.scaling == "steps" else None
     for offset in list(range(0, depth, step)):
-        at = k + offset
-        scales = _scales(a, b, row, col, at, config) if config.scaling == "steps" else None
-        x = (
-            columns(whole, offset, step)
-            if is_cut
-            else _widened(a, config.a, (batch, row, at), (rows, step), on_values)
-        )
-        y = _widened(b, config.b, (batch, col, at), (cols, step), on_values)
+        x = left(offset, step) if whole is None else whole[:, offset : offset + step]
+        y = right(offset, step)
         if a.zeros is not None and b.zeros is not None:  # one of them must be 0 past the end of K
-            y = _within(y, b.data.shape[-1] - at)
+            y = _within(y, b.data.shape[-1] - k - offset)
         if scales is None:
             acc = mad(x, y.T, acc)
         else:
-            acc = apply(_add_scaled, acc, mad(x, y.T, fill(0, (rows, cols), config.sum_type)), *scales)
+            sums = mad(x, y.T, fill(0, (rows, cols), config.sum_type))
+            acc = apply(_add_scaled, acc, sums, *scales[offset // step])
     return acc
 
 
@@ -180,18 +219,8 @@ def _zeros(config: Config) -> Any:
 def _total(acc: Any, a: Factor, b: Factor, row: Any, col: Any, config: Config) -> Any:
     total = convert(acc, config.total_type)
     if config.scaling == "total" and not (a.scales is None and b.scales is None):
-        return apply(_scaled, total, *_scales(a, b, row, col, 0, config))
+        return apply(_scaled, total, *_scales(a, b, row, col, 0, 1, config)[0])
     return total
-
-
-def _prefetch(x: Factor, how: Widening, row: Any, rows: int, k: Any) -> None:
-    """A tile's first scales, so that no product waits for them."""
-    if x.scales is not None and how.block[0] == 1:
-        prefetch(
-            x.scales,
-            (row, 0 if how.block[1] is None else k // how.block[1]),
-            (rows, 1 if how.block[1] is None else 32),
-        )
 
 
 def scaled_matmul(a: Factor, b: Factor, d: Any, turns: Any, tail: Any, config: Const) -> None:
@@ -203,9 +232,6 @@ def scaled_matmul(a: Factor, b: Factor, d: Any, turns: Any, tail: Any, config: C
         if tail is None:
             start = batch[-1] * turns * depth
             stop = min(stop, start + turns * depth)
-        if config.prefetch:
-            _prefetch(a, config.a, row, rows, start)
-            _prefetch(b, config.b, col, cols, start)
         acc = _zeros(config)
         for k in range(start, stop, depth):
             acc = _add_turn(acc, a, b, (batch[:-1] if tail is None else batch, row, col), k, config)
@@ -214,29 +240,37 @@ def scaled_matmul(a: Factor, b: Factor, d: Any, turns: Any, tail: Any, config: C
         store(in_whole_bytes(d[batch]), (row, col), result)
 
 
+def add_parts(sums: Any, d: Any, tail: Any, parts: Const, tile: Const) -> None:
+    """`sums` is the `d` of a `scaled_matmul` without a tail."""
+    for corner in tiles(d.shape, tile):
+        batch, row, col = corner[:-2], corner[-2], corner[-1]
+        total = sum([load(sums[(*batch, i)], (row, col), tile) for i in list(range(parts))])
+        store(d[batch], (row, col), finish(total, d, batch, row, col, tail))
+
+
 def observed_matmul(
-    a: Factor, b: Factor, d: Any, turns: Any, tail: Any, observer: Any, config: Const
+    a: Factor, b: Factor, d: Any, plain: Any, tail: Any, observer: Any, config: Const
 ) -> None:
-    """With the bits of `scaled_matmul` in parts of so many `turns`. After each turn the hook sees the scaled
-    sum of the finished parts and the current one. A sum that it changes takes the place of both."""
+    """After each turn the hook sees the scaled sums. One that it has not changed before the last turn becomes
+    that of `plain`, the product without a hook, whose kernel may sum in another order."""
     rows, cols, depth = config.tile
 
-    def resume(seen: Any, new: Any, done: Any, acc: Any) -> tuple[Any, Any]:
+    def resume(seen: Any, new: Any, done: Any, acc: Any, is_changed: Any) -> tuple[Any, Any, Any]:
         is_same = bitcast(seen, observer.bits_type) == bitcast(new, observer.bits_type)
-        return done if is_same else new, acc if is_same else 0
+        return done if is_same else new, acc if is_same else 0, is_changed or not is_same
 
     def at_step(value: Any, *at: Any) -> Any:
         return observer.hook(value) if observer.axes is None else observer.hook(value, *at, k // depth)
 
     for corner in tiles(d.shape, (rows, cols)):
         batch, row, col = corner[:-2], corner[-2], corner[-1]
-        done = fill(0, (rows, cols), config.total_type)
-        for start in range(0, b.data.shape[-1], turns * depth):
-            acc = _zeros(config)
-            for k in range(start, min(b.data.shape[-1], start + turns * depth), depth):
-                acc = _add_turn(acc, a, b, (batch, row, col), k, config)
-                seen = done + _total(acc, a, b, row, col, config)
-                new = apply_hook(at_step, observer.axes or (), seen, d, corner, config.total_type)
-                done, acc = apply(resume, seen, new, done, acc)
-            done += _total(acc, a, b, row, col, config)
-        store(in_whole_bytes(d[batch]), (row, col), finish(done, d, batch, row, col, tail))
+        done = new = fill(0, (rows, cols), config.total_type)
+        acc, changed = _zeros(config), fill(False, (rows, cols), boolean)
+        for k in range(0, b.data.shape[-1], depth):
+            acc = _add_turn(acc, a, b, (batch, row, col), k, config)
+            seen = done + _total(acc, a, b, row, col, config)
+            if k + depth >= b.data.shape[-1]:
+                seen = where(changed, seen, load(plain[batch], (row, col), (rows, cols)))
+            new = apply_hook(at_step, observer.axes or (), seen, d, corner, config.total_type)
+            done, acc, changed = apply(resume, seen, new, done, acc, changed)
+        store(in_whole_bytes(d[batch]), (row, col), finish(new, d, batch, row, col, tail))

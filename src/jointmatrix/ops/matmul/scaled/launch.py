@@ -6,41 +6,56 @@ from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from jointmatrix.arrays.view import View
-from jointmatrix.backends.interface import Launch
+from jointmatrix.arrays.view import Geometry, View
+from jointmatrix.backends.interface import Grid, Launch
 from jointmatrix.compiler.capture import Capture, Hook, Known
 from jointmatrix.compiler.compound import Packing
 from jointmatrix.compiler.language import cdiv
 from jointmatrix.compiler.packed import PackedArray
 from jointmatrix.compiler.sparse import SparseArray
-from jointmatrix.dtypes import DType, float32, uint4, uint8, unsigned
+from jointmatrix.dtypes import DType, float32, uint4, uint8, uint16, uint64, unsigned
 from jointmatrix.ir import Options
 from jointmatrix.isa.arithmetic import PROMOTION_STEP
+from jointmatrix.isa.targets import CPU, Target
 from jointmatrix.operands.array import allocator
 from jointmatrix.operands.quantized import Block
-from jointmatrix.ops.matmul import split
 from jointmatrix.ops.matmul.launches import Arrays
 from jointmatrix.ops.matmul.operand import Operand
 from jointmatrix.ops.matmul.problem import Problem, Storage
 from jointmatrix.ops.matmul.repack import swapped
-from jointmatrix.ops.matmul.scaled import config, gemv
+from jointmatrix.ops.matmul.scaled import config, gemv, skinny
 from jointmatrix.ops.matmul.scaled.config import Schedule, Stored
-from jointmatrix.ops.matmul.scaled.kernel import HOOK_STEP, Factor, Observer, observed_matmul, scaled_matmul
+from jointmatrix.ops.matmul.scaled.kernel import (
+    HOOK_STEP,
+    Config,
+    Factor,
+    Observer,
+    add_parts,
+    observed_matmul,
+    scaled_matmul,
+)
 from jointmatrix.ops.matmul.shapes import as_matrix
 from jointmatrix.ops.matmul.tiles import Tail
-from jointmatrix.runtime.kernel import Kernel, persistent, prepare
+from jointmatrix.runtime.kernel import Kernel, Persistent, persistent, prepare
 from jointmatrix.runtime.places import Place
 
 _FAR = 1 << 52  # between the stand-in addresses of a prepared launch
+_SCRATCH = 8  # the number of a stand-in after all of the operands'
 _OBSERVED_SIDE = 64
+_ADDED, _ADDED_SIDE = 1024, 256  # the elements of `add_parts`'s tile, and the most along a run
+# It takes the stand-ins' addresses by their numbers, the other values, and a stream.
+Run = Callable[[Any, Sequence[Any], int], None]
 
 
-class Pair(NamedTuple):
-    """The operands in the kernel's order. If `turned`, it computes `b.T @ a.T`, and `left` is b."""
+class Product(NamedTuple):
+    """The operands in the kernel's order. If `transposed`, it computes `b.T @ a.T`, and `left` is b."""
 
     left: Operand
     right: Operand
-    turned: bool
+    transposed: bool
+    k: int
+    arithmetic: Config  # of the general kernel
+    schedule: Schedule | gemv.Config | skinny.Config
 
 
 def is_scaled(a: Operand, b: Operand) -> bool:
@@ -95,28 +110,44 @@ def stored(x: Operand, is_b: bool) -> Stored:
     )
 
 
-def wants_copy(x: Operand, is_b: bool, other: Operand, place: Place) -> bool:
-    """Whether the operand is first copied with its runs along K, in its own type."""
-    if x.axis is not None and x.axis != x.k_axis(is_b):
-        return True
-    if place.runs_cpu_kernels or place.target.name != "sm_90":
-        return False
-    view = x.view._replace(geometry=as_matrix(x.view.geometry, 1))
-    storage = Storage.of(swapped(view) if x.k_axis(is_b) == -2 else view)
-    is_readable = storage.tma and (storage.row_major or x.dtype.bits == 16)
-    return not is_readable and (not x.scaling or x.dtype.bits == other.dtype.bits)
-
-
-def ordered(a: Operand, b: Operand, rows: int, cols: int) -> Pair:
-    """The instructions take a sparse or widened operand on the left, and have few columns, not few rows."""
+def choose(a: Operand, b: Operand, problem: Problem, target: Target, is_packed: bool) -> Product:
+    """The instructions take a sparse or widened operand on the left, and have few columns, not few rows.
+    A result that `is_packed` takes the general kernel, with all of K."""
     x, y = stored(a, False), stored(b, True)
     if x.sparse or y.sparse:
-        turned = y.sparse
+        transposed = y.sparse
     elif x.dtype.bits != y.dtype.bits or bool(x.zeros) != bool(y.zeros):
-        turned = (y.dtype.bits, not y.zeros) < (x.dtype.bits, not x.zeros)
+        transposed = (y.dtype.bits, not y.zeros) < (x.dtype.bits, not x.zeros)
     else:
-        turned = rows <= 64 and rows < cols
-    return Pair(b, a, True) if turned else Pair(a, b, False)
+        transposed = problem.m <= 64 and problem.m < problem.n
+    if transposed:
+        a, b, x, y, problem = b, a, y, x, problem._replace(m=problem.n, n=problem.m)
+    general = config.choose(x, y, problem, target)
+    thin = gemv.choose(x, y, problem) if target is CPU else skinny.choose(x, y, problem, target)
+    schedule = general._replace(part=problem.k) if is_packed else thin or general
+    return Product(a, b, transposed, problem.k, general.config, schedule)
+
+
+def wanted_copies(product: Product, place: Place) -> tuple[bool, bool]:
+    """Whether a, and b, is first copied with its runs along K, in its own type."""
+
+    def is_wanted(x: Operand, is_b: bool, other: Operand) -> bool:
+        if x.axis is not None and x.axis != x.k_axis(is_b):
+            return True
+        view = x.view._replace(geometry=as_matrix(x.view.geometry, 1))
+        view = swapped(view) if x.k_axis(is_b) == -2 else view
+        storage = Storage.of(view)
+        if isinstance(product.schedule, gemv.Config):
+            return x is product.left and view.geometry.strides[-1] != 1
+        if isinstance(product.schedule, skinny.Config):
+            return not (storage.aligned and storage.row_major)
+        if place.runs_cpu_kernels or place.target.name != "sm_90":
+            return False
+        is_readable = storage.tma and (storage.row_major or x.dtype.bits == 16)
+        return not is_readable and (not x.scaling or x.dtype.bits == other.dtype.bits)
+
+    a, b = product[1::-1] if product.transposed else product[:2]
+    return is_wanted(a, False, b), is_wanted(b, True, a)
 
 
 def _stand_in(view: View, number: int) -> View:
@@ -124,12 +155,12 @@ def _stand_in(view: View, number: int) -> View:
     return view._replace(address=(number + 1) * _FAR + view.address % 16)
 
 
-def _factors(pair: Pair, arrays: Arrays, k: int) -> tuple[Factor, Factor, int]:
+def _factors(product: Product, arrays: Arrays) -> tuple[Factor, Factor, int]:
     """And how many of the launch's values precede the tail's. `arrays` is in the kernel's order."""
-    numbers, factors = iter(range(3 + bool(arrays.metadata), 8)), []
+    numbers, factors = iter(range(3 + bool(arrays.metadata), _SCRATCH)), []
     for is_b in False, True:
-        is_left = is_b == pair.turned
-        x: Operand = pair[not is_left]  # type: ignore[assignment]
+        is_left = is_b == product.transposed
+        x, k = product.left if is_left else product.right, product.k
         data: Any = _stand_in(arrays.a if is_left else swapped(arrays.b), is_b)
         last = len(data.geometry.shape) - 1
         if x.metadata:
@@ -142,15 +173,17 @@ def _factors(pair: Pair, arrays: Arrays, k: int) -> tuple[Factor, Factor, int]:
         factors.append(
             Factor(data, *(z and _stand_in(swapped(z) if is_b else z, next(numbers)) for z in views))
         )
-    left, right = factors[::-1] if pair.turned else factors
-    return left, right, next(numbers, 8)
+    left, right = factors[::-1] if product.transposed else factors
+    return left, right, next(numbers, _SCRATCH)
 
 
-def _bound(
-    kernel: Kernel, own: Sequence[Any], *rest: Any
-) -> Callable[[Sequence[Any], Sequence[Any], int], None]:
-    """It takes the addresses of the stand-ins in `own`, by their numbers, and the values of `rest`."""
-    launch, capture = prepare(kernel, persistent, *own, *rest), Capture()
+def _bound(kernel: Kernel, grid: Grid | Persistent, own: Sequence[Any], tail: Tail | None, *rest: Any) -> Run:
+    """`own` has stand-ins for the arrays. The values of the tail and the rest follow them."""
+    # The stand-ins tell the passes all, unless a c may be the result or a hook has arrays of its own.
+    is_settled = not any(isinstance(x, Observer) for x in rest) and (
+        not tail or (tail.epilogue is None and not any(tail.c is x for x in own if x is not None))
+    )
+    launch, capture = prepare(kernel, grid, *own, tail, *rest, settled=is_settled), Capture()
     capture.freeze(tuple(own), "", True)
     template, addresses = capture.values, {view.address for view in capture.views}
     slots = [(i, x // _FAR - 1) for i, x in enumerate(template) if x in addresses]
@@ -165,76 +198,105 @@ def _bound(
     return run
 
 
-def schedule_of(pair: Pair, problem: Problem, place: Place) -> Schedule:
-    left, right = stored(pair.left, pair.turned), stored(pair.right, not pair.turned)
-    return config.choose(left, right, problem, place.target)
-
-
 def _result(arrays: Arrays, tail: Tail) -> tuple[Any, Tail]:
     """A c with the result's strides may be the result itself."""
     d = _stand_in(arrays.d.view, 2)
-    c = tail.c and (d if tail.c.geometry == d.geometry else _stand_in(tail.c, 8))
-    if c and c.address % 16 != tail.c.address % 16:
-        c = _stand_in(tail.c, 8)
+    is_alike = tail.c and tail.c.geometry == d.geometry and tail.c.address % 16 == d.address % 16
+    c = tail.c and (d if is_alike else _stand_in(tail.c, _SCRATCH + 1))
     return arrays.d._replace(view=d).in_kernel(), tail._replace(c=c)
 
 
-def prepare_scaled(pair: Pair, schedule: Schedule, k: int, arrays: Arrays, tail: Tail, like: View) -> Launch:
+def prepare_product(product: Product, arrays: Arrays, tail: Tail, like: View) -> Launch:
     """It takes the addresses of a, b, the result, any metadata, a's and then b's scales and zeros, and then
     the tail's values."""
-    (left, right, count), (d, tail) = _factors(pair, arrays, k), _result(arrays, tail)
-    chosen, parts, shape = schedule.config, cdiv(k, schedule.part), arrays.d.shape
-    options = Options(work_group=True, stages=schedule.stages, follows=True, leads=parts > 1)
-    kernel = Kernel(scaled_matmul, options)
-    if parts == 1:
-        run = _bound(kernel, (left, right, d, None), tail, chosen)
-        return lambda values, stream: run(values, values[count:], stream)
+    (left, right, count), (d, tail) = _factors(product, arrays), _result(arrays, tail)
+    schedule, shape = product.schedule, arrays.d.shape
+    if isinstance(schedule, Schedule) and schedule.part < product.k:
+        return _in_parts(schedule, (left, right, d), count, product.k, tail, like)
+    if isinstance(schedule, Schedule):
+        options = Options(work_group=True, follows=True)
+        run = _bound(
+            Kernel(scaled_matmul, options), persistent, (left, right, d, None), tail, schedule.config
+        )
+    elif isinstance(schedule, gemv.Config):
+        own = *gemv.as_words(left, getattr(left.data, "data", left.data), right.data, schedule), d
+        run = _bound(Kernel(gemv.gemv, Options(work_group=True)), persistent, own, tail, schedule)
+    else:
+        own = (
+            left._replace(data=skinny.as_words(left.data.data, uint16)),
+            skinny.as_words(right.data, uint64),
+            d,
+        )
+        kernel = Kernel(
+            skinny.skinny_matmul,
+            Options(schedule.parts, trusted=True, follows=True, leads=schedule.leads),
+        )
+        run = _bound(kernel, (cdiv(shape[-2], schedule.rows), prod(shape[:-2]), 1), own, tail, schedule)
+    return lambda values, stream: run(values, values[count:], stream)
 
-    stack = like._replace(address=0, geometry=split.stack_of(shape, chosen.total_type, parts), writable=True)
-    sums = _stand_in(split.in_stack(stack, shape, 0, parts), 2)
-    run = _bound(kernel, (left, right, sums, schedule.part // chosen.tile[2]), None, chosen)
-    add = prepare(split.ADD_PARTS, split.tile_total(shape), stack, d, tail)
-    allocate = allocator((prod(stack.geometry.shape), chosen.total_type.itemsize), uint8, like)
+
+def _in_parts(
+    schedule: Schedule, own: tuple[Factor, Factor, View], count: int, k: int, tail: Tail, like: View
+) -> Launch:
+    """Of K. A second kernel adds their sums."""
+    (left, right, d), chosen, parts = own, schedule.config, cdiv(k, schedule.part)
+    shape = d.geometry.shape
+    *batch, m, n = shape
+    # The sums have the result's contiguous axis, in runs that start on 16 bytes.
+    is_row_major = Storage.of(d).row_major
+    runs, length = (m, n) if is_row_major else (n, m)
+    padded = Geometry.dense(chosen.total_type, (*batch, parts, runs, length + -length % 4))
+    stack = like._replace(
+        address=0, geometry=padded._replace(shape=(*batch, parts, runs, length)), writable=True
+    )
+    sums = _stand_in(stack if is_row_major else swapped(stack), 0)
+    kernel = Kernel(scaled_matmul, Options(work_group=True, follows=True, leads=True))
+    turns = schedule.part // chosen.tile[2]
+    run = _bound(kernel, persistent, (left, right, _stand_in(sums, 2), turns), None, chosen)
+    side = min(_ADDED_SIDE, 1 << (length - 1).bit_length())
+    tile = (_ADDED // side, side)[:: 1 if is_row_major else -1]
+    adder = Kernel(add_parts, Options(work_group=True, follows=True))
+    add = _bound(
+        adder, (prod(batch) * cdiv(m, tile[0]) * cdiv(n, tile[1]), 1, 1), (sums, d), tail, parts, tile
+    )
+    allocate = allocator((prod(padded.shape), chosen.total_type.itemsize), uint8, like)
 
     def launch(values: Sequence[Any], stream: int) -> None:
-        assert add
         _memory, address = allocate()
         run([*values[:2], address, *values[3:count]], (), stream)
-        add([address, values[2], *values[count:]], stream)
+        add([address, None, values[2]], values[count:], stream)
 
     return launch
 
 
-def prepare_gemv(pair: Pair, problem: Problem, arrays: Arrays, tail: Tail) -> Launch | None:
-    """As `prepare_scaled`. None if the CPU's kernel for a few vectors does not take the product."""
-    chosen = gemv.choose(stored(pair.left, pair.turned), stored(pair.right, not pair.turned), problem)
-    if not chosen or arrays.d.axis is not None or arrays.a.geometry.strides[-1] != 1:
-        return None
-    if prod(arrays.d.shape[:-2]) > 1:
-        return None
-    (left, right, count), (d, tail) = _factors(pair, arrays, problem.k), _result(arrays, tail)
-    operands = gemv.as_words(left, getattr(left.data, "data", left.data), right.data, chosen)
-    run = _bound(Kernel(gemv.gemv, Options(work_group=True)), (*operands, d), tail, chosen)
-    return lambda values, stream: run(values, values[count:], stream)
-
-
-def hook_step(pair: Pair) -> int:
-    return HOOK_STEP << bool(pair.left.metadata)
+def hook_step(product: Product) -> int:
+    return HOOK_STEP << bool(product.left.metadata)
 
 
 def prepare_observed(
-    pair: Pair,
-    schedule: Schedule,
-    k: int,
+    product: Product,
     arrays: Arrays,
     tail: Tail,
+    like: View,
     hook: Callable[..., Any],
     axes: tuple[int, ...] | None,
 ) -> Launch:
-    """As `prepare_scaled`, with the values of `on_accumulator` last. `axes` are its coordinates."""
-    (left, right, count), (d, tail), depth = _factors(pair, arrays, k), _result(arrays, tail), hook_step(pair)
-    chosen = schedule.config._replace(tile=(_OBSERVED_SIDE, _OBSERVED_SIDE, depth))
-    observer = Observer(Hook(hook), Known(axes), unsigned(chosen.total_type.bits))
-    own = left, right, d, cdiv(schedule.part, depth)
-    run = _bound(Kernel(observed_matmul, Options(work_group=True)), own, tail, observer, chosen)
-    return lambda values, stream: run(values, values[count:], stream)
+    """As `prepare_product`, with the values of `on_accumulator` last. `axes` are its coordinates."""
+    chosen = product.arithmetic._replace(tile=(_OBSERVED_SIDE, _OBSERVED_SIDE, hook_step(product)))
+    total, shape = chosen.total_type, arrays.d.shape
+    plain = like._replace(address=0, geometry=Geometry.dense(total, shape), writable=True)
+    no_tail = tail._replace(c=None, alpha=None, beta=None, epilogue=None, work_type=total)
+    multiply = prepare_product(product, arrays._replace(d=Operand.plain(plain)), no_tail, like)
+    allocate = allocator((prod(shape), total.itemsize), uint8, like)
+
+    (left, right, count), (d, tail) = _factors(product, arrays), _result(arrays, tail)
+    observer = Observer(Hook(hook), Known(axes), unsigned(total.bits))
+    own = left, right, d, _stand_in(plain, _SCRATCH)
+    run = _bound(Kernel(observed_matmul, Options(work_group=True)), persistent, own, tail, observer, chosen)
+
+    def launch(values: Sequence[Any], stream: int) -> None:
+        _memory, address = allocate()
+        multiply([*values[:2], address, *values[3:count]], stream)
+        run({**dict(enumerate(values[:count])), _SCRATCH: address}, values[count:], stream)
+
+    return launch
