@@ -93,8 +93,10 @@ def plot(results, trials, path):
     grid[0, 0].set_ylim(bottom=0)
     for top, bottom, site in zip(grid[0], grid[-1], sites):
         top.set_title(site)
-        bottom.set_xlabel(f"bit of float{BITS[site]}; the exponent is grey")
-    figure.suptitle(f"One flipped bit: {trials} trials for each point, with 95% Wilson intervals")
+        bottom.set_xlabel(f"bit of float{BITS[site]}")
+    figure.suptitle(
+        f"One flipped bit: {trials} trials for each point, with 95% Wilson intervals. The exponent is grey."
+    )
     figure.savefig(path, dpi=100)
 
 

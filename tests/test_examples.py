@@ -91,3 +91,29 @@ def test_sentences(devices, capsys):
     assert re.search(rf"in 128 sentences on ({devices}): the same", out)
     alone, rescored = map(int, re.findall(r"find (\d+)%", out))
     assert rescored > alone
+
+
+@pytest.mark.thorough
+def test_quantized_model(capsys):
+    found = load("quantized_model")["main"](new_tokens=3)
+    assert found[None] < 30 and found["int8"] < 1.02 * found[None]
+    assert found["int8"] < found["float8"] < found["int4"] < 1.5 * found[None]
+    assert len(re.findall(r"\d+ MB .* perplexity .*The sky", capsys.readouterr().out)) == 4
+
+
+@pytest.mark.thorough
+def test_drift(tmp_path):
+    distances = load("drift")["main"](tmp_path / "drift.png", "distilbert/distilgpt2")
+    assert len(distances) == 3 and all(0 < x[0].mean() < x[-1].mean() < 0.01 for x in distances.values())
+    assert (tmp_path / "drift.png").stat().st_size
+
+
+@pytest.mark.thorough
+def test_fault_campaign(tmp_path):
+    example = load("fault_campaign")
+    np.testing.assert_allclose(
+        example["wilson"](np.array([0, 5]), 10), [[0, 0.2366], [0.2775, 0.7634]], atol=1e-4
+    )
+    results = example["main"](tmp_path / "campaign.png", trials=4, sites=["accumulator"])
+    assert all(changed["accumulator"][30] > changed["accumulator"][:10].sum() for changed in results.values())
+    assert (tmp_path / "campaign.png").stat().st_size

@@ -71,7 +71,7 @@ def test_the_packers_own_settings_file_and_shards(tmp_path):
     with torch.device("meta"):
         model = new_model()
     assert_weights(load_checkpoint(model, str(tmp_path)), expected)
-    assert model[1].weight.equal(torch.ones(32))
+    assert model[1].weight.equal(torch.ones(32)) and not model.training
     (tmp_path / "part1.safetensors").unlink()
     with pytest.raises(ValueError, match=r"in part1\.safetensors, which is no file"):
         load_checkpoint(new_model(), tmp_path)

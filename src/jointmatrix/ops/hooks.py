@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from jointmatrix import ir
@@ -100,6 +100,25 @@ def call_pure(hook: Any, *args: Any) -> Any:
     if not scalars.is_scalar(result):
         raise CompileError(f"a hook must return one number, not {describe(result)}")
     return result
+
+
+def between_steps(first: Any, last: Any, hook: Any, x: Any, *at: Any) -> Any:
+    """As a `partial` of its first three, an `on_accumulator` that an op need not call at any other step."""
+    return hook(x, *at) if first <= at[-1] <= last else x
+
+
+@intrinsic
+def _steps_of(hook: Any) -> Any:
+    """While it is compiled, a `partial` has the function as its first argument."""
+    function, *rest = hook.args if isinstance(hook, partial) else [None]
+    origin = getattr(function, "name", None), getattr(function, "file", None)
+    return tuple(rest[:2]) if origin == (between_steps.__name__, between_steps.__code__.co_filename) else None
+
+
+def is_due(hook: Any, step: Any) -> Any:
+    """In a kernel: whether `on_accumulator` may change a sum at this step."""
+    steps = _steps_of(hook)
+    return True if steps is None else steps[0] <= step <= steps[1]
 
 
 def apply_hook(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -45,6 +46,12 @@ def _has_own_operations(x: Any) -> bool:
     kind = type(x)
     is_foreign = isinstance(x, Tensor) and not kind.__module__.startswith("torch.")
     return is_foreign and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+@cache
+def _sum_type(a: DType, b: DType, depth: int, addend: DType | None) -> DType:
+    wanted = Wanted(addend=addend, on_accumulator=True)
+    return choose_types(a, b, depth, None, False, bool(addend and addend.is_float), wanted).sum
 
 
 class StoredBits(NamedTuple):
@@ -128,10 +135,7 @@ class Layer(nn.Module):
 
     def _sum_type(self, input: Tensor) -> DType:
         addend = None if self.bias is None else as_dtype(self.bias.dtype)
-        depth, wanted = self._depth, Wanted(addend=addend, on_accumulator=True)
-        return choose_types(
-            *self._operand_types(input), depth, None, False, bool(addend and addend.is_float), wanted
-        ).sum
+        return _sum_type(*self._operand_types(input), self._depth, addend)
 
     @property
     def _depth(self) -> int:

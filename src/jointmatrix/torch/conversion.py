@@ -44,7 +44,7 @@ def convert(
     if precision not in PRECISIONS:
         raise ValueError(f"precision must be None, 'tf32' or 'tf32x3', not {precision!r}")
     if quantize not in (None, *SCHEMES):
-        raise ValueError(f"quantize must be None, 'int4', 'int8' or 'float8', not {quantize!r}")
+        raise ValueError(f"quantize must be None or the text 'int4', 'int8' or 'float8', not {quantize!r}")
     names = {module: name or "the model" for name, module in model.named_modules()}
     classes, mark = _classes(), Conversion(precision)
     fresh = {module for module in names if type(module) in classes}

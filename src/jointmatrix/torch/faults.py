@@ -119,11 +119,9 @@ class _Injection:
             _check_below(fault, "step", steps)
             step = steps - 1 if fault.step is None else fault.step
             upsets.append(Upset(layer._in_op(fault.index), step, fault.bit, fault.kind))
-        own = layer._op_on_accumulator
-        bitmask.check(
-            own, "on_accumulator", dtype, (*(i + 1 for i in layer._in_op(tuple(n - 1 for n in shape))), steps)
-        )
-        return accumulator_hook(upsets, dtype, input.device, own)
+        in_op = tuple([i + 1 for i in layer._in_op(tuple([size - 1 for size in shape]))])
+        bitmask.check(own := layer._op_on_accumulator, "on_accumulator", dtype, (*in_op, steps))
+        return accumulator_hook(upsets, in_op, dtype, input.device, own)
 
 
 def _layer(model: nn.Module, fault: Fault) -> Layer:

@@ -78,6 +78,6 @@ def _in_order(order: Any, hook: Any, x: Any, k: Any, col: Any) -> Any:
 def _in_batch(batch: Any, hook: Any, x: Any, row: Any, col: Any, step: Any) -> Any:
     index: tuple[Any, ...] = ()
     for size in reversed(batch):
-        row, last = divmod(row, size)
-        index = (last, *index)
+        outer = row // size  # with a remainder, a GPU's code would depend on the low bits of a hook's numbers
+        index, row = (row - outer * size, *index), outer
     return hook(x, *index, col, step)

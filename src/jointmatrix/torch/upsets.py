@@ -38,45 +38,50 @@ class Upset(NamedTuple):
 
 
 def accumulator_hook(
-    upsets: Sequence[Upset], dtype: DType, device: torch.device, first: Hook
+    upsets: Sequence[Upset], shape: Index, dtype: DType, device: torch.device, first: Hook
 ) -> Callable[..., Any]:
     """The hook `first`, and then the upsets. All of them are run-time values, and so is their number.
 
-    A table covers the box round the upsets. It has the number of each output's row of masks, and then those
-    rows. It is flat and in whole chunks, since a GPU's code depends on its arrays' layouts.
+    `shape` is the output's, as the op counts. For each output from the first upset one to the last, a table
+    has the place of a row of masks, and then come those rows; the first changes nothing. It is flat and in
+    whole chunks, since a GPU's code depends on its arrays' layouts.
     """
-    places = np.array([(*upset.output, upset.step) for upset in upsets])
-    low = places.min(0)
-    places -= low
-    sizes = places.max(0) + 1
-    rows = np.zeros(sizes[:-1], f"u{dtype.itemsize}")
-    masks = np.zeros((len(upsets) + 1, sizes[-1], 2), rows.dtype)  # what to clear, and then to flip
-    for number, ((*at, step), (*_, bit, kind)) in enumerate(zip(places.tolist(), upsets), 1):
-        rows[*at] = row = rows[*at] or number
-        clear, flip = masks[row, step].tolist()
+    places, steps = [_flat(shape, upset.output) for upset in upsets], [upset.step for upset in upsets]
+    low, first_step = min(places), min(steps)
+    count, row_length = max(places) - low + 1, 2 * (max(steps) - first_step + 1)
+    length, free = count + (len(upsets) + 1) * row_length, count
+    table = np.zeros(length + -length % 4, f"u{dtype.itemsize}")
+    table[:count] = count
+    for place, (_, step, bit, kind) in zip(places, upsets):
+        if (row := table.item(place - low)) == count:
+            table[place - low] = row = free = free + row_length
+        mask = row + 2 * (step - first_step)  # what to clear, and then to flip
+        clear, flip = table.item(mask), table.item(mask + 1)
         if kind != "flip":
             clear, flip = clear | 1 << bit, flip & ~(1 << bit)
-        masks[row, step] = clear, flip if kind == "clear" else flip ^ 1 << bit
-    table = np.concatenate([rows, masks, np.zeros(-(rows.size + masks.size) % 4, masks.dtype)], None)
+        table[mask], table[mask + 1] = clear, flip if kind == "clear" else flip ^ 1 << bit
     words = torch.from_numpy(table.view(f"i{dtype.itemsize}")).to(device, non_blocking=True)
-    hook = partial(_upset, tuple(low.tolist()), tuple(sizes.tolist()), rows.size, words)
+
+    def upset(x: Any, *at: Any) -> Any:
+        place = _flat(shape, at[:-1]) - low
+        if 0 <= place < count:
+            mask = words[place] + 2 * (at[-1] - first_step)
+            x = bitcast(bitcast(x, words.dtype) & ~words[mask] ^ words[mask + 1], x.dtype)
+        return x
+
+    hook = partial(hooks.between_steps, first_step, max(steps), upset)
     if first is None:
         return hook
     function = bitmask.as_function(first)
-    takes_coordinates = hooks.operand_coordinates(function, "on_accumulator", dtype, len(low))
+    takes_coordinates = hooks.operand_coordinates(function, "on_accumulator", dtype, len(shape) + 1)
     return partial(_after if takes_coordinates else _after_value, hook, function)
 
 
-def _upset(low: Any, sizes: Any, first_mask: Any, table: Any, x: Any, *at: Any) -> Any:
-    step = at[-1] - low[-1]
-    if 0 <= step < sizes[-1]:
-        place, is_inside = 0, True
-        for i, start, size in zip(at[:-1], low[:-1], sizes[:-1]):
-            place, is_inside = place * size + (i - start), is_inside and 0 <= i - start < size
-        if is_inside:
-            mask = first_mask + 2 * (int(table[place]) * sizes[-1] + step)
-            x = bitcast(bitcast(x, table.dtype) & ~table[mask] ^ table[mask + 1], x.dtype)
-    return x
+def _flat(shape: Any, index: Any) -> Any:
+    place = 0
+    for size, i in zip(shape, index):
+        place = place * size + i
+    return place
 
 
 def _after(hook: Any, first: Any, x: Any, *at: Any) -> Any:

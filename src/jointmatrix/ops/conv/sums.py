@@ -8,7 +8,7 @@ from jointmatrix.compiler.language import apply, bitcast, cdiv, convert, fill, f
 from jointmatrix.compiler.product import TF32_BITS
 from jointmatrix.dtypes import DType, float32, tf32, uint32
 from jointmatrix.ops.conv.windows import Windows, output_pixel
-from jointmatrix.ops.hooks import apply_hook
+from jointmatrix.ops.hooks import apply_hook, is_due
 
 
 class Output(NamedTuple):
@@ -45,7 +45,8 @@ def after_products(sums: Any, out: Output, windows: Windows, corner: Any, done: 
     """The sums of the first `done` products, through `on_accumulator` if they end a step."""
     if out.on_accumulator is not None and done % out.step == 0 and done - out.step < windows.depth:
         hook, count, step = out.on_accumulator, out.accumulator_coordinates, done // out.step - 1
-        sums = _hooked(hook, count, sums, sums.dtype, out.d, windows, corner, step)
+        if is_due(hook, step):
+            sums = _hooked(hook, count, sums, sums.dtype, out.d, windows, corner, step)
     return sums
 
 

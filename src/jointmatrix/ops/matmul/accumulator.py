@@ -15,7 +15,7 @@ from jointmatrix.ir import Options
 from jointmatrix.ops import bitmask, hooks
 from jointmatrix.ops.bitmask import BitMask
 from jointmatrix.ops.hook_checks import Check, prepare_check
-from jointmatrix.ops.hooks import apply_hook
+from jointmatrix.ops.hooks import apply_hook, is_due
 from jointmatrix.ops.matmul.launches import Arrays
 from jointmatrix.ops.matmul.problem import Form, Problem
 from jointmatrix.ops.matmul.split import Parts
@@ -96,19 +96,22 @@ def _hooked_matmul(
                 acc = fill(0, (_SIDE, _SIDE), config.sum_type)
                 for k in range(0, right.shape[0], config.step):
                     acc = _mad_step(left, right, kept, acc, row, col, k, config)
-                    seen = total + acc
-                    total, acc = apply(resume, seen, _hooked(hook, seen, d, corner, step, config), total, acc)
+                    if is_due(hook, step):
+                        seen = total + acc
+                        new = _hooked(hook, seen, d, corner, step, config)
+                        total, acc = apply(resume, seen, new, total, acc)
                     step += 1
                 total += acc
         else:
             for k in range(0, y.shape[0], config.step):
                 total = _mad_step(x, y, slots, total, row, col, k, config)
-                total = _hooked(hook, total, d, corner, k // config.step, config)
+                if is_due(hook, k // config.step):
+                    total = _hooked(hook, total, d, corner, k // config.step, config)
         result = finish(without_negative_zeros(total), d, batch, row, col, tail)
         store(in_whole_bytes(d[batch]), (row, col), result)
 
 
-_KERNEL = Kernel(_hooked_matmul, Options(trusted=True, work_group=True))
+_KERNEL = Kernel(_hooked_matmul, Options(work_group=True))
 
 
 def coordinate_count(hook: Callable[..., Any] | BitMask | None, dtype: DType, ndim: int) -> int:

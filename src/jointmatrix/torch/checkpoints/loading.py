@@ -39,7 +39,7 @@ _MOST_FAULTS = 8
 
 def load_checkpoint(model: Model, folder: str | os.PathLike[str]) -> Model:
     """Loads a folder of safetensors into a model that was built from its configuration, converts the model,
-    and returns it.
+    and returns it in evaluation mode.
 
     It reads plain weights, GPTQ, AWQ, compressed-tensors, and our sparse and quantised layers' keys.
     If the checkpoint does not fit, a `ValueError` says why, and the model is as it was.
@@ -70,7 +70,7 @@ def load_checkpoint(model: Model, folder: str | os.PathLike[str]) -> Model:
     for module in model.modules():  # else `save_pretrained` would label its dense weights as quantised
         if hasattr(config := vars(module).get("config"), "quantization_config"):
             del config.quantization_config  # type: ignore[union-attr]
-    return model
+    return model.eval()
 
 
 class _Reading:
