@@ -59,7 +59,7 @@ def test_the_readmes_kernel(chip, rng):
     assert_same(out, x.astype(float) @ w.T.astype(float))
 
 
-@pytest.mark.thorough(but="gfx950-64")
+@pytest.mark.thorough(but="gfx1201-128")
 @pytest.mark.parametrize("width", [64, 128])
 def test_attention(chip, rng, width):
     q, k, v = (rng.standard_normal((heads, 200, width)).astype(bfloat16) for heads in (2, 1, 1))

@@ -63,6 +63,9 @@ class AmdLowering(CopyLowering):
         self.block, self.block_words = Val(self.code, "ptr addrspace(4)", "%block"), self.argument_words()
         self._kept_layouts: dict[ir.Value, Layout] = {}  # by the results of loops and branches
         self._follow_operands(program.body)
+        # Sums that become an operand change layout once they are narrow, not on their way out of a branch.
+        branched = (x for op in program.body.walk() if op.name == "if" for x in op.results if x in self._kept)
+        self._kept -= {x for x in branched if x.type.use == "accumulator" and x not in self.coalesced}
         for op in reversed([*program.body.walk()]):
             self._follow_sums(op)
 
