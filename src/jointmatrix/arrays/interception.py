@@ -47,21 +47,34 @@ def _first_question() -> object:
 _is_watched: Callable[[], object] = _first_question
 
 
-def interceptable(op: Callable[P, Any]) -> Callable[P, Any]:
-    """For an op that PyTorch may trace, differentiate or autocast."""
-    name = op.__name__
+def interceptable(
+    shortcut: Callable[[Any, Any], Any] | None = None,
+) -> Callable[[Callable[P, Any]], Callable[P, Any]]:
+    """For an op that PyTorch may trace, differentiate or autocast.
 
-    @wraps(op)
-    def call(*args: P.args, **kwargs: P.kwargs) -> Any:
-        torch = sys.modules.get("torch")
-        if torch is None or not (torch.compiler.is_dynamo_compiling() or _is_watched()):
-            try:
-                return op(*args, **kwargs)
-            except NeedsGradient:
-                pass
-        return _handlers.op(name)(*args, **kwargs)
+    A call with only two arguments first tries `shortcut`, which gives the result or None. That spares a small
+    product the filling in of the op's defaults.
+    """
 
-    return call
+    def decorate(op: Callable[P, Any]) -> Callable[P, Any]:
+        name = op.__name__
+
+        @wraps(op)
+        def call(*args: P.args, **kwargs: P.kwargs) -> Any:
+            torch = sys.modules.get("torch")
+            if torch is None or not (torch.compiler.is_dynamo_compiling() or _is_watched()):
+                try:
+                    result = (
+                        shortcut(args[0], args[1]) if shortcut and len(args) == 2 and not kwargs else None
+                    )
+                    return op(*args, **kwargs) if result is None else result
+                except NeedsGradient:
+                    pass
+            return _handlers.op(name)(*args, **kwargs)
+
+        return call
+
+    return decorate
 
 
 def outside_graphs(function: Callable[P, Any]) -> Callable[P, Any]:

@@ -24,7 +24,7 @@ _plans: dict[Hashable, Plan] = {}
 _repeats: dict[Hashable, tuple[Plan, Library, str]] = {}
 
 
-@interceptable
+@interceptable()
 def conv2d(
     x: Any,
     w: Any,

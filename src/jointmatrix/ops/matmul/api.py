@@ -36,7 +36,28 @@ _plans: dict[Hashable, Plan] = {}
 _repeats: dict[Hashable, tuple[Launch, Allocator, Library, str]] = {}
 
 
-@interceptable
+def _repeat(key: Hashable, addresses: list[int]) -> Any:
+    """The result of a call that was seen before, or else None."""
+    if repeat := _repeats.get(key):
+        launch, allocate, library, device = repeat
+        result, addresses[2] = allocate()
+        try:
+            launch(addresses, 0 if device == HOST else library.stream(device))
+        except ClusterRefused:
+            return None
+        return result
+    return None
+
+
+def _repeat_plain(a: Any, b: Any) -> Any:
+    library = LIBRARIES.get(type(a))
+    if library is None or LIBRARIES.get(type(b)) is not library:
+        return None
+    key, addresses = library.identify_both(a, b, (None, None, "mul"), host_place())
+    return _repeat(key, addresses)
+
+
+@interceptable(shortcut=_repeat_plain)
 def matmul(
     a: Any,
     b: Any,
@@ -66,14 +87,8 @@ def matmul(
     key = None
     if alpha is beta is _ONE and out is on_a is on_b is on_accumulator is epilogue is None and not saturate:
         key, addresses = identify(a, b, c, precision, out_dtype, op)
-        if repeat := _repeats.get(key):
-            launch, allocate, library, device = repeat
-            result, addresses[2] = allocate()
-            try:
-                launch(addresses, 0 if device == HOST else library.stream(device))
-                return result
-            except ClusterRefused:
-                del result
+        if (result := _repeat(key, addresses)) is not None:
+            return result
     left, right = Operand.of(a, "a"), Operand.of(b, "b")
     x = left.view
     left = left if on_a is None else hooked(left, False, on_a, "on_a")
