@@ -82,7 +82,7 @@ def test_amd_gpus_are_waited_for(monkeypatch):
     runtime.log.clear()
     for wait in waiting.waits():
         wait()
-    assert runtime.log == [("synchronise device", index) for index in range(3)]
+    assert runtime.log == [("synchronise device", index) for index in range(len(CHIPS))]
 
 
 @pytest.mark.gpu
