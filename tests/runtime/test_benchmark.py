@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 from harness.backend import stand_in
+from harness.hip import CHIPS
 from support import BACKENDS
 
 import jointmatrix as jm
