@@ -33,17 +33,25 @@ def timer(threads, repeats=1):
     return after_a_rest
 
 
-def top(threads):
+def top(threads, count):
     import faiss
 
     faiss.omp_set_num_threads(threads)
-    for count, width in itertools.product((1, 512), (21, 111, 128, 256)):
+    for width in 21, 111, 128, 256:
         x, rows, index = draw(count, width), draw(ROWS, width), faiss.IndexBinaryFlat(8 * width)
         index.add(rows)
         ours, peer = lambda: jm.nearest(x, rows, 10), lambda: index.search(x, 10)
         require(np.array_equal(ours()[0], peer()[0]))
         times = compare(ours, peer, timer(threads, 9 if count == 1 else 1), rounds=9 if count == 1 else 3)
         show(f"Hamming, top 10 of {count} x 200,000 of {width} bytes", "faiss IndexBinaryFlat", times)
+
+
+def one(threads):
+    top(threads, 1)
+
+
+def many(threads):
+    top(threads, 512)
 
 
 def pairwise(threads):
@@ -100,7 +108,7 @@ def threshold(threads):
 
 if __name__ == "__main__":
     count, *names = sys.argv[1:] or ["1"]
-    parts = {x.__name__: x for x in (top, pairwise, threshold)}
+    parts = {x.__name__: x for x in (one, many, pairwise, threshold)}
     if not count.isdigit() or not set(names) <= set(parts):
         raise SystemExit(f"{__doc__}The parts are {', '.join(parts)}.")
     os.environ["JOINTMATRIX_THREADS"] = count

@@ -22,7 +22,8 @@ from jointmatrix.runtime.places import Place
 @pytest.mark.parametrize(
     ("target", "metric", "queries", "width"),
     [
-        ("sm_90", "tanimoto", 5, 144),
+        ("sm_90", "tanimoto", 3, 16),
+        pytest.param("sm_90", "tanimoto", 5, 144, marks=pytest.mark.thorough),
         ("sm_90", "hamming", 1, 21),
         ("cpu", "hamming", 7, 16),
         pytest.param("sm_80", "cosine", 5, 24, marks=pytest.mark.thorough),
@@ -54,7 +55,11 @@ def test_the_checker_on_clusters_a_second_pass_and_a_large_k(monkeypatch, rng, t
         assert_nearest(jm.nearest(some[:24], None, 20), some[:24], None, 20, "hamming")
 
 
-@pytest.mark.parametrize(("most", "queries", "width"), [(99, 70, 32), (0, 130, 48), (0, 5, 144), (99, 5, 24)])
+@pytest.mark.thorough(but="^99")
+@pytest.mark.parametrize(
+    ("most", "queries", "width"),
+    [(99, 70, 32), (99, 5, 24), (0, 130, 48), (0, 5, 144), (0, 5, 384), (0, 5, 640), (0, 130, 120)],
+)
 def test_hoppers_scans_gather_ranks_over_several_tiles(monkeypatch, rng, most, queries, width):
     """The rows are dense, so those past the end would be the nearest to the first query."""
     monkeypatch.setattr(config, "_SCAN_COUNTS", most)
@@ -75,6 +80,22 @@ def test_hoppers_scans_gather_ranks_over_several_tiles(monkeypatch, rng, most, q
             assert_same(column, distances[:, blocks == block].min(1))
         else:
             assert (column >= ABSENT).all()
+
+
+@pytest.mark.thorough(but="tanimoto")
+@pytest.mark.parametrize("metric", ["tanimoto", jm.Tversky(0.25, 2)], ids=str)
+def test_a_screen_loses_no_nearer_row(monkeypatch, rng, metric):
+    """The first query is empty, the second shares no bit with the leading rows, and short rows often tie."""
+    monkeypatch.setattr(config, "_SCAN_COUNTS", 0)
+    monkeypatch.setattr(config, "_SCREENED_TOGETHER", 1)
+    wanted, database = np.zeros((6, 16), np.uint8), np.zeros((1030, 16), np.uint8)
+    wanted[2:, :2], database[:, :2] = random_rows(rng, 4, 2), random_rows(rng, 1030, 2)
+    wanted[1, 5] = database[1029, 5] = 1
+    screened, exact_blocks = [], config.exact_blocks
+    monkeypatch.setattr(config, "exact_blocks", lambda *x: screened.append(exact_blocks(*x)) or screened[-1])
+    with jm.emulate("sm_90", check=True):
+        assert_nearest(jm.nearest(wanted, database, 4, metric), wanted, database, 4, metric)
+    assert all(screened) and screened
 
 
 def test_interleaved_blocks_that_tie_give_the_lowest_row():
@@ -111,6 +132,7 @@ def test_selection_survives_a_list_that_overflows_its_slots(backend, rng):
     assert best.tolist() == np.take_along_axis(expected, order, 1).tolist()
 
 
+@pytest.mark.thorough(but="sm_90|sm_80")
 @pytest.mark.parametrize(
     ("target", "metric", "queries", "instruction"),
     [
@@ -169,6 +191,18 @@ def test_a_large_database(monkeypatch, rng, database, metric, queries, k, portab
     assert_nearest([x[sample] for x in resident], wanted[sample], database, k, metric)
     for x, y in zip(resident, jm.nearest(placed, database, k, metric)):
         np.testing.assert_array_equal(x, jm.to_device(y, "cpu"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("metric", ["tanimoto", "dice", jm.Tversky(0.9, 0.1), jm.Tversky(0, 1)], ids=str)
+@pytest.mark.parametrize("width", [3, 128])
+def test_a_screen_with_ties_and_filters(rng, metric, width):
+    wanted, database = random_rows(rng, 512, width), random_rows(rng, 200_000, width)
+    wanted[0], sample = 0, slice(None, None, 32)
+    placed = [jm.to_device(x, "cuda") for x in (wanted, database)]
+    for where in rng.random(200_000) < 0.5, np.arange(200_000) > 150_000:
+        found = [jm.to_device(x, "cpu")[sample] for x in jm.nearest(*placed, 10, metric, where=where)]
+        assert_nearest(found, wanted[sample], database, 10, metric, where)
 
 
 @pytest.mark.gpu

@@ -33,7 +33,7 @@ def fingerprints(request):
     return found, np.array([np.frombuffer(DataStructs.BitVectToBinaryText(x), np.uint8) for x in found])
 
 
-@pytest.mark.thorough(but="tanimoto|morgan-cpu")
+@pytest.mark.thorough(but="tanimoto|morgan-cpu-Tversky")
 @pytest.mark.parametrize("metric", BULK, ids=str)
 def test_scores(fingerprints, run, metric):
     theirs, rows = fingerprints

@@ -41,6 +41,7 @@ def test_any_k(nearest, rng):
         check(nearest, queries[: 20 if length < 9999 else 2], rows[:length], k, "tanimoto")
 
 
+@pytest.mark.thorough(but="hamming-2|tanimoto-70")
 @pytest.mark.parametrize("queries", [2, 70])
 @pytest.mark.usefixtures("small_workspace")
 def test_a_filter(nearest, metric, rng, queries):
@@ -80,6 +81,7 @@ def test_hard_orders(nearest, metric, rng, queries, k):
         check(nearest, wanted, rows, k, metric)
 
 
+@pytest.mark.thorough(but="hamming-2|tanimoto-300")
 @pytest.mark.parametrize("queries", [2, 300])
 @pytest.mark.usefixtures("small_workspace")
 def test_pieces_and_batches(nearest, metric, rng, queries):
@@ -152,6 +154,7 @@ def test_results_are_of_the_queries_library(rng):
     assert_nearest([x.numpy() for x in found], queries, rows, 3, "hamming")
 
 
+@pytest.mark.thorough(but="sm_75")
 @pytest.mark.parametrize("target", ["sm_75", "gfx942"])
 def test_emulated(rng, target):
     queries, rows = random_rows(rng, 9, 21), random_rows(rng, 500, 21)

@@ -15,6 +15,7 @@ KINDS = {
 }
 
 
+@pytest.mark.thorough(but="tanimoto|int8")
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind(run, metric, rng, kind):
     queries, rows = random_rows(rng, 9, 40), random_rows(rng, 500, 40)
@@ -50,6 +51,7 @@ def test_booleans_meet_a_packed_of_them(rng):
     assert jm.nearest(x, jm.pack(x, jm.bit), 1)[1].ravel().tolist() == [*range(40)]
 
 
+@pytest.mark.thorough(but="tanimoto")
 def test_one_query_gives_no_axis(run, metric, rng):
     rows = random_rows(rng, 500, 21)
     query, threshold = rows[7], 70 if metric == "hamming" else 0.3

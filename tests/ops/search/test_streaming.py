@@ -20,6 +20,7 @@ def on_host(found):
     return [jm.to_device(x, "cpu") for x in found]
 
 
+@pytest.mark.thorough(but="hamming-2|tanimoto-140")
 @pytest.mark.parametrize(("queries", "width"), [(2, 21), (140, 32)])
 @pytest.mark.usefixtures("small_workspace")
 def test_a_memory_map(device, metric, rng, tmp_path, queries, width):
@@ -54,9 +55,7 @@ def test_the_workspace_is_bounded():
             config.Skewed(16, width + 16, width - 1) if way == 3 else None,
         )
         if k <= length and not (skewed and width > 1024):
-            scoring = config.choose_scoring(
-                metric, None if k else read_threshold(1, metric, 8 * width), width, place
-            )
+            scoring = config.choose_scoring(metric, None if k else read_threshold(1, metric, 8 * width))
             problem = config.Problem(count, length, width, k, scoring, way % 3, skewed)
             size = sum(config.workspace(problem, config.choose_sizes(problem, place), place))
             assert size <= LIMIT + 48 * k * (k > 10**4)

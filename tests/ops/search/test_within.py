@@ -9,7 +9,7 @@ import pytest
 from search_reference import assert_within, random_rows
 
 import jointmatrix as jm
-from jointmatrix.ops.search import metrics
+from jointmatrix.ops.search import config, metrics
 from jointmatrix.ops.search import within as hits
 
 
@@ -70,10 +70,11 @@ def test_pieces_a_filter_and_a_second_pass(monkeypatch, run, rng, queries):
 
 
 @pytest.mark.usefixtures("small_workspace")
-def test_rows_among_themselves(run, rng):
+def test_rows_among_themselves(monkeypatch, run, rng):
     """An empty row is not as similar as that to itself, and equal rows are each other's hits."""
-    rows = random_rows(rng, 3100, 2)
-    check(run, rows, None, 0.8, "tanimoto", rng.random(3100) < 0.9)
+    monkeypatch.setattr(config, "_MAX_PIECE_ROWS", 700)
+    rows = random_rows(rng, 1100, 2)
+    check(run, rows, None, 0.8, "tanimoto", rng.random(1100) < 0.9)
 
 
 def test_nothing_to_search(run, metric):

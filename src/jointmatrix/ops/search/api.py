@@ -23,7 +23,6 @@ from jointmatrix.ops.search.metrics import Metric, Number, Tversky, check_metric
 from jointmatrix.ops.search.nearest import find_nearest
 from jointmatrix.ops.search.pairwise import fill_scores
 from jointmatrix.ops.search.ranks import NO_ROW
-from jointmatrix.ops.search.repeats import replayed
 from jointmatrix.ops.search.rows import (
     Rows,
     check_kinds,
@@ -60,12 +59,14 @@ def pairwise(x: Any, y: Any, metric: str | Tversky = "hamming", *, out_dtype: An
         if not hasattr(y.data, "T"):  # DLPack alone promises none
             y = to_device(y, right.view.device)
         return matmul(x, y.T, op="xor")
-    out = scratch(shape, dtype, like)
-    if left.length and right.length:
-        fill_scores(
-            left, right, exact, out._replace(geometry=Geometry.dense(dtype, (left.length, right.length)))
-        )
-    return like.library.adopt(out.owner, like)
+
+    def scores() -> tuple[Any]:
+        out, dense = scratch(shape, dtype, like), Geometry.dense(dtype, (left.length, right.length))
+        if left.length and right.length:
+            fill_scores(left, right, exact, out._replace(geometry=dense))
+        return (out.owner,)
+
+    return like.library.adopt(Request(left, right, exact).replayed(scores, shape, dtype)[0], like)
 
 
 def nearest(
@@ -191,12 +192,7 @@ def nearest_with_progress(
     if chosen and not is_deferred:
         _check_enough(call, count, int(np.count_nonzero(_on_host(chosen))), is_filtered=True)
 
-    def search() -> tuple[Any, Any]:
-        return with_scores(find_nearest(request, shape), call.metric)
-
-    inputs = [like, call.rows.view, *([chosen] if chosen else [])]
-    options = call.queries.bits, shape, call.metric, database is None
-    scores, indices = search() if progress else replayed(search, inputs, options)
+    scores, indices = request.replayed(lambda: with_scores(find_nearest(request, shape), call.metric), shape)
     if chosen and is_deferred:
         found = as_table(as_view(indices, "indices"))
         if _on_host(table(found, found.geometry.dtype, 1, 1, 0, 8 * (count - 1))).item() == NO_ROW:

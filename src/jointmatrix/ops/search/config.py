@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from math import log2
+from math import ceil, log2
 from typing import Any, NamedTuple
 
 from jointmatrix.backends.cpu.executable import WORKSPACE_BYTES
@@ -11,7 +11,7 @@ from jointmatrix.backends.simt.shared import PANEL_BYTES
 from jointmatrix.compiler.language import cdiv
 from jointmatrix.dtypes import DType, bit, float32, int32, int64, uint32, uint64
 from jointmatrix.ir import Options
-from jointmatrix.ops.hopper import SLAB, Pipeline, consumers, stage_count
+from jointmatrix.ops.hopper import MAX_STAGES, SLAB, Pipeline, consumers, stage_count
 from jointmatrix.ops.matmul.config import PortableConfig
 from jointmatrix.ops.matmul.problem import Form
 from jointmatrix.ops.search import hopper, scan
@@ -40,6 +40,8 @@ _BATCH_UNIT = 128  # queries: fewer would leave the product's tiles partly empty
 _FEW, _FEW_ON_HOPPER, _FEW_ON_CPU = 4, 2, 6  # queries, which are faster one by one
 _SCAN_COUNTS = 384  # the most queries for which a second product is faster than a pass that counts
 _MIN_DEPTH = 32  # the bytes of a row in one `wgmma`
+_RESIDENT_STEPS = 4  # the most for which a tile's queries fit in shared memory
+_SCREENED_TOGETHER = 400  # about the pairs that take the whole epilogue if one of them passes a screen
 _MINIMUM_COST = 32  # of storing and selecting a block's rank, as bytes of rows that take as long to rescan
 
 
@@ -87,7 +89,7 @@ def round_up(size: int, unit: int) -> int:
     return size + -size % unit
 
 
-def _runs_on_hopper(place: Place) -> bool:
+def runs_on_hopper(place: Place) -> bool:
     return place.target.name == _HOPPER and not place.runs_cpu_kernels
 
 
@@ -103,15 +105,13 @@ def _compared_in(metric: Metric, bits: int, place: Place) -> DType | None:
     return int32 if largest < 2**31 else int64 if largest < 2**63 else None
 
 
-def choose_scoring(metric: Metric, threshold: Threshold | None, row_bytes: int, place: Place) -> Scoring:
-    if threshold:
-        return Scoring(metric, True, threshold.dtype)
-    return Scoring(metric, False, float32 if _compared_in(metric, 8 * row_bytes, place) is float32 else int32)
+def choose_scoring(metric: Metric, threshold: Threshold | None) -> Scoring:
+    return Scoring(metric, threshold is not None, threshold.dtype if threshold else int32)
 
 
 def is_few(queries: int, place: Place) -> bool:
     return queries <= (
-        _FEW_ON_CPU if place.runs_cpu_kernels else _FEW_ON_HOPPER if _runs_on_hopper(place) else _FEW
+        _FEW_ON_CPU if place.runs_cpu_kernels else _FEW_ON_HOPPER if runs_on_hopper(place) else _FEW
     )
 
 
@@ -150,7 +150,7 @@ def workspace(problem: Problem, sizes: Sizes, place: Place) -> list[int]:
 
 
 def choose_sizes(problem: Problem, place: Place) -> Sizes:
-    on_cpu, on_hopper, few = place.runs_cpu_kernels, _runs_on_hopper(place), is_few(problem.queries, place)
+    on_cpu, on_hopper, few = place.runs_cpu_kernels, runs_on_hopper(place), is_few(problem.queries, place)
     counts = not (few or (on_hopper and problem.queries <= _SCAN_COUNTS))
     widest = MAX_BLOCK if few or on_cpu else _HOPPER_BLOCK if on_hopper else _PORTABLE_BLOCK
     is_large = spare_slots(problem.k + period_of(problem, few) - 1, place) > 0
@@ -196,6 +196,7 @@ class Direct(NamedTuple):
     on_cpu: bool
     by_xor: bool = False
     skips_self: bool = False
+    marked: bool = False  # the table's numbers are sums of `order.mark`
 
     @property
     def options(self) -> Options:
@@ -248,6 +249,7 @@ class CpuScan(NamedTuple):
     run: int  # the blocks of a work-group
     fitted: bool  # a tile ends where the arrays do, which the checker cannot follow
     compared_in: None = None
+    screens: bool = False
     options: Options = Options(trusted=True)
 
 
@@ -257,6 +259,7 @@ class PortableScan(NamedTuple):
     filtered: bool
     period: int
     product: PortableConfig
+    screens: bool = False
 
     @property
     def options(self) -> Options:
@@ -271,7 +274,11 @@ class HopperScan(NamedTuple):
     block: int
     tile: tuple[int, int, int]  # queries; parts, each of the pipeline's columns; bytes
     pipeline: Pipeline
-    one_step: bool  # a row fits one stage, so the sums need no zeros to start from
+    steps: int  # the stages that a row takes; 0 if they are many, and counted at run time
+    query_slots: int = 0
+    reuse: int = 1  # the tiles in a row that have the same queries
+    takes_turns: bool = False  # so that one consumer's product runs during the others' epilogues
+    screens: bool = True
 
     @property
     def options(self) -> Options:
@@ -282,6 +289,7 @@ def scanning(
     problem: Problem, sizes: Sizes, place: Place
 ) -> tuple[Callable[..., None], tuple[int, ...], Any]:
     """The kernel, grid and configuration for one batch and one piece."""
+    grid: tuple[int, ...]
     scoring, block, period, target = problem.scoring, sizes.block, period_of(problem, False), place.target
     positions = block_count(problem.rows, Blocks(block, period)) * block
     if place.runs_cpu_kernels:
@@ -301,19 +309,56 @@ def scanning(
     depth = min(max(1 << (row_bytes - 1).bit_length(), _MIN_DEPTH), PANEL_BYTES)
     if round_up(row_bytes, depth // 2) < round_up(row_bytes, depth) and depth < row_bytes < 2 * depth:
         depth //= 2
-    room = target.shared_bytes
+    steps = cdiv(row_bytes, depth) if row_bytes <= _RESIDENT_STEPS * depth else 0
+    is_screened = exact_blocks(problem, sizes, place) > 0
     if not sizes.counts:
         height, parts, shape = SLAB, 2, Pipeline(4 * SLAB, _HOPPER_BLOCK, int32, 0, slabs=2)
-        room, staged = (room, shape.rows) if problem.skewed else (room - SLAB * depth, SLAB)
+    elif is_screened:  # its rare branch needs the registers that a fourth consumer would take
+        height, parts, shape = 3 * SLAB, 1, Pipeline(3 * SLAB, _HOPPER_BLOCK, int32, 0)
     elif cdiv(problem.queries, 2 * SLAB) % 2 == 0:
         # The epilogue takes longer than the product, and more sub-groups hide its latencies better.
-        height, staged, parts, shape = 4 * SLAB, 4 * SLAB, 1, Pipeline(4 * SLAB, _HOPPER_BLOCK, int32, 0)
+        height, parts, shape = 4 * SLAB, 1, Pipeline(4 * SLAB, _HOPPER_BLOCK, int32, 0)
     else:
-        height, staged, parts, shape = 2 * SLAB, 2 * SLAB, 1, Pipeline(2 * SLAB, 2 * _HOPPER_BLOCK, int32, 0)
+        height, parts, shape = 2 * SLAB, 1, Pipeline(2 * SLAB, 2 * _HOPPER_BLOCK, int32, 0)
     run = cdiv(hopper.STORED_BLOCKS * block, shape.cols)
-    room -= consumers(shape) * SLAB * hopper.STORED_BLOCKS * scoring.metric.rank_type.itemsize
-    shape = shape._replace(stages=stage_count(room, (staged + parts * shape.cols) * depth, 0), run=run)
-    tiles = cdiv(problem.queries, height) * cdiv(positions, parts * run * shape.cols)
-    config = HopperScan(*common, block, (height, parts, depth), shape, row_bytes <= depth)
-    kernel = hopper.hopper_scan if sizes.counts else hopper.counting_scan
-    return kernel, (min(tiles, place.processors()),), config
+    gathered = consumers(shape) * SLAB * hopper.STORED_BLOCKS * scoring.metric.rank_type.itemsize
+    grid = (
+        min(cdiv(problem.queries, height) * cdiv(positions, parts * run * shape.cols), place.processors()),
+    )
+    room, tile = target.shared_bytes - gathered, (height, parts, depth)
+    if not sizes.counts:
+        room, staged = (room, shape.rows) if problem.skewed else (room - SLAB * depth, SLAB)
+        shape = shape._replace(stages=stage_count(room, (staged + parts * shape.cols) * depth, 0), run=run)
+        return hopper.counting_scan, grid, HopperScan(*common, block, tile, shape, int(steps == 1))
+
+    reuse, unit = (min(run, RUN // shape.cols) if problem.skewed else run) if steps else 1, steps or 1
+
+    def stages_beside(slots: int) -> int:
+        """The rows' ring may not run so far ahead that it overwrites queries in use."""
+        fit = stage_count(room - slots * height * depth, shape.cols * depth, 0)
+        return min(fit, ((slots // unit - 1) * reuse + 1) * unit)
+
+    slots = max(range(unit, MAX_STAGES + 1, unit), key=stages_beside)
+    shape = shape._replace(stages=stages_beside(slots), run=run)
+    takes_turns = 0 < 2 * steps <= shape.stages and not is_screened
+    return (
+        hopper.hopper_scan,
+        grid,
+        HopperScan(*common, block, tile, shape, steps, slots, reuse, takes_turns),
+    )
+
+
+def exact_blocks(problem: Problem, sizes: Sizes, place: Place) -> int:
+    """How many blocks a scan for similarities takes first, so that their k-th best screens the others; or 0.
+
+    Their rows cost the whole epilogue, and the fewer they are, the more of the others pass the screen.
+    """
+    metric, period = problem.scoring.metric, period_of(problem, False)
+    screens = metric.beta and _compared_in(metric, 8 * problem.row_bytes, place)
+    if problem.scoring.hits or not (screens and sizes.counts and runs_on_hopper(place)):
+        return 0
+    unit = max(RUN * period, hopper.STORED_BLOCKS * sizes.block)
+    rows = round_up(ceil((_SCREENED_TOGETHER * problem.k * problem.rows) ** 0.5), unit)
+    return (
+        rows // sizes.block if 4 * rows <= problem.rows and rows > (problem.k + period) * sizes.block else 0
+    )

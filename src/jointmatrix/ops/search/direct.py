@@ -27,7 +27,7 @@ from jointmatrix.compiler.language import (
     subgroup_id,
 )
 from jointmatrix.dtypes import int32, int64, uint8, uint32
-from jointmatrix.ops.search.order import listed_row, position_of, row_at
+from jointmatrix.ops.search.order import is_marked, listed_row, position_of, row_at
 from jointmatrix.ops.search.ranks import WORST, is_hit, rank_of, row_term
 
 TALLIED = (8, 64)  # the queries and blocks of a work-group of `collect`
@@ -217,6 +217,7 @@ def collect(
     (size, period), scoring = config.blocks, config.scoring
     down, across = group_id(1) * TALLIED[0], group_id(0) * TALLIED[1]
     numbers = load(table, (down, across), TALLIED)
+    numbers = numbers & 255 if config.marked else numbers
 
     def own_block(_: Any, i: Any, j: Any) -> Any:
         """The block in which a query is its own hit, if there is one."""
@@ -258,7 +259,10 @@ def collect(
     barrier()
     for number in range(state[0, 1]):
         query, block = down + listed[number] // TALLIED[1], across + listed[number] % TALLIED[1]
+        marks = table[query, block] if config.marked else None
         for position in range(block * size, (block + 1) * size, config.tile[0]):
+            if config.marked and not is_marked(marks, position - block * size):
+                continue
             top = row_at(position, period)
             counts = both, own, theirs = overlap(queries, own_bits, query, rows, top, config)
 

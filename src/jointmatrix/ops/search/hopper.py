@@ -1,10 +1,21 @@
-"""The scans of `scan.py` on the Hopper main loop."""
+"""The scans of `scan.py` for Hopper."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from jointmatrix.backends.nvidia.hopper.language import WARPGROUP, fence_shared, tma_load, wgmma
+from jointmatrix.backends.nvidia.hopper.language import (
+    WARPGROUP,
+    cluster_barrier,
+    fence_shared,
+    mbarrier_arrive,
+    mbarrier_init,
+    mbarrier_wait,
+    set_registers,
+    tma_load,
+    wgmma,
+    wgmma_wait,
+)
 from jointmatrix.compiler.language import (
     Const,
     aligned,
@@ -14,6 +25,8 @@ from jointmatrix.compiler.language import (
     columns,
     convert,
     fill,
+    group_count,
+    group_id,
     load,
     prefetch,
     shared,
@@ -21,75 +34,35 @@ from jointmatrix.compiler.language import (
     subgroup_id,
     unrolled,
 )
-from jointmatrix.dtypes import int32, uint8
-from jointmatrix.ops.hopper import BAND, SLAB, consumers, main_loop
+from jointmatrix.dtypes import int32, uint8, uint32, uint64
+from jointmatrix.ops.hopper import BAND, REGISTERS, SLAB, advance, consumers, main_loop
 from jointmatrix.ops.search.order import row_at
 from jointmatrix.ops.search.ranks import row_term
-from jointmatrix.ops.search.scan import corners, summary
+from jointmatrix.ops.search.scan import corners
+from jointmatrix.ops.search.summaries import screen_of, summary
 
 # L2 is slow to take a part of a sector, so a sub-group gathers this many numbers of a query for each store.
 STORED_BLOCKS = 8
 
 
-def _scan(
-    arrays: tuple[Any, ...], skew: Any, x_tiles: Any, y_tiles: Any, config: Any, product: Any, epilogue: Any
-) -> None:
-    """`epilogue` takes a tile's first query and position. Tiles that run at the same time share their rows,
-    which so come from memory once. Each part of a tile moves on through the rows in a work-group's run."""
-    (queries, rows, terms, table), shape, (height, parts, depth) = arrays, config.pipeline, config.tile
-    down, span = cdiv(table.shape[0], height), shape.run * shape.cols
-    inverse = cdiv(1 << 40, down)  # a division would hold up each tile; the workspace bounds their number
-    loads_mask = terms is None and skew is not None
-
-    def corner(tile: Any) -> tuple[Any, Any]:
-        run, turn = int(tile // shape.run), int(tile % shape.run)
-        across = run * inverse >> 40
-        return (run - across * down) * height, across * parts * span + turn * shape.cols
-
-    def source(tile: Any) -> Any:
-        top, left = corner(tile)
-        if terms is not None:
-            prefetch(aligned(terms, 0), (left, 0), (shape.cols, 1))
-        starts = [corners(top, left + part * span, skew, config.period) for part in unrolled(parts)]
-
-        def fetch(step: Any, stage: Any, full: Any) -> None:
-            k = step * depth
-            for part, (query, (row, start)) in enumerate(starts):
-                tma_load(y_tiles[stage, part], rows, (row, start + k), full, stage)
-                if loads_mask:
-                    mask = query - top + table.shape[0]
-                    tma_load(x_tiles[stage, 2 * part], queries, (query, k), full, stage)
-                    tma_load(x_tiles[stage, 2 * part + 1], queries, (mask, k), full, stage)
-                elif part == 0:
-                    for slab in unrolled(height // SLAB):
-                        tma_load(x_tiles[stage, slab], queries, (query + slab * SLAB, k), full, stage)
-
-        return fetch
-
-    main_loop(
-        shape,
-        down * cdiv(table.shape[1] * config.block, parts * span) * shape.run,
-        1 if config.one_step else cdiv(queries.shape[1], depth),
-        (x_tiles.shape[1] * SLAB + parts * shape.cols) * depth,
-        source,
-        product,
-        lambda tile: epilogue(*corner(tile)),
-        together=True,
-    )
+def _corner(run: Any, down: Any, height: int, span: int) -> tuple[Any, Any]:
+    """The first query and position of a run of tiles. Runs that go on at the same time share their rows,
+    which so come from memory once."""
+    across = int(run) * cdiv(1 << 40, down) >> 40  # a division would take long; the workspace bounds `run`
+    return (run - across * down) * height, across * span
 
 
-def _table_writer(table: Any, test: Any, config: Any) -> Any:
-    """A function that takes a band's first query and position, and the matrices that `summary` does."""
+def _table_writer(table: Any, config: Any) -> Any:
+    """A function that takes a band's first query and position, its sums, the rows' terms, and a function
+    that makes a column of a block of those two."""
     shape, block = config.pipeline, config.block
     count, size = shape.cols // block, (BAND, STORED_BLOCKS)
     gathered = shared((consumers(shape) * WARPGROUP, *size), table.dtype) if shape.run > 1 else None
 
-    def write(top: Any, left: Any, both: Any, own: Any, terms: Any) -> None:
+    def write(top: Any, left: Any, both: Any, terms: Any, summarise: Any) -> None:
         results = fill(0, (BAND, count), table.dtype)
         for i in unrolled(count):
-            best = summary(
-                columns(both, i * block, block), own, columns(terms, i * block, block), test, config
-            )
+            best = summarise(columns(both, i * block, block), columns(terms, i * block, block))
             results = apply(lambda old, new, _, col: new if col == i else old, results, best, coords=True)
         if gathered is None:
             store(aligned(table, 1), (top, left // block), results)
@@ -103,24 +76,114 @@ def _table_writer(table: Any, test: Any, config: Any) -> Any:
 
 
 def hopper_scan(
-    queries: Any, rows: Any, skew: Any, own_bits: Any, terms: Any, test: Any, table: Any, config: Const
+    queries: Any,
+    rows: Any,
+    skew: Any,
+    own_bits: Any,
+    terms: Any,
+    test: Any,
+    table: Any,
+    bounds: Any,
+    first: Any,
+    config: Const,
 ) -> None:
-    (_, cols, _, stages), (height, _, depth) = config.pipeline[:4], config.tile
-    x_tiles = shared((stages, height // SLAB, SLAB, depth), uint8)
-    y_tiles = shared((stages, 1, cols, depth), uint8)
-    write = _table_writer(table, test, config)
+    """Takes the positions from `first` on. With `bounds`, only a rank that beats its query's has to be exact.
 
-    def product(stage: Any, slab: Any, both: Any) -> Any:
-        return wgmma(x_tiles[stage, slab], y_tiles[stage, 0].T, both, not config.one_step, bits=True)
+    The queries have a ring of their own, and stay there for `config.reuse` tiles. That ring is so long that
+    a slot is free by the time a stage of the rows is.
+    """
+    shape, (height, _, depth), slots = config.pipeline, config.tile, config.query_slots
+    cols, stages, groups, warp = shape.cols, shape.stages, consumers(shape), subgroup_id()
+    x_tiles, y_tiles = shared((slots, groups, SLAB, depth), uint8), shared((stages, cols, depth), uint8)
+    full, empty, turns = shared(stages, uint64), shared(stages, uint64), shared(groups, uint64)
+    write = _table_writer(table, config)
+    if warp < stages:
+        mbarrier_init(full, warp, 1)
+        mbarrier_init(empty, warp, groups * WARPGROUP)
+    if warp < groups:
+        mbarrier_init(turns, warp, WARPGROUP)
+    cluster_barrier()
 
-    def epilogue(top: Any, left: Any) -> Any:
-        """The terms are on their way while the product runs."""
-        theirs = load(aligned(terms, 0).T, (0, left), (1, cols))
-        own_corner = top + (subgroup_id() - WARPGROUP) * BAND, 0
-        own = None if own_bits is None else load(own_bits, own_corner, (BAND, 1))
-        return lambda row, both: write(top + row, left, both, own, theirs)
+    down, span = cdiv(table.shape[0], height), shape.run * cols
+    runs = convert(down * cdiv(table.shape[1] * config.block - first, span), uint32)
+    steps = config.steps or int(max(convert(cdiv(queries.shape[1], depth), uint32), 1))
 
-    _scan((queries, rows, terms, table), skew, x_tiles, y_tiles, config, product, epilogue)
+    def each_tile(start_run: Any) -> None:
+        """`start_run(top)` gives a function of a tile's position, whether its queries are new, and the
+        places in both rings. That returns the places after its steps."""
+        run, ring, slot = convert(group_id(0), uint32), (convert(0, int32),) * 3, convert(0, int32)
+        while run < runs:
+            top, left = _corner(run, down, height, span)
+            take, turn = start_run(top), convert(0, uint32)
+            while turn < shape.run:
+                ring, after = take(first + left + turn * cols, turn % config.reuse == 0, ring, slot)
+                turn += 1
+                slot = after if turn % config.reuse == 0 else slot
+            run += convert(group_count(0), uint32)
+
+    def produce(top: Any) -> Any:
+        def take(left: Any, is_new: Any, ring: Any, slot: Any) -> Any:
+            (stage, parity, lap), (query, (row, start)) = ring, corners(top, left, skew, config.period)
+            prefetch(aligned(terms, 0), (left, 0), (cols, 1))
+            for step in range(steps):
+                mbarrier_wait(empty, stage, parity ^ 1)
+                if is_new:
+                    mbarrier_arrive(full, stage, expect_bytes=(height + cols) * depth)
+                    for slab in unrolled(groups):
+                        tma_load(
+                            x_tiles[slot, slab], queries, (query + slab * SLAB, step * depth), full, stage
+                        )
+                else:
+                    mbarrier_arrive(full, stage, expect_bytes=cols * depth)
+                tma_load(y_tiles[stage], rows, (row, start + step * depth), full, stage)
+                (stage, parity), slot = advance(stage, parity, stages), advance(slot, 0, slots)[0]
+            return (stage, parity, lap), slot
+
+        return take
+
+    def consume(top: Any) -> Any:
+        group, band = warp // WARPGROUP - 1, top + (warp - WARPGROUP) * BAND
+        own = None if own_bits is None else load(own_bits, (band, 0), (BAND, 1))
+        screen = (
+            None if bounds is None else screen_of(load(bounds, (band, 0), (BAND, 1)), config.scoring.metric)
+        )
+
+        def take(left: Any, _: Any, ring: Any, slot: Any) -> Any:
+            (stage, parity, lap), both, previous = ring, fill(0, (BAND, cols), int32), ring[0]
+            theirs = load(aligned(terms, 0).T, (0, left), (1, cols))  # L1 is slow while products run
+            if config.takes_turns:
+                mbarrier_wait(turns, group, lap ^ 1 if group == 0 else lap)
+            for step in unrolled(config.steps) if config.steps else range(steps):
+                mbarrier_wait(full, stage, parity)
+                both = wgmma(
+                    x_tiles[slot, group],
+                    y_tiles[stage].T,
+                    both,
+                    step > 0 if config.steps else True,
+                    bits=True,
+                )
+                if step > 0 or not config.steps:
+                    both = wgmma_wait(both, pending=1)
+                if step > 0:
+                    mbarrier_arrive(empty, previous)
+                previous = stage
+                (stage, parity), slot = advance(stage, parity, stages), advance(slot, 0, slots)[0]
+            if config.takes_turns:
+                mbarrier_arrive(turns, (group + 1) % groups)
+            both = wgmma_wait(both, pending=0)
+            mbarrier_arrive(empty, previous)
+            write(band, left, both, theirs, lambda x, y: summary(x, own, y, test, config, screen))
+            return (stage, parity, lap ^ 1), slot
+
+        return take
+
+    if warp < WARPGROUP:
+        set_registers(REGISTERS[groups][0], grow=False)
+        if warp == 0:
+            each_tile(produce)
+    else:
+        set_registers(REGISTERS[groups][1], grow=True)
+        each_tile(consume)
 
 
 def counting_scan(
@@ -137,20 +200,41 @@ def counting_scan(
         (stages + 1, 1, SLAB, depth) if skew is None else (stages, 2 * parts, SLAB, depth), uint8
     )
     y_tiles = shared((stages, parts, cols, depth), uint8)
-    write = _table_writer(table, test, config)
+    write, down, run = _table_writer(table, config), cdiv(table.shape[0], SLAB), config.pipeline.run
     if skew is None:
         if subgroup_id() < WARPGROUP:
             store(x_tiles[stages, 0], (subgroup_id() * BAND, 0), fill(255, (BAND, depth), uint8))
             fence_shared()
         barrier()
 
+    def corner(tile: Any) -> tuple[Any, Any]:
+        """Each part of a tile moves on through the rows in a work-group's run."""
+        top, left = _corner(tile // run, down, SLAB, parts * run * cols)
+        return top, left + int(tile % run) * cols
+
+    def source(tile: Any) -> Any:
+        top, left = corner(tile)
+        starts = [corners(top, left + part * run * cols, skew, period) for part in unrolled(parts)]
+
+        def fetch(step: Any, stage: Any, full: Any) -> None:
+            k = step * depth
+            for part, (query, (row, start)) in enumerate(starts):
+                tma_load(y_tiles[stage, part], rows, (row, start + k), full, stage)
+                if skew is not None or part == 0:
+                    tma_load(x_tiles[stage, 2 * part], queries, (query, k), full, stage)
+                if skew is not None:
+                    mask = query - top + table.shape[0]
+                    tma_load(x_tiles[stage, 2 * part + 1], queries, (mask, k), full, stage)
+
+        return fetch
+
     def product(stage: Any, slab: Any, sums: Any) -> Any:
         x = x_tiles[stages if slab & 1 else stage, 0] if skew is None else x_tiles[stage, slab]
-        return wgmma(x, y_tiles[stage, slab >> 1].T, sums, not config.one_step, bits=True)
+        return wgmma(x, y_tiles[stage, slab >> 1].T, sums, config.steps != 1, bits=True)
 
-    def epilogue(top: Any, left: Any) -> Any:
-        part, band = divmod(subgroup_id() - WARPGROUP, WARPGROUP)
-        top, left = top + band * BAND, left + part * config.pipeline.run * cols
+    def epilogue(tile: Any) -> Any:
+        (top, left), (part, band) = corner(tile), divmod(subgroup_id() - WARPGROUP, WARPGROUP)
+        top, left = top + band * BAND, left + part * run * cols
         own = None if own_bits is None else load(own_bits, (top, 0), (BAND, 1))
         line, residue = divmod(row_at(left, period), period)
         chosen = None if where is None else load(where, (residue, line), (1, cols))
@@ -158,7 +242,8 @@ def counting_scan(
 
         def finish(_: Any, both: Any, theirs: Any) -> None:
             def write_terms(counts: Any) -> None:
-                write(top, left, both, own, row_term(theirs, counts, test, config.scoring))
+                terms = row_term(theirs, counts, test, config.scoring)
+                write(top, left, both, terms, lambda x, y: summary(x, own, y, test, config))
 
             if top >= table.shape[0]:
                 pass
@@ -171,4 +256,7 @@ def counting_scan(
 
         return finish
 
-    _scan((queries, rows, None, table), skew, x_tiles, y_tiles, config, product, epilogue)
+    tiles = down * cdiv(table.shape[1] * config.block, parts * run * cols) * run
+    steps = 1 if config.steps == 1 else cdiv(queries.shape[1], depth)
+    stage_bytes = (x_tiles.shape[1] * SLAB + parts * cols) * depth
+    main_loop(config.pipeline, tiles, steps, stage_bytes, source, product, epilogue, together=True)

@@ -11,6 +11,7 @@ from typing import Any
 
 from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.interface import Launch
+from jointmatrix.compiler.packed import PackedArray
 from jointmatrix.dtypes import DType
 from jointmatrix.ops.caches import keep
 from jointmatrix.runtime.kernel import Kernel, prepare
@@ -18,7 +19,7 @@ from jointmatrix.runtime.places import place_of
 from jointmatrix.runtime.streams import submit
 
 Made = tuple[Launch, list[View | float]]  # a launch and its arguments
-Argument = View | float | tuple[Any, ...] | None  # a tuple holds more of them
+Argument = View | PackedArray | float | tuple[Any, ...] | None  # a tuple holds more of them
 
 _launches: dict[Hashable, Launch | None] = {}
 _record: ContextVar[deque[Made] | None] = ContextVar("record", default=None)
@@ -37,7 +38,9 @@ def recording(count: int) -> Iterator[deque[Made]]:
 
 def _flattened(args: Iterable[Argument], found: list[View | float | None]) -> list[View | float | None]:
     for x in args:
-        if isinstance(x, View) or not isinstance(x, tuple):
+        if isinstance(x, PackedArray):
+            _flattened((x.data, x.length), found)  # type: ignore[arg-type]
+        elif isinstance(x, View) or not isinstance(x, tuple):
             found.append(x)
         else:
             _flattened(x, found)

@@ -12,10 +12,8 @@ from __future__ import annotations
 from contextlib import closing
 from typing import Any
 
-from jointmatrix.arrays.view import View
 from jointmatrix.compiler.language import Const, cdiv, parallel
-from jointmatrix.dtypes import int64
-from jointmatrix.ops.search import config, direct, heap, selection
+from jointmatrix.ops.search import config, direct
 from jointmatrix.ops.search.items import Each, Items, groups_for, my_share, new_items
 from jointmatrix.ops.search.launch import as_table, launch, rows_of
 from jointmatrix.ops.search.order import Blocks
@@ -44,11 +42,7 @@ def _merge(scanner: Scanner, step: Step, best: Items) -> None:
     picked, length = None, config.round_up(step.inputs[2].length, blocks.size)
     if step.table is not None:
         most = k + blocks.period - 1
-        picked = Items(
-            scanner.lists("picked_ranks", rank_type, count, most), scanner.lists("picks", int64, count, most)
-        )
-        _select(scanner, step.table, None, blocks, picked, first=0)
-        length = most * blocks.size
+        picked, length = scanner.best_blocks(step.table, blocks, most), most * blocks.size
     ranks = scanner.lists("ranks", rank_type, count, length)
     launch(
         direct.rescan,
@@ -59,23 +53,7 @@ def _merge(scanner: Scanner, step: Step, best: Items) -> None:
         ranks,
         config=step.config,
     )
-    _select(scanner, ranks, picked and picked.indices, blocks if picked else Blocks(1), best, step.first_row)
-
-
-def _select(
-    scanner: Scanner, listed: View, picks: View | None, blocks: Blocks, best: Items, first: int
-) -> None:
-    (dtype, (count, length), _), k, spare = listed.geometry, best.ranks.geometry.shape[1], None
-    if slots := config.spare_slots(k, scanner.place):
-        spare = (
-            scanner.lists("spare_ranks", dtype, count, slots),
-            scanner.lists("spare_indices", int64, count, slots),
-        )
-    kernel, shape = (
-        (heap if scanner.on_cpu else selection).select,
-        config.selection(k, count, length, blocks, scanner.place),
-    )
-    launch(kernel, count, listed, picks, best, spare, first, k if first else 0, config=shape)
+    scanner.select(ranks, picked and picked.indices, blocks if picked else Blocks(1), best, step.first_row)
 
 
 def _without_self(others: Any, best: Any, config: Const) -> None:

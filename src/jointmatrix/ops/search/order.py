@@ -10,6 +10,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 RUN = 256  # a multiple of each block, and of each tile of a product
+MARKED_ROWS = 32  # a quarter of a block of hits on Hopper
 
 
 class Blocks(NamedTuple):
@@ -37,3 +38,12 @@ def listed_row(picks: Any, query: Any, place: Any, blocks: Blocks) -> Any:
     if picks is None:
         return row_at(place * blocks.size, blocks.period)
     return picks[query, place // blocks.size] + place % blocks.size * blocks.period
+
+
+def mark(column: int) -> int:
+    """What a hit adds to a marked block's number: 1 to its low byte, and 1 to the six bits of its quarter."""
+    return 1 + (1 << 8 + column // MARKED_ROWS * 6)
+
+
+def is_marked(number: Any, column: Any) -> Any:
+    return number >> 8 + column // MARKED_ROWS * 6 & 63 != 0

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from jointmatrix.arrays.view import View
 from jointmatrix.compiler.compound import Packing
@@ -11,16 +11,21 @@ from jointmatrix.compiler.language import Const, apply, cdiv, convert, fill, loa
 from jointmatrix.compiler.packed import PackedArray
 from jointmatrix.compiler.tiles import tiles
 from jointmatrix.dtypes import DType, bit, float32, float64, int32, uint8
+from jointmatrix.ir import Options
 from jointmatrix.ops.search import config, direct
 from jointmatrix.ops.search.launch import launch, retyped
 from jointmatrix.ops.search.metrics import Metric
 from jointmatrix.ops.search.order import RUN, Blocks
 from jointmatrix.ops.search.ranks import Scoring, exact_score
 from jointmatrix.ops.search.rows import Rows
-from jointmatrix.runtime.kernel import kernel, persistent
+from jointmatrix.runtime.kernel import persistent
 from jointmatrix.runtime.places import place_of
 
-TILE = (128, 128, 1024)
+
+class _Product(NamedTuple):
+    metric: Metric
+    tile: tuple[int, int, int] = (128, 128, 1024)
+    options: Options = Options(work_group=True)
 
 
 def _score(both: Any, own: Any, theirs: Any, metric: Metric, dtype: DType) -> Any:
@@ -36,9 +41,8 @@ def _score(both: Any, own: Any, theirs: Any, metric: Metric, dtype: DType) -> An
     return both / where(both > 0, alpha * own + beta * theirs + (1 - alpha - beta) * both, 1.0)
 
 
-@kernel(scope="work_group")
-def _scores(x: Any, y: Any, x_bits: Any, y_bits: Any, out: Any, metric: Const, tile: Const) -> None:
-    height, width, depth = tile
+def _scores(x: Any, y: Any, x_bits: Any, y_bits: Any, out: Any, config: Const) -> None:
+    (height, width, depth), metric = config.tile, config.metric
     for row, col in tiles(out.shape, (height, width)):
         both = fill(0, (height, width), int32)
         for k in range(0, x.shape[1], depth):
@@ -60,7 +64,7 @@ def fill_scores(x: Rows, y: Rows, metric: Metric, out: View) -> None:
     if not config.is_few(x.length, place):
         y = y.cleaned()
         operands = (PackedArray(z.view, z.bits, Packing(bit, 1)) for z in (x, y))  # type: ignore[arg-type]
-        _scores[persistent](*operands, x.set_bits(), y.set_bits(), out, metric, TILE)
+        launch(_scores, persistent, *operands, x.set_bits(), y.set_bits(), out, config=_Product(metric))
         return
     on_cpu, is_short = place.runs_cpu_kernels, y.view.geometry.span()[1] <= config.SKEWED_BYTES
     in_place = y.view.geometry.dtype is uint8 if on_cpu else is_short and y.skewed(few=True)

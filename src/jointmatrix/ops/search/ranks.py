@@ -74,13 +74,21 @@ def row_term(theirs: Any, counts: Any, test: Any, scoring: Scoring) -> Any:
     return term if counts is None else where(counts, term, convert(test.absent, dtype))
 
 
+def margin(both: Any, term: Any, test: Any, scoring: Scoring) -> Any:
+    """The side of a linear test that depends on the row."""
+    return convert(both, scoring.term_type) * convert(test.scale, scoring.term_type) - term
+
+
+def least_margin(own: Any, test: Any, scoring: Scoring) -> Any:
+    dtype, own = scoring.term_type, own if scoring.metric.kind == "hamming" else max(own, 1)
+    return convert(own, dtype) * convert(test.query, dtype) + convert(test.offset, dtype)
+
+
 def is_hit(both: Any, own: Any, term: Any, test: Any, scoring: Scoring) -> Any:
-    dtype = scoring.term_type
-    both, own = convert(both, dtype), convert(own if scoring.metric.kind == "hamming" else max(own, 1), dtype)
-    scaled = both * convert(test.scale, dtype)
-    if scoring.metric.kind == "cosine":
-        return scaled * both >= own * term
-    return scaled - term >= own * convert(test.query, dtype) + convert(test.offset, dtype)
+    if scoring.metric.kind != "cosine":
+        return margin(both, term, test, scoring) >= least_margin(own, test, scoring)
+    both, own, scale = [convert(x, scoring.term_type) for x in (both, max(own, 1), test.scale)]
+    return both * scale * both >= own * term
 
 
 def precedes(x: Any, y: Any) -> Any:

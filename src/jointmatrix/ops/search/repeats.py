@@ -19,7 +19,7 @@ _replays: dict[Hashable, _Replay] = {}
 class _Replay:
     """Each value of a launch is an offset from a base: 0, an input, a result or a scratch array."""
 
-    def __init__(self, made: list[Made], inputs: list[View], results: tuple[Any, Any]) -> None:
+    def __init__(self, made: list[Made], inputs: list[View], results: tuple[Any, ...]) -> None:
         owners = [x.owner for _, args in made for x in args if isinstance(x, View)]
         own = {id(x): x for x in (*results, *owners) if all(x is not view.owner for view in inputs)}
         views = [*inputs, *(as_view(x, "scratch") for x in own.values())]
@@ -34,18 +34,19 @@ class _Replay:
         self.allocators = [
             allocator(x.geometry.shape, x.geometry.dtype, inputs[0]) for x in views[len(inputs) :]
         ]
+        self.results = len(results)
         self.launches = [(launch, [*map(relative, args)]) for launch, args in made]
 
-    def __call__(self, inputs: list[View]) -> tuple[Any, Any]:
+    def __call__(self, inputs: list[View]) -> tuple[Any, ...]:
         arrays, addresses = zip(*[allocate() for allocate in self.allocators])
         bases, first = (0, *[x.address for x in inputs], *addresses), inputs[0]
         stream = 0 if first.device == HOST else first.library.stream(first.device)
         for launch, values in self.launches:
             launch([bases[number] + offset for number, offset in values], stream)
-        return arrays[0], arrays[1]
+        return arrays[: self.results]
 
 
-def replayed(search: Callable[[], tuple[Any, Any]], inputs: list[View], options: Hashable) -> tuple[Any, Any]:
+def replayed(search: Callable[[], tuple[Any, ...]], inputs: list[View], options: Hashable) -> tuple[Any, ...]:
     """`search()`, for less if a call of this kind came before. It must only allocate and `launch`."""
     device, library = inputs[0].device, inputs[0].library
     if not library.frees_in_stream_order or any(

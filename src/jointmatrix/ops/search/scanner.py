@@ -5,21 +5,24 @@ A scan fills a table with one number for each query and each block of rows. The 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterator
 from contextlib import closing
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 from jointmatrix.arrays.view import HOST, Geometry, View
 from jointmatrix.compiler.language import Const, apply, cdiv, convert, group_id, load, store
-from jointmatrix.dtypes import DType, int32, uint8
+from jointmatrix.dtypes import DType, int32, int64, uint8
 from jointmatrix.ir import Options
 from jointmatrix.operands.array import scratch
-from jointmatrix.ops.search import config, direct, streaming
+from jointmatrix.ops.search import config, direct, heap, hopper, repeats, selection, streaming
+from jointmatrix.ops.search.items import Items
 from jointmatrix.ops.search.launch import launch, retyped, rows_of, table
 from jointmatrix.ops.search.metrics import Metric, Threshold
 from jointmatrix.ops.search.order import RUN, Blocks
 from jointmatrix.ops.search.rows import CHUNK_BYTES, Rows
+from jointmatrix.ops.search.summaries import marks_hits
 from jointmatrix.runtime.places import place_of
 
 Progress = Callable[[int], None]  # is told how many more pairs of a query and a row have been taken
@@ -32,6 +35,13 @@ class Request(NamedTuple):
     where: View | None = None  # 1-D, on the queries' device
     skips_self: bool = False
     progress: Progress | None = None
+
+    def replayed(self, search: Callable[[], tuple[Any, ...]], *options: Hashable) -> tuple[Any, ...]:
+        """`search()`, which depends on nothing but the request and the options."""
+        if self.progress:
+            return search()
+        inputs = [self.queries.view, self.database.view, *([self.where] if self.where else [])]
+        return repeats.replayed(search, inputs, (self.queries.bits, self.metric, self.skips_self, *options))
 
 
 class Step(NamedTuple):
@@ -83,7 +93,7 @@ class Scanner:
             skewed = None if database.is_clean else database.skewed(config.is_few(queries.length, place))
             copies = int(not (database.is_clean or skewed))
         scoring, filtered = (
-            config.choose_scoring(metric, threshold, row_bytes, place),
+            config.choose_scoring(metric, threshold),
             request.where is not None,
         )
         self.problem = config.Problem(
@@ -102,6 +112,29 @@ class Scanner:
         """One of `config.Pitches` for each of so many queries."""
         part = self.pitches._fields.index(name)
         return table(self.memory, dtype, queries, length, self.pitches[part], self.offsets[part])
+
+    def select(self, listed: View, picks: View | None, blocks: Blocks, best: Items, first: int) -> None:
+        """Merges ranks into `best`, which holds nothing yet if their `first` row is 0."""
+        (dtype, (count, length), _), k, spare = listed.geometry, best.ranks.geometry.shape[1], None
+        if slots := config.spare_slots(k, self.place):
+            spare = (
+                self.lists("spare_ranks", dtype, count, slots),
+                self.lists("spare_indices", int64, count, slots),
+            )
+        kernel, shape = (
+            (heap if self.on_cpu else selection).select,
+            config.selection(k, count, length, blocks, self.place),
+        )
+        launch(kernel, count, listed, picks, best, spare, first, k if first else 0, config=shape)
+
+    def best_blocks(self, numbers: View, blocks: Blocks, count: int) -> Items:
+        """The ranks and first rows of so many for each query."""
+        dtype, (queries, _), _ = numbers.geometry
+        picked = Items(
+            self.lists("picked_ranks", dtype, queries, count), self.lists("picks", int64, queries, count)
+        )
+        self.select(numbers, None, blocks, picked, first=0)
+        return picked
 
     def steps(self) -> Generator[Step, None, None]:
         """The next step reuses each one's arrays. Close the generator: it may hold page-locked memory."""
@@ -129,6 +162,8 @@ class Scanner:
         scans = problem.scoring.hits or cdiv(rows.length, blocks.size) > problem.k + blocks.period - 1
         blocks, source = blocks if scans else Blocks(blocks.size), rows.source(where, self.on_cpu)
         shape = config.direct(problem.scoring, blocks, self.request.queries.bits, self.on_cpu)
+        if not few and config.runs_on_hopper(self.place):
+            shape = shape._replace(marked=marks_hits(problem.scoring))
         terms = self._row_terms(source, blocks.period) if scans and sizes.counts and not few else None
         for start in range(0, problem.queries, sizes.batch):
             queries = rows_of(self.queries.view, start, sizes.batch)
@@ -185,7 +220,21 @@ class Scanner:
                 geometry=Geometry(dtype, (period, rows.length // period), (step, period * step))
             )
         arrays = self._shifted(queries, rows, part.skewed) if part.skewed else operands
-        launch(kernel, grid, *arrays, own_bits, terms, self.test, numbers, config=shape)
+        scan = partial(launch, kernel, grid, *arrays, own_bits, terms, self.test, config=shape)
+        if kernel is not hopper.hopper_scan:
+            scan(numbers)
+        elif exact := config.exact_blocks(part, self.sizes, self.place):
+            dtype, (count, _), (pitch, _) = numbers.geometry
+            leading, picked = (
+                table(numbers, dtype, count, exact, pitch),
+                self.lists("picked_ranks", dtype, count, part.k),
+            )
+            bounds = table(picked, dtype, count, 1, self.pitches.picked_ranks, (part.k - 1) * dtype.itemsize)
+            scan(leading, None, 0)
+            self.best_blocks(leading, Blocks(shape.block, period), part.k)
+            scan(numbers, bounds, exact * shape.block)
+        else:
+            scan(numbers, None, 0)
 
     def _shifted(self, queries: View, rows: Rows, skewed: config.Skewed) -> tuple[View, View, _Skew]:
         """The operands of `scan.corners`."""

@@ -15,15 +15,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from jointmatrix.arrays.libraries import as_view
 from jointmatrix.arrays.view import HOST, View
 from jointmatrix.compiler.language import Const, cdiv, parallel
 from jointmatrix.dtypes import int64
 from jointmatrix.errors import DeviceError
 from jointmatrix.ir import Options
-from jointmatrix.operands.array import scratch, to_device
+from jointmatrix.operands.array import _on_host, scratch
 from jointmatrix.ops.search import direct, heap, selection
 from jointmatrix.ops.search.direct import TALLIED, Hits, next_slot
-from jointmatrix.ops.search.items import Each, Items, groups_for, my_share, new_items
+from jointmatrix.ops.search.items import Each, Items, as_ranks, groups_for, my_share, new_items
 from jointmatrix.ops.search.launch import launch
 from jointmatrix.ops.search.metrics import Metric, Threshold
 from jointmatrix.ops.search.scanner import Request, Scanner
@@ -44,36 +45,27 @@ class HitSearch:
 
     def __init__(self, request: Request, threshold: Threshold, listed: int | None = None) -> None:
         like, queries, rows = request.queries.view, request.queries.length, request.database.length
-        self.request, self.scanner = (
-            request,
-            Scanner(request, threshold=threshold) if queries and rows else None,
-        )
+        self.request, self.threshold = request, threshold
         room = max(min(LISTED_HITS if listed is None else listed, queries * rows), 1)
-        counts = scratch((1 + queries,), int64, like)
-        launch(_clear, groups_for(1 + queries), counts, config=Each())
-        self.listed = Hits(
-            *new_items((room,), request.metric, like), scratch((room,), int64, like), None, counts
+
+        def count() -> tuple[Any, ...]:
+            arrays = *new_items((room,), request.metric, like), scratch((room,), int64, like)
+            counts = scratch((1 + queries,), int64, like)
+            launch(_clear, groups_for(1 + queries), counts, config=Each())
+            _collect(request, threshold, Hits(*arrays, None, counts))
+            return tuple(x.owner for x in (*arrays, counts))
+
+        ranks, indices, owners, counts = (
+            as_view(x, "hits") for x in request.replayed(count, threshold, room)
         )
-        self._collect(self.listed)
-        found = to_device(counts.owner, HOST)
+        self.listed = Hits(as_ranks(ranks, request.metric), indices, owners, None, counts)
+        found = _on_host(counts)
         self.total = int(found[0])
         self.counts: NDArray[np.int64] = found[1:].copy()
 
     @property
     def is_listed(self) -> bool:
         return self.total <= self.listed.ranks.geometry.shape[0]
-
-    def _collect(self, hits: Hits) -> None:
-        if self.scanner is None:
-            return
-        with closing(self.scanner.steps()) as steps:
-            for first_query, first_row, inputs, shape, table in steps:
-                assert table is not None
-                queries, blocks = table.geometry.shape
-                grid, test = (cdiv(blocks, TALLIED[1]), cdiv(queries, TALLIED[0])), self.scanner.test
-                shape = shape._replace(subgroups=1, skips_self=self.request.skips_self)
-                launch(direct.collect, grid, *inputs, test, table, hits, first_query, first_row, config=shape)
-        self.scanner.request = self.request._replace(progress=None)
 
     def grouped(self) -> Found:
         """Each query's hits, in any order. Call it only once."""
@@ -86,8 +78,20 @@ class HitSearch:
         if self.is_listed:
             launch(_place, groups_for(self.total), hits, self.listed, config=Each())
         else:
-            self._collect(hits)
+            _collect(self.request._replace(progress=None), self.threshold, hits)
         return Found(offsets, items)
+
+
+def _collect(request: Request, threshold: Threshold, hits: Hits) -> None:
+    if not (request.queries.length and request.database.length):
+        return
+    with closing(Scanner(request, threshold=threshold).steps()) as steps:
+        for first_query, first_row, inputs, shape, table in steps:
+            assert table is not None
+            queries, blocks = table.geometry.shape
+            grid, test = (cdiv(blocks, TALLIED[1]), cdiv(queries, TALLIED[0])), threshold.test
+            shape = shape._replace(subgroups=1, skips_self=request.skips_self)
+            launch(direct.collect, grid, *inputs, test, table, hits, first_query, first_row, config=shape)
 
 
 def offsets_of(counts: NDArray[np.int64]) -> NDArray[np.int64]:
