@@ -5,9 +5,10 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, NamedTuple, ParamSpec
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 P = ParamSpec("P")
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class NeedsGradient(TypeError):
@@ -30,6 +31,23 @@ def register(handlers: Handlers) -> None:
     _handlers = handlers
 
 
+def at_trace_time(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without importing the tracer."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+_torch: Any = None
+
+
+@at_trace_time
+def _has_torch() -> bool:
+    """The tracer must not see `sys.modules`: PyTorch 2.11 fails if a module arrives while it copies that."""
+    global _torch
+    _torch = _torch or sys.modules.get("torch")
+    return _torch is not None
+
+
 def _first_question() -> object:
     """Tells if autocast, a mode such as export's, the JIT's tracer or forward differentiation is on.
 
@@ -37,8 +55,7 @@ def _first_question() -> object:
     private ones up once, and puts a quicker function in its own place.
     """
     global _is_watched
-    torch: Any = sys.modules["torch"]
-    state, forward = torch._C, torch.autograd.forward_ad
+    state, forward = _torch._C, _torch.autograd.forward_ad
     autocast, modes, jit = state._is_any_autocast_enabled, state._len_torch_dispatch_stack, state._is_tracing
     _is_watched = lambda: autocast() or modes() or jit() or forward._current_level >= 0  # noqa: E731
     return _is_watched()
@@ -61,8 +78,7 @@ def interceptable(
 
         @wraps(op)
         def call(*args: P.args, **kwargs: P.kwargs) -> Any:
-            torch = sys.modules.get("torch")
-            if torch is None or not (torch.compiler.is_dynamo_compiling() or _is_watched()):
+            if not _has_torch() or not (_torch.compiler.is_dynamo_compiling() or _is_watched()):
                 try:
                     result = (
                         shortcut(args[0], args[1]) if shortcut and len(args) == 2 and not kwargs else None
@@ -82,8 +98,7 @@ def outside_graphs(function: Callable[P, Any]) -> Callable[P, Any]:
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> Any:
-        torch = sys.modules.get("torch")
-        if torch is None or not torch.compiler.is_dynamo_compiling():
+        if not _has_torch() or not _torch.compiler.is_dynamo_compiling():
             return function(*args, **kwargs)
         return _handlers.untraced()(function, args, kwargs)
 

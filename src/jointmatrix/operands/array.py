@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable
+import sys
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -43,8 +44,8 @@ class _Allocation:
                 gpu.release_graphs()
             self.address = gpu.allocate(size or 1, pooled=True)
 
-    def __del__(self) -> None:
-        if not self.address:
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not self.address or is_exiting():  # the driver's bindings may be gone by then
             return
         if stream := capturing_stream(self.device):
             heir = object.__new__(_Allocation)  # an object is finalised only once

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn.functional import pad
 
-from jointmatrix.arrays.interception import NeedsGradient, outside_graphs
+from jointmatrix.arrays.interception import NeedsGradient, at_trace_time, outside_graphs
 from jointmatrix.compiler.capture import Capture
 from jointmatrix.dtypes import DType, as_dtype
 from jointmatrix.operands.packed import Packed
@@ -22,7 +22,7 @@ from jointmatrix.ops.conv.shapes import Sliding
 from jointmatrix.torch import flops, gradients, opaque, ops, plain  # noqa: F401  (`flops` registers itself)
 from jointmatrix.torch.operands import packed_of, sparse_of, sparse_parts
 from jointmatrix.torch.ops import is_traced
-from jointmatrix.torch.recipes import Ingredients, at_trace_time
+from jointmatrix.torch.recipes import Ingredients
 from jointmatrix.torch.refusal import NO_FORWARD_MODE, refusing
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)

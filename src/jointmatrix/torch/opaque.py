@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.types import Number
 
+from jointmatrix.arrays.interception import at_trace_time
 from jointmatrix.dtypes import as_dtype
 from jointmatrix.torch import plain
-from jointmatrix.torch.recipes import Recipe, at_trace_time, cook, spelled
+from jointmatrix.torch.recipes import Recipe, cook, spelled
 from jointmatrix.torch.refusal import refuse_forward_mode, refuse_gradient
 
 _calls: dict[str, tuple[str, Recipe]] = {}

@@ -11,12 +11,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import make_dataclass
 from functools import cache, partial
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from jointmatrix.arrays.interception import at_trace_time
 from jointmatrix.compiler.source import Attributes, outside_names
 from jointmatrix.compiler.tracing import INTRINSICS
 from jointmatrix.dtypes import BY_NAME, DType
@@ -35,14 +36,7 @@ from jointmatrix.torch.operands import (
 
 Recipe = tuple[Any, ...]  # a tag, then its parts
 Reads = tuple[tuple[str, Any], ...]  # attributes, each with those that follow it
-F = TypeVar("F")
 _CONSTANT = (str, torch.dtype, type, BuiltinFunctionType)
-
-
-def at_trace_time(function: F) -> F:
-    """`torch.compiler.assume_constant_result`, without importing the tracer."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 @at_trace_time

@@ -126,7 +126,7 @@ class NvidiaLowering(CopyLowering):
         code, program = self.code, self.program
         code.globals["shared"] = "@shared = external addrspace(3) global [0 x i8], align 1024"
         self.shared_base = code.emit("i32", f"ptrtoint {SHARED_POINTER} @shared to i32")
-        self.thread = self.special("tid.x")
+        self.thread = self._thread_number()
         self.lane = self.thread & 31
         arguments = self.read_arguments(Val(code, "ptr", "%block"))
         self.begin()
@@ -152,6 +152,20 @@ class NvidiaLowering(CopyLowering):
         return code.module(
             f"define ptx_kernel void @{ENTRY}({', '.join(params + self.extra_params)}) {attributes}"
         )
+
+    def all_ones(self) -> Val:
+        """The warp's vote, which no optimiser knows, removes or moves out of a loop."""
+        text = "vote.sync.ballot.b32 $0, $1, 0xffffffff;"
+        return self.asm(text, self.code.const("i1", 1), outputs=["i32"])[0]
+
+    def _thread_number(self) -> Val:
+        """Short of registers, ptxas computes again what follows from `tid.x`, and 13.0 can then read a
+        register that it has just overwritten. So a user's kernel hides that source, unless it is Hopper's
+        pipeline, whose registers the passes have counted."""
+        number = self.special("tid.x")
+        if not self.is_users or self.program.options.workers:
+            return number
+        return number & self.all_ones() & (1 << (self.threads - 1).bit_length()) - 1
 
     def begin(self) -> None:
         """Code that runs before the body."""

@@ -239,10 +239,7 @@ class HopperLowering(NvidiaLowering):
         return [self.code.cast("bitcast", word, "i32") for word in words]
 
     def _copier(self) -> Callable[[Val], Val]:
-        """Copies words by an AND with the warp's vote, which no optimiser removes or moves out of a loop."""
-        [ones] = self.asm(
-            "vote.sync.ballot.b32 $0, $1, 0xffffffff;", self.code.const("i1", 1), outputs=["i32"]
-        )
+        ones = self.all_ones()
         return lambda word: word & ones
 
     def op_wgmma(
