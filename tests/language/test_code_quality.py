@@ -111,3 +111,12 @@ def test_a_small_product_does_not_leave_a_long_row_to_one_subgroup():
     assert scaled.compile(x, out, target="sm_80").report.subgroups >= 7
     BACKENDS["checker"].run(scaled, 1, x, out)
     assert (out == 16).all()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_side_that_is_no_power_of_two_is_hardly_padded():
+    @jm.kernel
+    def double(x):
+        jm.store(x, (0, 0), 2 * jm.load(x, (0, 0), (64, 80)))
+
+    assert double.compile(np.zeros((64, 80), np.float32), target="sm_80").report.local_bytes == 0

@@ -17,6 +17,7 @@ from jointmatrix.isa.layouts import COL, ROW, Layout
 from jointmatrix.passes.facts import CHUNK_BYTES
 
 _IN_ANY_LAYOUT = (*TILE_ACCESSES, "fill", "apply", "relabel", "flip", "columns", "reduce", "scan", "element")
+_MOST_PADDED = 1.125  # the registers that longer runs of lanes may cost, beside the tightest layout
 Family = dict[ir.Value, bool]  # whether each member is transposed
 
 
@@ -73,7 +74,14 @@ def _layout(graph: Graph, family: Family) -> Layout:
         run = 1
     run = gcd(run, shape[axis], 1 << max(prod(shape) // lanes, 1).bit_length() - 1)
     low, count = run.bit_length() - 1, lanes.bit_length() - 1
-    along = min(count, (shape[axis] // run - 1).bit_length())
+
+    def runs_in_a_lane(along: int) -> int:
+        """With so many of the lane's bits along the axis."""
+        return -(shape[axis] // -(run << along)) * -(shape[1 - axis] // -(lanes >> along))
+
+    choices = range(min(count, (shape[axis] // run - 1).bit_length()) + 1)
+    least = min(map(runs_in_a_lane, choices))
+    along = max(x for x in choices if runs_in_a_lane(x) <= _MOST_PADDED * least)
     return Layout((*((axis, low + i) for i in range(along)), *((1 - axis, i) for i in range(count - along))))
 
 
