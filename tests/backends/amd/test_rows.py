@@ -25,7 +25,7 @@ from support import (
 )
 
 import jointmatrix as jm
-from jointmatrix.backends.amd.lowering import AmdLowering
+from jointmatrix.backends.amd.products import AmdProducts
 from jointmatrix.isa.targets import TARGETS
 
 ROWS = [pytest.param(chip, row, id=f"{chip}-{row.name}") for chip in CHIPS for row in jm.instructions(chip)]
@@ -142,19 +142,20 @@ SWAPS = [
 @pytest.mark.thorough(but="gfx90a|gfx942.*-e|gfx1100.*-a")
 @pytest.mark.parametrize(("chip", "name", "operand"), [(*x[:2], operand) for x in SWAPS for operand in x[2]])
 def test_the_harness_sees_two_lanes_swapped_in_a_layout(monkeypatch, rng, chip, name, operand):
-    row, issue = named(chip, name), AmdLowering.issue
+    row, issue = named(chip, name), AmdProducts.issue
 
     def swapped(self, row, *operands):
         def swap(elements):
-            either = self.code.compare("eq", self.lane, 5) | self.code.compare("eq", self.lane, 22)
+            either = self.code.compare("eq", self.gpu.lane, 5) | self.code.compare("eq", self.gpu.lane, 22)
             return [
-                self.shuffle(x, self.code.select(either, self.lane ^ 5 ^ 22, self.lane)) for x in elements
+                self.gpu.shuffle(x, self.code.select(either, self.gpu.lane ^ 5 ^ 22, self.gpu.lane))
+                for x in elements
             ]
 
         d = issue(self, row, *(swap(x) if which == operand else x for x, which in zip(operands, "abce")))
         return swap(d) if operand == "d" else d
 
-    monkeypatch.setattr(AmdLowering, "issue", swapped)
+    monkeypatch.setattr(AmdProducts, "issue", swapped)
     operands, expected = problem(rng, row)
     d = poisoned(expected.shape, row.d)
     BACKENDS[chip].run(quarters, 1, *operands(), d, row, operand)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from jointmatrix import ir
+from jointmatrix.backends.amd.layouts import AmdLayouts
 from jointmatrix.backends.amd.lowering import AmdLowering
 from jointmatrix.isa import amd
 from jointmatrix.isa.targets import RDNA3, RDNA4
@@ -13,7 +14,19 @@ _ASK_FOR_THE_LANE = ("load", "store", "apply", "copy", "gather", "reduce")
 _OWN_LANE, _ALL = 0xE4, 15  # DPP's control for the permutation (0, 1, 2, 3), and its masks of rows and banks
 
 
+class _Layouts(AmdLayouts):
+    def _look_back(self, op: ir.Op) -> None:
+        """RDNA3 wants each element of an operand in two lanes. One that is cut into slices is held once."""
+        super()._look_back(op)
+        if op.name == "columns" and self.program.target.generation == RDNA3:
+            kind = op.operands[0].type
+            if kind.use != "accumulator" and op.results[0] in self.wanted:
+                self.wanted[op.operands[0]] = amd.default_layout("a", kind.dtype, RDNA4)
+
+
 class RematerializingLowering(AmdLowering):
+    layouts_class = _Layouts
+
     def __init__(self, program: ir.Program) -> None:
         super().__init__(program)
         self._may_warn = False  # the first lowering has
@@ -31,11 +44,3 @@ class RematerializingLowering(AmdLowering):
         results = super().lower(op, *operands)
         self.thread, self.lane = before
         return results
-
-    def _look_back(self, op: ir.Op) -> None:
-        """RDNA3 wants each element of an operand in two lanes. One that is cut into slices is held once."""
-        super()._look_back(op)
-        if op.name == "columns" and self.program.target.generation == RDNA3:
-            kind = op.operands[0].type
-            if kind.use != "accumulator" and op.results[0] in self._wanted:
-                self._wanted[op.operands[0]] = amd.default_layout("a", kind.dtype, RDNA4)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import cached_property
 from itertools import count
 from typing import Any, Protocol
 
@@ -138,8 +139,16 @@ class Lowering(ABC):
                 )
         return [values[value] for value in region.yields]
 
+    def parts(self) -> list[object]:
+        """The objects that have `op_<name>` methods."""
+        return [self]
+
+    @cached_property
+    def _methods(self) -> dict[str, Callable[..., Any]]:
+        return {x[3:]: getattr(part, x) for part in self.parts() for x in dir(part) if x.startswith("op_")}
+
     def lower(self, op: ir.Op, *operands: Any) -> Any:
-        method = getattr(self, "op_" + op.name, None)
+        method = self._methods.get(op.name)
         if method is None and op.name in ir.ARITHMETIC:
             return self.scalars.compute(op.name, op.operands[0].type.dtype, *operands)
         if method is None:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from jointmatrix import ir
 from jointmatrix.backends.interface import Compiled
 from jointmatrix.backends.llvm.codegen import Machine
-from jointmatrix.backends.nvidia.hopper.lowering import OPERATIONS, HopperLowering, TensorMap
+from jointmatrix.backends.nvidia.hopper.lowering import OPERATIONS, HopperLowering
+from jointmatrix.backends.nvidia.hopper.tma import TensorMap
 from jointmatrix.backends.nvidia.lowering import FLOAT8_CONVERSIONS_PTX, NvidiaLowering
 from jointmatrix.errors import CompileError, DeviceError
 
@@ -35,7 +36,7 @@ def translate(program: ir.Program) -> Module:
     version = _PTX_VERSIONS.get(program.target.generation, 80)
     if any(op.name in OPERATIONS for op in ops):
         hopper = HopperLowering(program)
-        text, tensor_maps, chip = hopper.module(), hopper.tensor_maps, chip + "a"
+        text, tensor_maps, chip = hopper.module(), hopper.tma.tensor_maps, chip + "a"
     else:
         text, tensor_maps = NvidiaLowering(program).module(), []
     version = max([version, *(op.attrs["row"]._ptx for op in ops if op.attrs.get("row"))])

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from math import gcd, prod
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from jointmatrix import ir
 from jointmatrix.backends.llvm.builder import Condition, Index, Val
 from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.backends.simt.fragments import sweep
+from jointmatrix.backends.simt.part import Part
 from jointmatrix.backends.simt.shared import CHUNK_BYTES, SharedArray
-from jointmatrix.backends.simt.tiles import Corner, Cursor, TileLowering
+from jointmatrix.backends.simt.tiles import Corner, Cursor
 from jointmatrix.dtypes import DType, unsigned
 from jointmatrix.ir.analysis import captured, defined_in, nested
 from jointmatrix.isa.layouts import COL, ROW
 from jointmatrix.passes.facts import MAX_COORDINATE
+
+if TYPE_CHECKING:
+    from jointmatrix.backends.simt.lowering import GpuLowering
 
 _BATCH = 8  # accesses that a lane has in flight
 _MAX_STEPS = 16  # of an unrolled copy
@@ -48,9 +53,9 @@ class _Band(NamedTuple):
     is_whole: bool  # whether every band lies inside the tile
 
 
-class CopyLowering(TileLowering):
-    def __init__(self, program: ir.Program) -> None:
-        super().__init__(program)
+class Copies(Part):
+    def __init__(self, gpu: GpuLowering) -> None:
+        super().__init__(gpu)
         self.gathered_rows: dict[ir.Op, dict[int, Val]] = {}
 
     def copy_chunk(self, target: Val, source: Val, size: Index) -> None:
@@ -70,13 +75,13 @@ class CopyLowering(TileLowering):
             target, source, corner = target.transpose(), source.transpose(), corner[::-1]
         chunked = target.contiguous_axis == COL and target.aligned and not isinstance(source, SharedArray)
         unit, size = op.attrs.get("unit"), prod(target.fixed_shape) * target.dtype.itemsize
-        if unit and size <= _MAX_UNITS * unit * self.threads:
+        if unit and size <= _MAX_UNITS * unit * self.gpu.threads:
             self._copy_masked(target, source, corner, unit)
             return
-        self.sync_lanes()
+        self.gpu.sync_lanes()
         with code.when(target.valid):
             code.choose(
-                chunked and self.runs_align(source, corner, COL, CHUNK_BYTES),
+                chunked and self.gpu.tiles.runs_align(source, corner, COL, CHUNK_BYTES),
                 lambda: code.choose(
                     source.covers(corner, target.fixed_shape),
                     lambda: self._copy_inside(target, source, corner),
@@ -92,18 +97,23 @@ class CopyLowering(TileLowering):
         code, (rows, cols) = self.code, target.fixed_shape
         across = cols // width
         count = rows * across
-        length = min(_BATCH, -(count // -self.threads))
-        for (start,) in sweep(code, [count], [length * self.threads], rolled=True):
+        length = min(_BATCH, -(count // -self.gpu.threads))
+        for (start,) in sweep(code, [count], [length * self.gpu.threads], rolled=True):
             pieces: list[_Piece] = []
             for turn in range(length):
-                number = self.thread + start + turn * self.threads
-                exists = count % (length * self.threads) == 0 or code.compare("ult", number, count)
-                if turn and self.threads % across == 0:
-                    pieces.append(pieces[0]._replace(down=turn * self.threads // across, exists=exists))
+                number = self.gpu.thread + start + turn * self.gpu.threads
+                exists = count % (length * self.gpu.threads) == 0 or code.compare("ult", number, count)
+                if turn and self.gpu.threads % across == 0:
+                    pieces.append(pieces[0]._replace(down=turn * self.gpu.threads // across, exists=exists))
                     continue
                 origin = number // across, number % across * width
                 pieces.append(
-                    _Piece(Cursor(target, (0, 0), origin), self.cursor(source, corner, origin), 0, exists)
+                    _Piece(
+                        Cursor(target, (0, 0), origin),
+                        self.gpu.tiles.cursor(source, corner, origin),
+                        0,
+                        exists,
+                    )
                 )
             yield pieces
 
@@ -111,15 +121,15 @@ class CopyLowering(TileLowering):
         """If a lane has the same chunk of a few rows, it steps from one to the next. Only the first one's
         row needs a product, which LLVM may move out of a loop along K."""
         code, (rows, cols), width = self.code, target.fixed_shape, CHUNK_BYTES // source.dtype.itemsize
-        pitch, spare = divmod(self.threads, cols // width)
+        pitch, spare = divmod(self.gpu.threads, cols // width)
         if spare or rows % pitch or rows > _MAX_STEPS * pitch:
             self._copy_chunks(target, source, corner, inside=True)
             return
-        top, left = self.thread // (cols // width), self.thread % (cols // width) * width
+        top, left = self.gpu.thread // (cols // width), self.gpu.thread % (cols // width) * width
         writer = Cursor(target, (0, 0), (top, left))
-        address = source.address(corner[ROW] + self.wide(top), self.wide(left))
+        address = source.address(corner[ROW] + self.gpu.wide(top), self.gpu.wide(left))
         address = code.offset(address, corner[COL] * source.dtype.itemsize)
-        step = self.opaque(code.value(source.offset(ROW, pitch)))
+        step = self.gpu.opaque(code.value(source.offset(ROW, pitch)))
         for down in range(0, rows, pitch):
             self.copy_chunk(writer.address(down, 0), address, CHUNK_BYTES)
             address = code.offset(address, step)
@@ -128,13 +138,18 @@ class CopyLowering(TileLowering):
         """With the promise of a `unit`, no branch is needed, so the assembler can spread the copies among a
         loop's products."""
         code, (rows, cols), width = self.code, target.fixed_shape, unit // source.dtype.itemsize
-        across = gcd(cols // width, self.threads)  # the lanes along a row
-        pitch = self.threads // across
-        top, left = self.thread // across, self.thread % across * width
+        across = gcd(cols // width, self.gpu.threads)  # the lanes along a row
+        pitch = self.gpu.threads // across
+        top, left = self.gpu.thread // across, self.gpu.thread % across * width
         row, col = (code.resize(code.clamp(x, -MAX_COORDINATE, MAX_COORDINATE), "i32") for x in corner)
         height, length = (code.value(code.resize(size, "i32")) for size in source.shape)
-        writer, step = Cursor(target, (0, 0), (top, left)), self.opaque(code.value(source.offset(ROW, pitch)))
-        start = code.offset(source.address(self.wide(top), self.wide(left)), source.offset(ROW, corner[ROW]))
+        writer, step = (
+            Cursor(target, (0, 0), (top, left)),
+            self.gpu.opaque(code.value(source.offset(ROW, pitch))),
+        )
+        start = code.offset(
+            source.address(self.gpu.wide(top), self.gpu.wide(left)), source.offset(ROW, corner[ROW])
+        )
         start, pieces = code.offset(start, source.offset(COL, corner[COL])), []
         for right in range(0, cols, across * width):
             limit = code.select(
@@ -148,21 +163,15 @@ class CopyLowering(TileLowering):
                 address = code.offset(address, step)
         self.copy_units(pieces, unit)
 
-    def op_for(self, op: ir.Op, start: Val, stop: Val, step: Val, *carried: Any) -> list[Any]:
-        """A producer finds its rows before the loop: shuffles take shared memory's time from `wgmma`."""
-        changing = defined_in(op)
-        fixed = [
-            x
-            for x in nested(op)
-            if x.name == "copy_rows"
-            and x.attrs.get("by_producers")
-            and x not in self.gathered_rows
-            and not changing & captured(x)
-        ]
-        self.gathered_rows = (outer := self.gathered_rows) | {x: self._rows_to_copy(x) for x in fixed}
-        results = super().op_for(op, start, stop, step, *carried)
+    @contextmanager
+    def rows_found_before(self, loop: ir.Op) -> Iterator[None]:
+        """A producer finds its rows before a loop: shuffles take shared memory's time from `wgmma`."""
+        outer = self.gathered_rows
+        gathers = [x for x in nested(loop) if x.name == "copy_rows" and x.attrs.get("by_producers")]
+        fixed = [x for x in gathers if x not in outer and not defined_in(loop) & captured(x)]
+        self.gathered_rows = outer | {x: self._rows_to_copy(x) for x in fixed}
+        yield
         self.gathered_rows = outer
-        return results
 
     def _band(self, op: ir.Op) -> _Band:
         options, lanes, tile = self.program.options, self.program.target.lanes, op.operands[0].type
@@ -171,7 +180,7 @@ class CopyLowering(TileLowering):
         across = gcd(tile.shape[COL] // width, lanes)
         pitch = lanes // across
         height = -(tile.shape[ROW] // -(count * pitch)) * pitch
-        top = (self.thread // lanes - first) * height
+        top = (self.gpu.thread // lanes - first) * height
         return _Band(top, height, across, width, height * count == tile.shape[ROW])
 
     def _rows_to_copy(self, op: ir.Op) -> dict[int, Val]:
@@ -179,16 +188,16 @@ class CopyLowering(TileLowering):
         those that copy the row."""
         code, band, lanes, rows = self.code, self._band(op), self.program.target.lanes, {}
         for done in range(0, band.height, lanes):
-            with self.each_lane():
-                [number] = self.run(op.regions[0], self.wide(band.top + done + self.lane))
+            with self.gpu.each_lane():
+                [number] = self.gpu.run(op.regions[0], self.gpu.wide(band.top + done + self.gpu.lane))
             number = code.cast("trunc", code.value(code.clamp(number, -1, 2**31 - 1)), "i32")
             for down in range(done, min(band.height, done + lanes), lanes // band.across):
-                rows[down] = self.shuffle_word(number, self.lane // band.across + (down - done))
+                rows[down] = self.gpu.shuffle_word(number, self.gpu.lane // band.across + (down - done))
         return rows
 
     def op_copy_rows(self, op: ir.Op, target: SharedArray, source: Strided, col: Val) -> None:
         code, band, size, pieces = self.code, self._band(op), source.dtype.itemsize, []
-        top, left = band.top + self.lane // band.across, self.lane % band.across * band.width
+        top, left = band.top + self.gpu.lane // band.across, self.gpu.lane % band.across * band.width
         at = code.resize(code.clamp(col, -MAX_COORDINATE, MAX_COORDINATE), "i32") + left
         start = code.offset(source.base, code.resize(at, "i64", signed=True) * size)
         writer, (height, length) = (
@@ -197,7 +206,7 @@ class CopyLowering(TileLowering):
         )
         for down, row in (self.gathered_rows.get(op) or self._rows_to_copy(op)).items():
             exists = band.is_whole or code.compare("ult", top + down, target.fixed_shape[ROW])
-            address = code.offset(start, source.offset(ROW, self.wide(row)))
+            address = code.offset(start, source.offset(ROW, self.gpu.wide(row)))
             for right in range(0, target.fixed_shape[COL], band.across * band.width):
                 tests = exists, code.compare("ult", row, height), code.compare("ult", at + right, length)
                 ends = writer.address(down, right), code.offset(address, right * size)
@@ -214,9 +223,9 @@ class CopyLowering(TileLowering):
             return
         dtype = unsigned(8 * size)
         for batch in (pieces[i : i + 2 * _BATCH] for i in range(0, len(pieces), 2 * _BATCH)):
-            values = [self.read_element(dtype, piece.source, piece.inside) for piece in batch]
+            values = [self.gpu.read_element(dtype, piece.source, piece.inside) for piece in batch]
             for piece, value in zip(batch, values):
-                self.write_element(value, dtype, piece.target, piece.exists)
+                self.gpu.write_element(value, dtype, piece.target, piece.exists)
 
     def _copy_chunks(self, target: SharedArray, source: Strided, corner: Corner, inside: bool) -> None:
         code, size = self.code, source.dtype.itemsize
@@ -234,28 +243,28 @@ class CopyLowering(TileLowering):
     def _copy_elements(self, target: SharedArray, source: Strided, corner: Corner) -> None:
         for pieces in self._batches(target, source, corner, 1):
             values = [
-                self.read_element(
+                self.gpu.read_element(
                     source.dtype, reader.address(down, 0), self.code.all(exists, reader.inside(down, 0))
                 )
                 for _, reader, down, exists in pieces
             ]
             for (writer, _, down, exists), value in zip(pieces, values):
-                self.write_element(value, target.dtype, writer.address(down, 0), exists)
+                self.gpu.write_element(value, target.dtype, writer.address(down, 0), exists)
 
     def op_gather(self, op: ir.Op, target: SharedArray, source: Strided) -> None:
         """A lane fills the same chunk of a few rows, so it locates few rows and few columns."""
         code, (rows, cols), run = self.code, target.fixed_shape, op.attrs["run"]
         width = CHUNK_BYTES // source.dtype.itemsize
-        pitch, spare = divmod(self.threads, cols // width)
+        pitch, spare = divmod(self.gpu.threads, cols // width)
         assert not spare, "the lanes must cover whole rows"
-        top, left = self.thread // (cols // width), self.thread % (cols // width) * width
-        columns = [self.locate(op.regions[1], source, left + j) for j in range(0, width, run)]
+        top, left = self.gpu.thread // (cols // width), self.gpu.thread % (cols // width) * width
+        columns = [self.gpu.locate(op.regions[1], source, left + j) for j in range(0, width, run)]
         sizes = [code.resize(size, "i32") for size in source.shape]
         writer = Cursor(target, (0, 0), (top, left))
-        self.sync_lanes()
+        self.gpu.sync_lanes()
         for down in range(0, rows, pitch):
             with code.when(down + pitch <= rows or code.compare("ult", top + down, rows)):
-                indices, offset = self.locate(op.regions[0], source, top + down)
+                indices, offset = self.gpu.locate(op.regions[0], source, top + down)
                 start = code.offset(source.base, offset)
                 reads = [
                     (
@@ -272,5 +281,5 @@ class CopyLowering(TileLowering):
             [(address, inside)] = reads
             self.copy_chunk(target, address, self.code.select(inside, self.code.const("i32", CHUNK_BYTES), 0))
         else:
-            words = self.words([self.read_element(dtype, *read) for read in reads])
+            words = self.gpu.words([self.gpu.read_element(dtype, *read) for read in reads])
             self.code.store(self.code.pack(words), target, CHUNK_BYTES)

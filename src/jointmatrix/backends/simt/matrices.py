@@ -2,38 +2,29 @@
 
 from __future__ import annotations
 
-import warnings
-from abc import abstractmethod
 from collections.abc import Sequence
 from itertools import product
-from typing import Any
 
 from jointmatrix import dtypes, ir
 from jointmatrix.backends.llvm.builder import Condition, Index, Val
-from jointmatrix.backends.llvm.lowering import ScalarVariable, Variable
-from jointmatrix.backends.simt import reductions
-from jointmatrix.backends.simt.coalescing import coalesced_layouts
+from jointmatrix.backends.llvm.lowering import ScalarVariable
 from jointmatrix.backends.simt.fragments import Fragment
-from jointmatrix.backends.simt.lanes import LaneLowering
+from jointmatrix.backends.simt.part import Part
 from jointmatrix.dtypes import DType
-from jointmatrix.errors import PerformanceWarning
-from jointmatrix.ir.analysis import carried
 from jointmatrix.isa.layouts import COL, ROW, Layout
-
-_KEEP_LAYOUT = ("apply", "relabel", "flip", "columns", "unpack")
 
 
 class MatrixVariable:
-    def __init__(self, lowering: MatrixLowering, like: Fragment) -> None:
-        self.lowering, self.like = lowering, like
+    def __init__(self, matrices: Matrices, like: Fragment) -> None:
+        self.matrices, self.like = matrices, like
         self.words: list[ScalarVariable] = []
 
     def write(self, value: Fragment) -> None:
-        value = self.lowering.relayout(value, self.like.layout)
+        value = self.matrices.relayout(value, self.like.layout)
         if self.like.rolled:
             value.copy_to(self.like)
             return
-        words = self.lowering.flatten(value)
+        words = self.matrices.flatten(value)
         self.words = self.words or [ScalarVariable(value.code, word.type) for word in words]
         for variable, word in zip(self.words, words):
             variable.write(word)
@@ -41,104 +32,23 @@ class MatrixVariable:
     def read(self) -> Fragment:
         if self.like.rolled:
             return self.like.copy_to(self.like.like())
-        return self.lowering.unflatten(self.like, [variable.read() for variable in self.words])
+        return self.matrices.unflatten(self.like, [variable.read() for variable in self.words])
 
 
-class MatrixLowering(LaneLowering):
-    """A matrix keeps the layout that it was made in, until an operation needs another."""
-
-    def __init__(self, program: ir.Program) -> None:
-        super().__init__(program)
-        self._wanted: dict[ir.Value, Layout] = {}
-        self._may_warn = self.is_users = program.options.work_group or not program.options.trusted
-        self.coalesced = coalesced_layouts(program) if self.is_users else {}
-        self._kept = {*self.coalesced}  # the results of branches and loops that have no default layout
-        self._follow_back(program.body)
-        self._wanted |= self.coalesced
-
-    @abstractmethod
-    def default_layout(self, use: str, dtype: DType) -> Layout: ...
-
-    def lower(self, op: ir.Op, *operands: Any) -> Any:
-        """Warns of the first matrix of a user's kernel that does not fit in registers."""
-        before = len(self.code.allocas)
-        results = super().lower(op, *operands)
-        if self._may_warn and (
-            any("alloca [" in text for text in self.code.allocas[before:])
-            or (isinstance(results, Fragment) and self._overfills(results))
-        ):
-            self._may_warn = False
-            message = (
-                f"a matrix of {self.program.name} does not fit in {self.program.target.name}'s registers, "
-                f"and so lies in local memory, which is slow; use smaller tiles\n{op.location}"
-            )
-            warnings.warn_explicit(message, PerformanceWarning, *op.location.of_user()[:2])
-        return results
-
-    def _overfills(self, matrix: Fragment) -> bool:
-        """A lane of a 32-lane chip has 255 registers, and the assembler spills what is left."""
-        return self.program.target.lanes == 32 and len(matrix.registers) * matrix.dtype.itemsize >= 4 * 256
-
-    # Layouts
-
-    def _product_layouts(self, op: ir.Op) -> list[Layout]:
-        if op.attrs["row"]:
-            return [op.attrs["row"]._operands[name].layout for name in "abde"[: len(op.operands)]]
-        # For scalar FMAs, a lane holds the whole rows of A and columns of B that its sums need.
-        sums = self.default_layout("accumulator", op.results[0].type.dtype)
-        return [sums.without(COL), sums.without(ROW), sums, sums.without(COL)]
-
-    def _follow_back(self, region: ir.Region) -> None:
-        for op in reversed(region.ops):
-            self._look_back(op)
-            for inner in op.regions:
-                self._follow_back(inner)
-            if op.name == "for" and self.is_users:
-                self._keep_loads(op)
-
-    def _keep_loads(self, loop: ir.Op) -> None:
-        """What a turn loads for the next goes round in the layout that the next one wants."""
-        body = loop.regions[0]
-        loaded = {op.results[0] for op in body.ops if op.name == "load"}
-        for param, *others, last in zip(body.params[1:], loop.operands[3:], loop.results, body.yields):
-            if last in loaded and param in self._wanted:
-                self._wanted.update(dict.fromkeys((*others, last), self._wanted[param]))
-                self._kept.update(others)
-
-    def _look_back(self, op: ir.Op) -> None:
-        """Lets a load make its matrix in the layout of the product that it ends in."""
-        if op.name == "mad":
-            self._wanted.update(zip(op.operands, self._product_layouts(op)))
-        elif op.name == "if" and self.is_users:
-            self._wanted.update((x, self._wanted[y]) for x, y in carried(op) if y in self._wanted)
-            self._kept.update(x for x in op.results if x in self._wanted)
-        elif op.name in _KEEP_LAYOUT and (layouts := [*filter(None, map(self._wanted.get, op.results))]):
-            layout = layouts[0].T if op.name == "flip" else layouts[0]
-            if op.name == "unpack":
-                layout = layout.scaled(op.attrs["axis"], 1 - op.results[0].type.dtype.per_byte.bit_length())
-            self._wanted.update(dict.fromkeys(op.operands, layout))
-
-    def fragment(self, value: ir.Value, layout: Layout | None = None, rolled: bool = False) -> Fragment:
-        """An empty fragment for `value`."""
-        kind = value.type
-        layout = layout or self._wanted.get(value) or self.default_layout(kind.use, kind.dtype)
-        return Fragment(self.code, kind.dtype, kind.shape, layout, rolled)
-
-    def matrix_variable(self, value: ir.Value) -> Variable:
-        layout = None if value in self._kept else self.default_layout(value.type.use, value.type.dtype)
-        return MatrixVariable(self, self.fragment(value, layout))
-
-    def _register_order(self, like: Fragment) -> list[tuple[Index, Index]]:
+class Matrices(Part):
+    def register_order(self, like: Fragment) -> list[tuple[Index, Index]]:
         by_column = bool(like.layout.mask(COL) & 1)
         return sorted(like.offsets(rolled=False), key=lambda at: at[::-1] if by_column else at)
 
     def flatten(self, matrix: Fragment) -> list[Val]:
         """A small matrix's registers, with neighbours packed as instructions take them."""
-        return self.words([matrix.get(*at) for at in self._register_order(matrix)])
+        return self.gpu.words([matrix.get(*at) for at in self.register_order(matrix)])
 
     def unflatten(self, like: Fragment, words: Sequence[Val]) -> Fragment:
         matrix = like.like()
-        matrix.registers.update(zip(self._register_order(like), self.elements(words, like.type), strict=True))
+        matrix.registers.update(
+            zip(self.register_order(like), self.gpu.elements(words, like.type), strict=True)
+        )
         return matrix
 
     def holds(self, matrix: Fragment, axis: int, offset: Index) -> Condition:
@@ -148,16 +58,18 @@ class MatrixLowering(LaneLowering):
     def within(self, layout: Layout, size: int, axis: int, offset: Index) -> Condition:
         if isinstance(offset, int) and (offset >= size or offset + layout.mask(axis) < size):
             return offset < size
-        return self.code.compare("ult", self.origin(layout)[axis] + offset, size)
+        return self.code.compare("ult", self.gpu.origin(layout)[axis] + offset, size)
 
     def first_holder(self, layout: Layout) -> Index:
         """The lowest lane that holds the same elements as this one."""
         if None not in layout.lane_bits:
-            return self.lane
-        return self.lane & sum(1 << index for index, place in enumerate(layout.lane_bits) if place)
+            return self.gpu.lane
+        return self.gpu.lane & sum(1 << index for index, place in enumerate(layout.lane_bits) if place)
 
     def is_first_holder(self, layout: Layout) -> Condition:
-        return None not in layout.lane_bits or self.code.compare("eq", self.first_holder(layout), self.lane)
+        return None not in layout.lane_bits or self.code.compare(
+            "eq", self.first_holder(layout), self.gpu.lane
+        )
 
     def _lane_of(self, layout: Layout, position: Sequence[Index]) -> Index:
         """The first that holds this element."""
@@ -174,7 +86,7 @@ class MatrixLowering(LaneLowering):
         if old == new:
             return matrix
         result = Fragment(self.code, matrix.dtype, matrix.shape, new, matrix.rolled)
-        matrix, origin = matrix.indexable(result.rolled), self.origin(new)
+        matrix, origin = matrix.indexable(result.rolled), self.gpu.origin(new)
         masks = old.mask(ROW), old.mask(COL)
         choices = [
             [x for x in range(new.period(axis)) if not x & ~(new.mask(axis) & ~masks[axis])]
@@ -192,15 +104,13 @@ class MatrixLowering(LaneLowering):
             source, value = base | self._lane_of(old, (row, col)), self.code.const(matrix.type, 0)
             for (down, across), wanted in wants.items():
                 candidate = matrix.get((row & ~masks[ROW]) | down, (col & ~masks[COL]) | across)
-                candidate = candidate if local else self.shuffle(candidate, source)
+                candidate = candidate if local else self.gpu.shuffle(candidate, source)
                 value = self.code.select(wanted, candidate, value) if down or across else candidate
             result.set(row, col, value)
         return result
 
-    # Operations
-
     def op_fill(self, op: ir.Op, value: Val) -> Fragment:
-        result = self.fragment(op.results[0])
+        result = self.gpu.layouts.fragment(op.results[0])
         for at in result.offsets():
             result.set(*at, value)
         return result
@@ -209,7 +119,7 @@ class MatrixLowering(LaneLowering):
         return matrix
 
     def op_flip(self, op: ir.Op, matrix: Fragment) -> Fragment:
-        result = self.fragment(op.results[0], matrix.layout.T, matrix.rolled)
+        result = self.gpu.layouts.fragment(op.results[0], matrix.layout.T, matrix.rolled)
         for row, col in matrix.offsets():
             result.set(col, row, matrix.get(row, col))
         return result
@@ -217,72 +127,70 @@ class MatrixLowering(LaneLowering):
     def op_columns(self, op: ir.Op, matrix: Fragment) -> Fragment:
         """Unless the start is a whole period of the layout, elements move to other lanes."""
         start, layout = op.attrs["start"], matrix.layout
-        result = self.fragment(op.results[0], layout)
+        result = self.gpu.layouts.fragment(op.results[0], layout)
         matrix, mask = matrix.indexable(result.rolled), layout.mask(COL)
         if start % layout.period(COL) == 0 and result.layout == layout:
             for row, col in result.offsets():
                 result.set(row, col, matrix.get(row, col + start))
             return result
-        origin, spread = self.origin(result.layout), result.layout.mask(COL)
+        origin, spread = self.gpu.origin(result.layout), result.layout.mask(COL)
         for row, _ in result.offsets(runs=(1, result.shape[COL])):
             for col in result.layout.offsets(COL, result.shape[COL]):
                 wanted = self.code.value(origin[COL] + col + start, "i32")
                 holder = self._lane_of(layout, (origin[ROW], wanted))
                 places = (x + col + start for x in range(spread + 1) if not x & ~spread)
                 first, *others = sorted({x & ~mask for x in places if x < matrix.shape[COL]})
-                value = self.shuffle(matrix.get(row, first), holder)
+                value = self.gpu.shuffle(matrix.get(row, first), holder)
                 for offset in others:
                     is_there = self.code.compare("eq", wanted & ~mask, offset)
-                    value = self.code.select(is_there, self.shuffle(matrix.get(row, offset), holder), value)
+                    value = self.code.select(
+                        is_there, self.gpu.shuffle(matrix.get(row, offset), holder), value
+                    )
                 result.set(row, col, value)
         return result
 
     def op_apply(self, op: ir.Op, *matrices: Fragment) -> list[Fragment]:
         code, shape, body = self.code, op.attrs["shape"], op.regions[0]
         whole = [matrix.layout for matrix in matrices if matrix.shape == shape]
-        whole += [self.coalesced[x] for x in op.operands if x in self.coalesced]
-        layout = whole[0] if whole else self.default_layout("accumulator", matrices[0].dtype)
+        whole += [self.gpu.layouts.coalesced[x] for x in op.operands if x in self.gpu.layouts.coalesced]
+        layout = whole[0] if whole else self.gpu.layouts.default_layout("accumulator", matrices[0].dtype)
         operands = [self.relayout(matrix, layout) for matrix in matrices]
         frame = Fragment(code, dtypes.uint8, shape, layout, any(matrix.rolled for matrix in operands))
         operands = [matrix.indexable(frame.rolled) for matrix in operands]
-        results = [self.fragment(result, layout, frame.rolled) for result in op.results]
+        results = [self.gpu.layouts.fragment(result, layout, frame.rolled) for result in op.results]
         writes = any(inner.writes for inner in body.walk())
         harmless = all(inner.name in ir.ARITHMETIC for inner in body.ops)
         repeated = writes and None in frame.layout.lane_bits
-        origin = self.origin(frame.layout)
+        origin = self.gpu.origin(frame.layout)
 
-        with self.writing(writes), self.each_lane():
+        with self.gpu.writing(writes), self.gpu.each_lane():
             for at in frame.offsets():
                 elements = [matrix.get(*at) for matrix in operands]
-                position = [code.value(self.wide(origin[axis] + at[axis])) for axis in (ROW, COL)]
+                position = [code.value(self.gpu.wide(origin[axis] + at[axis])) for axis in (ROW, COL)]
                 mine = harmless or code.all(
                     *(self.holds(frame, axis, at[axis]) for axis in (ROW, COL)),
                     not repeated or self.is_first_holder(frame.layout),
                 )
                 values = code.choose(
                     mine,
-                    lambda: self.run(body, *elements, *position),
+                    lambda: self.gpu.run(body, *elements, *position),
                     lambda: [code.const(x.type, 0) for x in results],
                 )
                 for result, value in zip(results, values):
                     result.set(
-                        *at, self.shuffle(value, self.first_holder(frame.layout)) if repeated else value
+                        *at, self.gpu.shuffle(value, self.first_holder(frame.layout)) if repeated else value
                     )
         return results
-
-    def op_reduce(self, op: ir.Op, matrix: Fragment) -> Fragment:
-        return reductions.reduce(self, op, matrix)
-
-    def op_scan(self, op: ir.Op, matrix: Fragment) -> Fragment:
-        return reductions.scan(self, op, matrix)
 
     def op_element(self, op: ir.Op, matrix: Fragment) -> Val:
         return matrix.get(0, 0)
 
     def op_pack(self, op: ir.Op, matrix: Fragment) -> Fragment:
         axis, bits, count, old = op.attrs["axis"], matrix.dtype.bits, matrix.dtype.per_byte, matrix.layout
-        result = self.fragment(op.results[0], old.scaled(axis, 1 - count.bit_length()), matrix.rolled)
-        start = self.code.resize(self.origin(old)[axis] & count - 1, "i8")
+        result = self.gpu.layouts.fragment(
+            op.results[0], old.scaled(axis, 1 - count.bit_length()), matrix.rolled
+        )
+        start = self.code.resize(self.gpu.origin(old)[axis] & count - 1, "i8")
         partners = [
             i for i, place in enumerate(old.lane_bits) if place and place[0] == axis and 1 << place[1] < count
         ]
@@ -293,10 +201,10 @@ class MatrixLowering(LaneLowering):
                 element = self.code.select(self.holds(matrix, axis, place[axis]), matrix.get(*place), 0)
                 byte |= (element & (1 << bits) - 1) << (start + i) * bits
             for index in partners:
-                byte |= self.shuffle(byte, self.lane ^ 1 << index)
+                byte |= self.gpu.shuffle(byte, self.gpu.lane ^ 1 << index)
             if result.shape[axis] == 1 and old.mask(axis) >= count:  # every lane holds an axis of length 1
                 first = sum(1 << i for i, place in enumerate(old.lane_bits) if not place or place[0] != axis)
-                byte = self.shuffle(byte, self.lane & first)
+                byte = self.gpu.shuffle(byte, self.gpu.lane & first)
             result.set(at[ROW], at[COL], byte)
         return result
 
@@ -304,10 +212,10 @@ class MatrixLowering(LaneLowering):
         """Lanes that want parts of one byte each hold it."""
         axis, dtype = op.attrs["axis"], op.results[0].type.dtype
         shift = dtype.per_byte.bit_length() - 1
-        layout = self._wanted.get(op.results[0]) or matrix.layout.scaled(axis, shift)
-        result = self.fragment(op.results[0], layout, matrix.rolled)
+        layout = self.gpu.layouts.wanted.get(op.results[0]) or matrix.layout.scaled(axis, shift)
+        result = self.gpu.layouts.fragment(op.results[0], layout, matrix.rolled)
         matrix = self.relayout(matrix, result.layout.scaled(axis, -shift)).indexable(result.rolled)
-        first = self.origin(result.layout)[axis] if result.layout.mask(axis) % dtype.per_byte else 0
+        first = self.gpu.origin(result.layout)[axis] if result.layout.mask(axis) % dtype.per_byte else 0
         for at in result.offsets():
             byte = matrix.get(*(x // dtype.per_byte if x_axis == axis else x for x_axis, x in enumerate(at)))
             result.set(*at, self.unpacked(byte, (first + at[axis]) % dtype.per_byte, dtype))

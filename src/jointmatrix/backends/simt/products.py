@@ -9,14 +9,14 @@ from itertools import product
 from jointmatrix import ir
 from jointmatrix.backends.llvm.builder import Index, Val
 from jointmatrix.backends.simt.fragments import Fragment, sweep
-from jointmatrix.backends.simt.matrices import MatrixLowering
+from jointmatrix.backends.simt.part import Part
 from jointmatrix.dtypes import float16, float32
 from jointmatrix.isa.instruction import Instruction
 from jointmatrix.isa.layouts import COL, ROW
 from jointmatrix.passes.slice_k import MAX_UNROLLED_ISSUES
 
 
-class ProductLowering(MatrixLowering):
+class Products(Part):
     @abstractmethod
     def issue(
         self, row: Instruction, a: list[Val], b: list[Val], c: list[Val], *metadata: list[Val]
@@ -25,7 +25,8 @@ class ProductLowering(MatrixLowering):
 
     def op_mad(self, op: ir.Op, *operands: Fragment) -> Fragment:
         a, b, c, *metadata = (
-            self.relayout(x, layout) for x, layout in zip(operands, self._product_layouts(op))
+            self.gpu.matrices.relayout(x, layout)
+            for x, layout in zip(operands, self.gpu.layouts.product_layouts(op))
         )
         row, sizes = op.attrs["row"], (a.shape[COL], *c.shape)
         steps = (1, c.layout.period(ROW), c.layout.period(COL))
@@ -65,7 +66,9 @@ class ProductLowering(MatrixLowering):
             elements = []
             for i, j in form.elements:
                 at = corner[ROW] + i, corner[COL] + j
-                inside = self.code.all(*(self.within(form.layout, matrix.shape[x], x, at[x]) for x in ragged))
+                inside = self.code.all(
+                    *(self.gpu.matrices.within(form.layout, matrix.shape[x], x, at[x]) for x in ragged)
+                )
                 elements.append(self.code.select(inside, matrix.get(*at), 0))
             return elements
 

@@ -6,7 +6,6 @@ and aligned. What is not known at compile time is tested once for the tile.
 
 from __future__ import annotations
 
-from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
@@ -16,7 +15,7 @@ from jointmatrix import ir
 from jointmatrix.backends.llvm.builder import Condition, Index, Val, vector
 from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.backends.simt.fragments import Fragment
-from jointmatrix.backends.simt.products import ProductLowering
+from jointmatrix.backends.simt.part import Part
 from jointmatrix.backends.simt.shared import CHUNK_BYTES, SHARED_POINTER, SharedArray
 from jointmatrix.isa.layouts import COL, ROW
 
@@ -66,17 +65,16 @@ class GatherCursor(Cursor):
         return self.code.offset(self.row_start(row), self.array.offset(COL, self.code.resize(col, "i64")))
 
 
-class TileLowering(ProductLowering):
-    @abstractmethod
-    def opaque(self, x: Val) -> Val:
-        """`x`, of which LLVM knows nothing."""
-
+class Tiles(Part):
     def cursor(self, array: Strided, corner: Corner, origin: Corner) -> Cursor:
         """LLVM would compute the place of each element of a global tile ahead of the loops around it,
         and keep them all in registers. So it is not shown the tile's corner and strides."""
         if not isinstance(array, SharedArray):
-            strides = tuple(self.opaque(x) if isinstance(x, Val) else x for x in array.strides)
-            array, corner = replace(array, strides=strides), [self.opaque(self.code.value(x)) for x in corner]
+            strides = tuple(self.gpu.opaque(x) if isinstance(x, Val) else x for x in array.strides)
+            array, corner = (
+                replace(array, strides=strides),
+                [self.gpu.opaque(self.code.value(x)) for x in corner],
+            )
         return Cursor(array, corner, origin)
 
     def collective_path(self, array: Strided, corner: Corner, matrix: Fragment, store: bool) -> Path | None:
@@ -116,7 +114,7 @@ class TileLowering(ProductLowering):
         if not isinstance(array, SharedArray) and not array.aligned:
             # The first lanes are neighbours along the axis that the layout was chosen for.
             first = layout.lane_bits[0]
-            axis = first[0] if first and self.is_users else ROW if runs[ROW] > runs[COL] else COL
+            axis = first[0] if first and self.gpu.is_users else ROW if runs[ROW] > runs[COL] else COL
             return axis, runs[axis]
         axis = ROW if array.strides[ROW] == size else COL
         in_runs = array.aligned or (array.trusted and array.shape[axis] % runs[axis] == 0)
@@ -127,7 +125,7 @@ class TileLowering(ProductLowering):
     ) -> None:
         """If `masked`, each run is wholly inside the array or wholly outside. Otherwise all are inside."""
         code, dtype = self.code, cursor.array.dtype
-        size, first = run * dtype.itemsize, not store or self.is_first_holder(matrix.layout)
+        size, first = run * dtype.itemsize, not store or self.gpu.matrices.is_first_holder(matrix.layout)
         type = matrix.type if run == 1 else vector(size // 4, "i32") if size > 4 else f"i{8 * size}"
         with code.when(first):
             for row, col in matrix.offsets(runs=(run, 1) if axis == ROW else (1, run)):
@@ -135,16 +133,16 @@ class TileLowering(ProductLowering):
                 address = cursor.address(row, col)
                 inside = not masked or self._is_inside(cursor, matrix, row, col)
                 if store:
-                    value = self.join(self.words([matrix.get(*at) for at in places]), type)
+                    value = self.gpu.join(self.gpu.words([matrix.get(*at) for at in places]), type)
                     self.write_run(value, address, inside, size)
                     continue
                 loaded = self.read_run(type, address, inside, size)
-                words = self.split(loaded, "i32") if dtype.itemsize < 4 < size else [loaded]
-                for at, element in zip(places, self.elements(words, matrix.type)):
+                words = self.gpu.split(loaded, "i32") if dtype.itemsize < 4 < size else [loaded]
+                for at, element in zip(places, self.gpu.elements(words, matrix.type)):
                     matrix.set(*at, self.scalars.stored(element, dtype))
 
     def _is_inside(self, cursor: Cursor, matrix: Fragment, row: Index, col: Index) -> Condition:
-        mine = self.holds(matrix, ROW, row), self.holds(matrix, COL, col)
+        mine = self.gpu.matrices.holds(matrix, ROW, row), self.gpu.matrices.holds(matrix, COL, col)
         return self.code.all(*mine, cursor.inside(row, col))
 
     def _vector_path(self, array: Strided, corner: Corner, matrix: Fragment, store: bool) -> Path | None:
@@ -153,7 +151,7 @@ class TileLowering(ProductLowering):
         axis, run = self._run_of(array, matrix)
 
         def move() -> None:
-            cursor = Cursor(array, corner, self.origin(matrix.layout))
+            cursor = Cursor(array, corner, self.gpu.origin(matrix.layout))
             self._move_runs(cursor, matrix, store, axis, run, masked=False)
 
         contiguous = run == 1 or self.runs_align(array, corner, axis, run * array.dtype.itemsize)
@@ -179,7 +177,7 @@ class TileLowering(ProductLowering):
         return code.all(self.runs_align(array, corner, axis, run * array.dtype.itemsize), ends_well), move
 
     def _place(self, array: Strided, corner: Corner, matrix: Fragment, rows: Fragment | None) -> Cursor:
-        origin = self.origin(matrix.layout)
+        origin = self.gpu.origin(matrix.layout)
         if rows:
             return GatherCursor(array, lambda row: rows.get(row, 0), corner[COL], origin[COL])
         return self.cursor(array, corner, origin)
@@ -192,7 +190,7 @@ class TileLowering(ProductLowering):
         low, width = run.bit_length() - 1, 16 * run
         if (
             isinstance(array, SharedArray)
-            or not self.is_users
+            or not self.gpu.is_users
             or (self.program.options.work_group and not array.aligned)
             or not (run and layout.lane_bits[:2] == ((axis, low), (axis, low + 1)))
             or (layout.period(axis) != 4 * run or None in layout.lane_bits or matrix.rolled)
@@ -204,10 +202,10 @@ class TileLowering(ProductLowering):
         def swapped(words: list[Val]) -> list[Val]:
             """Transposes the 4 × 4 words of four lanes."""
             for bit in 1, 2:
-                is_upper = code.compare("ne", self.lane & bit, 0)
+                is_upper = code.compare("ne", self.gpu.lane & bit, 0)
                 for i in (i for i in range(4) if not i & bit):
-                    given = self.shuffle_word(
-                        code.select(is_upper, words[i], words[i | bit]), self.lane ^ bit
+                    given = self.gpu.shuffle_word(
+                        code.select(is_upper, words[i], words[i | bit]), self.gpu.lane ^ bit
                     )
                     words[i], words[i | bit] = (
                         code.select(is_upper, given, words[i]),
@@ -216,7 +214,7 @@ class TileLowering(ProductLowering):
             return words
 
         def move() -> None:
-            origin = self.origin(layout)
+            origin = self.gpu.origin(layout)
             origin[axis] *= 4
             cursor, order = Cursor(array, corner, origin), 1 if axis == COL else -1
             lines = layout.offsets(1 - axis, matrix.shape[1 - axis])
@@ -226,12 +224,12 @@ class TileLowering(ProductLowering):
                 ]
                 address = cursor.address(*places[0])
                 if store:
-                    words = self.words([matrix.get(*at) for at in places])
+                    words = self.gpu.words([matrix.get(*at) for at in places])
                     chunk = code.pack(swapped([code.cast("bitcast", x, "i32") for x in words]))
                     code.store(chunk, address, CHUNK_BYTES)
                     continue
-                words = swapped(self.split(code.load("<4 x i32>", address, CHUNK_BYTES), "i32"))
-                for at, element in zip(places, self.elements(words, matrix.type)):
+                words = swapped(self.gpu.split(code.load("<4 x i32>", address, CHUNK_BYTES), "i32"))
+                for at, element in zip(places, self.gpu.elements(words, matrix.type)):
                     matrix.set(at[ROW], at[COL], self.scalars.stored(element, array.dtype))
 
         is_aligned = self.runs_align(array, corner, axis, CHUNK_BYTES)
@@ -242,7 +240,7 @@ class TileLowering(ProductLowering):
     ) -> list[Path]:
         """The fastest first."""
         where = array, corner, matrix, op.writes is not None
-        if rows or (op.results or op.operands[1:])[0] in self.coalesced:
+        if rows or (op.results or op.operands[1:])[0] in self.gpu.layouts.coalesced:
             path = self._masked_path(op, array, corner, matrix, rows)
             if path or not isinstance(array, SharedArray) or rows:
                 return [path] if path else []
@@ -257,42 +255,44 @@ class TileLowering(ProductLowering):
     ) -> Fragment:
         code, store = self.code, op.writes is not None
         array = replace(array, trusted=False) if op.attrs.get("checked") else array
-        rows = rows and self.relayout(rows, matrix.layout).indexable(matrix.rolled)
+        rows = rows and self.gpu.matrices.relayout(rows, matrix.layout).indexable(matrix.rolled)
 
         def checked() -> None:
             cursor = self._place(array, corner, matrix, rows)
-            first = not store or self.is_first_holder(matrix.layout)
+            first = not store or self.gpu.matrices.is_first_holder(matrix.layout)
             for row, col in matrix.offsets():
                 inside = code.all(first, self._is_inside(cursor, matrix, row, col))
                 if store:
-                    self.write_element(matrix.get(row, col), array.dtype, cursor.address(row, col), inside)
+                    self.gpu.write_element(
+                        matrix.get(row, col), array.dtype, cursor.address(row, col), inside
+                    )
                 else:
-                    matrix.set(row, col, self.read_element(array.dtype, cursor.address(row, col), inside))
+                    matrix.set(row, col, self.gpu.read_element(array.dtype, cursor.address(row, col), inside))
 
         def take(paths: Sequence[Path]) -> list[Val]:
             (condition, path), *rest = paths
             if condition is not True:
                 return code.choose(condition, lambda: take([(True, path)]), lambda: take(rest))
             path()
-            return [] if store or matrix.rolled or not branches else self.flatten(matrix)
+            return [] if store or matrix.rolled or not branches else self.gpu.matrices.flatten(matrix)
 
         paths = [
             x for x in (*self._paths(op, array, corner, matrix, rows), (True, checked)) if x[0] is not False
         ]
         branches = paths[0][0] is not True
         words = take(paths)
-        return self.unflatten(matrix, words) if words else matrix
+        return self.gpu.matrices.unflatten(matrix, words) if words else matrix
 
     def op_load(self, op: ir.Op, array: Strided, *corner: Val) -> Fragment:
-        return self._move(op, array, corner, self.fragment(op.results[0]))
+        return self._move(op, array, corner, self.gpu.layouts.fragment(op.results[0]))
 
     def op_store(self, op: ir.Op, array: Strided, matrix: Fragment, *corner: Val) -> None:
-        with self.writing():
+        with self.gpu.writing():
             self._move(op, array, corner, matrix)
 
     def op_load_rows(self, op: ir.Op, array: Strided, rows: Fragment, col: Val) -> Fragment:
-        return self._move(op, array, (0, col), self.fragment(op.results[0]), rows)
+        return self._move(op, array, (0, col), self.gpu.layouts.fragment(op.results[0]), rows)
 
     def op_store_rows(self, op: ir.Op, array: Strided, matrix: Fragment, rows: Fragment, col: Val) -> None:
-        with self.writing():
+        with self.gpu.writing():
             self._move(op, array, (0, col), matrix, rows)

@@ -10,7 +10,7 @@ from typing import Any
 
 from jointmatrix.arrays.view import Geometry
 from jointmatrix.backends.nvidia import driver
-from jointmatrix.backends.nvidia.hopper.lowering import TensorMap
+from jointmatrix.backends.nvidia.hopper.tma import TensorMap
 from jointmatrix.backends.simt.shared import CHUNK_BYTES
 from jointmatrix.dtypes import uint64
 

@@ -1,37 +1,59 @@
-"""A GPU's lanes and work-groups: what is not about matrices, and what a vendor must supply."""
+"""What every GPU's lowering shares: lanes, work-groups, and the parts that lower the other operations."""
 
 from __future__ import annotations
 
+import warnings
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from jointmatrix import ir
 from jointmatrix.backends.llvm.builder import Index, Val, vector
-from jointmatrix.backends.llvm.lowering import Lowering
+from jointmatrix.backends.llvm.lowering import Lowering, Variable
 from jointmatrix.backends.llvm.memory import Strided
-from jointmatrix.backends.simt.fragments import ROLLED
+from jointmatrix.backends.simt.copies import Copies
+from jointmatrix.backends.simt.fragments import ROLLED, Fragment
+from jointmatrix.backends.simt.layouts import Layouts
+from jointmatrix.backends.simt.matrices import Matrices, MatrixVariable
+from jointmatrix.backends.simt.products import Products
+from jointmatrix.backends.simt.reductions import Reductions
 from jointmatrix.backends.simt.shared import SharedArray
+from jointmatrix.backends.simt.tiles import Tiles
 from jointmatrix.dtypes import DType
-from jointmatrix.errors import CompileError
+from jointmatrix.errors import CompileError, PerformanceWarning
 from jointmatrix.isa.layouts import Layout
 
 _MAX_ARGUMENT_BYTES = 3584  # of a driver's 4,096; the rest is for what a back end adds
 
 
-class LaneLowering(Lowering):
+class GpuLowering(Lowering):
     """A sub-group's operations take effect in program order, so its lanes meet round each write."""
 
     global_pointer = "ptr addrspace(1)"
     thread: Val  # i32, within the work-group
     lane: Val  # i32
     shared_base: Val  # i32
+    # A vendor's lowering makes these.
+    layouts: Layouts
+    matrices: Matrices
+    products: Products
+    tiles: Tiles
+    copies: Copies
 
     def __init__(self, program: ir.Program) -> None:
         super().__init__(program)
         self.threads = program.options.subgroups * program.target.lanes
         self.by_lane = False
+        self._may_warn = self.is_users = program.options.work_group or not program.options.trusted
         self._sources: dict[str, tuple[Val, int]] = {}  # the word and place that an element was taken from
+
+    def parts(self) -> list[object]:
+        return [self, self.matrices, Reductions(self), self.products, self.tiles, self.copies]
+
+    @abstractmethod
+    def opaque(self, x: Val) -> Val:
+        """`x`, of which LLVM knows nothing."""
 
     @abstractmethod
     def shuffle_word(self, word: Val, lane: Index) -> Val:
@@ -160,6 +182,33 @@ class LaneLowering(Lowering):
             self.code.loop(self.wide(self.thread), count, self.threads) as i,
         ):
             self.run(op.regions[0], i)
+
+    def lower(self, op: ir.Op, *operands: Any) -> Any:
+        """Warns of the first matrix of a user's kernel that does not fit in registers."""
+        before = len(self.code.allocas)
+        results = super().lower(op, *operands)
+        if self._may_warn and (
+            any("alloca [" in text for text in self.code.allocas[before:])
+            or (isinstance(results, Fragment) and self._overfills(results))
+        ):
+            self._may_warn = False
+            message = (
+                f"a matrix of {self.program.name} does not fit in {self.program.target.name}'s registers, "
+                f"and so lies in local memory, which is slow; use smaller tiles\n{op.location}"
+            )
+            warnings.warn_explicit(message, PerformanceWarning, *op.location.of_user()[:2])
+        return results
+
+    def _overfills(self, matrix: Fragment) -> bool:
+        """A lane of a 32-lane chip has 255 registers, and the assembler spills what is left."""
+        return self.program.target.lanes == 32 and len(matrix.registers) * matrix.dtype.itemsize >= 4 * 256
+
+    def matrix_variable(self, value: ir.Value) -> Variable:
+        return MatrixVariable(self.matrices, self.layouts.variable_fragment(value))
+
+    def op_for(self, op: ir.Op, start: Val, stop: Val, step: Val, *carried: Any) -> list[Any]:
+        with self.copies.rows_found_before(op):
+            return super().op_for(op, start, stop, step, *carried)
 
 
 def _bits(type: str) -> int:
