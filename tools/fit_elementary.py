@@ -1,4 +1,4 @@
-"""Fit the polynomials of `compiler/elementary.py` and `trigonometry.py`, and print them as they stand.
+"""Fit the polynomials of `language/elementary.py` and `trigonometry.py`, and print them as they stand.
 
 Run it with `python tools/fit_elementary.py`; it needs mpmath. Each fit is close to minimax: least squares,
 with the weights moved towards the worst points (Lawson's iteration). The coefficients are then rounded one

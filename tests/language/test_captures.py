@@ -14,20 +14,20 @@ import pytest
 from support import LAYOUTS, arranged, assert_same, poisoned, run_cell
 
 import jointmatrix as jm
-from jointmatrix.compiler import frontend
+from jointmatrix.frontend import entry
 
 
 @pytest.fixture
 def builds(monkeypatch):
     """The target of each compilation during a test."""
-    targets, build = [], frontend.build
+    targets, build = [], entry.build
 
     def counting(*args):
         program = build(*args)
         targets.append(program.target.name)
         return program
 
-    monkeypatch.setattr(frontend, "build", counting)
+    monkeypatch.setattr(entry, "build", counting)
     return targets
 
 

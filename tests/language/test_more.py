@@ -7,7 +7,7 @@ import pytest
 from support import BACKENDS, assert_same, card_target, poisoned, ptxas, random_bits
 
 import jointmatrix as jm
-from jointmatrix.compiler.philox import philox
+from jointmatrix.language.philox import philox
 
 NAMES = ("log2", "rsqrt", "sin", "cos", "floor", "ceil")
 FUNCTIONS = tuple(getattr(jm, name) for name in NAMES)

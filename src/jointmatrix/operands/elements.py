@@ -10,9 +10,9 @@ import numpy as np
 
 from jointmatrix.arrays.libraries import as_view
 from jointmatrix.arrays.view import View
-from jointmatrix.compiler.language import atomic_min, cdiv, group_id, parallel
 from jointmatrix.dtypes import DType
 from jointmatrix.ir import Options
+from jointmatrix.language import atomic_min, cdiv, group_id, parallel
 from jointmatrix.operands.array import allocator, to_device
 from jointmatrix.runtime.kernel import Kernel
 

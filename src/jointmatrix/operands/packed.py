@@ -8,11 +8,11 @@ from typing import Any
 
 from jointmatrix.arrays.libraries import as_view
 from jointmatrix.arrays.view import View
-from jointmatrix.compiler.compound import Packing
-from jointmatrix.compiler.language import cdiv
-from jointmatrix.compiler.packed import PackedArray, with_item
-from jointmatrix.compiler.scalars import container
 from jointmatrix.dtypes import DType, as_dtype, limits, uint8
+from jointmatrix.frontend.compound import Packing
+from jointmatrix.frontend.scalars import container
+from jointmatrix.language import cdiv
+from jointmatrix.language.packed import PackedArray, with_item
 from jointmatrix.operands import pickles
 from jointmatrix.operands.array import to_device
 from jointmatrix.operands.elements import Index, computed, first_where, transposed

@@ -6,9 +6,9 @@ import math
 from typing import Any
 
 from jointmatrix.arrays.libraries import as_view
-from jointmatrix.compiler.language import cdiv, convert, popcount
-from jointmatrix.compiler.scalars import container
 from jointmatrix.dtypes import DType, boolean, float64, sparse_group, uint8, uint64
+from jointmatrix.frontend.scalars import container
+from jointmatrix.language import cdiv, convert, popcount
 from jointmatrix.operands.elements import Index, computed, first_where
 from jointmatrix.operands.packed import Packed, as_shape, check_range, pack
 from jointmatrix.operands.sparse import Sparse, metadata_shape, place, sparse_type, stored_shape

@@ -8,9 +8,8 @@ from typing import Any
 
 from jointmatrix.arrays.libraries import as_view
 from jointmatrix.arrays.view import View
-from jointmatrix.compiler.language import Const, bitcast, cdiv, convert, fill, load, reduce, rint, store
-from jointmatrix.compiler.tiles import tiles
 from jointmatrix.dtypes import DType, as_dtype, boolean, float32, float64, limits, uint8, unsigned
+from jointmatrix.language import Const, bitcast, cdiv, convert, fill, load, reduce, rint, store, tiles
 from jointmatrix.operands.array import scratch
 from jointmatrix.operands.elements import Index, computed, first_where
 from jointmatrix.operands.packed import Packed

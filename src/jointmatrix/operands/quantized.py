@@ -8,8 +8,8 @@ from typing import Any
 
 from jointmatrix.arrays.libraries import as_view
 from jointmatrix.arrays.view import View
-from jointmatrix.compiler.language import cdiv, convert
 from jointmatrix.dtypes import DType, as_dtype, boolean, float32, float64, tf32
+from jointmatrix.language import cdiv, convert
 from jointmatrix.operands import pickles
 from jointmatrix.operands.array import to_device
 from jointmatrix.operands.elements import Index, computed, transposed

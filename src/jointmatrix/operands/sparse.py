@@ -9,11 +9,6 @@ import numpy as np
 
 from jointmatrix.arrays.libraries import as_view
 from jointmatrix.arrays.view import Geometry, View
-from jointmatrix.compiler.compound import Packing
-from jointmatrix.compiler.language import cdiv
-from jointmatrix.compiler.packed import PackedArray
-from jointmatrix.compiler.scalars import container
-from jointmatrix.compiler.sparse import SparseArray
 from jointmatrix.dtypes import (
     DType,
     as_dtype,
@@ -29,7 +24,12 @@ from jointmatrix.dtypes import (
     uint4,
     uint8,
 )
+from jointmatrix.frontend.compound import Packing
+from jointmatrix.frontend.scalars import container
 from jointmatrix.ir import FIRST_SLOTS
+from jointmatrix.language import cdiv
+from jointmatrix.language.packed import PackedArray
+from jointmatrix.language.sparse import SparseArray
 from jointmatrix.operands import pickles
 from jointmatrix.operands.array import scratch, to_device
 from jointmatrix.operands.elements import Index, computed, first_where, for_each, transposed

@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 from jointmatrix.arrays.libraries import LIBRARIES, find_view
-from jointmatrix.compiler import arrays, scalars
-from jointmatrix.compiler.tracing import intrinsic
 from jointmatrix.dtypes import DType, bit, boolean, find_dtype, int64, unsigned, wrap
+from jointmatrix.frontend import arrays, scalars
+from jointmatrix.frontend.tracing import intrinsic
 from jointmatrix.operands.array import to_device
 
 _PARTS = ("clear", "set", "flip")

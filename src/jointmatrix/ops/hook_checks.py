@@ -10,11 +10,11 @@ from typing import Any
 
 from jointmatrix import ir
 from jointmatrix.arrays.view import View
-from jointmatrix.compiler import scalars
-from jointmatrix.compiler.capture import Capture, Hook
-from jointmatrix.compiler.tracing import Tracer, tracing
 from jointmatrix.dtypes import DType, bit, wrap
 from jointmatrix.errors import CompileError
+from jointmatrix.frontend import scalars
+from jointmatrix.frontend.capture import Capture, Hook
+from jointmatrix.frontend.tracing import Tracer, tracing
 from jointmatrix.isa.targets import CPU
 from jointmatrix.operands.array import _on_host
 from jointmatrix.ops import bitmask, hooks

@@ -9,11 +9,11 @@ from typing import Any
 
 from jointmatrix import ir
 from jointmatrix.arrays.view import View
-from jointmatrix.compiler import frontend, operators
-from jointmatrix.compiler.capture import Capture, Key
-from jointmatrix.compiler.tracing import emit_effect, intrinsic
 from jointmatrix.dtypes import DType, wrap
 from jointmatrix.errors import Location
+from jointmatrix.frontend import entry, operators
+from jointmatrix.frontend.capture import Capture, Key
+from jointmatrix.frontend.tracing import emit_effect, intrinsic
 from jointmatrix.isa.targets import CPU
 from jointmatrix.ops import hooks
 from jointmatrix.ops.caches import KEPT
@@ -58,7 +58,7 @@ class Trace:
     def __init__(self, hook: Key, names: Sequence[str], dtype: DType, count: int) -> None:
         kernel, *constants = (Capture().freeze(x, "", vary=False) for x in (_kernel, dtype, count))
         arguments = dict(zip(("hook", "dtype", "count"), (hook, *constants)))
-        program = frontend.build(kernel, arguments, names, CPU, ir.Options())
+        program = entry.build(kernel, arguments, names, CPU, ir.Options())
         *self.ops, end = _inner_first(program.body)
         self.result, self.element, *self.coordinates = end.operands
         self.params, self.names = program.body.params, dict(zip(program.body.params, program.names))

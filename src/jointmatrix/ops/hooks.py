@@ -8,13 +8,13 @@ from functools import lru_cache, partial
 from typing import Any
 
 from jointmatrix import ir
-from jointmatrix.compiler import frontend, interpreter, scalars
-from jointmatrix.compiler.capture import Capture, Hook, Key
-from jointmatrix.compiler.language import apply, convert
-from jointmatrix.compiler.tracing import current, describe, intrinsic
 from jointmatrix.dtypes import DType, bit, boolean, int64, unsigned
 from jointmatrix.errors import CompileError
+from jointmatrix.frontend import entry, interpreter, scalars
+from jointmatrix.frontend.capture import Capture, Hook, Key
+from jointmatrix.frontend.tracing import current, describe, intrinsic
 from jointmatrix.isa.arithmetic import PROMOTION_STEP
+from jointmatrix.language import apply, convert
 from jointmatrix.ops.caches import KEPT
 
 _EACH_AXIS = "one for each axis of its tensor, batch axes first"
@@ -28,7 +28,7 @@ def coordinate_count(hook: Callable[..., Any], name: str, ndim: int, axes: str =
     try:
         parameters = inspect.signature(hook).parameters.values()
     except ValueError:
-        raise TypeError(f"{name} must be {frontend.HOOK_RULE}, not {describe(hook)}") from None
+        raise TypeError(f"{name} must be {entry.HOOK_RULE}, not {describe(hook)}") from None
     if any(x.kind is x.VAR_POSITIONAL for x in parameters):
         return ndim
     required = [x.name for x in parameters if x.default is x.empty and x.kind <= x.POSITIONAL_OR_KEYWORD]
@@ -56,7 +56,7 @@ def result_type(hook: Callable[..., Any], dtype: DType, coordinates: int) -> ir.
 
 @lru_cache(maxsize=KEPT)
 def _result_type(hook: Key, dtype: DType, coordinates: int) -> ir.Scalar:
-    return frontend.result_type(hook, lambda function: call_pure(function, *arguments(dtype, coordinates)))
+    return entry.result_type(hook, lambda function: call_pure(function, *arguments(dtype, coordinates)))
 
 
 def arguments(dtype: DType, coordinates: int) -> list[ir.Value]:

@@ -23,20 +23,11 @@ from jointmatrix.backends.nvidia.hopper.language import (
     wgmma_wait,
 )
 from jointmatrix.backends.simt.shared import PANEL_BYTES
-from jointmatrix.compiler.language import (
-    cdiv,
-    convert,
-    fill,
-    group_count,
-    group_id,
-    shared,
-    store,
-    subgroup_id,
-    unrolled,
-)
-from jointmatrix.compiler.packed import in_whole_bytes, with_item
 from jointmatrix.dtypes import DType, boolean, int32, uint32, uint64
 from jointmatrix.ir import Options
+from jointmatrix.language import cdiv, convert, fill, group_count, group_id, shared, store, subgroup_id
+from jointmatrix.language.packed import in_whole_bytes, with_item
+from jointmatrix.language.private import unrolled
 
 BAND = 16  # the rows of a slab that one sub-group holds
 SLAB = BAND * WARPGROUP  # the rows of one `wgmma`

@@ -4,18 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from jointmatrix.compiler.language import (
-    as_operand,
-    cdiv,
-    convert,
-    fill,
-    load,
-    mad,
-    pipelined_barrier,
-    subgroup_id,
-    unrolled,
-)
 from jointmatrix.dtypes import int32, uint8
+from jointmatrix.language import cdiv, convert, fill, load, mad, subgroup_id
+from jointmatrix.language.private import as_operand, pipelined_barrier, unrolled
 from jointmatrix.ops.matmul.tiles import factor_type, rows_per_metadata_byte, stage_tiles
 
 

@@ -11,8 +11,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from jointmatrix import ir
-from jointmatrix.compiler.matrices import MAX_SIDE, flipped
 from jointmatrix.dtypes import int64
+from jointmatrix.frontend.matrices import MAX_SIDE, flipped
 from jointmatrix.ir.analysis import CONTROL, Graph, carried, is_matrix, nested
 from jointmatrix.ir.rewriting import Int, Operand
 from jointmatrix.isa.layouts import COL, ROW, Shape

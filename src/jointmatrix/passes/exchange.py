@@ -11,8 +11,8 @@ from dataclasses import replace
 from math import prod
 
 from jointmatrix import ir
-from jointmatrix.compiler.scalars import container
 from jointmatrix.dtypes import DType, int64
+from jointmatrix.frontend.scalars import container
 from jointmatrix.ir.rewriting import Index, Int, Operand, Rewriter
 from jointmatrix.isa.layouts import COL, ROW, Shape
 from jointmatrix.passes.partition import WHOLE, Share, Split, SubgroupGrid

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from jointmatrix import ir
-from jointmatrix.compiler.matrices import flipped
 from jointmatrix.dtypes import boolean, tf32
+from jointmatrix.frontend.matrices import flipped
 from jointmatrix.ir.analysis import Graph, is_matrix
 from jointmatrix.ir.rewriting import Operand, Rewriter
 from jointmatrix.isa.layouts import COL

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from jointmatrix import ir
-from jointmatrix.compiler.matrices import MAX_SIDE, flipped
 from jointmatrix.dtypes import int32, limits
+from jointmatrix.frontend.matrices import MAX_SIDE, flipped
 from jointmatrix.ir.rewriting import Index, Int
 from jointmatrix.isa.layouts import COL, ROW
 from jointmatrix.passes.exchange import Exchange

@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from jointmatrix import ir
-from jointmatrix.compiler.matrices import flipped
 from jointmatrix.dtypes import int64
+from jointmatrix.frontend.matrices import flipped
 from jointmatrix.ir.analysis import PURE, Graph, nested
 from jointmatrix.ir.rewriting import Index, Operand, Rewriter
 from jointmatrix.isa.layouts import COL, ROW

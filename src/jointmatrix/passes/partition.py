@@ -7,10 +7,10 @@ from math import prod
 from typing import Literal
 
 from jointmatrix import ir
-from jointmatrix.compiler.language import cdiv
-from jointmatrix.compiler.matrices import MAX_SIDE, has_short_sides
+from jointmatrix.frontend.matrices import MAX_SIDE, has_short_sides
 from jointmatrix.ir.analysis import CONTROL, Graph, carried, is_matrix
 from jointmatrix.isa.layouts import COL, ROW, Shape
+from jointmatrix.language import cdiv
 from jointmatrix.passes.slice_k import factors
 
 # The sub-groups form a grid. An axis of a matrix is split among its rows, its columns or all of it, or is

@@ -11,8 +11,8 @@ from dataclasses import replace
 from math import prod
 
 from jointmatrix import ir
-from jointmatrix.compiler.matrices import flipped
 from jointmatrix.dtypes import float16
+from jointmatrix.frontend.matrices import flipped
 from jointmatrix.ir.analysis import PURE, Graph, nested
 from jointmatrix.ir.rewriting import Index, Operand, Rewriter
 from jointmatrix.isa.layouts import COL, ROW

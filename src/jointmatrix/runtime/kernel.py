@@ -16,10 +16,10 @@ from jointmatrix import ir
 from jointmatrix.arrays.interception import outside_graphs
 from jointmatrix.arrays.view import Geometry
 from jointmatrix.backends.interface import Compiled, Executable, Grid, Launch
-from jointmatrix.compiler import frontend
-from jointmatrix.compiler.capture import Capture, Key
-from jointmatrix.compiler.language import Const
+from jointmatrix.frontend import entry
+from jointmatrix.frontend.capture import Capture, Key
 from jointmatrix.isa.targets import CPU, Target, as_target
+from jointmatrix.language import Const
 from jointmatrix.passes import checks
 from jointmatrix.passes.facts import Call, Facts, Probe
 from jointmatrix.runtime import log, places
@@ -55,7 +55,7 @@ class _Traced(NamedTuple):
 @functools.lru_cache(maxsize=_KEPT_VARIANTS)
 def _program(keys: tuple[Key, ...], target: Target, options: ir.Options) -> _Traced:
     function, arguments, names = keys
-    program = frontend.build(function, dict(arguments), names, target, options)
+    program = entry.build(function, dict(arguments), names, target, options)
     checks.complete(program)
     note_compilation(function, arguments)
     probe = Probe(program) if options.work_group and target is not CPU else None

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from types import CodeType
 from weakref import WeakKeyDictionary
 
-from jointmatrix.compiler.capture import Key
 from jointmatrix.errors import PerformanceWarning
+from jointmatrix.frontend.capture import Key
 
 MANY_VALUES = 64  # more than a search over tile sizes tries for any one of them
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep

@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 
 from jointmatrix.arrays.libraries import as_view
-from jointmatrix.compiler.functions import where
-from jointmatrix.compiler.language import Const, cdiv, fill, load, reduce, store
-from jointmatrix.compiler.tiles import tiles
 from jointmatrix.dtypes import float32
+from jointmatrix.language import Const, cdiv, fill, load, reduce, store, tiles, where
 from jointmatrix.operands.quantized import Quantized
 from jointmatrix.ops.caches import keep
 from jointmatrix.runtime.kernel import kernel, persistent, prepare

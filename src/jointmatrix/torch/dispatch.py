@@ -13,8 +13,8 @@ from torch.autograd import forward_ad
 from torch.nn.functional import pad
 
 from jointmatrix.arrays.interception import NeedsGradient, at_trace_time, outside_graphs
-from jointmatrix.compiler.capture import Capture
 from jointmatrix.dtypes import DType, as_dtype
+from jointmatrix.frontend.capture import Capture
 from jointmatrix.operands.packed import Packed
 from jointmatrix.operands.quantized import Quantized
 from jointmatrix.operands.sparse import Sparse

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from jointmatrix.arrays.libraries import as_view
 from jointmatrix.arrays.view import View
-from jointmatrix.compiler.compound import Packing
 from jointmatrix.dtypes import BY_NAME
+from jointmatrix.frontend.compound import Packing
 from jointmatrix.operands.packed import Packed
 from jointmatrix.operands.quantized import Block, Quantized
 from jointmatrix.operands.sparse import Sparse, first_copy

@@ -1,6 +1,6 @@
 """A custom op takes only tensors and plain values. A recipe says how to make the real arguments from them.
 
-`Ingredients` splits a call as `compiler/capture.py` does, but in Python that `torch.compile` can trace. So
+`Ingredients` splits a call as `frontend/capture.py` does, but in Python that `torch.compile` can trace. So
 the tensors that a hook captures are inputs of the graph, and all else that it reads is guarded.
 """
 
@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 
 from jointmatrix.arrays.interception import at_trace_time
-from jointmatrix.compiler.source import Attributes, outside_names
-from jointmatrix.compiler.tracing import INTRINSICS
 from jointmatrix.dtypes import BY_NAME, DType
+from jointmatrix.frontend.source import Attributes, outside_names
+from jointmatrix.frontend.tracing import INTRINSICS
 from jointmatrix.operands.packed import Packed
 from jointmatrix.operands.quantized import Quantized
 from jointmatrix.operands.sparse import Sparse

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jointmatrix.compiler.language import bitcast, convert
 from jointmatrix.dtypes import DType, as_dtype, wrap
+from jointmatrix.language import bitcast, convert
 from jointmatrix.ops import bitmask, hooks
 from jointmatrix.torch.base import Hook, Index
 

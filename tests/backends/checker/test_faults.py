@@ -7,7 +7,7 @@ import pytest
 
 import jointmatrix as jm
 from jointmatrix import ir
-from jointmatrix.compiler.language import aligned, pipelined_barrier
+from jointmatrix.language.private import aligned, pipelined_barrier
 from jointmatrix.runtime.kernel import Kernel
 
 

@@ -15,7 +15,7 @@ from support import arranged, assert_margin_intact, poisoned, whole_numbers
 
 import jointmatrix as jm
 from jointmatrix.backends import checker
-from jointmatrix.compiler.capture import Known
+from jointmatrix.frontend.capture import Known
 from jointmatrix.isa.targets import as_target
 from jointmatrix.ops import hopper
 from jointmatrix.ops.matmul import hopper as product

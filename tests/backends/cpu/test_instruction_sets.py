@@ -9,7 +9,7 @@ from support import arranged, assert_margin_intact, assert_same, poisoned, rando
 
 import jointmatrix as jm
 from jointmatrix.backends.cpu import isa
-from jointmatrix.compiler.language import mad_bits
+from jointmatrix.language.private import mad_bits
 
 LAYOUT_PAIRS = [("row-major", "column-major"), ("column-major", "misaligned"), ("strided", "strided")]
 SIZES_AND_CORNERS = [((56, 72, 88), (0, 0)), ((53, 67, 75), (-3, -5)), ((41, 70, 71), (2, 33))]

@@ -7,7 +7,7 @@ from support import arranged, assert_same, poisoned, random_bits, underlying_byt
 
 import jointmatrix as jm
 from jointmatrix.backends.cpu import isa, passes
-from jointmatrix.compiler.capture import Capture
+from jointmatrix.frontend.capture import Capture
 from jointmatrix.isa.targets import CPU
 from jointmatrix.runtime.kernel import _program
 

@@ -5,7 +5,7 @@ import pytest
 from support import BACKENDS, assert_same, random_bits, whole_numbers
 
 import jointmatrix as jm
-from jointmatrix.compiler import frontend
+from jointmatrix.frontend import entry
 
 TYPES = [jm.float16, jm.bfloat16, jm.float32, jm.tf32, jm.float64, jm.int8, jm.uint8]
 NO_CPU = pytest.mark.parametrize("where", ["checker", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -136,7 +136,7 @@ def test_one_flipped_bit_in_one_partial_sum_changes_one_output(
 def test_a_thousand_masks_compile_once(convolve, exact, monkeypatch, rng, where):
     x, w = np.ones((1, 3, 3, 3), np.float16), np.ones((2, 3, 3, 3), np.float16)
     convolve(where, x, w, on_weight=jm.BitMask())
-    monkeypatch.setattr(frontend, "build", lambda *_: pytest.fail("a new mask compiled a kernel"))
+    monkeypatch.setattr(entry, "build", lambda *_: pytest.fail("a new mask compiled a kernel"))
     for clear, set, flip in rng.integers(-(2**15), 2**16, (1000, 3)).tolist():
         result = convolve(where, x, w, on_weight=jm.BitMask(clear, set, flip))
         assert_same(result, exact(x, masked(w, clear, set, flip)) + 0.0)

@@ -8,7 +8,7 @@ from ml_dtypes import bfloat16
 from support import assert_same, random_bits, whole_numbers
 
 import jointmatrix as jm
-from jointmatrix.compiler import frontend
+from jointmatrix.frontend import entry
 
 SIZES = [(24, 40, 56), (136, 264, 128)]  # on sm_90, one for each kernel
 
@@ -173,7 +173,7 @@ def test_a_sweep_of_captured_numbers_compiles_once(matmul, rng, monkeypatch):
     for turn, shift in enumerate([1.5, -4.0, 7.25]):
         result = matmul(a, b, alpha=turn + 2, on_a=lambda x: x * shift, epilogue=lambda x: x + shift)
         assert_same(result, (turn + 2) * shift * product + shift)
-        monkeypatch.setattr(frontend, "build", None)
+        monkeypatch.setattr(entry, "build", None)
 
 
 def test_the_bits_do_not_depend_on_strides(matmul, rng):

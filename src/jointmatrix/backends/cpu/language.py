@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from jointmatrix.compiler import arrays, matrices, scalars
-from jointmatrix.compiler.gather import index_regions
-from jointmatrix.compiler.tracing import collective, emit, emit_many, intrinsic
 from jointmatrix.dtypes import DType
+from jointmatrix.frontend import arrays, matrices, scalars
+from jointmatrix.frontend.tracing import collective, emit, emit_many, intrinsic
+from jointmatrix.language.gather import index_regions
 
 
 @intrinsic

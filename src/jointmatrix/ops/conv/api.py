@@ -9,7 +9,7 @@ from typing import Any
 from jointmatrix.arrays.interception import interceptable
 from jointmatrix.arrays.libraries import Library, as_view
 from jointmatrix.arrays.view import HOST, View
-from jointmatrix.compiler.capture import Capture, Hook
+from jointmatrix.frontend.capture import Capture, Hook
 from jointmatrix.ops import bitmask
 from jointmatrix.ops.bitmask import BitMask
 from jointmatrix.ops.caches import keep

@@ -8,8 +8,8 @@ from __future__ import annotations
 from typing import Any
 
 from jointmatrix.backends.interface import Grid
-from jointmatrix.compiler.language import cdiv, convert, group_id, store
 from jointmatrix.dtypes import uint32
+from jointmatrix.language import cdiv, convert, group_id, store
 from jointmatrix.ops.conv.shapes import Shapes
 from jointmatrix.ops.conv.sums import Output, finish
 from jointmatrix.ops.conv.windows import Windows

@@ -13,9 +13,9 @@ import numpy as np
 from jointmatrix.backends.interface import Grid
 from jointmatrix.backends.nvidia.hopper.language import BOX_CORNERS, BOX_STRIDES, PIXEL_OFFSETS
 from jointmatrix.backends.simt.shared import CHUNK_BYTES, PANEL_BYTES
-from jointmatrix.compiler.language import cdiv
 from jointmatrix.dtypes import DType, bfloat16
 from jointmatrix.isa.targets import CPU, Target
+from jointmatrix.language import cdiv
 from jointmatrix.ops.conv.blocks import LINE, block_grid
 from jointmatrix.ops.conv.depthwise import Staging
 from jointmatrix.ops.conv.shapes import Shapes

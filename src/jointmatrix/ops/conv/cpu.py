@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from jointmatrix.backends.cpu.language import empty_part, fill_part, gather_part, mad_step
-from jointmatrix.compiler.language import Const, convert, group_count, group_id, load, mad
+from jointmatrix.language import Const, convert, group_count, group_id, load, mad
 from jointmatrix.ops.conv.sums import Output, add_tap, after_products, tap_weights, write
 from jointmatrix.ops.conv.windows import tap_offset, window_corner, within_window
 from jointmatrix.ops.matmul.cpu import COLUMN_UNIT, ROW_UNIT, tile_side

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from jointmatrix.compiler.gather import gather
-from jointmatrix.compiler.language import Const, barrier, convert, fill, group_id, load, shared, unrolled
 from jointmatrix.dtypes import int32
+from jointmatrix.language import Const, barrier, convert, fill, group_id, load, shared
+from jointmatrix.language.gather import gather
+from jointmatrix.language.private import unrolled
 from jointmatrix.ops.conv.blocks import LINE, line_corner, my_block, write_lines
 from jointmatrix.ops.conv.sums import add_tap, tap_weights, write
 from jointmatrix.ops.conv.windows import Divisor, divide, tap_offset, window_corner

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from jointmatrix.backends.nvidia.hopper.language import tma_load, tma_load_pixels, wgmma
-from jointmatrix.compiler.language import Const, columns, shared, unrolled
 from jointmatrix.dtypes import uint32
+from jointmatrix.language import Const, shared
+from jointmatrix.language.private import columns, unrolled
 from jointmatrix.ops.conv.sums import finish, write
 from jointmatrix.ops.conv.windows import divide, tap_offset, window_corner
 from jointmatrix.ops.hopper import SLAB, main_loop, tile_writer

@@ -12,12 +12,12 @@ from jointmatrix.arrays.libraries import Allocator
 from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.interface import Grid, Launch
 from jointmatrix.backends.simt.shared import CHUNK_BYTES, PANEL_BYTES
-from jointmatrix.compiler.capture import Capture, Hook, Known
-from jointmatrix.compiler.float8 import widened_type
-from jointmatrix.compiler.language import cdiv
-from jointmatrix.compiler.scalars import container
 from jointmatrix.dtypes import DType, as_dtype, tf32, uint8
+from jointmatrix.frontend.capture import Capture, Hook, Known
+from jointmatrix.frontend.scalars import container
 from jointmatrix.ir import Options
+from jointmatrix.language import cdiv
+from jointmatrix.language.float8 import widened_type
 from jointmatrix.operands.array import allocator
 from jointmatrix.ops import hooks
 from jointmatrix.ops.conv import config, cpu, depthwise, operands

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from jointmatrix.compiler.gather import gather
-from jointmatrix.compiler.language import Const, aligned, copy, group_id
+from jointmatrix.language import Const, copy, group_id
+from jointmatrix.language.gather import gather
+from jointmatrix.language.private import aligned
 from jointmatrix.ops.conv.sums import after_products, whole_steps, write
 from jointmatrix.ops.conv.windows import window_corner, within_window
 from jointmatrix.ops.matmul.tiles import place, without_negative_zeros

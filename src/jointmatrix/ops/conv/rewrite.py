@@ -11,10 +11,11 @@ from typing import Any
 
 from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.interface import Launch
-from jointmatrix.compiler.capture import Hook
-from jointmatrix.compiler.language import Const, aligned, bitcast, cdiv, convert, group_id, parallel, unrolled
 from jointmatrix.dtypes import uint64, unsigned
+from jointmatrix.frontend.capture import Hook
 from jointmatrix.ir import Options
+from jointmatrix.language import Const, bitcast, cdiv, convert, group_id, parallel
+from jointmatrix.language.private import aligned, unrolled
 from jointmatrix.ops.conv.windows import Divisor, divide
 from jointmatrix.ops.hooks import call_pure
 from jointmatrix.runtime.kernel import Kernel, prepare

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from jointmatrix.compiler.language import apply, bitcast, cdiv, convert, fill, fma, load, store
-from jointmatrix.compiler.product import TF32_BITS
 from jointmatrix.dtypes import DType, float32, tf32, uint32
+from jointmatrix.language import apply, bitcast, cdiv, convert, fill, fma, load, store
+from jointmatrix.language.product import TF32_BITS
 from jointmatrix.ops.conv.windows import Windows, output_pixel
 from jointmatrix.ops.hooks import apply_hook, is_due
 

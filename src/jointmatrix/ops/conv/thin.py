@@ -8,21 +8,10 @@ from __future__ import annotations
 from typing import Any
 
 from jointmatrix.backends.simt.shared import CHUNK_BYTES
-from jointmatrix.compiler.gather import gather
-from jointmatrix.compiler.language import (
-    Const,
-    apply,
-    barrier,
-    cdiv,
-    convert,
-    fill,
-    load,
-    mad,
-    parallel,
-    shared,
-    unrolled,
-)
 from jointmatrix.dtypes import int32
+from jointmatrix.language import Const, apply, barrier, cdiv, convert, fill, load, mad, parallel, shared
+from jointmatrix.language.gather import gather
+from jointmatrix.language.private import unrolled
 from jointmatrix.ops.conv.blocks import LINE, line_corner, my_block, write_lines
 from jointmatrix.ops.conv.sums import after_products, whole_steps
 from jointmatrix.ops.conv.windows import divide, tap_offset

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jointmatrix.compiler.language import convert
 from jointmatrix.dtypes import int32, uint32, uint64
+from jointmatrix.language import convert
 from jointmatrix.ops.conv.shapes import Shapes
 
 

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jointmatrix.backends.interface import Launch
-from jointmatrix.compiler.capture import Capture, Hook
-from jointmatrix.compiler.language import Const, apply, as_operand, bitcast, cdiv, fill, load, mad, store
-from jointmatrix.compiler.packed import in_whole_bytes
-from jointmatrix.compiler.tiles import tiles
 from jointmatrix.dtypes import DType, unsigned
+from jointmatrix.frontend.capture import Capture, Hook
 from jointmatrix.ir import Options
+from jointmatrix.language import Const, apply, bitcast, cdiv, fill, load, mad, store, tiles
+from jointmatrix.language.packed import in_whole_bytes
+from jointmatrix.language.private import as_operand
 from jointmatrix.ops import bitmask, hooks
 from jointmatrix.ops.bitmask import BitMask
 from jointmatrix.ops.hook_checks import Check, prepare_check

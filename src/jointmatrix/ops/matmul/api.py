@@ -11,8 +11,8 @@ from jointmatrix.arrays.interception import interceptable
 from jointmatrix.arrays.libraries import LIBRARIES, Allocator, Library, as_view
 from jointmatrix.arrays.view import HOST, Geometry, View
 from jointmatrix.backends.interface import ClusterRefused, Launch
-from jointmatrix.compiler.capture import Capture, Hook
 from jointmatrix.dtypes import as_dtype, int64, uint64
+from jointmatrix.frontend.capture import Capture, Hook
 from jointmatrix.isa.targets import limited
 from jointmatrix.operands.packed import Packed
 from jointmatrix.operands.quantized import Quantized

@@ -11,12 +11,12 @@ from typing import NamedTuple
 from jointmatrix.backends.interface import Grid
 from jointmatrix.backends.nvidia.hopper.language import WARPGROUP
 from jointmatrix.backends.simt.shared import CHUNK_BYTES, PANEL_BYTES
-from jointmatrix.compiler.language import cdiv
-from jointmatrix.compiler.scalars import container
 from jointmatrix.dtypes import DType, bit, float32, float64, int8, int64
+from jointmatrix.frontend.scalars import container
 from jointmatrix.ir import Options
 from jointmatrix.isa.table import fastest
 from jointmatrix.isa.targets import Target
+from jointmatrix.language import cdiv
 from jointmatrix.ops.hopper import SLAB, Pipeline, chunk_width, stage_count
 from jointmatrix.ops.matmul import costs
 from jointmatrix.ops.matmul.costs import NARROW, Tile, tiles

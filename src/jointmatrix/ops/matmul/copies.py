@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from jointmatrix.arrays.libraries import Allocator, as_view
 from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.interface import Launch
-from jointmatrix.compiler.capture import Capture, Hook
-from jointmatrix.compiler.compound import Packing
-from jointmatrix.compiler.language import cdiv, convert
-from jointmatrix.compiler.packed import PackedArray, with_item
 from jointmatrix.dtypes import DType, sparse_group, uint8
+from jointmatrix.frontend.capture import Capture, Hook
+from jointmatrix.frontend.compound import Packing
 from jointmatrix.ir import FIRST_SLOTS
+from jointmatrix.language import cdiv, convert
+from jointmatrix.language.packed import PackedArray, with_item
 from jointmatrix.operands.array import allocator
 from jointmatrix.operands.elements import Index, computed
 from jointmatrix.ops import bitmask, hooks

@@ -7,7 +7,7 @@ their ranking of tiles matters, and it carries over to other types, since a step
 from __future__ import annotations
 
 from jointmatrix.backends.simt.shared import PANEL_BYTES
-from jointmatrix.compiler.language import cdiv
+from jointmatrix.language import cdiv
 from jointmatrix.ops.matmul.problem import Problem
 
 Tile = tuple[int, int]

@@ -8,19 +8,10 @@ from typing import Any
 
 from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.interface import Launch
-from jointmatrix.compiler.language import (
-    aligned,
-    cdiv,
-    convert,
-    fill,
-    group_id,
-    load,
-    popcount,
-    reduce,
-    store,
-)
 from jointmatrix.dtypes import int32, uint64
 from jointmatrix.ir import Options
+from jointmatrix.language import cdiv, convert, fill, group_id, load, popcount, reduce, store
+from jointmatrix.language.private import aligned
 from jointmatrix.operands.array import allocator
 from jointmatrix.ops.matmul.repack import swapped
 from jointmatrix.ops.matmul.tiles import place, tile_count

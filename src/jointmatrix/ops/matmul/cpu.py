@@ -12,20 +12,11 @@ from jointmatrix.backends.cpu import isa
 from jointmatrix.backends.cpu.executable import WORKSPACE_BYTES
 from jointmatrix.backends.cpu.language import empty_part, fill_part, mad_step
 from jointmatrix.backends.interface import Grid
-from jointmatrix.compiler.language import (
-    Const,
-    as_operand,
-    cdiv,
-    fill,
-    group_count,
-    group_id,
-    load,
-    mad,
-    store,
-)
-from jointmatrix.compiler.packed import in_whole_bytes
 from jointmatrix.dtypes import DType, bfloat16, int32, int64
 from jointmatrix.isa.targets import CPU
+from jointmatrix.language import Const, cdiv, fill, group_count, group_id, load, mad, store
+from jointmatrix.language.packed import in_whole_bytes
+from jointmatrix.language.private import as_operand
 from jointmatrix.ops.matmul.problem import PLAIN, Form, Problem
 from jointmatrix.ops.matmul.tiles import (
     Tail,

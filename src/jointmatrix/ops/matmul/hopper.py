@@ -6,20 +6,9 @@ from typing import Any
 
 from jointmatrix.backends.nvidia.hopper.language import WARPGROUP, not_before, tma_load, wgmma
 from jointmatrix.backends.simt.shared import PANEL_BYTES
-from jointmatrix.compiler.language import (
-    Const,
-    aligned,
-    columns,
-    convert,
-    fill,
-    group_count,
-    group_id,
-    load,
-    shared,
-    subgroup_id,
-    unrolled,
-)
 from jointmatrix.dtypes import DType, bit, int32, int64, uint8, uint16, uint32
+from jointmatrix.language import Const, convert, fill, group_count, group_id, load, shared, subgroup_id
+from jointmatrix.language.private import aligned, columns, unrolled
 from jointmatrix.ops.hopper import BAND, SLAB, chunk_width, main_loop, tile_writer
 from jointmatrix.ops.matmul.inbox import part_adder
 from jointmatrix.ops.matmul.tiles import (

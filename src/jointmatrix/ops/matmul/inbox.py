@@ -15,8 +15,8 @@ from jointmatrix.backends.nvidia.hopper.language import (
     mbarrier_wait,
     tma_send,
 )
-from jointmatrix.compiler.language import cdiv, convert, fill, group_id, load, shared, store, subgroup_id
 from jointmatrix.dtypes import uint32, uint64
+from jointmatrix.language import cdiv, convert, fill, group_id, load, shared, store, subgroup_id
 from jointmatrix.ops.hopper import BAND, Pipeline
 
 _SUM_BYTES = 4

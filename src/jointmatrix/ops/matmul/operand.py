@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from jointmatrix.arrays.libraries import as_view
 from jointmatrix.arrays.view import View
-from jointmatrix.compiler.compound import Packing
-from jointmatrix.compiler.packed import PackedArray
 from jointmatrix.dtypes import DType
+from jointmatrix.frontend.compound import Packing
+from jointmatrix.language.packed import PackedArray
 from jointmatrix.operands.packed import Packed
 from jointmatrix.operands.quantized import Block, Quantized
 from jointmatrix.operands.sparse import Sparse

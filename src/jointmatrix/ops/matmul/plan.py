@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from jointmatrix.arrays.libraries import Allocator
 from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.interface import Launch
-from jointmatrix.compiler.capture import Hook, Known
-from jointmatrix.compiler.language import cdiv
-from jointmatrix.compiler.packed import with_item
-from jointmatrix.compiler.scalars import container
 from jointmatrix.dtypes import DType, as_dtype, bit, boolean, uint8, uint64
+from jointmatrix.frontend.capture import Hook, Known
+from jointmatrix.frontend.scalars import container
+from jointmatrix.language import cdiv
+from jointmatrix.language.packed import with_item
 from jointmatrix.operands.array import allocator
 from jointmatrix.ops import hooks
 from jointmatrix.ops.bitmask import BitMask, as_function

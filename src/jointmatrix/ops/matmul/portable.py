@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from jointmatrix.compiler.language import Const, aligned, copy, group_id, store
-from jointmatrix.compiler.packed import in_whole_bytes
+from jointmatrix.language import Const, copy, group_id, store
+from jointmatrix.language.packed import in_whole_bytes
+from jointmatrix.language.private import aligned
 from jointmatrix.ops.matmul.tiles import (
     batch_index,
     finish,

@@ -8,21 +8,10 @@ from typing import Any
 
 from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.interface import Launch
-from jointmatrix.compiler.capture import Hook
-from jointmatrix.compiler.language import (
-    Const,
-    apply,
-    barrier,
-    cdiv,
-    copy,
-    fill,
-    group_id,
-    load,
-    shared,
-    store,
-)
-from jointmatrix.compiler.packed import in_whole_bytes, with_item
+from jointmatrix.frontend.capture import Hook
 from jointmatrix.ir import Options
+from jointmatrix.language import Const, apply, barrier, cdiv, copy, fill, group_id, load, shared, store
+from jointmatrix.language.packed import in_whole_bytes, with_item
 from jointmatrix.ops.hooks import apply_hook
 from jointmatrix.ops.matmul.problem import Storage
 from jointmatrix.ops.matmul.tiles import place

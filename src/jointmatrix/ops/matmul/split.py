@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.simt.shared import CHUNK_BYTES, PANEL_BYTES
-from jointmatrix.compiler.language import cdiv, fill, group_id, load, store, unrolled
 from jointmatrix.dtypes import DType
 from jointmatrix.ir import Options
 from jointmatrix.isa.targets import CPU, PORTABLE_CLUSTER, Target
+from jointmatrix.language import cdiv, fill, group_id, load, store
+from jointmatrix.language.private import unrolled
 from jointmatrix.ops.matmul import costs
 from jointmatrix.ops.matmul.config import has_wgmma, hopper_repacks
 from jointmatrix.ops.matmul.hopper import SPARSE_PART_STEPS

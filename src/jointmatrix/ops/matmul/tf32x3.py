@@ -11,19 +11,10 @@ from typing import Any
 
 from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.interface import Launch
-from jointmatrix.compiler.language import (
-    Const,
-    apply,
-    bitcast,
-    cdiv,
-    group_id,
-    load,
-    round_to_tf32,
-    store,
-)
-from jointmatrix.compiler.product import TF32_BITS
 from jointmatrix.dtypes import float32, uint32
 from jointmatrix.ir import Options
+from jointmatrix.language import Const, apply, bitcast, cdiv, group_id, load, round_to_tf32, store
+from jointmatrix.language.product import TF32_BITS
 from jointmatrix.ops.matmul.problem import Storage
 from jointmatrix.ops.matmul.repack import staged
 from jointmatrix.ops.matmul.shapes import Shape, Shapes

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from jointmatrix.compiler.language import convert, load, shared
-from jointmatrix.compiler.tracing import intrinsic
 from jointmatrix.dtypes import DType, int32, int64, limits, tf32, uint8
+from jointmatrix.frontend.tracing import intrinsic
+from jointmatrix.language import convert, load, shared
 from jointmatrix.ops.hooks import apply_hook
 
 

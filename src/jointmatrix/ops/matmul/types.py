@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jointmatrix.compiler.scalars import container
 from jointmatrix.dtypes import DType, boolean, float32, float64, int32, int64, limits, promote, tf32, uint64
+from jointmatrix.frontend.scalars import container
 from jointmatrix.ops import hooks
 
 PRECISIONS = (None, "tf32", "tf32x3")

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from jointmatrix.arrays.libraries import as_view
 from jointmatrix.arrays.view import HOST
-from jointmatrix.compiler.language import Const, aligned, group_id, parallel
 from jointmatrix.dtypes import uint8, uint64
+from jointmatrix.language import Const, group_id, parallel
+from jointmatrix.language.private import aligned
 from jointmatrix.operands.array import scratch, to_device
 from jointmatrix.ops.search.items import Each
 from jointmatrix.ops.search.launch import launch, retyped

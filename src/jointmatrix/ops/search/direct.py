@@ -8,10 +8,9 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from jointmatrix.arrays.view import View
-from jointmatrix.compiler.functions import where
-from jointmatrix.compiler.language import (
+from jointmatrix.dtypes import int32, int64, uint8, uint32
+from jointmatrix.language import (
     Const,
-    aligned,
     apply,
     atomic_add,
     barrier,
@@ -19,14 +18,14 @@ from jointmatrix.compiler.language import (
     fill,
     group_id,
     load,
-    mad_bits,
     popcount,
     reduce,
     shared,
     store,
     subgroup_id,
+    where,
 )
-from jointmatrix.dtypes import int32, int64, uint8, uint32
+from jointmatrix.language.private import aligned, mad_bits
 from jointmatrix.ops.search.order import is_marked, listed_row, position_of, row_at
 from jointmatrix.ops.search.ranks import WORST, is_hit, rank_of, row_term
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from jointmatrix.compiler.language import Const, aligned, group_id, shared
 from jointmatrix.dtypes import int64
+from jointmatrix.language import Const, group_id, shared
+from jointmatrix.language.private import aligned
 from jointmatrix.ops.search.order import listed_row
 from jointmatrix.ops.search.ranks import NO_ROW, WORST, precedes
 

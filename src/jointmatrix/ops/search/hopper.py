@@ -16,13 +16,12 @@ from jointmatrix.backends.nvidia.hopper.language import (
     wgmma,
     wgmma_wait,
 )
-from jointmatrix.compiler.language import (
+from jointmatrix.dtypes import int32, uint8, uint32, uint64
+from jointmatrix.language import (
     Const,
-    aligned,
     apply,
     barrier,
     cdiv,
-    columns,
     convert,
     fill,
     group_count,
@@ -32,9 +31,8 @@ from jointmatrix.compiler.language import (
     shared,
     store,
     subgroup_id,
-    unrolled,
 )
-from jointmatrix.dtypes import int32, uint8, uint32, uint64
+from jointmatrix.language.private import aligned, columns, unrolled
 from jointmatrix.ops.hopper import BAND, REGISTERS, SLAB, advance, consumers, main_loop
 from jointmatrix.ops.search.order import row_at
 from jointmatrix.ops.search.ranks import row_term

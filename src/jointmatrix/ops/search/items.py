@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from jointmatrix.arrays.view import View
-from jointmatrix.compiler.language import Const, bitcast, cdiv, group_id, parallel
 from jointmatrix.dtypes import DType, int32, int64
 from jointmatrix.ir import Options
+from jointmatrix.language import Const, bitcast, cdiv, group_id, parallel
 from jointmatrix.operands.array import scratch
 from jointmatrix.ops.search.launch import as_list, launch
 from jointmatrix.ops.search.metrics import Metric

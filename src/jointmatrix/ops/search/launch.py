@@ -11,8 +11,8 @@ from typing import Any
 
 from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.interface import Launch
-from jointmatrix.compiler.packed import PackedArray
 from jointmatrix.dtypes import DType
+from jointmatrix.language.packed import PackedArray
 from jointmatrix.ops.caches import keep
 from jointmatrix.runtime.kernel import Kernel, prepare
 from jointmatrix.runtime.places import place_of

@@ -12,7 +12,7 @@ from __future__ import annotations
 from contextlib import closing
 from typing import Any
 
-from jointmatrix.compiler.language import Const, cdiv, parallel
+from jointmatrix.language import Const, cdiv, parallel
 from jointmatrix.ops.search import config, direct
 from jointmatrix.ops.search.items import Each, Items, groups_for, my_share, new_items
 from jointmatrix.ops.search.launch import as_table, launch, rows_of

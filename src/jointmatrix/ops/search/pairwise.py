@@ -5,13 +5,11 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from jointmatrix.arrays.view import View
-from jointmatrix.compiler.compound import Packing
-from jointmatrix.compiler.functions import where
-from jointmatrix.compiler.language import Const, apply, cdiv, convert, fill, load, mad, sqrt, store
-from jointmatrix.compiler.packed import PackedArray
-from jointmatrix.compiler.tiles import tiles
 from jointmatrix.dtypes import DType, bit, float32, float64, int32, uint8
+from jointmatrix.frontend.compound import Packing
 from jointmatrix.ir import Options
+from jointmatrix.language import Const, apply, cdiv, convert, fill, load, mad, sqrt, store, tiles, where
+from jointmatrix.language.packed import PackedArray
 from jointmatrix.ops.search import config, direct
 from jointmatrix.ops.search.launch import launch, retyped
 from jointmatrix.ops.search.metrics import Metric

@@ -8,9 +8,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from jointmatrix.compiler.functions import where
-from jointmatrix.compiler.language import bitcast, convert, fma, sqrt
 from jointmatrix.dtypes import DType, float32, int32
+from jointmatrix.language import bitcast, convert, fma, sqrt, where
 from jointmatrix.ops.search.metrics import Metric
 
 WORST = 2**31 - 1  # the rank of a row that does not count

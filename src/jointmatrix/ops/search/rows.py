@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from jointmatrix.arrays.libraries import as_view
 from jointmatrix.arrays.view import HOST, Geometry, View
-from jointmatrix.compiler import matrices, narrow
-from jointmatrix.compiler.language import Const, apply, bitcast, cdiv, convert, group_id, load, store
-from jointmatrix.compiler.tracing import intrinsic
 from jointmatrix.dtypes import bit, boolean, int8, int32, uint8
+from jointmatrix.frontend import matrices
+from jointmatrix.frontend.tracing import intrinsic
 from jointmatrix.ir import Options
+from jointmatrix.language import Const, apply, bitcast, cdiv, convert, group_id, load, store, subbyte
 from jointmatrix.operands.array import _on_host, scratch
 from jointmatrix.operands.packed import Packed
 from jointmatrix.ops.search import config, direct
@@ -36,7 +36,7 @@ class _Copying(NamedTuple):
 
 @intrinsic
 def _packed(booleans: Any) -> Any:
-    return narrow.packed(matrices.convert(booleans, bit), 1)
+    return subbyte.packed(matrices.convert(booleans, bit), 1)
 
 
 def _copy_rows(target: Any, source: Any, bits: Any, config: Const) -> None:

@@ -8,8 +8,9 @@ from __future__ import annotations
 from typing import Any
 
 from jointmatrix.backends.cpu.language import fill_part
-from jointmatrix.compiler.language import Const, aligned, copy, fill, group_id, load, mad_bits, store
 from jointmatrix.dtypes import int32
+from jointmatrix.language import Const, copy, fill, group_id, load, store
+from jointmatrix.language.private import aligned, mad_bits
 from jointmatrix.ops.ring import my_part, ring_product
 from jointmatrix.ops.search.order import RUN
 from jointmatrix.ops.search.summaries import summary

@@ -12,9 +12,9 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from jointmatrix.arrays.view import HOST, Geometry, View
-from jointmatrix.compiler.language import Const, apply, cdiv, convert, group_id, load, store
 from jointmatrix.dtypes import DType, int32, int64, uint8
 from jointmatrix.ir import Options
+from jointmatrix.language import Const, apply, cdiv, convert, group_id, load, store
 from jointmatrix.operands.array import scratch
 from jointmatrix.ops.search import config, direct, heap, hopper, repeats, selection, streaming
 from jointmatrix.ops.search.items import Items

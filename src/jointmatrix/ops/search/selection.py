@@ -8,18 +8,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from jointmatrix.compiler.language import (
-    Const,
-    aligned,
-    atomic_add,
-    barrier,
-    convert,
-    group_id,
-    parallel,
-    shared,
-    unrolled,
-)
 from jointmatrix.dtypes import int32, int64, uint32
+from jointmatrix.language import Const, atomic_add, barrier, convert, group_id, parallel, shared
+from jointmatrix.language.private import aligned, unrolled
 from jointmatrix.ops.search.order import listed_row
 from jointmatrix.ops.search.ranks import NO_ROW, WORST, precedes
 

@@ -9,9 +9,9 @@ from __future__ import annotations
 from typing import Any
 
 from jointmatrix.backends.nvidia.hopper.language import not_before
-from jointmatrix.compiler.functions import where
-from jointmatrix.compiler.language import apply, bitcast, columns, convert, fma, reduce, unrolled
 from jointmatrix.dtypes import float32, int32
+from jointmatrix.language import apply, bitcast, convert, fma, reduce, where
+from jointmatrix.language.private import columns, unrolled
 from jointmatrix.ops.search.metrics import MAX_BITS, Metric
 from jointmatrix.ops.search.order import mark
 from jointmatrix.ops.search.ranks import (

@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 
 from jointmatrix.arrays.libraries import as_view
 from jointmatrix.arrays.view import HOST, View
-from jointmatrix.compiler.language import Const, cdiv, parallel
 from jointmatrix.dtypes import int64
 from jointmatrix.errors import DeviceError
 from jointmatrix.ir import Options
+from jointmatrix.language import Const, cdiv, parallel
 from jointmatrix.operands.array import _on_host, scratch
 from jointmatrix.ops.search import direct, heap, selection
 from jointmatrix.ops.search.direct import TALLIED, Hits, next_slot

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from jointmatrix.compiler.language import cdiv
+from jointmatrix.language import cdiv
 from jointmatrix.operands.quantized import Block
 from jointmatrix.torch.quantized_keys import Weights, pack_nibbles, take, unpack_nibbles
 

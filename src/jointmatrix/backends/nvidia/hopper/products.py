@@ -13,7 +13,6 @@ from dataclasses import replace
 
 from jointmatrix import ir
 from jointmatrix.backends.nvidia.hopper.language import WARP_M, WARPGROUP, WARPGROUP_M
-from jointmatrix.compiler.language import cdiv
 from jointmatrix.dtypes import boolean, int64
 from jointmatrix.ir.analysis import CONTROL, Graph, is_matrix, reach
 from jointmatrix.ir.rewriting import Int, Operand, Rewriter
@@ -22,6 +21,7 @@ from jointmatrix.isa.instruction import Instruction
 from jointmatrix.isa.layouts import COL, ROW
 from jointmatrix.isa.table import fastest
 from jointmatrix.isa.targets import Target
+from jointmatrix.language import cdiv
 from jointmatrix.passes.dead_code import remove_dead_code
 from jointmatrix.passes.partition import SubgroupGrid
 from jointmatrix.passes.stage import shared_tile

@@ -6,9 +6,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from jointmatrix import ir
-from jointmatrix.compiler.language import cdiv
 from jointmatrix.ir.analysis import CONTROL, Graph, inputs, is_matrix, nested
 from jointmatrix.isa.layouts import COL, ROW
+from jointmatrix.language import cdiv
 
 # Those of a producer's lane and a consumer's, by the number of warpgroups that consume.
 REGISTERS = {1: (255, 255), 2: (24, 240), 3: (32, 160), 4: (32, 112)}

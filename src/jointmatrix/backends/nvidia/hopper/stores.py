@@ -13,8 +13,8 @@ from jointmatrix.backends.nvidia.hopper import registers
 from jointmatrix.backends.nvidia.hopper.coordinates import MappedView
 from jointmatrix.backends.nvidia.hopper.language import WARPGROUP
 from jointmatrix.backends.simt.shared import PANEL_BYTES
-from jointmatrix.compiler.matrices import flipped
 from jointmatrix.dtypes import int32, int64
+from jointmatrix.frontend.matrices import flipped
 from jointmatrix.ir.analysis import Graph, nested
 from jointmatrix.ir.rewriting import Index, Int, Operand, Rewriter
 from jointmatrix.isa.layouts import COL, ROW

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from jointmatrix import ir
 from jointmatrix.backends.nvidia.hopper.language import WARPGROUP_M
-from jointmatrix.compiler.matrices import flipped
+from jointmatrix.frontend.matrices import flipped
 from jointmatrix.ir.rewriting import Operand, Rewriter
 from jointmatrix.isa.instruction import Instruction
 from jointmatrix.isa.layouts import COL, ROW

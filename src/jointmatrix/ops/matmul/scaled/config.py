@@ -5,10 +5,10 @@ from __future__ import annotations
 from math import gcd
 from typing import NamedTuple
 
-from jointmatrix.compiler.language import cdiv
 from jointmatrix.dtypes import DType, float16, float32, int32, tf32
 from jointmatrix.isa.arithmetic import PROMOTION_STEP
 from jointmatrix.isa.targets import CPU, Target
+from jointmatrix.language import cdiv
 from jointmatrix.operands.quantized import Block
 from jointmatrix.ops.matmul.problem import Problem
 from jointmatrix.ops.matmul.scaled.kernel import Config, Scaling, Widening

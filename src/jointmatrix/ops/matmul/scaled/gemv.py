@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 
 from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.cpu import isa
-from jointmatrix.compiler.language import Const, apply, bitcast, convert, fill, fma, load, reduce, store
-from jointmatrix.compiler.tiles import tiles
 from jointmatrix.dtypes import DType, float32, tf32, uint32
+from jointmatrix.language import Const, apply, bitcast, convert, fill, fma, load, reduce, store, tiles
 from jointmatrix.ops.matmul.problem import Problem
 from jointmatrix.ops.matmul.scaled.config import Stored
 from jointmatrix.ops.matmul.scaled.kernel import Factor

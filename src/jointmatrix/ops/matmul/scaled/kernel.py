@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Literal, NamedTuple
 
-from jointmatrix.compiler.functions import where
-from jointmatrix.compiler.language import (
+from jointmatrix.dtypes import DType, boolean
+from jointmatrix.language import (
     Const,
     apply,
     bitcast,
@@ -16,10 +16,10 @@ from jointmatrix.compiler.language import (
     load,
     mad,
     store,
+    tiles,
+    where,
 )
-from jointmatrix.compiler.packed import in_whole_bytes
-from jointmatrix.compiler.tiles import tiles
-from jointmatrix.dtypes import DType, boolean
+from jointmatrix.language.packed import in_whole_bytes
 from jointmatrix.operands.quantized import Block
 from jointmatrix.ops.hooks import apply_hook
 from jointmatrix.ops.matmul.tiles import batch_index, finish

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.interface import Grid, Launch
-from jointmatrix.compiler.capture import Capture, Hook, Known
-from jointmatrix.compiler.compound import Packing
-from jointmatrix.compiler.language import cdiv
-from jointmatrix.compiler.packed import PackedArray
-from jointmatrix.compiler.sparse import SparseArray
 from jointmatrix.dtypes import DType, float32, uint4, uint8, uint16, uint64, unsigned
+from jointmatrix.frontend.capture import Capture, Hook, Known
+from jointmatrix.frontend.compound import Packing
 from jointmatrix.ir import Options
 from jointmatrix.isa.arithmetic import PROMOTION_STEP
 from jointmatrix.isa.targets import CPU, Target
+from jointmatrix.language import cdiv
+from jointmatrix.language.packed import PackedArray
+from jointmatrix.language.sparse import SparseArray
 from jointmatrix.operands.array import allocator
 from jointmatrix.operands.quantized import Block
 from jointmatrix.ops.matmul.launches import Arrays

@@ -10,29 +10,26 @@ from math import gcd
 from typing import Any, NamedTuple
 
 from jointmatrix.arrays.view import Geometry, View
-from jointmatrix.compiler.language import (
+from jointmatrix.dtypes import DType, float16, float32, int32, uint16, uint64
+from jointmatrix.isa.targets import Target
+from jointmatrix.language import (
     Const,
-    aligned,
     apply,
     barrier,
     bitcast,
     cdiv,
     convert,
-    copy_chunks,
     fill,
     fma,
     group_id,
     load,
     mad,
-    pipelined_barrier,
     prefetch,
     shared,
     store,
     subgroup_id,
-    unrolled,
 )
-from jointmatrix.dtypes import DType, float16, float32, int32, uint16, uint64
-from jointmatrix.isa.targets import Target
+from jointmatrix.language.private import aligned, copy_chunks, pipelined_barrier, unrolled
 from jointmatrix.ops.matmul.problem import Problem
 from jointmatrix.ops.matmul.scaled.config import PROCESSORS, Stored
 from jointmatrix.ops.matmul.scaled.kernel import Factor, element

@@ -7,15 +7,15 @@ from functools import cache, partial
 from typing import Any
 
 from jointmatrix import ir
-from jointmatrix.compiler import scalars, source
-from jointmatrix.compiler.builtins import BUILTINS
-from jointmatrix.compiler.capture import Capture, Key
-from jointmatrix.compiler.flow import Frame, List, Unusable
-from jointmatrix.compiler.interpreter import Closure, call
-from jointmatrix.compiler.operators import Record
-from jointmatrix.compiler.tracing import INTRINSICS, NeedsUnrolling, Tracer, describe, tracing
 from jointmatrix.dtypes import DType
 from jointmatrix.errors import CompileError, Location
+from jointmatrix.frontend import scalars, source
+from jointmatrix.frontend.builtins import BUILTINS
+from jointmatrix.frontend.capture import Capture, Key
+from jointmatrix.frontend.flow import Frame, List, Unusable
+from jointmatrix.frontend.interpreter import Closure, call
+from jointmatrix.frontend.operators import Record
+from jointmatrix.frontend.tracing import INTRINSICS, NeedsUnrolling, Tracer, describe, tracing
 from jointmatrix.isa.targets import CPU, Target
 
 HOOK_RULE = "a Python function in the kernel language, such as lambda x: max(x, 0)"

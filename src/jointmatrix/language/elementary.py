@@ -9,8 +9,9 @@ from __future__ import annotations
 from math import inf, nan
 from typing import Any
 
-from jointmatrix.compiler.language import bitcast, convert, fma
 from jointmatrix.dtypes import float32, float64, int32, int64
+from jointmatrix.language.matrices import convert
+from jointmatrix.language.scalars import bitcast, fma
 
 # The fit's own error is at most 0.05 ulp.
 EXP32 = (

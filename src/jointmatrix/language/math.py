@@ -7,20 +7,20 @@ from collections.abc import Callable
 from typing import Any
 
 from jointmatrix import ir
-from jointmatrix.compiler import elementary, frontend, language, matrices, philox, scalars, trigonometry
-from jointmatrix.compiler.builtins import BUILTINS
-from jointmatrix.compiler.tracing import current, describe, emit, intrinsic
 from jointmatrix.dtypes import boolean, float32, float64, uint64
 from jointmatrix.errors import CompileError
+from jointmatrix.frontend import entry, matrices, scalars
+from jointmatrix.frontend.builtins import BUILTINS
+from jointmatrix.frontend.tracing import current, describe, emit, intrinsic
+from jointmatrix.language import elementary, philox, trigonometry
+from jointmatrix.language.scalars import rint, sqrt
 
 
 def _evaluate(single: Callable[[Any], Any], double: Callable[[Any], Any], x: Any) -> Any:
     def on_scalar(element: Any) -> ir.Value:
         kind = scalars.as_float(scalars.type_of(element))
         function, dtype = (double, float64) if kind.dtype is float64 else (single, float32)
-        return scalars.convert(
-            frontend.inline(function, scalars.convert(element, dtype)), kind.dtype, kind.weak
-        )
+        return scalars.convert(entry.inline(function, scalars.convert(element, dtype)), kind.dtype, kind.weak)
 
     return matrices.elementwise(on_scalar, x)
 
@@ -60,7 +60,7 @@ def log2(x: Any) -> Any:
 
 
 def _rsqrt(x: Any) -> Any:
-    return 1.0 / language.sqrt(x)
+    return 1.0 / sqrt(x)
 
 
 @intrinsic
@@ -94,7 +94,7 @@ def erf(x: Any) -> Any:
 
 
 def _floor(x: Any) -> Any:
-    nearest = language.rint(x)
+    nearest = rint(x)
     return nearest - 1.0 if nearest > x else nearest
 
 
@@ -143,12 +143,12 @@ def random(seed: Any, counter: Any) -> Any:
         for name, x in zip(("seed", "counter"), numbers):
             if not scalars.is_scalar(x) or not scalars.type_of(x).dtype.is_integer:
                 raise CompileError(f"the {name} of random must be an integer, not {describe(x)}")
-        return frontend.inline(philox.first_word, *(scalars.convert(x, uint64) for x in numbers))
+        return entry.inline(philox.first_word, *(scalars.convert(x, uint64) for x in numbers))
 
     return matrices.elementwise(on_scalars, seed, counter)
 
 
-frontend.ALIASES.update(
+entry.ALIASES.update(
     {
         math.exp: exp,
         math.exp2: exp2,
@@ -160,6 +160,6 @@ frontend.ALIASES.update(
         math.ceil: lambda x: BUILTINS[int](ceil(x)),
         math.tanh: tanh,
         math.erf: erf,
-        math.sqrt: language.sqrt,
+        math.sqrt: sqrt,
     }
 )

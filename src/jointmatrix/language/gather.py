@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from jointmatrix import ir
-from jointmatrix.compiler import flow, interpreter, scalars
-from jointmatrix.compiler.tracing import collective, emit_many, intrinsic
 from jointmatrix.dtypes import int32
+from jointmatrix.frontend import flow, interpreter, scalars
+from jointmatrix.frontend.tracing import collective, emit_many, intrinsic
 
 
 def index_regions(*functions: Any) -> list[ir.Region]:

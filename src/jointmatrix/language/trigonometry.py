@@ -10,10 +10,12 @@ from __future__ import annotations
 from math import inf, pi
 from typing import Any
 
-from jointmatrix.compiler.elementary import ROUNDER32, ROUNDER64, polynomial
-from jointmatrix.compiler.flow import rarely
-from jointmatrix.compiler.language import bitcast, convert, fma, unrolled
 from jointmatrix.dtypes import float32, float64, int32, int64, uint64
+from jointmatrix.frontend.flow import rarely
+from jointmatrix.language.elementary import ROUNDER32, ROUNDER64, polynomial
+from jointmatrix.language.matrices import convert
+from jointmatrix.language.private import unrolled
+from jointmatrix.language.scalars import bitcast, fma
 
 # The fit's own error is at most 0.07 ulp.
 SIN32 = (

@@ -7,11 +7,11 @@ from functools import partial, reduce
 from typing import Any
 
 from jointmatrix import ir
-from jointmatrix.compiler import arrays, flow, log, matrices, operators, scalars
-from jointmatrix.compiler.operators import Range, items
-from jointmatrix.compiler.tracing import constant_int
 from jointmatrix.dtypes import DType, float64, int64, uint64
 from jointmatrix.errors import CompileError
+from jointmatrix.frontend import arrays, flow, log, matrices, operators, scalars
+from jointmatrix.frontend.operators import Range, items
+from jointmatrix.frontend.tracing import constant_int
 
 
 def _range(first: Any, stop: Any = None, step: Any = 1, /) -> Range:

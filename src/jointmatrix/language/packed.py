@@ -6,13 +6,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from jointmatrix import ir
-from jointmatrix.compiler import arrays, matrices, narrow, scalars
-from jointmatrix.compiler.compound import Compound, Packing
-from jointmatrix.compiler.frontend import inline
-from jointmatrix.compiler.language import apply, cdiv, convert, copy, parallel, prefetch, store
-from jointmatrix.compiler.tracing import describe, emit, intrinsic
 from jointmatrix.dtypes import DType, uint8, uint16
 from jointmatrix.errors import CompileError
+from jointmatrix.frontend import arrays, matrices, scalars
+from jointmatrix.frontend.compound import Compound, Packing
+from jointmatrix.frontend.entry import inline
+from jointmatrix.frontend.tracing import describe, emit, intrinsic
+from jointmatrix.language import subbyte
+from jointmatrix.language.groups import copy, parallel
+from jointmatrix.language.matrices import apply, convert
+from jointmatrix.language.memory import prefetch, store
+from jointmatrix.language.scalars import cdiv
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class PackedArray(Compound):
             packing = without_leading(self.packing, len(at), self)
             return PackedArray(arrays.get(self.data, at), self.length, packing)
         byte, place = inline(_locate, at[axis], self.length, self.dtype)
-        value = narrow.field(arrays.get(self.data, with_item(at, axis, byte)), place, self.dtype)
+        value = subbyte.field(arrays.get(self.data, with_item(at, axis, byte)), place, self.dtype)
         return scalars.narrowed(value, self.dtype)
 
     def put(self, key: Any, value: Any) -> None:
@@ -79,7 +83,7 @@ class PackedArray(Compound):
         corner = arrays.corner(self.data, offset, "store")
         if self.packing.axis == 0:
             return self.T.store(corner[::-1], matrices.flip(m))
-        whole = narrow.packed(matrices.convert(m, self.dtype), 1)
+        whole = subbyte.packed(matrices.convert(m, self.dtype), 1)
         inline(_store, self.data, self.length, self.dtype, *corner, whole, m.type.shape[1])
 
     def fill_from(self, source: Any, offset: Any) -> None:

@@ -6,9 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from jointmatrix import dtypes, ir
-from jointmatrix.compiler import float8, matrices, narrow, scalars
-from jointmatrix.compiler.compound import Compound
-from jointmatrix.compiler.tracing import constant, current, describe, emit
 from jointmatrix.dtypes import (
     DType,
     bit,
@@ -23,8 +20,12 @@ from jointmatrix.dtypes import (
     uint32,
 )
 from jointmatrix.errors import CompileError
+from jointmatrix.frontend import matrices, scalars
+from jointmatrix.frontend.compound import Compound
+from jointmatrix.frontend.tracing import constant, current, describe, emit
 from jointmatrix.isa.instruction import Instruction
 from jointmatrix.isa.table import fastest, instructions
+from jointmatrix.language import float8, subbyte
 
 TF32_BITS = 0xFFFFE000
 
@@ -169,7 +170,9 @@ def _pinned(instruction: Any, types: tuple[DType, ...], op: str, sparse: bool) -
 def _stored(a: Any, b: ir.Value, in_bytes: bool) -> list[ir.Value]:
     """A, B and any metadata."""
     values, *metadata = a if isinstance(a, SparseMatrix) else [a]
-    return [narrow.packed(values, 1), narrow.packed(b, 0), *metadata] if in_bytes else [values, b, *metadata]
+    return (
+        [subbyte.packed(values, 1), subbyte.packed(b, 0), *metadata] if in_bytes else [values, b, *metadata]
+    )
 
 
 def _issue(a: Any, b: ir.Value, c: ir.Value, row: Instruction | None, op: str) -> ir.Value:
@@ -185,8 +188,8 @@ def _fastest(a: Any, b: ir.Value, c: ir.Value, op: str) -> Any:
     if types[0].bits == types[1].bits < 8:
         x, y, *metadata = _stored(a, b, in_bytes=True)
         if types[0] is bit:
-            return narrow.bits(x, y, c, "xor" if op == "xor" else "and")
-        return narrow.nibbles(x, y, c, types, *metadata)
+            return subbyte.bits(x, y, c, "xor" if op == "xor" else "and")
+        return subbyte.nibbles(x, y, c, types, *metadata)
     if types[0].bits < 8 and sparse:
         raise CompileError(f"a sparse {types[0]} operand needs a 4-bit one beside it, not {types[1]}")
     if c.type.dtype is float32 and (types[0].is_float8 or types[1].is_float8):

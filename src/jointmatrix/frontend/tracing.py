@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from jointmatrix import ir
-from jointmatrix.compiler.compound import Compound
 from jointmatrix.dtypes import uint64
 from jointmatrix.errors import CompileError, Location
+from jointmatrix.frontend.compound import Compound
 from jointmatrix.ir.messages import FString, Message
 from jointmatrix.isa.targets import Target
 

@@ -10,14 +10,14 @@ from functools import partial
 from inspect import Parameter, Signature
 from typing import Any
 
-from jointmatrix.compiler import arrays, flow, jumps, log, matrices, operators, scalars
-from jointmatrix.compiler.flow import Frame, List
-from jointmatrix.compiler.operators import MAX_UNROLLED, Parallel, Range, items
-from jointmatrix.compiler.source import Definition
-from jointmatrix.compiler.tiles import Tiles
-from jointmatrix.compiler.tracing import NeedsUnrolling, collective, constant, current, describe
 from jointmatrix.dtypes import DType
 from jointmatrix.errors import CompileError, Location
+from jointmatrix.frontend import arrays, flow, jumps, log, matrices, operators, scalars
+from jointmatrix.frontend.flow import Frame, List
+from jointmatrix.frontend.operators import MAX_UNROLLED, Parallel, Range, items
+from jointmatrix.frontend.source import Definition
+from jointmatrix.frontend.tiles import Tiles
+from jointmatrix.frontend.tracing import NeedsUnrolling, collective, constant, current, describe
 from jointmatrix.ir.messages import Replacement
 
 MAX_CALL_DEPTH = 32

@@ -8,11 +8,11 @@ from functools import partial, reduce
 from typing import Any
 
 from jointmatrix import ir
-from jointmatrix.compiler import matrices, scalars
-from jointmatrix.compiler.compound import Compound
-from jointmatrix.compiler.tracing import describe, emit, emit_effect
 from jointmatrix.dtypes import int64
 from jointmatrix.errors import CompileError
+from jointmatrix.frontend import matrices, scalars
+from jointmatrix.frontend.compound import Compound
+from jointmatrix.frontend.tracing import describe, emit, emit_effect
 
 _ADD_AXIS = "pass x[None] for a row, or x[:, None] for a column, at the launch"
 

@@ -12,18 +12,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from jointmatrix import ir
-from jointmatrix.compiler import scalars
-from jointmatrix.compiler.compound import Compound
-from jointmatrix.compiler.tracing import (
-    NeedsUnrolling,
-    current,
-    describe,
-    emit_many,
-    inside,
-    intrinsic,
-)
 from jointmatrix.dtypes import boolean, int64, uint64, wrap
 from jointmatrix.errors import CompileError
+from jointmatrix.frontend import scalars
+from jointmatrix.frontend.compound import Compound
+from jointmatrix.frontend.tracing import NeedsUnrolling, current, describe, emit_many, inside, intrinsic
 
 MAX_SPECULATED = 128  # a branch of up to this much plain arithmetic becomes a select
 

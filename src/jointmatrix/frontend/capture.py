@@ -15,11 +15,11 @@ import numpy as np
 
 from jointmatrix.arrays.libraries import find_view
 from jointmatrix.arrays.view import View
-from jointmatrix.compiler.compound import Compound, Packing
-from jointmatrix.compiler.operators import MAX_UNROLLED
-from jointmatrix.compiler.source import Attributes, outside_names
-from jointmatrix.compiler.tracing import INTRINSICS
 from jointmatrix.dtypes import BY_NUMPY, DType, boolean, find_dtype, float64, int64, uint64
+from jointmatrix.frontend.compound import Compound, Packing
+from jointmatrix.frontend.operators import MAX_UNROLLED
+from jointmatrix.frontend.source import Attributes, outside_names
+from jointmatrix.frontend.tracing import INTRINSICS
 from jointmatrix.isa.instruction import Instruction
 
 Key = tuple[Any, ...]  # a tag, then its parts; `frontend.thaw` reads them

@@ -10,11 +10,11 @@ from math import prod
 from typing import Any
 
 from jointmatrix import ir
-from jointmatrix.compiler import arrays, flow, matrices, scalars
-from jointmatrix.compiler.compound import Compound
-from jointmatrix.compiler.tracing import current, describe, emit, emit_effect
 from jointmatrix.dtypes import float64, int64, uint64
 from jointmatrix.errors import CompileError
+from jointmatrix.frontend import arrays, flow, matrices, scalars
+from jointmatrix.frontend.compound import Compound
+from jointmatrix.frontend.tracing import current, describe, emit, emit_effect
 from jointmatrix.ir.messages import FAILED, HEADER_WORDS, USED, Field, FString, Message, Replacement, filled
 
 

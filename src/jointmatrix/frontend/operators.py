@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from jointmatrix import ir
-from jointmatrix.compiler import arrays, flow, matrices, scalars
-from jointmatrix.compiler.compound import Compound
-from jointmatrix.compiler.scalars import Number
-from jointmatrix.compiler.tracing import NeedsUnrolling, constant, constant_int, current, describe
 from jointmatrix.dtypes import BY_NAME, DType
 from jointmatrix.errors import CompileError
+from jointmatrix.frontend import arrays, flow, matrices, scalars
+from jointmatrix.frontend.compound import Compound
+from jointmatrix.frontend.scalars import Number
+from jointmatrix.frontend.tracing import NeedsUnrolling, constant, constant_int, current, describe
 from jointmatrix.ir.messages import FString
 from jointmatrix.isa.instruction import Instruction
 

@@ -10,9 +10,9 @@ from functools import partial
 from typing import Any
 
 from jointmatrix import ir
-from jointmatrix.compiler import matrices, operators, scalars
-from jointmatrix.compiler.tracing import current, emit
 from jointmatrix.dtypes import DType, bit, int8, int32, uint8
+from jointmatrix.frontend import matrices, operators, scalars
+from jointmatrix.frontend.tracing import current, emit
 from jointmatrix.isa.instruction import Instruction
 from jointmatrix.isa.table import fastest
 from jointmatrix.isa.targets import CPU

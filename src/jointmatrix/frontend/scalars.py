@@ -7,7 +7,6 @@ from fractions import Fraction
 from typing import Any
 
 from jointmatrix import dtypes, ir
-from jointmatrix.compiler.tracing import describe, emit
 from jointmatrix.dtypes import (
     DType,
     bfloat16,
@@ -22,6 +21,7 @@ from jointmatrix.dtypes import (
     uint64,
 )
 from jointmatrix.errors import CompileError
+from jointmatrix.frontend.tracing import describe, emit
 
 Number = bool | int | float
 BIT_OPERATORS = {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from jointmatrix.compiler.language import convert, unrolled
 from jointmatrix.dtypes import uint32, uint64
+from jointmatrix.language.matrices import convert
+from jointmatrix.language.private import unrolled
 
 ROUNDS = 10
 MULTIPLIERS = 0xD2511F53, 0xCD9E8D57

@@ -8,8 +8,10 @@ from math import prod
 from typing import Any
 
 from jointmatrix import ir
-from jointmatrix.compiler import flow, scalars
-from jointmatrix.compiler.tracing import (
+from jointmatrix.dtypes import DType, float32, int64
+from jointmatrix.errors import CompileError
+from jointmatrix.frontend import flow, scalars
+from jointmatrix.frontend.tracing import (
     NeedsUnrolling,
     collective,
     constant_int,
@@ -19,8 +21,6 @@ from jointmatrix.compiler.tracing import (
     emit_many,
     one_of,
 )
-from jointmatrix.dtypes import DType, float32, int64
-from jointmatrix.errors import CompileError
 
 MAX_SIDE, MAX_K = 256, 1024
 MAX_ELEMENTS = 65536  # of a work-group's matrix that has longer sides

@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from jointmatrix import ir
-from jointmatrix.compiler import arrays, matrices, operators, scalars
-from jointmatrix.compiler.compound import Compound, Packing
-from jointmatrix.compiler.frontend import inline
-from jointmatrix.compiler.language import convert
-from jointmatrix.compiler.packed import PackedArray, after_slicing, with_item, without_leading
-from jointmatrix.compiler.product import SparseMatrix
-from jointmatrix.compiler.tracing import emit, emit_effect, intrinsic
 from jointmatrix.dtypes import DType, sparse_group, uint4
 from jointmatrix.errors import CompileError
+from jointmatrix.frontend import arrays, matrices, operators, scalars
+from jointmatrix.frontend.compound import Compound, Packing
+from jointmatrix.frontend.entry import inline
+from jointmatrix.frontend.tracing import emit, emit_effect, intrinsic
+from jointmatrix.language.matrices import convert
+from jointmatrix.language.packed import PackedArray, after_slicing, with_item, without_leading
+from jointmatrix.language.product import SparseMatrix
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from jointmatrix import ir
-from jointmatrix.compiler import flow, scalars
-from jointmatrix.compiler.tracing import collective, constant_int, describe, intrinsic
 from jointmatrix.dtypes import int64
 from jointmatrix.errors import CompileError
+from jointmatrix.frontend import flow, scalars
+from jointmatrix.frontend.tracing import collective, constant_int, describe, intrinsic
 
 _MAX_SIDE = 2**31
 

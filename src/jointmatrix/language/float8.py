@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import partial
 
 from jointmatrix import ir
-from jointmatrix.compiler import matrices, scalars
-from jointmatrix.compiler.tracing import current, emit
 from jointmatrix.dtypes import DType, bfloat16, float16, sparse_group
+from jointmatrix.frontend import matrices, scalars
+from jointmatrix.frontend.tracing import current, emit
 from jointmatrix.isa.arithmetic import PROMOTION_STEP, has_short_sums
 from jointmatrix.isa.instruction import Instruction
 from jointmatrix.isa.table import fastest

@@ -1,1 +1,0 @@
-"""The kernel language: Python source to typed IR."""
