@@ -19,7 +19,7 @@ def _untraced() -> Any:
 
 
 def _refusing() -> Callable[..., Any]:
-    from jointmatrix.torch.refusal import refusing
+    from jointmatrix.torch.no_gradient import refusing
 
     return refusing
 

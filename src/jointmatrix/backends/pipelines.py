@@ -32,7 +32,7 @@ _TRIES = ((1, False), (2, False), (2, True), (4, True), (16, True))
 
 def schedule(program: ir.Program, facts: Facts | None) -> ir.Program:
     """`facts` is for a work-group kernel. The program is not changed."""
-    if program.target is CPU or program.options.trusted:
+    if program.target is CPU or program.options.unchecked:
         return order_tiles(program)
     if facts is None:
         return fit_registers(order_tiles(program), (), always=False)

@@ -11,8 +11,8 @@ import typer
 from rich.text import Text
 
 from jointmatrix.cli import pictures, terminal
-from jointmatrix.cli.holders import Holders, lane_colour
 from jointmatrix.cli.instructions import rows_of
+from jointmatrix.cli.layout_grid import Holders, lane_colour
 from jointmatrix.cli.options import Json
 from jointmatrix.isa.instruction import Instruction
 from jointmatrix.isa.targets import TARGETS

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jointmatrix.cli import files
-from jointmatrix.cli.holders import Holders, lane_colour
+from jointmatrix.cli.layout_grid import Holders, lane_colour
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -54,7 +54,7 @@ def checked(kind: ir.Matrix) -> ir.Matrix:
     options, fits = current().options, prod(kind.shape) <= MAX_ELEMENTS
     if min(kind.shape) < 1:
         raise CompileError(f"the sides of a matrix are at least 1, so {kind} cannot be made")
-    if options.trusted or has_short_sides(kind) or (options.work_group and fits):
+    if options.unchecked or has_short_sides(kind) or (options.work_group and fits):
         return kind
     if options.work_group:
         limit = f"{MAX_ELEMENTS:,} elements; loop over smaller tiles"

@@ -55,7 +55,7 @@ dropped; for `index`, `get`, `set` and `atomic` the checker reports it.
 
 Matrices.
     load(array, row, col), store(array, matrix, row, col)   the array is 2-D and of the matrix's type.
-                                    With [checked], it may leave a shared array even in a trusted program.
+                                    With [checked], it may leave a shared array even in an unchecked program.
                                     [whole] promises that an `aligned` array ends on a multiple of 16 bytes
     load_rows(array, rows, col), store_rows(array, matrix, rows, col)       the same, but row i is the
                                     array's row `rows[i, 0]`, an int64. A store's rows differ, or are outside
@@ -210,15 +210,15 @@ class Options:
     cluster: int = 1  # how many work-groups, neighbours on axis 0, run together
     # Matrices may have any shape, and the kernel promises that it stays inside its shared arrays and
     # that its shared tiles start on multiples of 16 bytes. The checker holds it to that.
-    trusted: bool = False
+    unchecked: bool = False
     work_group: bool = False  # its matrices belong to the whole work-group
     workers: int | None = None  # if only the first so many sub-groups take part in barriers
     # Hints, which change no result.
     portable: bool = False  # the passes use none of Hopper's instructions
     stages: int | None = None  # how many turns of a loop have their tiles in shared memory at once
     registers: int = 0  # the most that a lane should use; 0 leaves it to the assembler
-    follows: bool = False  # it may be set up while the kernel before it still runs
-    leads: bool = False  # a kernel that follows this one should be set up at once
+    pdl_wait: bool = False  # it may be set up while the kernel before it still runs
+    pdl_launch: bool = False  # a kernel that follows this one should be set up at once
 
 
 @dataclass(frozen=True)

@@ -122,7 +122,7 @@ def _check_shapes(a: Any, b: Any, c: Any) -> None:
     shapes = f"{a.type.shape}, {b.type.shape} and {c.type.shape}"
     if depth != k or c.type.shape != (m, n):
         raise CompileError(f"mad takes shapes (M, K), (K, N) and (M, N), not {shapes}")
-    if not (current().options.trusted or all(matrices.has_short_sides(x.type) for x in (a, b, c))):
+    if not (current().options.unchecked or all(matrices.has_short_sides(x.type) for x in (a, b, c))):
         raise CompileError(
             f"mad takes M and N up to {matrices.MAX_SIDE} and K up to {matrices.MAX_K}, not {shapes}; "
             "loop over smaller tiles"

@@ -10,7 +10,9 @@ import math
 from typing import Any, NamedTuple
 
 from jointmatrix.backends.nvidia.hopper.language import (
+    WARP_M,
     WARPGROUP,
+    WARPGROUP_M,
     cluster_barrier,
     fence_shared,
     mbarrier_arrive,
@@ -29,8 +31,6 @@ from jointmatrix.language import cdiv, convert, fill, group_count, group_id, sha
 from jointmatrix.language.packed import in_whole_bytes, with_item
 from jointmatrix.language.private import unrolled
 
-BAND = 16  # the rows of a slab that one sub-group holds
-SLAB = BAND * WARPGROUP  # the rows of one `wgmma`
 MAX_STAGES = 12
 _BARRIER_BYTES = 256
 # The registers of a producer's lane and a consumer's, by the number of consumers.
@@ -47,22 +47,22 @@ class Pipeline(NamedTuple):
     # ends, so that needs two slabs, which take turns.
     overlap: bool = True
     slabs: int = 1  # for each of the warpgroups that multiply, which are the consumers
-    outboxes: int = 2  # for each of their sub-groups: one is filled while TMA reads the other
+    store_buffers: int = 2  # for each of their sub-groups: one is filled while TMA reads the other
     parts: int = 1  # like `cluster`, for work-groups that share no loads
     run: int = 1  # how many tile numbers in a row a work-group takes
 
     @property
     def options(self) -> Options:
-        return Options(WARPGROUP * (1 + consumers(self)), self.cluster * self.parts, trusted=True)
+        return Options(WARPGROUP * (1 + consumers(self)), self.cluster * self.parts, unchecked=True)
 
 
 def consumers(shape: Pipeline) -> int:
-    return shape.rows // SLAB // shape.slabs
+    return shape.rows // WARPGROUP_M // shape.slabs
 
 
-def stage_count(shared_bytes: int, stage_bytes: int, writers: int, outboxes: int = 2) -> int:
-    """How many stages fit beside the mbarriers and the outboxes of `writers` consumers."""
-    taken = writers * SLAB * outboxes * PANEL_BYTES
+def stage_count(shared_bytes: int, stage_bytes: int, writers: int, store_buffers: int = 2) -> int:
+    """How many stages fit beside the mbarriers and the store buffers of `writers` consumers."""
+    taken = writers * WARPGROUP_M * store_buffers * PANEL_BYTES
     return min(MAX_STAGES, (shared_bytes - taken - _BARRIER_BYTES) // stage_bytes)
 
 
@@ -136,11 +136,11 @@ def main_loop(
         if groups > 1:
             set_registers(REGISTERS[groups][1], grow=True)
         first = (warp // WARPGROUP - 1) * slabs
-        top = first * SLAB + warp % WARPGROUP * BAND
+        top = first * WARPGROUP_M + warp % WARPGROUP * WARP_M
         (spot, matrices), holds = held, convert(False, boolean)
         spacing = convert(steps // len(matrices), int32)
         while tile < tiles:
-            sums = tuple(fill(0, (BAND, shape.cols), shape.sum_type) for _ in range(slabs))
+            sums = tuple(fill(0, (WARP_M, shape.cols), shape.sum_type) for _ in range(slabs))
             previous = stage
 
             def release_one(step: Any) -> None:
@@ -168,7 +168,9 @@ def main_loop(
                 sums = tuple(wgmma_wait(x, pending=0) for x in sums)
                 mbarrier_arrive(empty, previous, cluster=cluster > 1)
             results = (
-                [finish(top, *sums)] if together else [finish(top + i * SLAB, x) for i, x in enumerate(sums)]
+                [finish(top, *sums)]
+                if together
+                else [finish(top + i * WARPGROUP_M, x) for i, x in enumerate(sums)]
             )
             if release is not None:
                 (spot, matrices), holds = results[0], convert(True, boolean)
@@ -184,32 +186,32 @@ def chunk_width(dtype: DType, width: int, by_tma: bool) -> int:
 
 
 def tile_writer(
-    shape: Pipeline, d: Any, width: int, by_tma: bool, turned: bool = False, streams: bool = False
+    shape: Pipeline, d: Any, width: int, by_tma: bool, is_transposed: bool = False, evict_first: bool = False
 ) -> tuple[Any, Any]:
     """Two functions, to write bands of `width` columns into `d`, through shared memory if `by_tma`.
 
     The first takes a band's batch and row, a function from a column of the band to that of `d`, and one
     from (start, count) to those columns' values; and perhaps the number of the only chunk to write.
-    The second is called at the kernel's end. With `turned`, `d` is a 2-D transpose that TMA writes.
+    The second is called at the kernel's end. With `is_transposed`, `d` is a 2-D transpose that TMA writes.
     """
     chunk = chunk_width(d.dtype, width, by_tma)
-    boxes = 1 if width // chunk % shape.outboxes else shape.outboxes
-    box = (chunk, BAND) if turned else (BAND, chunk)
-    outboxes = shared((consumers(shape) * WARPGROUP, boxes, *box), d.dtype) if by_tma else None
+    boxes = 1 if width // chunk % shape.store_buffers else shape.store_buffers
+    box = (chunk, WARP_M) if is_transposed else (WARP_M, chunk)
+    store_buffers = shared((consumers(shape) * WARPGROUP, boxes, *box), d.dtype) if by_tma else None
 
     mine = subgroup_id() - WARPGROUP
 
     def write(batch: Any, row: Any, col: Any, part: Any, only: int | None = None) -> None:
         for i in unrolled(width // chunk) if only is None else [only]:
             result, left = part(i * chunk, chunk), col(i * chunk)
-            if outboxes is None:
+            if store_buffers is None:
                 store(in_whole_bytes(d[batch]), (row, left), result)
             else:
-                outbox = outboxes[mine, i % boxes]
+                store_buffer = store_buffers[mine, i % boxes]
                 tma_store_wait(pending=boxes - 1)
-                store(outbox.T if turned else outbox, (0, 0), result)
+                store(store_buffer.T if is_transposed else store_buffer, (0, 0), result)
                 fence_shared()
-                tma_store(d, (left, row) if turned else (*batch, row, left), outbox, streams)
+                tma_store(d, (left, row) if is_transposed else (*batch, row, left), store_buffer, evict_first)
 
     def drain() -> None:
         if by_tma:

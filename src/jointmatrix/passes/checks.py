@@ -69,7 +69,7 @@ def _refuse_divergence(program: ir.Program, ops: list[ir.Op]) -> None:
     sources = ("subgroup_id", "atomic") if program.options.subgroups > 1 else ("subgroup_id",)
     varying = reach({op.results[0] for op in ops if op.name in sources}, users)
     for op in ops:
-        if op.name == "copy" and not program.options.trusted and varying.intersection(op.operands):
+        if op.name == "copy" and not program.options.unchecked and varying.intersection(op.operands):
             raise CompileError(
                 "the whole work-group makes one copy, but its arguments depend on subgroup_id() or an "
                 "atomic's result; copy the tiles of all sub-groups, and let each load its own",

@@ -259,4 +259,4 @@ def distribute(
 ) -> ir.Program:
     """`written` is the arrays that may change. `most_bytes` bounds each buffer between sub-groups."""
     program = remove_dead_code(_Distribute(partition, grid, written, most_bytes).rewrite())
-    return replace(program, options=replace(program.options, subgroups=grid.size, trusted=True))
+    return replace(program, options=replace(program.options, subgroups=grid.size, unchecked=True))

@@ -55,7 +55,7 @@ class _Slices(Rewriter):
         is_large: Callable[[ir.Op, int], bool],
     ) -> None:
         super().__init__(program)
-        self.is_staging = not program.options.trusted and program.options.work_group
+        self.is_staging = not program.options.unchecked and program.options.work_group
         self.graph, self.constant, self.step_of, self.is_large = Graph(program), constant, step_of, is_large
 
     def remakes(self, op: ir.Op, which: int) -> bool:

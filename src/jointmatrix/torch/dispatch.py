@@ -19,11 +19,11 @@ from jointmatrix.operands.packed import Packed
 from jointmatrix.operands.quantized import Quantized
 from jointmatrix.operands.sparse import Sparse
 from jointmatrix.ops.conv.shapes import Sliding
-from jointmatrix.torch import flops, gradients, opaque, ops, plain  # noqa: F401  (`flops` registers itself)
+from jointmatrix.torch import eager, flops, gradients, hooked_op, ops  # noqa: F401  (`flops` registers itself)
+from jointmatrix.torch.closure_spec import Ingredients
+from jointmatrix.torch.no_gradient import NO_FORWARD_MODE, refusing
 from jointmatrix.torch.operands import packed_of, sparse_of, sparse_parts
 from jointmatrix.torch.ops import is_traced
-from jointmatrix.torch.recipes import Ingredients
-from jointmatrix.torch.refusal import NO_FORWARD_MODE, refusing
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
 _OPERANDS = (Tensor, Packed, Sparse, Quantized)
@@ -48,7 +48,7 @@ def _matmul(a: Any, b: Any, c: Any, options: dict[str, Any]) -> Any:
         return _eagerly("matmul", arguments)
     if not isinstance(a, _OPERANDS) or not isinstance(b, _OPERANDS):
         return _untraced("matmul", arguments)
-    shape = plain.matmul_shape(a.shape, b.shape)
+    shape = eager.matmul_shape(a.shape, b.shape)
     if out is None:
         return _traced("matmul", arguments, (a, b, c), shape, float_factor=ops.has_float(alpha, beta))
     if (
@@ -87,7 +87,7 @@ def conv2d(
         return _untraced("conv2d", arguments)
     channels_last = ops.is_channels_last(x, w)
     if not is_dense:
-        shape = plain.conv2d_shape(x.shape, w.shape, sliding)
+        shape = eager.conv2d_shape(x.shape, w.shape, sliding)
         return _traced("conv2d", arguments, (x, w, bias), shape, channels_last)
     if isinstance(sliding.padding, str):
         down, across = [(taps - 1) * gap for taps, gap in zip(w.shape[2:], sliding.dilation)]
@@ -103,14 +103,14 @@ def on_output(x: Tensor, hook: Any, channels_last: bool = False) -> Any:
     arguments = {"x": x, "hook": hook}
     if is_traced():
         return _traced("on_output", arguments, (x, x, None), tuple(x.shape), channels_last)
-    return plain.laid_out(_eagerly("on_output", arguments), channels_last)
+    return eager.laid_out(_eagerly("on_output", arguments), channels_last)
 
 
 def quantized_product(a: Tensor, b: Quantized, c: Tensor | None, **options: Any) -> Any:
     a = autocast(a)
     arguments = {"a": a, "b": b, "c": c, **options}
     if is_traced():
-        return _traced("quantized_product", arguments, (a, b, c), plain.matmul_shape(a.shape, b.shape))
+        return _traced("quantized_product", arguments, (a, b, c), eager.matmul_shape(a.shape, b.shape))
     return _eagerly("quantized_product", arguments)
 
 
@@ -128,7 +128,7 @@ def _number(x: Any) -> Any:
 @at_trace_time
 def _torch_type(dtype: Any) -> torch.dtype | None:
     """None if it is packed."""
-    return plain.torch_type(as_dtype(dtype)) if as_dtype(dtype).per_byte == 1 else None
+    return eager.torch_type(as_dtype(dtype)) if as_dtype(dtype).per_byte == 1 else None
 
 
 def _dense_type(options: dict[str, Any]) -> torch.dtype | None:
@@ -185,11 +185,11 @@ def _eagerly(name: str, arguments: dict[str, Any]) -> Any:
     if forward_ad._current_level >= 0:
         _refuse_tangents(_tensors(arguments))
     try:
-        return plain.run(name, **arguments)
+        return eager.run(name, **arguments)
     except NeedsGradient as error:
         if "out" in arguments:
             raise
-        result = refusing(lambda: plain.run(name, **arguments), _tensors(arguments))
+        result = refusing(lambda: eager.run(name, **arguments), _tensors(arguments))
         if not isinstance(result, (Tensor, Packed)):
             raise error from None
     return result
@@ -237,7 +237,7 @@ def _traced(
         return _untraced(name, arguments)
     _refuse_tangents(parts.tensors)
     types = _type_names(*operands)
-    key, dtype, element, per_byte = opaque.register(name, recipe, types, float_factor, len(shape))
+    key, dtype, element, per_byte = hooked_op.register(name, recipe, types, float_factor, len(shape))
     stored = shape if per_byte == 1 else (*shape[:-1], (shape[-1] + per_byte - 1) // per_byte)
-    result = opaque.call(key, parts.tensors, parts.numbers, stored, dtype, channels_last)
+    result = hooked_op.call(key, parts.tensors, parts.numbers, stored, dtype, channels_last)
     return result if per_byte == 1 else packed_of(result, element, shape, len(shape) - 1)

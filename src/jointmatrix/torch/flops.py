@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from jointmatrix.torch import opaque, ops, plain  # noqa: F401  (`ops` defines two of the ops)
+from jointmatrix.torch import eager, hooked_op, ops  # noqa: F401  (`ops` defines two of the ops)
 
 
 @register_flop_formula(torch.ops.jointmatrix.matmul)
@@ -24,8 +24,8 @@ def _conv2d(x: Sequence[int], w: Sequence[int], *_: Any, out_shape: Sequence[int
 
 @register_flop_formula(torch.ops.jointmatrix.opaque, get_raw=True)
 def _opaque(key: str, tensors: Any, numbers: Any, shape: Sequence[int], *_: Any, **__: Any) -> int:
-    name, arguments = opaque.arguments(key, tensors, numbers)
+    name, arguments = hooked_op.arguments(key, tensors, numbers)
     if name in ("matmul", "quantized_product"):
         a, b = arguments["a"].shape, arguments["b"].shape
-        return 2 * prod(plain.matmul_shape(a, b)) * a[-1]  # type: ignore[no-any-return]
+        return 2 * prod(eager.matmul_shape(a, b)) * a[-1]  # type: ignore[no-any-return]
     return 2 * prod(shape) * prod(arguments["w"].shape[1:]) if name == "conv2d" else 0

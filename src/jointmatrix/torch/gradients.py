@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from jointmatrix.runtime import places
 from jointmatrix.torch import ops
-from jointmatrix.torch.refusal import refuse_transforms
+from jointmatrix.torch.no_gradient import refuse_transforms
 
 _PART_IMAGES = 8  # become the channels of a group, which are read 16 bytes at a time
 _BUSY_SUMS = 2**21  # 512 tiles of 64 × 64

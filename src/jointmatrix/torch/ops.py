@@ -12,8 +12,8 @@ from torch._library.custom_ops import CustomOpDef
 from torch.types import Number
 
 from jointmatrix.ops.conv.shapes import Sliding
-from jointmatrix.torch import plain
-from jointmatrix.torch.refusal import refuse_forward_mode
+from jointmatrix.torch import eager
+from jointmatrix.torch.no_gradient import refuse_forward_mode
 
 
 def _custom_op(name: str, run: Callable[..., Tensor]) -> CustomOpDef:
@@ -35,7 +35,7 @@ def run_matmul(
     out_dtype: torch.dtype | None,
 ) -> Tensor:
     options = {"alpha": alpha, "beta": beta, "precision": precision, "out_dtype": out_dtype}
-    return plain.OPS["matmul"](a, b, c, **options)  # type: ignore[no-any-return]
+    return eager.OPS["matmul"](a, b, c, **options)  # type: ignore[no-any-return]
 
 
 matmul = _custom_op("matmul", run_matmul)
@@ -45,8 +45,8 @@ matmul = _custom_op("matmul", run_matmul)
 def _matmul_like(
     a: Tensor, b: Tensor, c: Any, alpha: Any, beta: Any, precision: Any, out_dtype: Any
 ) -> Tensor:
-    dtype = plain.result_type(_types(a, b, c), has_float(alpha, beta), out_dtype)
-    return a.new_empty(plain.matmul_shape(a.shape, b.shape), dtype=plain.torch_type(dtype))
+    dtype = eager.result_type(_types(a, b, c), has_float(alpha, beta), out_dtype)
+    return a.new_empty(eager.matmul_shape(a.shape, b.shape), dtype=eager.torch_type(dtype))
 
 
 def run_conv2d(
@@ -61,10 +61,10 @@ def run_conv2d(
     out_dtype: torch.dtype | None,
     channels_last: bool,
 ) -> Tensor:
-    result = plain.OPS["conv2d"](
+    result = eager.OPS["conv2d"](
         x, w, bias, stride, padding, dilation, groups, precision=precision, out_dtype=out_dtype
     )
-    return plain.laid_out(result, channels_last)
+    return eager.laid_out(result, channels_last)
 
 
 conv2d = _custom_op("conv2d", run_conv2d)
@@ -74,10 +74,10 @@ conv2d = _custom_op("conv2d", run_conv2d)
 def _conv2d_like(x: Tensor, w: Tensor, bias: Any, *options: Any) -> Tensor:
     *sliding, _, out_dtype, channels_last = options
     return torch.empty(
-        plain.conv2d_shape(x.shape, w.shape, Sliding(*sliding)),
-        dtype=plain.torch_type(plain.result_type(_types(x, w, bias), False, out_dtype)),
+        eager.conv2d_shape(x.shape, w.shape, Sliding(*sliding)),
+        dtype=eager.torch_type(eager.result_type(_types(x, w, bias), False, out_dtype)),
         device=x.device,
-        memory_format=plain.memory_format(channels_last),
+        memory_format=eager.memory_format(channels_last),
     )
 
 

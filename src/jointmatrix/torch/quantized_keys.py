@@ -13,7 +13,7 @@ from jointmatrix.operands.packed import Packed
 from jointmatrix.operands.quantized import Block, Quantized, as_block, block_counts
 from jointmatrix.operands.sparse import Sparse, metadata_shape, stored_shape
 from jointmatrix.torch.dispatch import type_name
-from jointmatrix.torch.plain import torch_type
+from jointmatrix.torch.eager import torch_type
 
 FORMAT, METADATA = "weight_format", "weight_metadata"
 TENSORS = DATA, SCALES, ZEROS, ORDER = "weight_data", "weight_scales", "weight_zeros", "weight_order"

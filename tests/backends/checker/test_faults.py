@@ -352,8 +352,8 @@ def test_a_copy_has_the_same_arguments_in_all_sub_groups():
         tiles = jm.shared((2, 8, 8), jm.float32)
         jm.copy(tiles[jm.subgroup_id()], x, (0, 0))
 
-    trusted = Kernel(one_each, ir.Options(subgroups=2, trusted=True))
-    assert_says(fault(trusted, 1, floats(8, 8)), "same arguments")
+    unchecked = Kernel(one_each, ir.Options(subgroups=2, unchecked=True))
+    assert_says(fault(unchecked, 1, floats(8, 8)), "same arguments")
 
 
 # Deadlocks
@@ -385,11 +385,11 @@ def test_a_trusted_tile_is_inside_and_aligned(corner, complaint):
         jm.store(tile.T, (col, row), jm.fill(0, (8, 8), jm.float32))
 
     check(jm.kernel(fill_tile), 1, *corner)
-    trusted = Kernel(fill_tile, ir.Options(trusted=True))
+    unchecked = Kernel(fill_tile, ir.Options(unchecked=True))
     if complaint:
-        assert_says(fault(trusted, 1, *corner), f"tile[{corner[0]}, {corner[1]}]", complaint)
+        assert_says(fault(unchecked, 1, *corner), f"tile[{corner[0]}, {corner[1]}]", complaint)
     else:
-        check(trusted, 1, *corner)
+        check(unchecked, 1, *corner)
 
 
 def test_a_promise_of_alignment_is_kept():

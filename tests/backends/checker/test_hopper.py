@@ -25,7 +25,7 @@ TILE_BYTES = 64 * 64 * 2
 
 def launch(function, *args, subgroups=1, cluster=1):
     with jm.emulate("sm_90", check=True):
-        Kernel(function, ir.Options(subgroups, cluster, trusted=True))[cluster](*args)
+        Kernel(function, ir.Options(subgroups, cluster, unchecked=True))[cluster](*args)
 
 
 def faults(pattern):

@@ -19,9 +19,9 @@ from jointmatrix.frontend.capture import Known
 from jointmatrix.isa.targets import as_target
 from jointmatrix.ops import hopper
 from jointmatrix.ops.matmul import hopper as product
-from jointmatrix.ops.matmul import inbox
+from jointmatrix.ops.matmul import split_k_cluster
 from jointmatrix.ops.matmul.config import hopper_config
-from jointmatrix.ops.matmul.problem import Problem, Storage
+from jointmatrix.ops.matmul.problem import MemoryLayout, Problem
 from jointmatrix.ops.matmul.tiles import Tail
 from jointmatrix.runtime.kernel import Kernel
 
@@ -30,7 +30,7 @@ FORMS = {
     "alone": (hopper, {"cluster": 1}),
     "pair": (hopper, {"cluster": 2}),
     "serial": (hopper, {"cluster": 1, "overlap": False, "tile": (64, 128)}),
-    "parts": (inbox, {"cluster": 1, "parts": 3}),
+    "parts": (split_k_cluster, {"cluster": 1, "parts": 3}),
 }
 
 
@@ -41,7 +41,7 @@ def is_synchronisation(node):
 
 SITES = sorted(
     (module.__file__, node.lineno, node.func.id)
-    for module in (hopper, inbox)
+    for module in (hopper, split_k_cluster)
     for node in ast.walk(ast.parse(inspect.getsource(module)))
     if is_synchronisation(node)
 )
@@ -74,7 +74,7 @@ def multiply(
     rng = np.random.default_rng(0)
     a, b = whole_numbers(rng, (m, k), np.float16), whole_numbers(rng, (k, n), np.float16)
     d = poisoned((m, n), dtype)
-    problem, dense = Problem(1, m, n, k, jm.float16, jm.float16, jm.float32), Storage(True, True, True)
+    problem, dense = Problem(1, m, n, k, jm.float16, jm.float16, jm.float32), MemoryLayout(True, True, True)
     config, _ = hopper_config(problem, as_target("sm_90"), cluster, dense, dense, dense, jm.float32)
     assert config.tma_store
     config = config._replace(
@@ -115,7 +115,7 @@ def test_the_intact_kernel_is_clean_and_reaches_every_call():
 
 def test_rewriting_the_source_alone_does_no_harm(tmp_path):
     multiply(without(hopper.__file__, 0, "nothing", tmp_path), 1)
-    multiply(without(inbox.__file__, 0, "nothing", tmp_path), 1, 3)
+    multiply(without(split_k_cluster.__file__, 0, "nothing", tmp_path), 1, 3)
 
 
 @pytest.mark.parametrize("site", SITES, ids=lambda site: f"{Path(site[0]).stem}-{site[1]}-{site[2]}")
@@ -136,8 +136,8 @@ def test_removing_one_call_is_reported(site, tmp_path):
         (1, {"tile": (128, 64), "parts": 2}),
         (1, {"tile": (64, 32), "parts": 8, "k": 1000, "tma_store": False, "b_k_major": True}),
         (1, {"tile": (64, 96), "b_k_major": True}),
-        (2, {"defers": True, "dtype": np.float16}),
-        (1, {"defers": True, "dtype": np.float16, "overlap": False, "k": 72}),
+        (2, {"overlap_epilogue": True, "dtype": np.float16}),
+        (1, {"overlap_epilogue": True, "dtype": np.float16, "overlap": False, "k": 72}),
         (2, {"tile": (256, 64), "overlap": False, "slabs": 2}),
         (2, {"tile": (128, 64), "stages": 2, "tma_store": False, "b_k_major": True}),
     ],

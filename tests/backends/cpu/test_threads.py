@@ -13,7 +13,7 @@ from support import assert_same
 
 import jointmatrix as jm
 from jointmatrix.backends import cpu
-from jointmatrix.backends.cpu import board, isa, threads
+from jointmatrix.backends.cpu import isa, job_slot, threads
 
 
 @jm.kernel
@@ -138,4 +138,4 @@ def test_workers_stop_spinning_and_wake_again():
 
 
 def test_the_workers_loop_compiles_for_arm():
-    assert "yield" in isa.NEON.machine().assembly(board.module(isa.NEON))
+    assert "yield" in isa.NEON.machine().assembly(job_slot.module(isa.NEON))

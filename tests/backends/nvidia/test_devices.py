@@ -23,7 +23,7 @@ from jointmatrix.backends.nvidia import driver, ptx
 from jointmatrix.backends.nvidia.hopper.tensor_maps import encode
 from jointmatrix.isa.targets import TARGETS
 from jointmatrix.ops.matmul import api, config, launches
-from jointmatrix.ops.matmul.problem import Problem, Storage
+from jointmatrix.ops.matmul.problem import MemoryLayout, Problem
 from jointmatrix.runtime import kernel, places
 
 SUCCESS = bindings.CUresult.CUDA_SUCCESS
@@ -249,9 +249,9 @@ def test_a_small_green_context_gets_the_same_bits(monkeypatch):
 
 def test_work_groups_pair_up_only_where_two_fit():
     problem = Problem(1, 4096, 4096, 4096, jm.float16, jm.float16, jm.float32)
-    storages = [Storage(row_major, True, True) for row_major in (True, False, True)]
+    layouts = [MemoryLayout(row_major, True, True) for row_major in (True, False, True)]
     for most in 1, 2:
-        chosen, _ = config.hopper_config(problem, card(cluster=most).target, 132, *storages, jm.float16)
+        chosen, _ = config.hopper_config(problem, card(cluster=most).target, 132, *layouts, jm.float16)
         assert chosen.pipeline.cluster == most
 
 

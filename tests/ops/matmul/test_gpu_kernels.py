@@ -14,7 +14,7 @@ from support import assert_same, ptxas, whole_numbers
 import jointmatrix as jm
 from jointmatrix.isa.targets import TARGETS
 from jointmatrix.ops.matmul import api, config, launches, split
-from jointmatrix.ops.matmul.problem import Problem, Storage
+from jointmatrix.ops.matmul.problem import MemoryLayout, Problem
 from jointmatrix.runtime.places import Place
 
 CHIPS = [name for name in TARGETS if name.startswith("sm_")]
@@ -132,7 +132,7 @@ def variants(a_row_major=True, b_row_major=False, d_row_major=True, ragged=False
     sizes = (2 ** rng.uniform(0, (17, 14, 13), (4000, 3))).astype(int) * (1, 8, 8)
     for size in sorted(sizes.tolist(), key=math.prod):
         problem = Problem(1, *size, jm.float16, jm.float16, jm.float32)
-        a, b, d = (Storage(flag, True, True, ragged) for flag in (a_row_major, b_row_major, d_row_major))
+        a, b, d = (MemoryLayout(flag, True, True, ragged) for flag in (a_row_major, b_row_major, d_row_major))
         parts = split.cut(problem, target)
         if parts.fit_cluster and config.hopper_repacks(problem, target, a, b):
             if config.has_few_rows(problem, target, a, b):

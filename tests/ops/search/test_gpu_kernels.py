@@ -125,7 +125,7 @@ def test_selection_survives_a_list_that_overflows_its_slots(backend, rng):
     best[:, :2] = 0
     expected = np.hstack([best, listed])
     order = np.argsort(expected, axis=1, kind="stable")[:, :k]
-    kernel = Kernel(selection.select, Options(2, trusted=True))
+    kernel = Kernel(selection.select, Options(2, unchecked=True))
     padded = np.pad(listed, ((0, 0), (0, 3)))[:, :-3]  # each row starts on 16 bytes
     backend.run(kernel, 2, padded, None, (best, indices), None, k, k, config.Selection(slots, Blocks(1), 2))
     assert indices.tolist() == order.tolist()

@@ -314,7 +314,7 @@ def _check_trusted(
         size, strides = storage.data.itemsize, storage.geometry.strides
         if not any(strides[i] == size and n * size % ALIGNMENT == 0 for i, n in zip(array.axes, array.shape)):
             raise KernelFault(f"{storage.name} does not end on {ALIGNMENT} bytes", op.location)
-    if not (storage.shared and cluster.program.options.trusted) or op.attrs.get("checked"):
+    if not (storage.shared and cluster.program.options.unchecked) or op.attrs.get("checked"):
         return
     first, size = array.key(corner), storage.data.itemsize
     unit = gcd(ALIGNMENT, shape[array.axes.index(max(array.axes))] * size)
@@ -325,4 +325,4 @@ def _check_trusted(
     else:
         return
     tile = f"the {tuple(shape)} tile at {storage.name}[{', '.join(map(str, first))}]"
-    raise KernelFault(f"{tile} {problem}, which a trusted kernel promises to avoid", op.location)
+    raise KernelFault(f"{tile} {problem}, which an unchecked kernel promises to avoid", op.location)

@@ -12,9 +12,9 @@ from jointmatrix.backends.checker.arrays import read_scattered, read_tile, write
 from jointmatrix.backends.checker.groups import Lanes, SubGroup, Suspending
 from jointmatrix.backends.checker.interpreter import computed, operation, run_lanes
 from jointmatrix.backends.checker.memory import View
-from jointmatrix.backends.checker.narrow import Elements, packed, unpacked
 from jointmatrix.backends.checker.ordering import Actor
 from jointmatrix.backends.checker.products import product
+from jointmatrix.backends.checker.subbyte import Elements, packed, unpacked
 from jointmatrix.errors import KernelFault, Location
 
 

@@ -47,5 +47,5 @@ class Actor:
     remedy: str = "put a barrier between the two accesses"
     proxy: bool = False  # it sees ordinary writes only once their writers have fenced
 
-    def follows(self, other: Actor) -> bool:
+    def pdl_wait(self, other: Actor) -> bool:
         return other is self or knows(self.clock, other.marks)

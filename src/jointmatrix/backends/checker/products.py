@@ -9,8 +9,8 @@ import numpy as np
 
 from jointmatrix import ir
 from jointmatrix.backends.checker.fused import fma
-from jointmatrix.backends.checker.narrow import Elements, counts, unpacked
 from jointmatrix.backends.checker.scalars import bits_of, canonical, cast
+from jointmatrix.backends.checker.subbyte import Elements, counts, unpacked
 from jointmatrix.dtypes import DType, float16, float32, limits, sparse_group, tf32
 from jointmatrix.isa import arithmetic
 from jointmatrix.isa.arithmetic import TF32_DROPPED_BITS

@@ -47,7 +47,7 @@ class History(NamedTuple):
                 continue
             if earlier.actor.cluster != actor.cluster:
                 return earlier, "nothing orders two work-groups; give each its own elements, or use atomics"
-            if not actor.follows(earlier.actor):
+            if not actor.pdl_wait(earlier.actor):
                 return earlier, (earlier.remedy == access.remedy and access.remedy) or earlier.actor.remedy
             needs_fence = actor.proxy and not earlier.actor.proxy and earlier.kind != READ
             if needs_fence and not knows(actor.clock, fenced(earlier.actor.marks)):
@@ -64,7 +64,7 @@ class History(NamedTuple):
             old
             for old in self.since
             if old.actor.cluster == actor.cluster
-            and not (old.kind == access.kind and actor.follows(old.actor))
+            and not (old.kind == access.kind and actor.pdl_wait(old.actor))
         ]
         return History(self.write, (*ended.values(), *running, access))
 

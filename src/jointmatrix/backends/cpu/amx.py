@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import product
 from typing import Any
 
-from jointmatrix.backends.cpu.ends import Ends
+from jointmatrix.backends.cpu.first_last_k import Ends
 from jointmatrix.backends.cpu.isa import CACHE_LINE
 from jointmatrix.backends.cpu.matrices import Rows
 from jointmatrix.backends.cpu.microkernels import TileDot

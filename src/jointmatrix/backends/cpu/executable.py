@@ -39,7 +39,7 @@ class CpuExecutable:
         self.pack = pack_values(program).pack
         self.scratch_bytes = scratch_bytes
         within_workspace = max(1, WORKSPACE_BYTES // max(1, scratch_bytes))
-        self.max_threads = within_workspace if program.options.trusted else sys.maxsize
+        self.max_threads = within_workspace if program.options.unchecked else sys.maxsize
         self.ignores_grid = _ignores_grid(program)
 
     def resident(self) -> int:

@@ -69,8 +69,8 @@ class Lanes:
             arms = zip(self.run(op.regions[0]), self.run(op.regions[1]))
             return [code.select(condition, *self._alike(x, y, condition)[:2]) for x, y in arms]
         if op.name in ("get", "index", "slice"):
-            # The arm that holds this may not have been taken, so even a trusted index may be out of range.
-            operands[0] = replace(operands[0], trusted=False)
+            # The arm that holds this may not have been taken, so even an unchecked index may be out of range.
+            operands[0] = replace(operands[0], unchecked=False)
         varying = [x for x in operands if isinstance(x, Val) and length(x)]
         if not varying:
             return [self.lowering.lower(op, *operands)]

@@ -13,13 +13,13 @@ from jointmatrix.backends.cpu import (
     bit_gemv,
     blockwise,
     elementwise,
-    ends,
+    first_last_k,
     gather,
-    narrow,
     overlap,
     packing,
     product,
     rules,
+    subbyte,
     transfer,
 )
 from jointmatrix.backends.cpu.coroutine import Coroutine
@@ -191,10 +191,10 @@ class CpuLowering(Lowering):
             return
         # The results go straight to the array if it has room for their whole vectors.
         ready, [tile] = self.prepared(matrix, self.outliving(op))
-        fits = not matrix.reads_arrays and ends.takes_vectors(
+        fits = not matrix.reads_arrays and first_last_k.takes_vectors(
             code, tile, array, corner, transfer.vector_width(code, tile.shape[1])
         )
-        base, pitch = ends.either(
+        base, pitch = first_last_k.either(
             code, fits, (array.address(*corner), array.strides[0]), (tile.base, tile.pitch)
         )
         elementwise.apply(self, code, ready, [(base, pitch)])
@@ -237,17 +237,17 @@ class CpuLowering(Lowering):
 
     def op_part(self, op: ir.Op, matrix: Matrix, count: Val) -> Window:
         axis = op.attrs["axis"]
-        extent = narrow.along(matrix.extent, axis, self.code.clamp(count, 0, matrix.extent[axis]))
+        extent = subbyte.along(matrix.extent, axis, self.code.clamp(count, 0, matrix.extent[axis]))
         return replace(self.window(matrix), extent=extent)
 
     def op_append(self, op: ir.Op, matrix: Matrix, more: Matrix, start: Val) -> Tile:
         axis, whole = op.attrs["axis"], self.writable(op, matrix, op.operands[0], more)
-        rest = replace(whole, base=whole.address(*narrow.along((0, 0), axis, start)))
+        rest = replace(whole, base=whole.address(*subbyte.along((0, 0), axis, start)))
         if isinstance(more, Formula):
             elementwise.apply(self, self.code, self.prepared(more, set())[0], [(rest.base, rest.pitch)])
         else:
             self.storage.fill(replace(rest, shape=op.operands[1].type.shape), self.window(more))
-        return replace(whole, extent=narrow.along(more.extent, axis, start + more.extent[axis]))
+        return replace(whole, extent=subbyte.along(more.extent, axis, start + more.extent[axis]))
 
     def op_relabel(self, op: ir.Op, matrix: Matrix) -> Matrix:
         return matrix
@@ -312,7 +312,7 @@ class CpuLowering(Lowering):
     def op_reduce(self, op: ir.Op, matrix: Matrix) -> Tile:
         code, kind, axis = self.code, op.attrs["kind"], op.attrs["axis"]
         tile = self.tile(matrix, op.operands[0])
-        out = self.storage.new(tile.dtype, op.results[0].type.shape, narrow.along(tile.extent, axis, 1))
+        out = self.storage.new(tile.dtype, op.results[0].type.shape, subbyte.along(tile.extent, axis, 1))
 
         def in_memory() -> None:
             folded = self.writable(op, tile, op.operands[0])
@@ -331,9 +331,9 @@ class CpuLowering(Lowering):
     def op_pack(self, op: ir.Op, matrix: Matrix) -> Tile:
         values, axis = self.tile(matrix, op.operands[0]), op.attrs["axis"]
         count = values.dtype.per_byte
-        extent = narrow.along(values.extent, axis, (values.extent[axis] + count - 1) // count)
+        extent = subbyte.along(values.extent, axis, (values.extent[axis] + count - 1) // count)
         out = self.storage.new(uint8, op.results[0].type.shape, extent)
-        narrow.pack(self.code, values, out, axis)
+        subbyte.pack(self.code, values, out, axis)
         return out
 
     def op_unpack(self, op: ir.Op, matrix: Matrix) -> Tile:
@@ -341,8 +341,8 @@ class CpuLowering(Lowering):
 
     def unpacked(self, packed: Tile, kind: ir.Matrix, axis: int) -> Tile:
         size = self.code.least(packed.extent[axis] * kind.dtype.per_byte, kind.shape[axis])
-        out = self.storage.new(kind.dtype, kind.shape, narrow.along(packed.extent, axis, size))
-        narrow.unpack(self.code, packed, out, axis)
+        out = self.storage.new(kind.dtype, kind.shape, subbyte.along(packed.extent, axis, size))
+        subbyte.unpack(self.code, packed, out, axis)
         return out
 
     def op_mad(self, op: ir.Op, a: Matrix, b: Matrix, c: Matrix, *metadata: Matrix) -> Tile:
@@ -369,7 +369,7 @@ class CpuLowering(Lowering):
             isa = code.isa if self.program.target is CPU else code.isa.with_fma_bits()
             plan = packing.plan(isa, a_type, b_type, total, op.attrs["op"], padded, is_large)
             x, y = (self.window(x).then(*rules.used_bits(a_type.dtype)) for x in (a, b))
-            product.multiply(code, plan, x, y, total, self.packed, ends.Ends())
+            product.multiply(code, plan, x, y, total, self.packed, first_last_k.Ends())
         else:
             plan = blockwise.plan(code.isa, steps, a_type, b_type.dtype, total)
             blockwise.multiply(code, plan, total, self.packed, *map(self.window, (a, b, *metadata)))
@@ -384,13 +384,13 @@ class CpuLowering(Lowering):
         x, y = (self.window(x).then(*rules.used_bits(a_type.dtype)) for x in (a, b))
         is_first = self.scalars.truth(first)
         if not last:
-            product.multiply(code, plan, x, y, total, self.packed, ends.Ends(is_first))
+            product.multiply(code, plan, x, y, total, self.packed, first_last_k.Ends(is_first))
             return total
         is_last, array, corner = self.scalars.truth(last[0]), last[1], last[2:]
-        direct = ends.direct_part(code, plan, total, is_last, array, corner)
+        direct = first_last_k.direct_part(code, plan, total, is_last, array, corner)
         product.multiply(code, plan, x, y, total, self.packed, direct._replace(is_first=is_first))
         with code.when(is_last):
-            ends.write_rest(code, total, direct, array, corner)
+            first_last_k.write_rest(code, total, direct, array, corner)
         return total
 
     def expanded(self, op: ir.Op, a: Matrix, metadata: Matrix, rows: Index) -> Tile:
@@ -401,7 +401,7 @@ class CpuLowering(Lowering):
         )
         shape, extent = (values.shape[0], 2 * values.shape[1]), (values.extent[0], 2 * values.extent[1])
         out = self.storage.new(values.dtype, shape, extent)
-        narrow.expand(self.code, values, fields, out)
+        subbyte.expand(self.code, values, fields, out)
         return out
 
     def as_bytes(self, matrix: Matrix, kind: ir.Matrix, dtype: DType, axis: int) -> tuple[Tile, ir.Matrix]:

@@ -8,12 +8,12 @@ loaded, taken through every k in ascending order, and stored.
 from __future__ import annotations
 
 from jointmatrix import ir
-from jointmatrix.backends.cpu import amx, registers, thin, transfer
-from jointmatrix.backends.cpu.ahead import NextStrip
-from jointmatrix.backends.cpu.ends import Ends
+from jointmatrix.backends.cpu import amx, gemv, registers, transfer
+from jointmatrix.backends.cpu.first_last_k import Ends
 from jointmatrix.backends.cpu.matrices import Extent, Tile, Window
 from jointmatrix.backends.cpu.microkernels import TileDot
 from jointmatrix.backends.cpu.packing import Plan
+from jointmatrix.backends.cpu.prefetch import NextStrip
 from jointmatrix.backends.cpu.vectors import VectorBuilder, round_up
 from jointmatrix.backends.llvm.builder import Condition, Index, Val
 
@@ -92,7 +92,7 @@ def multiply(code: VectorBuilder, plan: Plan, a: Window, b: Window, c: Tile, roo
     if plan.thin_rows:
         with code.when(is_raw):
             pack_a(0, plan.thin_rows)
-        done, width = thin.multiply(code, plan, packed_a, b, c)
+        done, width = gemv.multiply(code, plan, packed_a, b, c)
         add_blocks(done, 0, width)
         add_blocks(0, width, cols)
     else:

@@ -7,8 +7,8 @@ from itertools import product
 from typing import Any
 
 from jointmatrix import ir
-from jointmatrix.backends.cpu import ahead, counting
-from jointmatrix.backends.cpu.ends import Ends, either
+from jointmatrix.backends.cpu import counting, prefetch
+from jointmatrix.backends.cpu.first_last_k import Ends, either
 from jointmatrix.backends.cpu.isa import CACHE_LINE
 from jointmatrix.backends.cpu.matrices import HEIGHT_STEP, Rows
 from jointmatrix.backends.cpu.microkernels import SquareDot
@@ -37,7 +37,7 @@ def multiply_block(
     *fields: Any,
 ) -> None:
     """`fields` are those of a `NextStrip`, and then of `Ends`."""
-    strip, ends = ahead.NextStrip(*fields[:3]), Ends(*fields[3:])
+    strip, ends = prefetch.NextStrip(*fields[:3]), Ends(*fields[3:])
     size, narrowest = plan.c_type.itemsize, code.isa.block[1]
     lanes = plan.b_layout.panel // plan.vectors
     heights = [*range(plan.height_step, plan.height, plan.height_step), plan.height]
@@ -52,11 +52,11 @@ def multiply_block(
         source = ends.source(code, (sums, plan.c_pitch))
         target = ends.target(code, (sums, plan.c_pitch), row, col, size)
         fetches = []
-        if shape[0] == plan.height and ahead.pays(code, plan):
+        if shape[0] == plan.height and prefetch.pays(code, plan):
             # The lines that this block writes, and those that the next one reads, unless it starts from zero.
-            following = either(code, ends.is_first, target, ahead.next_sums(code, plan, sums, col, cols))
-            fetches = [ahead.Fetch(x, shape[1] * lanes * size) for x in (target, following)]
-            fetches += ahead.of_a(code, plan, a, strip, row, col)
+            following = either(code, ends.is_first, target, prefetch.next_sums(code, plan, sums, col, cols))
+            fetches = [prefetch.Fetch(x, shape[1] * lanes * size) for x in (target, following)]
+            fetches += prefetch.of_a(code, plan, a, strip, row, col)
         _multiply_registers(code, plan, shape, x, y, source, target, steps, short, fetches)
 
     with code.range(0, rows, plan.height) as row, code.range(0, cols, plan.b_layout.panel) as col:
@@ -119,7 +119,7 @@ def _multiply_registers(
     target: Rows,
     steps: Val,
     short: Val,
-    fetches: list[ahead.Fetch],
+    fetches: list[prefetch.Fetch],
 ) -> None:
     kernel, convert, (height, vectors) = plan.kernel, code.scalars.convert, shape
     sum_type, c_type = kernel.sum_type, plan.c_type
@@ -147,10 +147,10 @@ def _multiply_registers(
             for total in (total for row in sums for total in row):
                 total.write(convert(total.read(), (sum_type, c_type, sum_type)))
     elif fetches:
-        length = ahead.steps_between_rows(plan)
+        length = prefetch.steps_between_rows(plan)
         with code.range(0, steps // length) as turn:
             with code.when(code.compare("slt", turn, height)):
-                ahead.fetch_row(code, fetches, turn)
+                prefetch.fetch_row(code, fetches, turn)
             add_products(turn * length, length)
         add_products(steps - steps % length, steps % length, unroll=1)
     else:

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from jointmatrix.backends.cpu.board import FOREVER_US, Board, routines
 from jointmatrix.backends.cpu.interrupts import ASK, STOPPED, Listener
 from jointmatrix.backends.cpu.isa import CACHE_LINE
+from jointmatrix.backends.cpu.job_slot import FOREVER_US, JobSlot, routines
 from jointmatrix.backends.cpu.quota import usable_cpus
 
 BRIEF_US = 150  # less work than this does not pay for waking a thread
@@ -93,7 +93,7 @@ class Job:
                     pool.post(self, block, claimed)
                     started = perf_counter()
                 self.work(block, claimed, SIGNAL_US)
-            self.brief = (perf_counter() - started) * (1 + pool.board.helped) < BRIEF_US * 1e-6
+            self.brief = (perf_counter() - started) * (1 + pool.slot.helped) < BRIEF_US * 1e-6
             end = self.groups
         finally:
             interruption = None
@@ -108,55 +108,55 @@ class Job:
 
 
 class _Worker:
-    def __init__(self, board: Board, index: int) -> None:
-        self.board, self.index, self.serve = board, index, routines().serve
+    def __init__(self, slot: JobSlot, index: int) -> None:
+        self.slot, self.index, self.serve = slot, index, routines().serve
         self.asleep = False
         self.alarm: SimpleQueue[None] = SimpleQueue()
         threading.Thread(target=self.run, name="jointmatrix", daemon=True).start()
 
     def run(self) -> None:
-        board, seen = self.board, ctypes.c_int64()
+        slot, seen = self.slot, ctypes.c_int64()
         while True:
             self.asleep = True
-            if board.posted in (0, seen.value):
+            if slot.posted in (0, seen.value):
                 self.alarm.get()
             self.asleep = False
             try:
-                address = _scratch.reserve(board.scratch_bytes if self.index < board.helpers else 0)
+                address = _scratch.reserve(slot.scratch_bytes if self.index < slot.helpers else 0)
             except MemoryError:  # it claims nothing, and the others do its share
-                seen.value = board.posted
+                seen.value = slot.posted
             else:
-                self.serve(board, self.index, seen, address, _scratch.size)
+                self.serve(slot, self.index, seen, address, _scratch.size)
 
 
 class _Pool:
     """Launches on few threads use the same few workers, and their memory."""
 
     def __init__(self) -> None:
-        self.board, self.numbers = Board(), count(1)
+        self.slot, self.numbers = JobSlot(), count(1)
         self.workers: list[_Worker] = []
         # A lock that shows who has it. Taking it is one step, so an interrupt cannot leave it in doubt.
         self.holder: dict[int, object] = {}
 
     def post(self, job: Job, block: bytes, claimed: ctypes.c_uint64) -> None:
-        board, helpers = self.board, min(thread_count(), job.max_threads) - 1
+        slot, helpers = self.slot, min(thread_count(), job.max_threads) - 1
         if not helpers:
-            board.helped = 0
+            slot.helped = 0
             return
         with suppress(RuntimeError):  # the system allows no more threads
             while len(self.workers) < helpers:
-                self.workers.append(_Worker(board, len(self.workers)))
-        board.helped, board.helpers, board.scratch_bytes = 0, helpers, job.scratch_bytes
-        board.entry, board.block, board.claimed = job.address, block, ctypes.addressof(claimed)
-        routines().post(board, next(self.numbers))
+                self.workers.append(_Worker(slot, len(self.workers)))
+        slot.helped, slot.helpers, slot.scratch_bytes = 0, helpers, job.scratch_bytes
+        slot.entry, slot.block, slot.claimed = job.address, block, ctypes.addressof(claimed)
+        routines().post(slot, next(self.numbers))
         for worker in self.workers[:helpers]:
             if worker.asleep and worker.alarm.empty():
                 worker.alarm.put(None)
 
     def close(self) -> None:
-        if self.board.posted:
-            routines().post(self.board, 0)
-        while self.board.inside:
+        if self.slot.posted:
+            routines().post(self.slot, 0)
+        while self.slot.inside:
             sleep(NAP_US * 1e-6)
         self.holder.clear()
 

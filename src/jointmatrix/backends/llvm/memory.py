@@ -18,7 +18,7 @@ class Strided:
     strides: tuple[Index, ...]  # in bytes
     valid: Condition = True  # false in a view that was indexed out of range
     aligned: bool = False  # the address, and each stride but the one between neighbours, is a multiple of 16
-    trusted: bool = False  # every access is known to be inside
+    unchecked: bool = False  # every access is known to be inside
 
     def offset(self, axis: int, index: Index) -> Index:
         return 0 if isinstance(index, int) and index == 0 else index * self.strides[axis]
@@ -29,14 +29,14 @@ class Strided:
 
     def contains(self, *indices: Index) -> Condition:
         """Whether these indices of the first axes are in range."""
-        if self.trusted:
+        if self.unchecked:
             return True
         code = self.base.code
         return code.all(self.valid, *(code.compare("ult", i, size) for i, size in zip(indices, self.shape)))
 
     def covers(self, corner: Sequence[Index], shape: Sequence[Index]) -> Condition:
         """Whether a whole tile is in range."""
-        if self.trusted:
+        if self.unchecked:
             return True
         code = self.base.code
         starts = [code.compare("sge", start, 0) for start in corner]

@@ -77,7 +77,7 @@ class BoundLaunch:
         self.has_clusters = program.options.cluster > 1
         self.fits = all(size <= most for size, most in zip(grid, _MAX_GRID))
         may_follow = program.target.generation >= 90 and self.gpu.version >= _CAPTURES_EARLY_LAUNCHES
-        self.early = self._early_launch() if program.options.follows and self.fits and may_follow else None
+        self.early = self._early_launch() if program.options.pdl_wait and self.fits and may_follow else None
         self.stream: int | None = None  # the one that `early` names
         self.start = partial(self.cuda.cuLaunchKernel, self.handle, *grid, *self.shape)
         self.lock = threading.Lock()  # the driver reads the buffers above with the GIL released

@@ -64,9 +64,9 @@ class NvidiaLowering(GpuLowering):
         arguments = self.read_arguments(Val(code, "ptr", "%block"))
         self.begin()
         options = program.options
-        if self.generation >= 90 and options.leads:
+        if self.generation >= 90 and options.pdl_launch:
             self.asm("griddepcontrol.launch_dependents;")
-        if self.generation >= 90 and options.follows:
+        if self.generation >= 90 and options.pdl_wait:
             self.waits_before = next((op for op in program.body.ops if _touches_global(op)), None)
         self.run(program.body, *arguments)
         if self.async_copies:

@@ -45,7 +45,7 @@ class GpuLowering(Lowering):
         super().__init__(program)
         self.threads = program.options.subgroups * program.target.lanes
         self.by_lane = False
-        self._may_warn = self.is_users = program.options.work_group or not program.options.trusted
+        self._may_warn = self.is_users = program.options.work_group or not program.options.unchecked
         self._sources: dict[str, tuple[Val, int]] = {}  # the word and place that an element was taken from
 
     def parts(self) -> list[object]:
@@ -82,7 +82,7 @@ class GpuLowering(Lowering):
         return dtype.itemsize
 
     def shared_array(self, kind: ir.Shared, offset: int) -> Strided:
-        return SharedArray.of(kind, self.shared_base + offset, self.program.options.trusted)
+        return SharedArray.of(kind, self.shared_base + offset, self.program.options.unchecked)
 
     def origin(self, layout: Layout) -> list[Index]:
         """This lane's row and column, as i32."""

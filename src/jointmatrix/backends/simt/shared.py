@@ -33,13 +33,13 @@ class SharedArray(Strided):
     swizzle: tuple[tuple[int, int], ...] = ()  # the address is XORed with each `address >> shift & mask`
 
     @staticmethod
-    def of(kind: ir.Shared, base: Val, trusted: bool) -> SharedArray:
+    def of(kind: ir.Shared, base: Val, unchecked: bool) -> SharedArray:
         size, storage = kind.dtype.itemsize, kind.storage
         strides = [size * prod(storage[axis + 1 :]) for axis in range(len(storage))]
         row_bytes = storage[-1] * size
         roles = tuple(axis - len(storage) for axis in kind.axes)
         array = SharedArray(
-            kind.dtype, base, kind.shape, (), True, row_bytes % CHUNK_BYTES == 0, trusted, roles
+            kind.dtype, base, kind.shape, (), True, row_bytes % CHUNK_BYTES == 0, unchecked, roles
         )
         if len(storage) > 1 and storage[-2] % PERIOD_ROWS == 0 and row_bytes % (2 * CHUNK_BYTES) == 0:
             panel = strides[-2] = gcd(row_bytes, PANEL_BYTES)

@@ -36,7 +36,7 @@ class Cursor:
         return self.code.compare("ult", self.at[axis] + self.code.resize(step, "i64"), self.array.shape[axis])
 
     def inside(self, row: Index, col: Index) -> Condition:
-        return self.array.trusted or self.code.all(
+        return self.array.unchecked or self.code.all(
             self.array.valid, self.in_range(ROW, row), self.in_range(COL, col)
         )
 
@@ -87,10 +87,12 @@ class Tiles(Part):
         if count == 1 and size < CHUNK_BYTES:
             return True
         if isinstance(array, SharedArray) and (array.contiguous_axis != axis or not array.aligned):
-            return array.contiguous_axis == axis and array.trusted and array.fixed_shape[axis] % count == 0
+            return array.contiguous_axis == axis and array.unchecked and array.fixed_shape[axis] % count == 0
         contiguous = code.compare("eq", array.strides[axis], array.dtype.itemsize)
         if array.aligned and array.strides[axis] == array.dtype.itemsize:
-            is_promised = array.trusted if isinstance(array, SharedArray) else self.program.options.trusted
+            is_promised = (
+                array.unchecked if isinstance(array, SharedArray) else self.program.options.unchecked
+            )
             return is_promised or code.compare("eq", corner[axis] & count - 1, 0)
         bits = code.cast("ptrtoint", array.base, "i64") | array.strides[1 - axis]
         on_boundary = code.compare("eq", (bits | corner[axis] * array.dtype.itemsize) & size - 1, 0)
@@ -117,7 +119,7 @@ class Tiles(Part):
             axis = first[0] if first and self.gpu.is_users else ROW if runs[ROW] > runs[COL] else COL
             return axis, runs[axis]
         axis = ROW if array.strides[ROW] == size else COL
-        in_runs = array.aligned or (array.trusted and array.shape[axis] % runs[axis] == 0)
+        in_runs = array.aligned or (array.unchecked and array.shape[axis] % runs[axis] == 0)
         return axis, runs[axis] if in_runs and array.strides[axis] == size else 1
 
     def _move_runs(
@@ -254,7 +256,7 @@ class Tiles(Part):
         self, op: ir.Op, array: Strided, corner: Corner, matrix: Fragment, rows: Fragment | None = None
     ) -> Fragment:
         code, store = self.code, op.writes is not None
-        array = replace(array, trusted=False) if op.attrs.get("checked") else array
+        array = replace(array, unchecked=False) if op.attrs.get("checked") else array
         rows = rows and self.gpu.matrices.relayout(rows, matrix.layout).indexable(matrix.rolled)
 
         def checked() -> None:

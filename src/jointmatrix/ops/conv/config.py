@@ -11,7 +11,7 @@ from math import prod
 import numpy as np
 
 from jointmatrix.backends.interface import Grid
-from jointmatrix.backends.nvidia.hopper.language import BOX_CORNERS, BOX_STRIDES, PIXEL_OFFSETS
+from jointmatrix.backends.nvidia.hopper.language import BOX_CORNERS, BOX_STRIDES, PIXEL_OFFSETS, WARPGROUP_M
 from jointmatrix.backends.simt.shared import CHUNK_BYTES, PANEL_BYTES
 from jointmatrix.dtypes import DType, bfloat16
 from jointmatrix.isa.targets import CPU, Target
@@ -20,14 +20,14 @@ from jointmatrix.ops.conv.blocks import LINE, block_grid
 from jointmatrix.ops.conv.depthwise import Staging
 from jointmatrix.ops.conv.shapes import Shapes
 from jointmatrix.ops.conv.windows import Divisor, overhang
-from jointmatrix.ops.hopper import SLAB, Pipeline, stage_count
+from jointmatrix.ops.hopper import Pipeline, stage_count
 from jointmatrix.ops.matmul import config, cpu
 from jointmatrix.ops.matmul.config import HopperConfig, PortableConfig
 from jointmatrix.ops.matmul.costs import tiles
 from jointmatrix.ops.matmul.cpu import CpuConfig
-from jointmatrix.ops.matmul.problem import Problem, Storage
+from jointmatrix.ops.matmul.problem import MemoryLayout, Problem
 
-_DENSE = Storage(row_major=True, aligned=True, tma=True)
+_DENSE = MemoryLayout(row_major=True, aligned=True, tma=True)
 _K_MAJOR_B = _DENSE._replace(row_major=False)
 _INSTRUCTION_BYTES = 32  # along K
 _CACHE_LINE = 64
@@ -58,7 +58,7 @@ def run_length(shapes: Shapes, dtype: DType, on_cpu: bool) -> int:
     return next((length for length in lengths if channels % length == 0), 1)
 
 
-def suits_hopper(shapes: Shapes, problem: Problem, target: Target, x: Storage, w: Storage) -> bool:
+def suits_hopper(shapes: Shapes, problem: Problem, target: Target, x: MemoryLayout, w: MemoryLayout) -> bool:
     """Each tap is padded to whole stages. That keeps the bits only if it is whole instructions."""
     tap_bytes = shapes.channels * problem.a_type.itemsize
     unit = _INSTRUCTION_BYTES if shapes.groups == 1 else PANEL_BYTES  # no group may read the next one's
@@ -85,10 +85,12 @@ def hopper_config(
         return float(cdiv(tiles(problem, *tile), processors) * stage)
 
     rows, cols = min(_HOPPER_RATES, key=time)
-    slabs = 2 if rows == 4 * SLAB else 1
+    slabs = 2 if rows == 4 * WARPGROUP_M else 1
     whole_chunks = problem.n * d_type.itemsize % CHUNK_BYTES == 0 and cols * d_type.itemsize >= PANEL_BYTES
     tma_store = channels_last and d_type.bits <= 32 and whole_chunks
-    stages = stage_count(target.shared_bytes, (rows + cols) * PANEL_BYTES, tma_store * rows // SLAB // slabs)
+    stages = stage_count(
+        target.shared_bytes, (rows + cols) * PANEL_BYTES, tma_store * rows // WARPGROUP_M // slabs
+    )
     pipeline = Pipeline(rows, cols, problem.sum_type, stages, slabs=slabs)
     depth = PANEL_BYTES // problem.a_type.itemsize
     chosen = HopperConfig(pipeline, depth, 1, problem.a_type, problem.b_type, True, True, tma_store)
@@ -107,7 +109,7 @@ def portable_config(
     size = max(problem.a_type.itemsize, problem.b_type.itemsize)
     while depth * size > PANEL_BYTES // 2 and depth > max(part_k, 16) and (rows > cols or run == 1):
         depth //= 2
-    chosen = chosen._replace(tile=(rows, cols, depth), part=(part_m, part_n, part_k), swath=1)
+    chosen = chosen._replace(tile=(rows, cols, depth), part=(part_m, part_n, part_k), group_m=1)
     return chosen, tiles(problem, rows, cols)
 
 

@@ -11,7 +11,7 @@ from jointmatrix.language.private import unrolled
 from jointmatrix.ops.conv.blocks import LINE, line_corner, my_block, write_lines
 from jointmatrix.ops.conv.sums import add_tap, tap_weights, write
 from jointmatrix.ops.conv.windows import Divisor, divide, tap_offset, window_corner
-from jointmatrix.ops.matmul.tiles import place
+from jointmatrix.ops.matmul.tiles import tile_origin
 from jointmatrix.ops.ring import my_part, ring
 
 
@@ -63,7 +63,7 @@ def staged_depthwise(
 def gathered_depthwise(x: Any, w: Any, out: Any, windows: Any, config: Const, run: Const) -> None:
     """For windows too far apart, or too wide, to be staged: each tap's pixels go through the ring."""
     tiles = shared((config.stages, *config.tile[:2]), x.dtype)
-    _, row, col = place(group_id(0), out.d, config.tile[:2], config.swath)
+    _, row, col = tile_origin(group_id(0), out.d, config.tile[:2], config.group_m)
     top, left = my_part(config)
     corner = (0, row + top, col + left)
 

@@ -4,27 +4,27 @@ from __future__ import annotations
 
 from typing import Any
 
-from jointmatrix.backends.nvidia.hopper.language import tma_load, tma_load_pixels, wgmma
+from jointmatrix.backends.nvidia.hopper.language import WARPGROUP_M, tma_load, tma_load_pixels, wgmma
 from jointmatrix.dtypes import uint32
 from jointmatrix.language import Const, shared
 from jointmatrix.language.private import columns, unrolled
 from jointmatrix.ops.conv.sums import finish, write
 from jointmatrix.ops.conv.windows import divide, tap_offset, window_corner
-from jointmatrix.ops.hopper import SLAB, main_loop, tile_writer
-from jointmatrix.ops.matmul.tiles import place, tile_count
+from jointmatrix.ops.hopper import main_loop, tile_writer
+from jointmatrix.ops.matmul.tiles import tile_count, tile_origin
 
 
 def hopper_conv(x: Any, w: Any, out: Any, windows: Any, blocks: Any, config: Const) -> None:
     """`w` is (group, tap, filter, channel), so that both operands have zeros past a tap's last channel."""
-    shape, depth, slabs = config.pipeline, config.depth, config.pipeline.rows // SLAB
-    a_tiles = shared((shape.stages, slabs, SLAB, depth), config.a_type)
+    shape, depth, slabs = config.pipeline, config.depth, config.pipeline.rows // WARPGROUP_M
+    a_tiles = shared((shape.stages, slabs, WARPGROUP_M, depth), config.a_type)
     b_tiles = shared((shape.stages, shape.cols, depth), config.b_type)
     send, drain = tile_writer(shape, out.d, shape.cols, config.tma_store)
     box = (*windows.start, *windows.overhang, *windows.stride)
 
     def source(tile: Any) -> Any:
-        (group,), row, col = place(tile, out.d, shape[:2], config.swath)
-        firsts = [window_corner(windows, row + slab * SLAB)[:3] for slab in unrolled(slabs)]
+        (group,), row, col = tile_origin(tile, out.d, shape[:2], config.group_m)
+        firsts = [window_corner(windows, row + slab * WARPGROUP_M)[:3] for slab in unrolled(slabs)]
 
         def fetch(step: Any, stage: Any, full: Any) -> None:
             tap, block = divide(step, blocks)
@@ -39,7 +39,7 @@ def hopper_conv(x: Any, w: Any, out: Any, windows: Any, blocks: Any, config: Con
         return wgmma(a_tiles[stage, slab], b_tiles[stage].T, sums)
 
     def epilogue(tile: Any) -> Any:
-        (group,), top, col = place(tile, out.d, shape[:2], config.swath)
+        (group,), top, col = tile_origin(tile, out.d, shape[:2], config.group_m)
 
         def band(row: Any, sums: Any) -> None:
             def part(start: int, count: int) -> Any:

@@ -16,7 +16,7 @@ from jointmatrix.ops import hooks
 from jointmatrix.ops.conv.cpu import reorder_filters
 from jointmatrix.ops.conv.rewrite import prepare_rewrite
 from jointmatrix.ops.conv.shapes import MAX_COUNT
-from jointmatrix.ops.matmul.problem import Storage
+from jointmatrix.ops.matmul.problem import MemoryLayout
 from jointmatrix.ops.matmul.repack import prepare_copy
 from jointmatrix.ops.matmul.tf32x3 import prepare_tripled
 from jointmatrix.runtime.kernel import Kernel, prepare
@@ -69,7 +69,7 @@ def _inverse(order: Order) -> Order:
 
 
 def _is_aligned(view: View) -> bool:
-    storage = Storage.of(view)
+    storage = MemoryLayout.of(view)
     return storage.row_major and storage.aligned
 
 

@@ -21,16 +21,16 @@ from jointmatrix.language.float8 import widened_type
 from jointmatrix.operands.array import allocator
 from jointmatrix.ops import hooks
 from jointmatrix.ops.conv import config, cpu, depthwise, operands
+from jointmatrix.ops.conv.few_channels import thin_conv
 from jointmatrix.ops.conv.hopper import hopper_conv
 from jointmatrix.ops.conv.operands import in_whole_vectors, on_cpu, split
 from jointmatrix.ops.conv.portable import portable_conv
 from jointmatrix.ops.conv.shapes import Shape, Shapes, Sliding, conv_shapes
 from jointmatrix.ops.conv.sums import Output
-from jointmatrix.ops.conv.thin import thin_conv
 from jointmatrix.ops.conv.windows import Divisor, Windows
 from jointmatrix.ops.hook_checks import Check, prepare_check
 from jointmatrix.ops.matmul.costs import tiles as tile_count
-from jointmatrix.ops.matmul.problem import Problem, Storage
+from jointmatrix.ops.matmul.problem import MemoryLayout, Problem
 from jointmatrix.ops.matmul.types import Types, Wanted, choose_types, is_tripled, types_with_epilogue
 from jointmatrix.runtime.kernel import Kernel, prepare
 from jointmatrix.runtime.places import Place
@@ -229,7 +229,7 @@ def _choose(shapes: Shapes, types: Types, place: Place, x: View, w: View, out: O
     if on_cpu(place):
         blocks, grid = config.cpu_config(*facts, shapes.depthwise, out.step.value if watched else None)
         function = cpu.cpu_depthwise if shapes.depthwise else cpu.cpu_conv
-        return Choice(function, Options(trusted=True), grid, w, out, sizes, (blocks, run))
+        return Choice(function, Options(unchecked=True), grid, w, out, sizes, (blocks, run))
 
     def by_blocks(function: Any, tiles: Any, grid: Grid, more_sizes: Any, *constants: Any) -> Choice:
         by_image = split(out.d.geometry, 1, shapes.images, prod(shapes.out))
@@ -249,7 +249,9 @@ def _choose(shapes: Shapes, types: Types, place: Place, x: View, w: View, out: O
 
     taps = split(w.geometry, 2, prod(shapes.taps), shapes.channels).transposed((0, 2, 1, 3))
     by_tap = w._replace(geometry=taps)
-    if not watched and config.suits_hopper(shapes, problem, place.target, Storage.of(x), Storage.of(by_tap)):
+    if not watched and config.suits_hopper(
+        shapes, problem, place.target, MemoryLayout.of(x), MemoryLayout.of(by_tap)
+    ):
         hopper, count = config.hopper_config(*facts, out.planes is None, out.d.geometry.dtype)
         stages = Divisor.of(cdiv(shapes.channels * types.a.itemsize, PANEL_BYTES))
         return Choice(hopper_conv, hopper.pipeline.options, count, by_tap, out, (*sizes, stages), (hopper,))

@@ -12,12 +12,12 @@ from jointmatrix.language.gather import gather
 from jointmatrix.language.private import aligned
 from jointmatrix.ops.conv.sums import after_products, whole_steps, write
 from jointmatrix.ops.conv.windows import window_corner, within_window
-from jointmatrix.ops.matmul.tiles import place, without_negative_zeros
+from jointmatrix.ops.matmul.tiles import tile_origin, without_negative_zeros
 from jointmatrix.ops.ring import my_part, ring_product
 
 
 def portable_conv(x: Any, w: Any, out: Any, windows: Any, config: Const, run: Const) -> None:
-    (group,), row, col = place(group_id(0), out.d, config.tile[:2], config.swath)
+    (group,), row, col = tile_origin(group_id(0), out.d, config.tile[:2], config.group_m)
     top, left = my_part(config)
     corner, filters = (group, row + top, col + left), aligned(w[group], 1).T
 

@@ -54,7 +54,7 @@ def prepare_rewrite(
     dtype, shape, _ = source.geometry
     half, sizes = prod(shape) * dtype.itemsize // 16, tuple(map(Divisor.of, shape[1:]))
     words = source._replace(geometry=Geometry.dense(uint64, (2, half)))
-    kernel = Kernel(rewrite, Options(WORDS // lanes, trusted=True))
+    kernel = Kernel(rewrite, Options(WORDS // lanes, unchecked=True))
     arguments = (
         words._replace(writable=True),
         words,

@@ -17,7 +17,7 @@ from jointmatrix.ops.bitmask import BitMask
 from jointmatrix.ops.hook_checks import Check, prepare_check
 from jointmatrix.ops.hooks import apply_hook, is_due
 from jointmatrix.ops.matmul.launches import Arrays
-from jointmatrix.ops.matmul.problem import Form, Problem
+from jointmatrix.ops.matmul.problem import Problem, ProductKind
 from jointmatrix.ops.matmul.split import Parts
 from jointmatrix.ops.matmul.tiles import (
     Tail,
@@ -37,7 +37,7 @@ class Config(NamedTuple):
     b_type: DType
     sum_type: DType
     sum_bits: DType
-    form: Form
+    form: ProductKind
     step: int  # in rows of B, as it is stored
     is_split: bool
     axes: tuple[int, ...] | None  # of the result, that are the hook's coordinates; None if it takes none
@@ -127,7 +127,7 @@ def prepare_hooked(
     axes: tuple[int, ...] | None,
     shape: tuple[int, ...],
     problem: Problem,
-    form: Form,
+    form: ProductKind,
     parts: Parts,
     arrays: Arrays,
     tail: Tail,

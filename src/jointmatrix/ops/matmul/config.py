@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from jointmatrix.backends.interface import Grid
-from jointmatrix.backends.nvidia.hopper.language import WARPGROUP
+from jointmatrix.backends.nvidia.hopper.language import WARPGROUP, WARPGROUP_M
 from jointmatrix.backends.simt.shared import CHUNK_BYTES, PANEL_BYTES
 from jointmatrix.dtypes import DType, bit, float32, float64, int8, int64
 from jointmatrix.frontend.scalars import container
@@ -17,12 +17,12 @@ from jointmatrix.ir import Options
 from jointmatrix.isa.table import fastest
 from jointmatrix.isa.targets import Target
 from jointmatrix.language import cdiv
-from jointmatrix.ops.hopper import SLAB, Pipeline, chunk_width, stage_count
+from jointmatrix.ops.hopper import Pipeline, chunk_width, stage_count
 from jointmatrix.ops.matmul import costs
 from jointmatrix.ops.matmul.costs import NARROW, Tile, tiles
 from jointmatrix.ops.matmul.hopper import stage_bytes
-from jointmatrix.ops.matmul.inbox import inbox_bytes
-from jointmatrix.ops.matmul.problem import PLAIN, Form, Problem, Storage
+from jointmatrix.ops.matmul.problem import PLAIN, MemoryLayout, Problem, ProductKind
+from jointmatrix.ops.matmul.split_k_cluster import exchange_bytes
 
 # Below this many multiplications in whole tiles, tensor maps and a pipeline cost more than they gain.
 _HOPPER_MIN_WORK = 2**22
@@ -40,58 +40,58 @@ _STREAMED_BYTES = 40 * 10**6  # a loop that reads a smaller array again finds it
 class HopperConfig(NamedTuple):
     pipeline: Pipeline
     depth: int  # of a stage, along K
-    swath: int
+    group_m: int
     a_type: DType
     b_type: DType
     a_k_major: bool
     b_k_major: bool
     tma_store: bool
     stores_columns: bool = False  # the result lies in memory as its transpose
-    form: Form = PLAIN
-    defers: bool = False  # a tile is written while the next one is summed
-    streams: tuple[bool, bool, bool] = (False, False, False)  # A, B and the result: L2 need not keep it
+    form: ProductKind = PLAIN
+    overlap_epilogue: bool = False  # a tile is written while the next one is summed
+    evict_first: tuple[bool, bool, bool] = (False, False, False)  # A, B and the result: L2 need not keep it
 
 
 class PortableConfig(NamedTuple):
     tile: tuple[int, int, int]
     part: tuple[int, int, int]  # what one sub-group multiplies at once
     stages: int
-    swath: int
+    group_m: int
     a_type: DType
     b_type: DType
     sum_type: DType
     a_k_major: bool
     b_k_major: bool
     aligned: bool  # both are; otherwise each copy finds out for itself
-    form: Form = PLAIN
+    form: ProductKind = PLAIN
 
     @property
     def options(self) -> Options:
-        return Options(self.tile[0] // self.part[0] * (self.tile[1] // self.part[1]), trusted=True)
+        return Options(self.tile[0] // self.part[0] * (self.tile[1] // self.part[1]), unchecked=True)
 
 
-def _has_instruction(problem: Problem, target: Target, form: Form = PLAIN) -> bool:
+def _has_instruction(problem: Problem, target: Target, form: ProductKind = PLAIN) -> bool:
     """Bits and 4-bit values have one wherever bytes do."""
     a, b = (int8 if dtype.per_byte > 1 else dtype for dtype in (problem.a_type, problem.b_type))
     return fastest(target, (16, 8, 32), (a, b, problem.sum_type), sparse=form.sparse) is not None
 
 
-def has_wgmma(problem: Problem, target: Target, form: Form = PLAIN) -> bool:
+def has_wgmma(problem: Problem, target: Target, form: ProductKind = PLAIN) -> bool:
     """On this device, whose driver may be older than some forms. 4-bit values are widened to bytes."""
     a, b = (container(dtype) if dtype.per_byte > 1 else dtype for dtype in (problem.a_type, problem.b_type))
-    types, shape = (a, b, problem.sum_type), (SLAB, 8, 32)
+    types, shape = (a, b, problem.sum_type), (WARPGROUP_M, 8, 32)
     return fastest(target, shape, types, sparse=form.sparse, subgroups=WARPGROUP) is not None
 
 
 def hopper_repacks(
-    problem: Problem, target: Target, a: Storage, b: Storage, form: Form = PLAIN
+    problem: Problem, target: Target, a: MemoryLayout, b: MemoryLayout, form: ProductKind = PLAIN
 ) -> tuple[bool, bool] | None:
     """Whether A and B must be repacked for the Hopper kernel. None if the portable kernel should run."""
     m, n, k = problem[1:4]
     if not has_wgmma(problem, target, form):
         return None
-    count = tiles(problem, SLAB, SLAB)
-    if count * SLAB * SLAB * k < _HOPPER_MIN_WORK or max(m, n, k, count) >= 2**30:
+    count = tiles(problem, WARPGROUP_M, WARPGROUP_M)
+    if count * WARPGROUP_M * WARPGROUP_M * k < _HOPPER_MIN_WORK or max(m, n, k, count) >= 2**30:
         return None
     if problem.a_type.bits == 4:  # there is no such `wgmma`, so both are widened
         return None if form.sparse or min(m, n) < _REPACK_MIN_USES else (True, True)
@@ -103,13 +103,15 @@ def hopper_repacks(
     return repack_a, repack_b
 
 
-def has_few_rows(problem: Problem, target: Target, a: Storage, b: Storage) -> bool:
+def has_few_rows(problem: Problem, target: Target, a: MemoryLayout, b: MemoryLayout) -> bool:
     """Whether the Hopper kernel should compute the transpose, in narrow tiles."""
     is_wide = problem.m <= NARROW and problem.m < problem.n and a.row_major
     return is_wide and hopper_repacks(problem, target, a, b) == (False, False)
 
 
-def _hopper_tiles(problem: Problem, b: Storage, is_common: bool, form: Form, parts: int) -> list[Tile]:
+def _hopper_tiles(
+    problem: Problem, b: MemoryLayout, is_common: bool, form: ProductKind, parts: int
+) -> list[Tile]:
     """The tiles to choose from. Rare layouts have few, which bounds the variants."""
     if problem.n <= NARROW and not b.row_major:
         return costs.narrow_tiles(problem, parts)
@@ -120,17 +122,17 @@ def _hopper_tiles(problem: Problem, b: Storage, is_common: bool, form: Form, par
         # For bytes, that tile's metadata is more than one copy can bring.
         is_deep = costs.steps(problem) >= _DEEP_STEPS and problem.a_type.itemsize > 1
         return [*_SPARSE_TILES, *[_DEEP_SPARSE_TILE] * is_deep]
-    return [tile for tile in choices if tile[1] % SLAB == 0 or not b.row_major]
+    return [tile for tile in choices if tile[1] % WARPGROUP_M == 0 or not b.row_major]
 
 
-def _streams(problem: Problem, tile: Tile, parts: int, result_bytes: int) -> tuple[bool, bool, bool]:
+def _evict_first(problem: Problem, tile: Tile, parts: int, result_bytes: int) -> tuple[bool, bool, bool]:
     """Whether A, B and the result are too large for L2 to keep, and no later tile needs them.
 
     Evicting such an array first spares what else is there. To bound the variants, only the tiles that suit
     such a product do it, and only for one array.
     """
     (batches, m, n, k), (rows, cols) = problem[:4], tile
-    row = batches * k * problem.a_type.itemsize * (cols <= 2 * SLAB and parts <= 2)
+    row = batches * k * problem.a_type.itemsize * (cols <= 2 * WARPGROUP_M and parts <= 2)
     sizes = m * row * (n <= cols), n * row * (m <= 2 * rows), result_bytes * (tile in _LARGE_TILES)
     largest = sizes.index(max(sizes)) if max(sizes) >= _STREAMED_BYTES else None
     return largest == 0, largest == 1, largest == 2
@@ -140,11 +142,11 @@ def hopper_config(
     problem: Problem,
     target: Target,
     processors: int,
-    a: Storage,
-    b: Storage,
-    d: Storage,
+    a: MemoryLayout,
+    b: MemoryLayout,
+    d: MemoryLayout,
     d_type: DType,
-    form: Form = PLAIN,
+    form: ProductKind = PLAIN,
     parts: int = 1,
 ) -> tuple[HopperConfig, Grid]:
     """K is shared among `parts` work-groups."""
@@ -167,10 +169,12 @@ def hopper_config(
     )
     cluster, slabs = 2 if helps and fits else 1, 2 if tile == _DEEP_SPARSE_TILE else 1
 
-    room = target.shared_bytes - inbox_bytes(rows, cols, parts)
+    room = target.shared_bytes - exchange_bytes(rows, cols, parts)
     each = stage_bytes(rows, cols, problem.a_type, form.sparse)
-    more, fewer = (stage_count(room, each, tma_store * rows // SLAB // slabs, boxes) for boxes in (1, 2))
-    stages, outboxes = (more, 1) if fewer < more <= _ENOUGH_STAGES else (fewer, 2)
+    more, fewer = (
+        stage_count(room, each, tma_store * rows // WARPGROUP_M // slabs, boxes) for boxes in (1, 2)
+    )
+    stages, store_buffers = (more, 1) if fewer < more <= _ENOUGH_STAGES else (fewer, 2)
     fits_16_bits = (
         8 * problem.k < 2**16 and d_type.bits <= 32
         if problem.a_type is bit
@@ -180,7 +184,7 @@ def hopper_config(
     result_bytes = problem.batches * problem.m * problem.n * d_type.itemsize
     overlap = slabs > 1 or not form.sparse
     config = HopperConfig(
-        Pipeline(rows, cols, problem.sum_type, stages, cluster, overlap, slabs, outboxes, parts),
+        Pipeline(rows, cols, problem.sum_type, stages, cluster, overlap, slabs, store_buffers, parts),
         PANEL_BYTES // problem.a_type.itemsize,
         16 // cluster,
         problem.a_type,
@@ -190,8 +194,10 @@ def hopper_config(
         tma_store,
         tma_store and not d.row_major,
         form,
-        defers=fits_16_bits and has_time and waves > 1 and rows == 2 * SLAB <= cols,
-        streams=(False,) * 3 if b.ragged else _streams(problem, tile, parts, result_bytes * tma_store),
+        overlap_epilogue=fits_16_bits and has_time and waves > 1 and rows == 2 * WARPGROUP_M <= cols,
+        evict_first=(False,) * 3
+        if b.ragged
+        else _evict_first(problem, tile, parts, result_bytes * tma_store),
     )
     return config, _hopper_grid(problem, config.pipeline, processors)
 
@@ -208,7 +214,12 @@ def _hopper_grid(problem: Problem, shape: Pipeline, processors: int) -> Grid:
 
 
 def portable_config(
-    problem: Problem, target: Target, processors: int, a: Storage, b: Storage, form: Form = PLAIN
+    problem: Problem,
+    target: Target,
+    processors: int,
+    a: MemoryLayout,
+    b: MemoryLayout,
+    form: ProductKind = PLAIN,
 ) -> tuple[PortableConfig, int]:
     """The configuration, and the number of work-groups."""
     size = max(problem.a_type.itemsize, problem.b_type.itemsize)

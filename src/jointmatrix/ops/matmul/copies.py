@@ -75,14 +75,14 @@ def k_major(
         copy = k_major(Operand.plain(operand.view), is_b, operand.view.geometry.dtype, like)
         return copy._replace(result=operand._replace(view=copy.result.view))
     shape, k_axis, is_packed = operand.shape, operand.k_axis(is_b), dtype.per_byte > 1
-    ndim, turned = len(shape), k_axis == -2
+    ndim, is_transposed = len(shape), k_axis == -2
     geometry = as_matrix(operand.view.geometry, 1)
     keeps_batches = coordinates or (operand.axis or 0) < -2
     source: Any = operand.view._replace(geometry=geometry if keeps_batches else without_repeats(geometry))
-    source = swapped(source) if turned else source
+    source = swapped(source) if is_transposed else source
     sizes, source_length = source.geometry.shape, []
     if operand.axis is not None:
-        axis = len(sizes) + (-3 - operand.axis if turned and operand.axis >= -2 else operand.axis)
+        axis = len(sizes) + (-3 - operand.axis if is_transposed and operand.axis >= -2 else operand.axis)
         sizes, source_length = with_item(sizes, axis, shape[operand.axis]), [shape[operand.axis]]
         source = PackedArray(source, sizes[axis], Packing(operand.dtype, axis))
 
@@ -91,7 +91,7 @@ def k_major(
     padded = (*sizes[:-1], length + -length % (unit // stored.itemsize))
     rows = Geometry.dense(stored, padded)._replace(shape=(*sizes[:-1], length))
     target = like._replace(address=0, geometry=rows, writable=True)
-    axes = (-1,) if ndim == 1 else (*range(ndim - 2), *((-1, -2) if turned else (-2, -1)))
+    axes = (-1,) if ndim == 1 else (*range(ndim - 2), *((-1, -2) if is_transposed else (-2, -1)))
     argument = Operand(target, dtype, sizes, -1 if is_packed else None).in_kernel()
     prepared, target_length = (
         prepare_copy(argument, source, hook, axes[:coordinates]),

@@ -14,7 +14,7 @@ from jointmatrix.language import cdiv, convert, fill, group_id, load, popcount, 
 from jointmatrix.language.private import aligned
 from jointmatrix.operands.array import allocator
 from jointmatrix.ops.matmul.repack import swapped
-from jointmatrix.ops.matmul.tiles import place, tile_count
+from jointmatrix.ops.matmul.tiles import tile_count, tile_origin
 from jointmatrix.runtime.kernel import Kernel, prepare
 
 _TILE = (8, 128)  # of words: enough loads in flight for the memory's full rate
@@ -24,7 +24,7 @@ def _count(a: Any, b: Any) -> None:
     """Each operand is its whole words, its bytes and its counts."""
     number, first = group_id(0), tile_count(a[2], (_TILE[0], 1))
     words, data, counts = a if number < first else b
-    batch, row, _ = place(number if number < first else number - first, counts, (_TILE[0], 1), 1)
+    batch, row, _ = tile_origin(number if number < first else number - first, counts, (_TILE[0], 1), 1)
     sums, length = fill(0, (_TILE[0], 1), int32), words.shape[-1]
     for col in range(0, length, _TILE[1]):
         sums += reduce(convert(popcount(load(aligned(words[batch], 1), (row, col), _TILE)), int32), "sum", 1)
@@ -43,7 +43,7 @@ def counting(a: View, b: View, like: View) -> tuple[tuple[View, View], Callable[
         padded = Geometry.dense(int32, (*rows[:-1], cdiv(rows[-1], _TILE[0]) * _TILE[0], 1))
         parts.append((words, x, x._replace(geometry=padded._replace(shape=(*rows, 1)), writable=True)))
         sizes.append(prod(padded.shape))
-    count = prepare(Kernel(_count, Options(trusted=True, leads=True)), sum(sizes) // _TILE[0], *parts)
+    count = prepare(Kernel(_count, Options(unchecked=True, pdl_launch=True)), sum(sizes) // _TILE[0], *parts)
     allocate = allocator((sum(sizes),), int32, like)
 
     def wrap(launch: Launch) -> Launch:

@@ -17,14 +17,14 @@ from jointmatrix.isa.targets import CPU
 from jointmatrix.language import Const, cdiv, fill, group_count, group_id, load, mad, store
 from jointmatrix.language.packed import in_whole_bytes
 from jointmatrix.language.private import as_operand
-from jointmatrix.ops.matmul.problem import PLAIN, Form, Problem
+from jointmatrix.ops.matmul.problem import PLAIN, Problem, ProductKind
 from jointmatrix.ops.matmul.tiles import (
     Tail,
     batch_index,
     factor_type,
     finish,
-    place,
     rows_per_metadata_byte,
+    tile_origin,
     without_negative_zeros,
 )
 from jointmatrix.runtime.places import Place
@@ -52,7 +52,7 @@ class CpuConfig(NamedTuple):
     a_type: DType
     b_type: DType
     sum_type: DType
-    form: Form = PLAIN
+    form: ProductKind = PLAIN
     stepped: bool = False  # it uses `mad_step`, which takes one step even if K is 0
 
 
@@ -76,7 +76,7 @@ def cpu_matmul(a: Any, b: Any, d: Any, metadata: Any, tail: Any, config: Const) 
     if config.fitted:
         rows, cols = tile_side(m, down, ROW_UNIT), tile_side(n, across, COLUMN_UNIT)
     number = (group_id(2) * across + group_id(1)) * down + group_id(0)
-    batch, row, col = place(number, d, (rows, cols), 4)
+    batch, row, col = tile_origin(number, d, (rows, cols), 4)
     a, b = a[batch_index(a, batch)], b[batch_index(b, batch)]
 
     shape, extent = (tile_m, tile_n), (min(rows, m - row), min(cols, n - col))
@@ -114,7 +114,7 @@ def cpu_matmul(a: Any, b: Any, d: Any, metadata: Any, tail: Any, config: Const) 
 
 
 def configure(
-    problem: Problem, where: Place, tail: Tail, result_type: DType, form: Form = PLAIN
+    problem: Problem, where: Place, tail: Tail, result_type: DType, form: ProductKind = PLAIN
 ) -> tuple[CpuConfig, Grid]:
     """Nothing here changes the result: each sum runs through K in ascending order.
 

@@ -16,7 +16,7 @@ from jointmatrix.ops.matmul.counts import counting
 from jointmatrix.ops.matmul.hopper import hopper_matmul
 from jointmatrix.ops.matmul.operand import Operand
 from jointmatrix.ops.matmul.portable import portable_matmul
-from jointmatrix.ops.matmul.problem import Form, Problem, Storage
+from jointmatrix.ops.matmul.problem import MemoryLayout, Problem, ProductKind
 from jointmatrix.ops.matmul.repack import swapped
 from jointmatrix.ops.matmul.tiles import Tail
 from jointmatrix.runtime.kernel import Kernel, prepare
@@ -33,8 +33,8 @@ class Arrays(NamedTuple):
     c: View | None
 
     @property
-    def storages(self) -> tuple[Storage, Storage]:
-        return Storage.of(self.a), Storage.of(self.b)
+    def layouts(self) -> tuple[MemoryLayout, MemoryLayout]:
+        return MemoryLayout.of(self.a), MemoryLayout.of(self.b)
 
     def transposed(self) -> Arrays:
         view, dtype, (*batch, m, n), axis = self.d[:4]
@@ -45,7 +45,7 @@ class Arrays(NamedTuple):
 
 def prepare_product(
     problem: Problem,
-    form: Form,
+    form: ProductKind,
     place: Place,
     arrays: Arrays,
     tail: Tail,
@@ -56,12 +56,14 @@ def prepare_product(
     """It takes the addresses of A, B, the result and any metadata, then the tail's values."""
     a, b, result, metadata, _ = arrays
     d, wrap, counts = result.in_kernel(), None, None
-    facts = problem, place.target, place.processors(), *arrays.storages
+    facts = problem, place.target, place.processors(), *arrays.layouts
     if place.runs_cpu_kernels:
         tiles, grid = cpu.configure(problem, place, tail, result.dtype, form)
-        launch = prepare(Kernel(cpu.cpu_matmul, Options(trusted=True)), grid, a, b, d, metadata, tail, tiles)
+        launch = prepare(
+            Kernel(cpu.cpu_matmul, Options(unchecked=True)), grid, a, b, d, metadata, tail, tiles
+        )
     elif on_hopper:
-        stored = Storage.of(result.view)
+        stored = MemoryLayout.of(result.view)
         stored = stored._replace(tma=stored.tma and (stored.row_major or len(result.shape) == 2))
         hopper, grid = config.hopper_config(*facts, stored, result.dtype, form, parts)
         grid = grid if len(result.shape) == 2 else (prod(grid), 1, 1)
@@ -72,7 +74,7 @@ def prepare_product(
             metadata, wrap = blocks, partial(_with_metadata_moved, blocks.address - metadata.address)
         a, b = a if hopper.a_k_major else swapped(a), swapped(b) if hopper.b_k_major else b
         d = swapped(d) if hopper.stores_columns else d
-        options = replace(hopper.pipeline.options, follows=counts is not None)
+        options = replace(hopper.pipeline.options, pdl_wait=counts is not None)
         launch = prepare(Kernel(hopper_matmul, options), grid, a, b, d, metadata, tail, hopper, counts)
     else:
         portable, groups = config.portable_config(*facts, form)

@@ -24,7 +24,7 @@ from jointmatrix.ops.matmul import accumulator, config, split, tf32x3
 from jointmatrix.ops.matmul.copies import Copy, after_copies, k_major, tripled
 from jointmatrix.ops.matmul.launches import Arrays, prepare_product
 from jointmatrix.ops.matmul.operand import Operand
-from jointmatrix.ops.matmul.problem import Form, Problem
+from jointmatrix.ops.matmul.problem import Problem, ProductKind
 from jointmatrix.ops.matmul.scaled import launch as scaled
 from jointmatrix.ops.matmul.shapes import Shapes, as_matrix, broadcast, merge_batches, without_repeats
 from jointmatrix.ops.matmul.tiles import Tail, rows_per_metadata_byte
@@ -129,23 +129,23 @@ def make_plan(call: Call, like: View, place: Place) -> Plan:
     parts = _parts(call, shapes, types, form, place) if arrays.d.axis is None else split.Parts(1, shapes.k)
 
     # The instructions want a sparse operand on the left, and have few columns but never few rows.
-    turned = call.b.metadata is not None or (
+    is_transposed = call.b.metadata is not None or (
         is_plain
         and not place.runs_cpu_kernels
-        and config.has_few_rows(problem, place.target, *arrays.storages)
+        and config.has_few_rows(problem, place.target, *arrays.layouts)
     )
-    if turned:
+    if is_transposed:
         arrays, types, axes = arrays.transposed(), types._replace(a=types.b, b=types.a), _turned_axes(shapes)
         problem = _problem(arrays, types)
 
     # The Hopper kernel's copy of the metadata cannot be cut into parts.
     is_portable = place.runs_cpu_kernels or is_hooked or (form.sparse and call.parts is not None)
-    repacks = None if is_portable else config.hopper_repacks(problem, place.target, *arrays.storages, form)
+    repacks = None if is_portable else config.hopper_repacks(problem, place.target, *arrays.layouts, form)
     reaches_hopper = repacks is not None and (call.may_repack or not any(repacks))
     in_cluster = reaches_hopper and parts.fit_cluster and parts.number <= place.target.cluster
     in_two_kernels = parts.number > 1 and not (is_hooked or in_cluster)
     if repacks and any(repacks) and call.may_repack and not in_two_kernels:
-        x, y = repacks[::-1] if turned else repacks
+        x, y = repacks[::-1] if is_transposed else repacks
         widened = [container(z.dtype) if z.dtype.bits == 4 else z.dtype for z in (call.a, call.b)]
         copies = widened[0] if x else None, widened[1] if y else None
         return _copying(call._replace(may_repack=False), copies, like, place)
@@ -160,7 +160,7 @@ def make_plan(call: Call, like: View, place: Place) -> Plan:
         seen = call.on_accumulator, axes if sum_coordinates else None, plan.shape
         launch, sums = accumulator.prepare_hooked(*seen, problem, form, parts, arrays, tail)
         plan = plan._replace(partial_sums=sums)
-    if turned:
+    if is_transposed:
         return plan._replace(
             launch=lambda values, stream: launch([values[1], values[0], *values[2:]], stream)
         )
@@ -225,7 +225,7 @@ def _whole_problem(call: Call, shapes: Shapes, types: Types) -> Problem:
     return Problem(batches, m, shapes.n, shapes.k, *types[:3])
 
 
-def _parts(call: Call, shapes: Shapes, types: Types, form: Form, place: Place) -> split.Parts:
+def _parts(call: Call, shapes: Shapes, types: Types, form: ProductKind, place: Place) -> split.Parts:
     problem = _whole_problem(call, shapes, types)
     if call.parts or call.saturate or any(x.dtype.per_byte > 1 for x in (call.a, call.b)):
         return call.parts or split.Parts(1, shapes.k)
@@ -295,7 +295,7 @@ def _in_parts(
     return launch
 
 
-def _form(call: Call) -> Form:
+def _form(call: Call) -> ProductKind:
     a, b, op = call.a, call.b, call.op
     if op not in ("mul", "and", "xor"):
         raise ValueError(f"op must be 'mul', 'and' or 'xor', not {op!r}")
@@ -311,7 +311,7 @@ def _form(call: Call) -> Form:
                 f"a sparse {name} must have its groups along K, but this one of shape {x.shape} has them "
                 f"along axis {x.axis}; {remedy}"
             )
-    return Form("xor" if op == "xor" else "mul", bool(a.metadata or b.metadata))
+    return ProductKind("xor" if op == "xor" else "mul", bool(a.metadata or b.metadata))
 
 
 def _operand_types(call: Call) -> tuple[DType, DType]:

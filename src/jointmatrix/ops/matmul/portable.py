@@ -10,15 +10,15 @@ from jointmatrix.language.private import aligned
 from jointmatrix.ops.matmul.tiles import (
     batch_index,
     finish,
-    place,
     rows_per_metadata_byte,
+    tile_origin,
     without_negative_zeros,
 )
 from jointmatrix.ops.ring import my_part, ring_product
 
 
 def portable_matmul(a: Any, b: Any, d: Any, metadata: Any, tail: Any, config: Const) -> None:
-    batch, row, col = place(group_id(0), d, config.tile[:2], config.swath)
+    batch, row, col = tile_origin(group_id(0), d, config.tile[:2], config.group_m)
     a, b = a[batch_index(a, batch)], b[batch_index(b, batch)]
     if config.aligned:
         a, b = aligned(a, 1 if config.a_k_major else 0), aligned(b, 0 if config.b_k_major else 1)

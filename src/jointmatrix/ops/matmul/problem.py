@@ -21,17 +21,17 @@ class Problem(NamedTuple):
     sum_type: DType
 
 
-class Form(NamedTuple):
+class ProductKind(NamedTuple):
     """What sets a product apart from a plain dense one. K counts the rows of B as it is stored."""
 
     op: str = "mul"
     sparse: bool = False  # A is
 
 
-PLAIN = Form()
+PLAIN = ProductKind()
 
 
-class Storage(NamedTuple):
+class MemoryLayout(NamedTuple):
     """How the last two axes of an array lie in memory. It never changes the order of summation."""
 
     row_major: bool  # neighbours along a row are nearer than those along a column
@@ -40,7 +40,7 @@ class Storage(NamedTuple):
     ragged: bool = False  # its runs are not whole sectors of L2 apart, which slows that engine
 
     @staticmethod
-    def of(view: View) -> Storage:
+    def of(view: View) -> MemoryLayout:
         dtype, shape, strides = view.geometry
 
         def aligned(axis: int) -> bool:
@@ -57,4 +57,6 @@ class Storage(NamedTuple):
         )
         tma = is_aligned and in_reach and len(shape) <= _TMA_MAX_AXES
         across = last - 1 if row_major else last
-        return Storage(row_major, is_aligned, tma, shape[across] > 1 and strides[across] % _SECTOR_BYTES != 0)
+        return MemoryLayout(
+            row_major, is_aligned, tma, shape[across] > 1 and strides[across] % _SECTOR_BYTES != 0
+        )

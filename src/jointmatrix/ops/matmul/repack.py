@@ -13,8 +13,8 @@ from jointmatrix.ir import Options
 from jointmatrix.language import Const, apply, barrier, cdiv, copy, fill, group_id, load, shared, store
 from jointmatrix.language.packed import in_whole_bytes, with_item
 from jointmatrix.ops.hooks import apply_hook
-from jointmatrix.ops.matmul.problem import Storage
-from jointmatrix.ops.matmul.tiles import place
+from jointmatrix.ops.matmul.problem import MemoryLayout
+from jointmatrix.ops.matmul.tiles import tile_origin
 from jointmatrix.runtime.kernel import Kernel, prepare
 
 TILE, PACKED_TILE = (32, 64), (8, 256)
@@ -31,7 +31,7 @@ def staged(source: Any, corner: tuple[Any, Any], shape: tuple[int, int], along: 
 def repack(target: Any, source: Any, hook: Any, axes: Const, along: Const) -> None:
     """`along` is the axis, from the end, along which the source is packed or its neighbours are nearest."""
     shape = PACKED_TILE if source.dtype.per_byte > 1 else TILE
-    batch, row, col = place(group_id(0), target, shape, 1)
+    batch, row, col = tile_origin(group_id(0), target, shape, 1)
 
     def element(_: Any, i: Any, j: Any) -> Any:
         is_inside = row + i < source.shape[-2] and col + j < source.shape[-1]
@@ -52,7 +52,7 @@ def repack(target: Any, source: Any, hook: Any, axes: Const, along: Const) -> No
     store(in_whole_bytes(target[batch]), (row, col), m)
 
 
-_KERNEL = Kernel(repack, Options(trusted=True))
+_KERNEL = Kernel(repack, Options(unchecked=True))
 
 
 def swapped(view: View) -> View:
@@ -68,7 +68,7 @@ def _call(
 ) -> tuple[Any, ...]:
     """The grid, then the arguments."""
     if isinstance(source, View):
-        shape, tile, along = target.geometry.shape, TILE, -1 if Storage.of(source).row_major else -2
+        shape, tile, along = target.geometry.shape, TILE, -1 if MemoryLayout.of(source).row_major else -2
     else:
         shape = with_item(source.data.geometry.shape, source.packing.axis, source.length)
         tile, along = PACKED_TILE, source.packing.axis - len(shape)

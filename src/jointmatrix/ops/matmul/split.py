@@ -18,9 +18,9 @@ from jointmatrix.language.private import unrolled
 from jointmatrix.ops.matmul import costs
 from jointmatrix.ops.matmul.config import has_wgmma, hopper_repacks
 from jointmatrix.ops.matmul.hopper import SPARSE_PART_STEPS
-from jointmatrix.ops.matmul.problem import Form, Problem, Storage
+from jointmatrix.ops.matmul.problem import MemoryLayout, Problem, ProductKind
 from jointmatrix.ops.matmul.shapes import broadcast
-from jointmatrix.ops.matmul.tiles import finish, place
+from jointmatrix.ops.matmul.tiles import finish, tile_origin
 from jointmatrix.runtime.kernel import Kernel
 
 SIDE = 8  # of the second kernel's tiles
@@ -62,7 +62,7 @@ def cut(problem: Problem, target: Target) -> Parts:
 
 def cut_sparse(problem: Problem, target: Target) -> Parts:
     """For a sparse A. Its steps do not overlap, so it gains from as many work-groups as run at once."""
-    if hopper_repacks(problem, target, *_k_major(problem), Form(sparse=True)) is None:
+    if hopper_repacks(problem, target, *_k_major(problem), ProductKind(sparse=True)) is None:
         return Parts(1, problem.k)
     most = _GROUPS // costs.tiles(problem, _TILE, _TILE)
     for number in (n for n in (8, 4, 2) if n <= most):
@@ -72,10 +72,10 @@ def cut_sparse(problem: Problem, target: Target) -> Parts:
     return Parts(1, problem.k)
 
 
-def _k_major(problem: Problem) -> tuple[Storage, Storage]:
+def _k_major(problem: Problem) -> tuple[MemoryLayout, MemoryLayout]:
     """Strides may not decide the parts, so the guess is that the operands are dense."""
     is_aligned = problem.k * problem.a_type.itemsize % CHUNK_BYTES == 0
-    return Storage(True, is_aligned, is_aligned), Storage(False, is_aligned, is_aligned)
+    return MemoryLayout(True, is_aligned, is_aligned), MemoryLayout(False, is_aligned, is_aligned)
 
 
 def _equal_parts(problem: Problem) -> int:
@@ -116,7 +116,7 @@ def tile_total(shape: tuple[int, ...]) -> int:
 
 
 def _add_parts(stack: Any, d: Any, tail: Any) -> None:
-    batch, row, col = place(group_id(0), d, (SIDE, SIDE), 1)
+    batch, row, col = tile_origin(group_id(0), d, (SIDE, SIDE), 1)
     parts, rows = stack[batch], cdiv(d.shape[-2], SIDE) * SIDE
     sums = fill(0, (SIDE, SIDE), stack.dtype)
     for top in range(row, parts.shape[0], _IN_FLIGHT * rows):
@@ -124,4 +124,4 @@ def _add_parts(stack: Any, d: Any, tail: Any) -> None:
     store(d[batch], (row, col), finish(sums, d, batch, row, col, tail))
 
 
-ADD_PARTS = Kernel(_add_parts, Options(trusted=True, follows=True))
+ADD_PARTS = Kernel(_add_parts, Options(unchecked=True, pdl_wait=True))

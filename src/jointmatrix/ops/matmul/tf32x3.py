@@ -15,10 +15,10 @@ from jointmatrix.dtypes import float32, uint32
 from jointmatrix.ir import Options
 from jointmatrix.language import Const, apply, bitcast, cdiv, group_id, load, round_to_tf32, store
 from jointmatrix.language.product import TF32_BITS
-from jointmatrix.ops.matmul.problem import Storage
+from jointmatrix.ops.matmul.problem import MemoryLayout
 from jointmatrix.ops.matmul.repack import staged
 from jointmatrix.ops.matmul.shapes import Shape, Shapes
-from jointmatrix.ops.matmul.tiles import place
+from jointmatrix.ops.matmul.tiles import tile_origin
 from jointmatrix.runtime.kernel import Kernel, prepare
 
 _TILE = (16, 32)
@@ -54,14 +54,14 @@ def _terms(x: Any) -> tuple[Any, Any, Any]:
 
 def _triple(target: Any, source: Any, low_at: Any, along: Const) -> None:
     """`target` is (term, *batch, part, row, column), and `source` is (*batch, row, column)."""
-    batch, row, col = place(group_id(0), target[0], _TILE, 1)
+    batch, row, col = tile_origin(group_id(0), target[0], _TILE, 1)
     tile = staged(source[batch[:-1]], (row, batch[-1] * target.shape[-1] + col), _TILE, along)
     low, high, main = apply(_terms, load(tile, (0, 0), _TILE))
     for at, term in (low_at, low), (1 - low_at, high), (2, main):
         store(target[(at, *batch)], (row, col), term)
 
 
-_KERNEL = Kernel(_triple, Options(trusted=True))
+_KERNEL = Kernel(_triple, Options(unchecked=True))
 
 
 def prepare_tripled(source: View, is_b: bool, count: int, length: int) -> tuple[View, Launch | None]:
@@ -76,6 +76,6 @@ def prepare_tripled(source: View, is_b: bool, count: int, length: int) -> tuple[
     copy = source._replace(address=0, geometry=whole, writable=True)
     target = copy._replace(geometry=Geometry(float32, (3, *batch, count, rows, length), strides))
     groups = prod(batch) * count * cdiv(rows, _TILE[0]) * cdiv(length, _TILE[1])
-    low_at, along = int(is_b), -1 if Storage.of(source).row_major else -2
+    low_at, along = int(is_b), -1 if MemoryLayout.of(source).row_major else -2
     launch = prepare(_KERNEL, groups, target, source, low_at, along)
     return copy, launch and (lambda values, stream: launch([*values, low_at], stream))

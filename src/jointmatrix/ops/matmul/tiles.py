@@ -38,10 +38,10 @@ def tile_count(d: Any, tile: tuple[int, int], dtype: DType = int64) -> Any:
     return count
 
 
-def place(number: Any, d: Any, tile: tuple[int, int], swath: int) -> tuple[tuple[Any, ...], Any, Any]:
+def tile_origin(number: Any, d: Any, tile: tuple[int, int], group_m: int) -> tuple[tuple[Any, ...], Any, Any]:
     """The batch, row and column of a tile. The arithmetic is in the type of `number`.
 
-    Tiles go down a swath of `swath` rows of tiles before they go across, so that those that run at the
+    Tiles go down a group of `group_m` rows of tiles before they go across, so that those that run at the
     same time share their operands in the cache.
     """
     down, across = (pieces(size, side, number.dtype) for size, side in zip(d.shape[-2:], tile))
@@ -52,9 +52,9 @@ def place(number: Any, d: Any, tile: tuple[int, int], swath: int) -> tuple[tuple
             rest, index = divmod(rest, convert(size, number.dtype))
             batch = (int(index), *batch)
         batch = (int(rest), *batch)
-    swaths, number = divmod(number, swath * across)
-    col, row = divmod(number, min(swath, down - swaths * swath))
-    return batch, int(swaths * swath + row) * tile[0], int(col) * tile[1]
+    group, number = divmod(number, group_m * across)
+    col, row = divmod(number, min(group_m, down - group * group_m))
+    return batch, int(group * group_m + row) * tile[0], int(col) * tile[1]
 
 
 def batch_index(operand: Any, batch: tuple[Any, ...]) -> tuple[Any, ...]:

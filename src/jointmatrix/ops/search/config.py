@@ -7,13 +7,14 @@ from math import ceil, log2
 from typing import Any, NamedTuple
 
 from jointmatrix.backends.cpu.executable import WORKSPACE_BYTES
+from jointmatrix.backends.nvidia.hopper.language import WARPGROUP_M
 from jointmatrix.backends.simt.shared import PANEL_BYTES
 from jointmatrix.dtypes import DType, bit, float32, int32, int64, uint32, uint64
 from jointmatrix.ir import Options
 from jointmatrix.language import cdiv
-from jointmatrix.ops.hopper import MAX_STAGES, SLAB, Pipeline, consumers, stage_count
+from jointmatrix.ops.hopper import MAX_STAGES, Pipeline, consumers, stage_count
 from jointmatrix.ops.matmul.config import PortableConfig
-from jointmatrix.ops.matmul.problem import Form
+from jointmatrix.ops.matmul.problem import ProductKind
 from jointmatrix.ops.search import hopper, scan
 from jointmatrix.ops.search.metrics import Metric, Threshold
 from jointmatrix.ops.search.order import RUN, Blocks
@@ -23,7 +24,7 @@ from jointmatrix.runtime.places import Place
 MAX_K = 2**28  # a selection counts its slots in 32 bits
 ALIGNMENT = 256  # of each part of the workspace, in bytes
 MIN_BLOCK, MAX_BLOCK = 16, 256
-MASK_ROWS = SLAB  # that follow each shifted copy of the queries
+MASK_ROWS = WARPGROUP_M  # that follow each shifted copy of the queries
 
 _HOPPER = "sm_90"
 _SHARED_SLOTS = 1024  # for a larger k, the selection works in the workspace
@@ -200,7 +201,7 @@ class Direct(NamedTuple):
 
     @property
     def options(self) -> Options:
-        return Options(self.subgroups, trusted=True)
+        return Options(self.subgroups, unchecked=True)
 
     @property
     def share(self) -> int:
@@ -230,7 +231,7 @@ class Selection(NamedTuple):
 
     @property
     def options(self) -> Options:
-        return Options(self.subgroups, trusted=True)
+        return Options(self.subgroups, unchecked=True)
 
 
 def selection(k: int, queries: int, length: int, blocks: Blocks, place: Place) -> Selection:
@@ -250,7 +251,7 @@ class CpuScan(NamedTuple):
     fitted: bool  # a tile ends where the arrays do, which the checker cannot follow
     compared_in: None = None
     screens: bool = False
-    options: Options = Options(trusted=True)
+    options: Options = Options(unchecked=True)
 
 
 class PortableScan(NamedTuple):
@@ -301,7 +302,7 @@ def scanning(
     if target.name != _HOPPER:
         tile, stages = (_BATCH_UNIT, 2 * block, 64), 2 if target.vendor == "amd" else 3
         types, layouts = (bit, bit, int32), (True, True, True)
-        product = PortableConfig(tile, (32, block, 32), stages, 1, *types, *layouts, Form("and"))
+        product = PortableConfig(tile, (32, block, 32), stages, 1, *types, *layouts, ProductKind("and"))
         grid = cdiv(problem.queries, tile[0]), cdiv(positions, tile[1])
         return scan.portable_scan, grid, PortableScan(*common, product)
 
@@ -312,22 +313,22 @@ def scanning(
     steps = cdiv(row_bytes, depth) if row_bytes <= _RESIDENT_STEPS * depth else 0
     is_screened = exact_blocks(problem, sizes, place) > 0
     if not sizes.counts:
-        height, parts, shape = SLAB, 2, Pipeline(4 * SLAB, _HOPPER_BLOCK, int32, 0, slabs=2)
+        height, parts, shape = WARPGROUP_M, 2, Pipeline(4 * WARPGROUP_M, _HOPPER_BLOCK, int32, 0, slabs=2)
     elif is_screened:  # its rare branch needs the registers that a fourth consumer would take
-        height, parts, shape = 3 * SLAB, 1, Pipeline(3 * SLAB, _HOPPER_BLOCK, int32, 0)
-    elif cdiv(problem.queries, 2 * SLAB) % 2 == 0:
+        height, parts, shape = 3 * WARPGROUP_M, 1, Pipeline(3 * WARPGROUP_M, _HOPPER_BLOCK, int32, 0)
+    elif cdiv(problem.queries, 2 * WARPGROUP_M) % 2 == 0:
         # The epilogue takes longer than the product, and more sub-groups hide its latencies better.
-        height, parts, shape = 4 * SLAB, 1, Pipeline(4 * SLAB, _HOPPER_BLOCK, int32, 0)
+        height, parts, shape = 4 * WARPGROUP_M, 1, Pipeline(4 * WARPGROUP_M, _HOPPER_BLOCK, int32, 0)
     else:
-        height, parts, shape = 2 * SLAB, 1, Pipeline(2 * SLAB, 2 * _HOPPER_BLOCK, int32, 0)
+        height, parts, shape = 2 * WARPGROUP_M, 1, Pipeline(2 * WARPGROUP_M, 2 * _HOPPER_BLOCK, int32, 0)
     run = cdiv(hopper.STORED_BLOCKS * block, shape.cols)
-    gathered = consumers(shape) * SLAB * hopper.STORED_BLOCKS * scoring.metric.rank_type.itemsize
+    gathered = consumers(shape) * WARPGROUP_M * hopper.STORED_BLOCKS * scoring.metric.rank_type.itemsize
     grid = (
         min(cdiv(problem.queries, height) * cdiv(positions, parts * run * shape.cols), place.processors()),
     )
     room, tile = target.shared_bytes - gathered, (height, parts, depth)
     if not sizes.counts:
-        room, staged = (room, shape.rows) if problem.skewed else (room - SLAB * depth, SLAB)
+        room, staged = (room, shape.rows) if problem.skewed else (room - WARPGROUP_M * depth, WARPGROUP_M)
         shape = shape._replace(stages=stage_count(room, (staged + parts * shape.cols) * depth, 0), run=run)
         return hopper.counting_scan, grid, HopperScan(*common, block, tile, shape, int(steps == 1))
 

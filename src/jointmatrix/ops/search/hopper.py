@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from jointmatrix.backends.nvidia.hopper.language import (
+    WARP_M,
     WARPGROUP,
+    WARPGROUP_M,
     cluster_barrier,
     fence_shared,
     mbarrier_arrive,
@@ -33,7 +35,7 @@ from jointmatrix.language import (
     subgroup_id,
 )
 from jointmatrix.language.private import aligned, columns, unrolled
-from jointmatrix.ops.hopper import BAND, REGISTERS, SLAB, advance, consumers, main_loop
+from jointmatrix.ops.hopper import REGISTERS, advance, consumers, main_loop
 from jointmatrix.ops.search.order import row_at
 from jointmatrix.ops.search.ranks import row_term
 from jointmatrix.ops.search.scan import corners
@@ -54,11 +56,11 @@ def _table_writer(table: Any, config: Any) -> Any:
     """A function that takes a band's first query and position, its sums, the rows' terms, and a function
     that makes a column of a block of those two."""
     shape, block = config.pipeline, config.block
-    count, size = shape.cols // block, (BAND, STORED_BLOCKS)
+    count, size = shape.cols // block, (WARP_M, STORED_BLOCKS)
     gathered = shared((consumers(shape) * WARPGROUP, *size), table.dtype) if shape.run > 1 else None
 
     def write(top: Any, left: Any, both: Any, terms: Any, summarise: Any) -> None:
-        results = fill(0, (BAND, count), table.dtype)
+        results = fill(0, (WARP_M, count), table.dtype)
         for i in unrolled(count):
             best = summarise(columns(both, i * block, block), columns(terms, i * block, block))
             results = apply(lambda old, new, _, col: new if col == i else old, results, best, coords=True)
@@ -92,7 +94,10 @@ def hopper_scan(
     """
     shape, (height, _, depth), slots = config.pipeline, config.tile, config.query_slots
     cols, stages, groups, warp = shape.cols, shape.stages, consumers(shape), subgroup_id()
-    x_tiles, y_tiles = shared((slots, groups, SLAB, depth), uint8), shared((stages, cols, depth), uint8)
+    x_tiles, y_tiles = (
+        shared((slots, groups, WARPGROUP_M, depth), uint8),
+        shared((stages, cols, depth), uint8),
+    )
     full, empty, turns = shared(stages, uint64), shared(stages, uint64), shared(groups, uint64)
     write = _table_writer(table, config)
     if warp < stages:
@@ -129,7 +134,11 @@ def hopper_scan(
                     mbarrier_arrive(full, stage, expect_bytes=(height + cols) * depth)
                     for slab in unrolled(groups):
                         tma_load(
-                            x_tiles[slot, slab], queries, (query + slab * SLAB, step * depth), full, stage
+                            x_tiles[slot, slab],
+                            queries,
+                            (query + slab * WARPGROUP_M, step * depth),
+                            full,
+                            stage,
                         )
                 else:
                     mbarrier_arrive(full, stage, expect_bytes=cols * depth)
@@ -140,14 +149,14 @@ def hopper_scan(
         return take
 
     def consume(top: Any) -> Any:
-        group, band = warp // WARPGROUP - 1, top + (warp - WARPGROUP) * BAND
-        own = None if own_bits is None else load(own_bits, (band, 0), (BAND, 1))
+        group, band = warp // WARPGROUP - 1, top + (warp - WARPGROUP) * WARP_M
+        own = None if own_bits is None else load(own_bits, (band, 0), (WARP_M, 1))
         screen = (
-            None if bounds is None else screen_of(load(bounds, (band, 0), (BAND, 1)), config.scoring.metric)
+            None if bounds is None else screen_of(load(bounds, (band, 0), (WARP_M, 1)), config.scoring.metric)
         )
 
         def take(left: Any, _: Any, ring: Any, slot: Any) -> Any:
-            (stage, parity, lap), both, previous = ring, fill(0, (BAND, cols), int32), ring[0]
+            (stage, parity, lap), both, previous = ring, fill(0, (WARP_M, cols), int32), ring[0]
             theirs = load(aligned(terms, 0).T, (0, left), (1, cols))  # L1 is slow while products run
             if config.takes_turns:
                 mbarrier_wait(turns, group, lap ^ 1 if group == 0 else lap)
@@ -195,19 +204,20 @@ def counting_scan(
     """
     (_, cols, _, stages), (_, parts, depth), period = config.pipeline[:4], config.tile, config.period
     x_tiles = shared(
-        (stages + 1, 1, SLAB, depth) if skew is None else (stages, 2 * parts, SLAB, depth), uint8
+        (stages + 1, 1, WARPGROUP_M, depth) if skew is None else (stages, 2 * parts, WARPGROUP_M, depth),
+        uint8,
     )
     y_tiles = shared((stages, parts, cols, depth), uint8)
-    write, down, run = _table_writer(table, config), cdiv(table.shape[0], SLAB), config.pipeline.run
+    write, down, run = _table_writer(table, config), cdiv(table.shape[0], WARPGROUP_M), config.pipeline.run
     if skew is None:
         if subgroup_id() < WARPGROUP:
-            store(x_tiles[stages, 0], (subgroup_id() * BAND, 0), fill(255, (BAND, depth), uint8))
+            store(x_tiles[stages, 0], (subgroup_id() * WARP_M, 0), fill(255, (WARP_M, depth), uint8))
             fence_shared()
         barrier()
 
     def corner(tile: Any) -> tuple[Any, Any]:
         """Each part of a tile moves on through the rows in a work-group's run."""
-        top, left = _corner(tile // run, down, SLAB, parts * run * cols)
+        top, left = _corner(tile // run, down, WARPGROUP_M, parts * run * cols)
         return top, left + int(tile % run) * cols
 
     def source(tile: Any) -> Any:
@@ -232,8 +242,8 @@ def counting_scan(
 
     def epilogue(tile: Any) -> Any:
         (top, left), (part, band) = corner(tile), divmod(subgroup_id() - WARPGROUP, WARPGROUP)
-        top, left = top + band * BAND, left + part * run * cols
-        own = None if own_bits is None else load(own_bits, (top, 0), (BAND, 1))
+        top, left = top + band * WARP_M, left + part * run * cols
+        own = None if own_bits is None else load(own_bits, (top, 0), (WARP_M, 1))
         line, residue = divmod(row_at(left, period), period)
         chosen = None if where is None else load(where, (residue, line), (1, cols))
         count = convert(min(rows.shape[0] - line, cols), int32)
@@ -256,5 +266,5 @@ def counting_scan(
 
     tiles = down * cdiv(table.shape[1] * config.block, parts * run * cols) * run
     steps = 1 if config.steps == 1 else cdiv(queries.shape[1], depth)
-    stage_bytes = (x_tiles.shape[1] * SLAB + parts * cols) * depth
+    stage_bytes = (x_tiles.shape[1] * WARPGROUP_M + parts * cols) * depth
     main_loop(config.pipeline, tiles, steps, stage_bytes, source, product, epilogue, together=True)

@@ -27,7 +27,7 @@ class Each(NamedTuple):
     """For a kernel that loops over `my_share` of some elements."""
 
     metric: Metric | None = None
-    options: Options = Options(trusted=True)
+    options: Options = Options(unchecked=True)
 
 
 def my_share(length: Any) -> Any:

@@ -31,7 +31,7 @@ _SKEWED_WIDTH = 1024  # the most bytes for which it has room for the shifted que
 
 class _Copying(NamedTuple):
     tile: tuple[int, int]
-    options: Options = Options(trusted=True)
+    options: Options = Options(unchecked=True)
 
 
 @intrinsic

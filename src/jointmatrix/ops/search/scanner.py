@@ -62,7 +62,7 @@ class _Skew(NamedTuple):
 
 class _Shifting(NamedTuple):
     tile: tuple[int, int] = (8, 64)
-    options: Options = Options(trusted=True)
+    options: Options = Options(unchecked=True)
 
 
 def _shift(shifted: Any, queries: Any, bits: Any, skew: Any, config: Const) -> None:

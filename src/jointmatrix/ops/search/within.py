@@ -121,7 +121,11 @@ def sort_hits(found: Found, longest: int) -> None:
             found.offsets.geometry.shape[0] - 1,
         )
         launch(
-            kernel, queries, *found.items, found.offsets, config=Each(None, Options(subgroups, trusted=True))
+            kernel,
+            queries,
+            *found.items,
+            found.offsets,
+            config=Each(None, Options(subgroups, unchecked=True)),
         )
 
 

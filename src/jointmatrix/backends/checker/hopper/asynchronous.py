@@ -290,4 +290,4 @@ def _not_before(sub: SubGroup, op: ir.Op, m: Matrix) -> Matrix:
 @operation("wgmma_wait")
 def _wgmma_wait(sub: SubGroup, op: ir.Op, c: Matrix, *read: View) -> Matrix:
     sub.cluster.extension(Queues).wait(sub, _WGMMA, op.attrs["pending"])
-    return c.elements if isinstance(c, Unfinished) and sub.actor.follows(c.actor) else c
+    return c.elements if isinstance(c, Unfinished) and sub.actor.pdl_wait(c.actor) else c

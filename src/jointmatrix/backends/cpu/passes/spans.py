@@ -84,8 +84,8 @@ def span_of(graph: Graph, loop: ir.Op, position: int, side: int) -> set[Axis]:
         if op.name in ("add", "sub"):
             return True
         if op.name in ("load", "store"):
-            follows = all(shifts[start] == (axis in span) for axis, start in _corner(op))
-            return follows and (op.name == "load" or any(axis in span for axis, _ in _corner(op)))
+            pdl_wait = all(shifts[start] == (axis in span) for axis, start in _corner(op))
+            return pdl_wait and (op.name == "load" or any(axis in span for axis, _ in _corner(op)))
         if any(shifts[x] for x in op.operands + [y for region in op.regions for y in region.yields]):
             return False
         linked = {axis for pair in _links(op) for axis in pair}

@@ -21,7 +21,7 @@ class MappedView:
         self.origin: Origin = origin
         self.array, self.axis, self.rank = origin.array, axis, origin.array.type.ndim + bool(origin.slices)
         axes = (*origin.indices, origin.axes[1 - axis], origin.axes[axis])
-        self.attrs: dict[str, Any] = {"axes": axes, "ragged": bool(origin.slices), "streams": False}
+        self.attrs: dict[str, Any] = {"axes": axes, "ragged": bool(origin.slices), "evict_first": False}
 
     def coordinates(
         self, code: Builder, values: Mapping[ir.Value, ir.Value], corner: Sequence[ir.Value]

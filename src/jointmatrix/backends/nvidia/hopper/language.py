@@ -103,7 +103,7 @@ def tma_load(
     index: Any,
     multicast: bool = False,
     whole_rows: bool = False,
-    streams: bool = False,
+    evict_first: bool = False,
 ) -> None:
     """Starts to fill a shared tile from the last two axes of `array`, with zeros outside it.
 
@@ -115,7 +115,7 @@ def tma_load(
     A 3-D tile is a stack of tiles one panel wide, which take the rows in turn.
     TMA takes as long for a short row as for a long one. With `whole_rows`, the tile's rows of 8 or 16 bytes
     are the array's, which touch, so that it copies them as one.
-    With `streams`, the L2 cache evicts what is read before anything else.
+    With `evict_first`, the L2 cache evicts what is read before anything else.
     """
     if not whole_rows:
         _check_tile(tile if tile.type.ndim == 2 else arrays.get(tile, 0))
@@ -132,7 +132,7 @@ def tma_load(
         writes=tile,
         multicast=multicast,
         whole_rows=whole_rows,
-        streams=streams,
+        evict_first=evict_first,
     )
 
 
@@ -170,10 +170,10 @@ def fence_shared() -> None:
 
 
 @intrinsic
-def tma_store(array: Any, corner: tuple[Any, ...], tile: Any, streams: bool = False) -> None:
+def tma_store(array: Any, corner: tuple[Any, ...], tile: Any, evict_first: bool = False) -> None:
     """Starts the reverse of `tma_load`. The work-group must not end while the tile is still being read."""
     _check_tile(tile)
-    _emit("tma_store", array, tile, *corner, writes=array, streams=streams)
+    _emit("tma_store", array, tile, *corner, writes=array, evict_first=evict_first)
 
 
 @intrinsic

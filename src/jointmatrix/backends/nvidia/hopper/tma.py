@@ -80,7 +80,7 @@ class Tma(Part):
 
     def _copy(self, op: ir.Op, name: str, operands: str, *inputs: Val) -> None:
         """The policy `evict_normal` is not the default: it makes loads that share their data much slower."""
-        if op.attrs["streams"]:
+        if op.attrs["evict_first"]:
             policy = self.gpu.asm(
                 "createpolicy.fractional.L2::evict_first.b64 $0;", outputs=["i64"], memory="none"
             )

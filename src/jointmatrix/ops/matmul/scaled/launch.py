@@ -21,7 +21,7 @@ from jointmatrix.operands.array import allocator
 from jointmatrix.operands.quantized import Block
 from jointmatrix.ops.matmul.launches import Arrays
 from jointmatrix.ops.matmul.operand import Operand
-from jointmatrix.ops.matmul.problem import Problem, Storage
+from jointmatrix.ops.matmul.problem import MemoryLayout, Problem
 from jointmatrix.ops.matmul.repack import swapped
 from jointmatrix.ops.matmul.scaled import config, gemv, skinny
 from jointmatrix.ops.matmul.scaled.config import Schedule, Stored
@@ -136,7 +136,7 @@ def wanted_copies(product: Product, place: Place) -> tuple[bool, bool]:
             return True
         view = x.view._replace(geometry=as_matrix(x.view.geometry, 1))
         view = swapped(view) if x.k_axis(is_b) == -2 else view
-        storage = Storage.of(view)
+        storage = MemoryLayout.of(view)
         if isinstance(product.schedule, gemv.Config):
             return x is product.left and view.geometry.strides[-1] != 1
         if isinstance(product.schedule, skinny.Config):
@@ -214,7 +214,7 @@ def prepare_product(product: Product, arrays: Arrays, tail: Tail, like: View) ->
     if isinstance(schedule, Schedule) and schedule.part < product.k:
         return _in_parts(schedule, (left, right, d), count, product.k, tail, like)
     if isinstance(schedule, Schedule):
-        options = Options(work_group=True, follows=True)
+        options = Options(work_group=True, pdl_wait=True)
         run = _bound(
             Kernel(scaled_matmul, options), persistent, (left, right, d, None), tail, schedule.config
         )
@@ -229,7 +229,7 @@ def prepare_product(product: Product, arrays: Arrays, tail: Tail, like: View) ->
         )
         kernel = Kernel(
             skinny.skinny_matmul,
-            Options(schedule.parts, trusted=True, follows=True, leads=schedule.leads),
+            Options(schedule.parts, unchecked=True, pdl_wait=True, pdl_launch=schedule.pdl_launch),
         )
         run = _bound(kernel, (cdiv(shape[-2], schedule.rows), prod(shape[:-2]), 1), own, tail, schedule)
     return lambda values, stream: run(values, values[count:], stream)
@@ -243,19 +243,19 @@ def _in_parts(
     shape = d.geometry.shape
     *batch, m, n = shape
     # The sums have the result's contiguous axis, in runs that start on 16 bytes.
-    is_row_major = Storage.of(d).row_major
+    is_row_major = MemoryLayout.of(d).row_major
     runs, length = (m, n) if is_row_major else (n, m)
     padded = Geometry.dense(chosen.total_type, (*batch, parts, runs, length + -length % 4))
     stack = like._replace(
         address=0, geometry=padded._replace(shape=(*batch, parts, runs, length)), writable=True
     )
     sums = _stand_in(stack if is_row_major else swapped(stack), 0)
-    kernel = Kernel(scaled_matmul, Options(work_group=True, follows=True, leads=True))
+    kernel = Kernel(scaled_matmul, Options(work_group=True, pdl_wait=True, pdl_launch=True))
     turns = schedule.part // chosen.tile[2]
     run = _bound(kernel, persistent, (left, right, _stand_in(sums, 2), turns), None, chosen)
     side = min(_ADDED_SIDE, 1 << (length - 1).bit_length())
     tile = (_ADDED // side, side)[:: 1 if is_row_major else -1]
-    adder = Kernel(add_parts, Options(work_group=True, follows=True))
+    adder = Kernel(add_parts, Options(work_group=True, pdl_wait=True))
     add = _bound(
         adder, (prod(batch) * cdiv(m, tile[0]) * cdiv(n, tile[1]), 1, 1), (sums, d), tail, parts, tile
     )

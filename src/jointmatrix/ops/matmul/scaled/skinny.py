@@ -54,7 +54,7 @@ class Config(NamedTuple):
     rows: int
     tokens: int
     parts: int  # the sub-groups, which take the runs of K in turn
-    leads: bool  # the next kernel's work-groups may start beside these
+    pdl_launch: bool  # the next kernel's work-groups may start beside these
 
 
 def choose(weights: Stored, x: Stored, problem: Problem, target: Target) -> Config | None:
@@ -73,8 +73,8 @@ def choose(weights: Stored, x: Stored, problem: Problem, target: Target) -> Conf
         bands = 1 if bands == 2 and tokens <= 4 else bands
         rows, parts = (_BAND * bands, 8) if bands <= 3 else (32 if bands <= 6 else 64, 4)
     # Small work-groups that start early would crowd onto the first processors that are free.
-    leads = rows > _BAND or problem.batches * problem.m > _BAND * PROCESSORS
-    return Config(weights.dtype, x.dtype, weights.block, step, rows, tokens, parts, leads)
+    pdl_launch = rows > _BAND or problem.batches * problem.m > _BAND * PROCESSORS
+    return Config(weights.dtype, x.dtype, weights.block, step, rows, tokens, parts, pdl_launch)
 
 
 def as_words(view: View, dtype: DType) -> View:

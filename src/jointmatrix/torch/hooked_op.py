@@ -13,9 +13,9 @@ from torch.types import Number
 
 from jointmatrix.arrays.interception import at_trace_time
 from jointmatrix.dtypes import as_dtype
-from jointmatrix.torch import plain
-from jointmatrix.torch.recipes import Recipe, cook, spelled
-from jointmatrix.torch.refusal import refuse_forward_mode, refuse_gradient
+from jointmatrix.torch import eager
+from jointmatrix.torch.closure_spec import Recipe, cook, spelled
+from jointmatrix.torch.no_gradient import refuse_forward_mode, refuse_gradient
 
 _calls: dict[str, tuple[str, Recipe]] = {}
 
@@ -33,8 +33,8 @@ def register(name: str, recipe: Recipe, types: Any, float_factor: bool, ndim: in
     out_dtype, epilogue = (
         x and cook(x, tensor, lambda index, kind: kind()) for x in map(given.get, ("out_dtype", "epilogue"))
     )
-    dtype = plain.result_type(types, float_factor, out_dtype, epilogue, "saturate" in given, ndim)
-    return key, plain.torch_type(dtype), dtype.name, dtype.per_byte
+    dtype = eager.result_type(types, float_factor, out_dtype, epilogue, "saturate" in given, ndim)
+    return key, eager.torch_type(dtype), dtype.name, dtype.per_byte
 
 
 def arguments(key: str, tensors: Sequence[Tensor], numbers: Sequence[Number]) -> tuple[str, dict[str, Any]]:
@@ -59,13 +59,13 @@ def call(
             "process that traced it; save the model's state dict, and trace it again after loading"
         )
     name, given = arguments(key, tensors, numbers)
-    result = plain.run(name, **given)
-    return plain.laid_out(result if isinstance(result, Tensor) else result.data, channels_last)
+    result = eager.run(name, **given)
+    return eager.laid_out(result if isinstance(result, Tensor) else result.data, channels_last)
 
 
 @call.register_fake
 def _result_like(key: str, tensors: Any, numbers: Any, shape: Any, dtype: Any, channels_last: bool) -> Tensor:
-    layout = plain.memory_format(channels_last)
+    layout = eager.memory_format(channels_last)
     return torch.empty(shape, dtype=dtype, device=tensors[0].device, memory_format=layout)
 
 

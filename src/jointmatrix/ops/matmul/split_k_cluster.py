@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from jointmatrix.backends.nvidia.hopper.language import (
+    WARP_M,
     fence_shared,
     mbarrier_arrive,
     mbarrier_init,
@@ -17,19 +18,19 @@ from jointmatrix.backends.nvidia.hopper.language import (
 )
 from jointmatrix.dtypes import uint32, uint64
 from jointmatrix.language import cdiv, convert, fill, group_id, load, shared, store, subgroup_id
-from jointmatrix.ops.hopper import BAND, Pipeline
+from jointmatrix.ops.hopper import Pipeline
 
 _SUM_BYTES = 4
 
 
-def _boxes(rows: int, parts: int) -> tuple[int, int, int]:
+def _buffers(rows: int, parts: int) -> tuple[int, int, int]:
     """The most bands that a work-group owns, and for each the bands that it receives and sends."""
-    return cdiv(rows // BAND, parts), parts - 1, min(parts - 1, rows // BAND)
+    return cdiv(rows // WARP_M, parts), parts - 1, min(parts - 1, rows // WARP_M)
 
 
-def inbox_bytes(rows: int, cols: int, parts: int) -> int:
-    slots, received, sent = _boxes(rows, parts)
-    return slots * (received + sent) * BAND * cols * _SUM_BYTES
+def exchange_bytes(rows: int, cols: int, parts: int) -> int:
+    slots, received, sent = _buffers(rows, parts)
+    return slots * (received + sent) * WARP_M * cols * _SUM_BYTES
 
 
 def part_adder(shape: Pipeline) -> tuple[Any, Any]:
@@ -37,30 +38,30 @@ def part_adder(shape: Pipeline) -> tuple[Any, Any]:
     sums. The second is called at the kernel's end. Call this before the main loop."""
     if shape.parts == 1:
         return (lambda finish: finish), lambda: None
-    parts, size = shape.parts, (BAND, shape.cols)
-    slots, received, sent = _boxes(shape.rows, parts)
-    inbox, outbox = (shared((slots, count, *size), shape.sum_type) for count in (received, sent))
+    parts, size = shape.parts, (WARP_M, shape.cols)
+    slots, received, sent = _buffers(shape.rows, parts)
+    incoming, outgoing = (shared((slots, count, *size), shape.sum_type) for count in (received, sent))
     arrived, done = shared((slots,), uint64), shared((1,), uint64)
     if subgroup_id() < slots:
         mbarrier_init(arrived, subgroup_id(), 1)
     elif subgroup_id() == slots:
-        mbarrier_init(done, 0, shape.rows // BAND)
+        mbarrier_init(done, 0, shape.rows // WARP_M)
 
     def add(finish: Any, row: Any, sums: Any) -> None:
-        slot, owner = divmod(convert(row, uint32) // BAND, parts)
+        slot, owner = divmod(convert(row, uint32) // WARP_M, parts)
         rank = convert(group_id(0), uint32) % parts
         if rank != owner:
-            letter = outbox[slot, owner - int(owner > rank)]
-            store(letter, (0, 0), sums)
+            partial_sums = outgoing[slot, owner - int(owner > rank)]
+            store(partial_sums, (0, 0), sums)
             fence_shared()
-            tma_send(inbox[slot, rank - int(rank > owner)], letter, owner, arrived, slot)
+            tma_send(incoming[slot, rank - int(rank > owner)], partial_sums, owner, arrived, slot)
         else:
-            mbarrier_arrive(arrived, slot, expect_bytes=received * BAND * shape.cols * _SUM_BYTES)
+            mbarrier_arrive(arrived, slot, expect_bytes=received * WARP_M * shape.cols * _SUM_BYTES)
             mbarrier_wait(arrived, slot, 0)
             mbarrier_arrive(done, 0, cluster=True)
             total = fill(0, size, shape.sum_type)
             for part in range(parts):
-                total += sums if part == rank else load(inbox[slot, part - int(part > rank)], (0, 0), size)
+                total += sums if part == rank else load(incoming[slot, part - int(part > rank)], (0, 0), size)
             finish(row, total)
 
     def leave() -> None:

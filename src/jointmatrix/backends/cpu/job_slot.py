@@ -21,7 +21,7 @@ SPIN_US = 2000
 FOREVER_US = 1 << 48
 
 
-class Board(ctypes.Structure):
+class JobSlot(ctypes.Structure):
     """The caller writes the launch's fields only while it is closed and no worker is inside."""
 
     _fields_ = (
@@ -37,21 +37,21 @@ class Board(ctypes.Structure):
 
 
 class Routines(NamedTuple):
-    post: Callable[..., None]  # (board, number). With 0 it closes, and spins a while for workers to leave.
-    # (board, worker, seen, scratch, its size). `seen` points to the last number that the worker dealt with.
+    post: Callable[..., None]  # (slot, number). With 0 it closes, and spins a while for workers to leave.
+    # (slot, worker, seen, scratch, its size). `seen` points to the last number that the worker dealt with.
     # It returns when it has spun for nothing, or when a launch needs more scratch memory.
     serve: Callable[..., None]
 
 
 class _Writer(VectorBuilder):
-    board: Val
+    slot: Val
 
     def params(self, *types: str) -> list[Val]:
-        self.board, *others = (Val(self, type, self.name("%p")) for type in ("ptr", *types))
-        return [self.board, *others]
+        self.slot, *others = (Val(self, type, self.name("%p")) for type in ("ptr", *types))
+        return [self.slot, *others]
 
     def field(self, name: str) -> Val:
-        return self.offset(self.board, getattr(Board, name).offset)
+        return self.offset(self.slot, getattr(JobSlot, name).offset)
 
     def read(self, name: str, type: str = "i64") -> Val:
         return self.emit(type, f"load atomic {type}, {self.field(name)} seq_cst, align 8")
@@ -120,10 +120,10 @@ def routines() -> Routines:
     # Not AMX, whose registers the process should ask for only if its kernels may use them.
     native = next(x for x in isa.BY_NAME.values() if not x.has_tiles and not isa.missing(x))
     library = link(native.machine().object(module(native)), *Routines._fields)
-    board, number, pointer = ctypes.POINTER(Board), ctypes.c_int64, ctypes.c_void_p
+    slot, number, pointer = ctypes.POINTER(JobSlot), ctypes.c_int64, ctypes.c_void_p
     return Routines(
-        library.function("post", ctypes.CFUNCTYPE(None, board, number)),
+        library.function("post", ctypes.CFUNCTYPE(None, slot, number)),
         library.function(
-            "serve", ctypes.CFUNCTYPE(None, board, number, ctypes.POINTER(number), pointer, number)
+            "serve", ctypes.CFUNCTYPE(None, slot, number, ctypes.POINTER(number), pointer, number)
         ),
     )

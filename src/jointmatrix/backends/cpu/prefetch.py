@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from jointmatrix.backends.cpu.ends import either
+from jointmatrix.backends.cpu.first_last_k import either
 from jointmatrix.backends.cpu.isa import CACHE_LINE
 from jointmatrix.backends.cpu.matrices import Rows
 from jointmatrix.backends.cpu.packing import Plan
