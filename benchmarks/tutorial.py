@@ -1,4 +1,4 @@
-"""The kernels of docs/tutorial.md beside cuBLAS. It needs PyTorch with CUDA: python benchmarks/tutorial.py"""
+"""The kernels of the tutorial beside cuBLAS. It needs PyTorch with CUDA: python benchmarks/tutorial.py"""
 
 import re
 import runpy
@@ -12,7 +12,7 @@ from timing import compare, device_seconds, report
 
 import jointmatrix as jm
 
-PAGE = Path(__file__).parent.parent / "docs/tutorial.md"
+PAGE = Path(__file__).parent.parent / "docs/guide/tutorial.md"
 SIDE = 4096
 
 

@@ -10,7 +10,7 @@ from support import run_cell
 import jointmatrix as jm
 
 ROOT = Path(__file__).parent.parent
-README, PAGES = ROOT / "README.md", sorted(ROOT.glob("docs/*.md"))
+README, PAGES = ROOT / "README.md", sorted(ROOT.glob("docs/**/*.md"))
 # A block, and the error that it must raise if the next block shows one.
 BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```\n(\w+(?:Error|Fault): [^\n]*))?", re.S | re.M)
 
@@ -42,9 +42,24 @@ def test_a_pages_code(page):
         assert f"{raised.typename}: {raised.value}".splitlines()[0] == shown
 
 
-@pytest.mark.parametrize("page", [README, *PAGES], ids=name)
+@pytest.mark.parametrize("page", [README, ROOT / "CHANGELOG.md", *PAGES], ids=name)
 def test_links(page):
-    for path, anchor in re.findall(r"\]\(([\w/]+\.md)(?:#([\w-]+))?\)", page.read_text()):
-        headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(), re.M)
+    for path, anchor in re.findall(
+        r"\]\(([\w/.]*)(?:#([\w-]+))?\)", re.sub("`[^`]+`", "", BLOCK.sub("", page.read_text()))
+    ):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
         assert anchor in ["", *(re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings)]
-    assert page is README or f"(docs/{page.name})" in README.read_text()
+    assert page not in PAGES or f"({page.relative_to(ROOT)})" in README.read_text()
+
+
+def test_the_passes_page_shows_lines_of_todays_ir():
+    text, names = (ROOT / "docs/internals/passes.md").read_text(), {"jm": jm, "np": np}
+    run_cell(BLOCK.search(text)[1], names)
+    for shown, program in zip(
+        re.findall(r"^```text\n(.*?)^```", text, re.S | re.M), ("before", "after"), strict=True
+    ):
+        lines = iter(re.sub(r"%\w+", "%", names[program]).splitlines())
+        for wanted in re.sub(r"%\w+", "%", shown).splitlines():
+            assert any(wanted.partition("  #")[0].strip() in line for line in lines), wanted

@@ -22,7 +22,7 @@ ROOT = Path(__file__).parent.parent
 
 
 def page(name):
-    return (ROOT / "docs" / f"{name}.md").read_text()
+    return next(ROOT.glob(f"docs/**/{name}.md")).read_text()
 
 
 def blocks(name, language="python"):

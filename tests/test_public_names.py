@@ -39,7 +39,7 @@ def described(name, x):
 
 
 def page(name):
-    return (ROOT / "docs" / f"{name}.md").read_text()
+    return next(ROOT.glob(f"docs/**/{name}.md")).read_text()
 
 
 def reference():

@@ -9,7 +9,7 @@ from pathlib import Path
 from jointmatrix.cli import pictures
 
 DOCS = Path(__file__).parent.parent / "docs"
-PAGE, CHART = DOCS / "performance.md", DOCS / "speed.svg"
+PAGE, CHART = DOCS / "performance.md", DOCS / "images/speed.svg"
 
 
 def headlines(text):

@@ -60,6 +60,6 @@ def test_an_unknown_name_lists_the_targets_and_cards(name):
 
 
 def test_the_docs_list_every_card():
-    page = (Path(__file__).parents[2] / "docs/devices.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/devices.md").read_text()
     for target, cards in CARDS.items():
         assert f"| `{target}` | {', '.join(cards)} |" in page

@@ -113,7 +113,7 @@ def _returns(node: ast.AST) -> bool:
 
 
 def _unsupported(node: ast.AST) -> CompileError:
-    remedy = _REMEDIES.get(type(node), "see the supported subset in docs/language.md")
+    remedy = _REMEDIES.get(type(node), "see the supported subset in docs/reference/language.md")
     return CompileError(f"Python's {type(node).__name__} syntax is not part of the kernel language; {remedy}")
 
 

@@ -1,4 +1,4 @@
-"""How each chip sums the products of a row of the table. docs/arithmetic.md has the rules in full.
+"""How each chip sums the products of a row of the table. docs/reference/arithmetic.md has the rules in full.
 
 A rule takes `length` consecutive products and c, and its result is the c of the next `length`. The exponent
 of a product is the sum of its factors'. The numbers are those of Xie et al. (arXiv 2511.10909) and Khattak

@@ -21,8 +21,9 @@ SPARSE_UNIT = 16  # a sparse matrix's blocks are multiples of this along its gro
 
 
 class Quantized:
-    """The matrix `(data - zeros) * scales`, with one scale and zero for each block. See docs/formats.md.
+    """The matrix `(data - zeros) * scales`, with one scale and zero for each block.
 
+    docs/reference/formats.md has its layout.
     `None` in `block` is the whole axis, and a last block may be short. The constructor copies no array.
     """
 

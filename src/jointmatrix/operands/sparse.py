@@ -43,7 +43,7 @@ _BLOCK_BYTES = {float16: 8, bfloat16: 8, float32: 8, float64: 8, tf32: 8, int8: 
 
 
 class Sparse:
-    """An array in which half of each group along the last axis is zero. See docs/formats.md.
+    """An array in which half of each group along the last axis is zero. See docs/reference/formats.md.
 
     The constructor validates the metadata, and keeps a copy of it. It does not copy the values.
     """

@@ -22,7 +22,7 @@ class BitMask:
     """A hook that changes each element's bits to `((bits & ~clear) | set) ^ flip`.
 
     Each part is an integer, or an array of integers that broadcasts to the hook's tensor. A negative mask
-    is read as two's complement. docs/bits.md has each type's bits.
+    is read as two's complement. docs/guide/bits.md has each type's bits.
     """
 
     clear: Any = 0

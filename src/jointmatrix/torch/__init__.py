@@ -1,4 +1,4 @@
-"""PyTorch models on jointmatrix's ops. See docs/pytorch.md."""
+"""PyTorch models on jointmatrix's ops. See docs/guide/pytorch.md."""
 
 try:
     import torch  # noqa: F401

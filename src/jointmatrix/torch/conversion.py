@@ -37,7 +37,7 @@ def convert(
     With `sparse`, each linear layer whose weight has the 2:4 pattern is compressed. `precision` is the ops'.
     `quantize` is "int4" or "int8" for the linear layers' weights, or "float8" for their inputs too.
     A warning names each layer that is left as it is, dense or unquantised. Inside `jm.emulate`, the model's
-    other matrix products run on the ops too. docs/pytorch.md has the details.
+    other matrix products run on the ops too. docs/guide/pytorch.md has the details.
     """
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise TypeError(f"convert takes a torch.nn.Module that is not scripted, not {type(model).__name__}")

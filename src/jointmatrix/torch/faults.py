@@ -185,7 +185,7 @@ def _intercepting(layer: Layer, interceptor: Callable[[Layer, Tensor], Any]) -> 
 
 @contextmanager
 def inject(model: nn.Module, *faults: Fault) -> Iterator[None]:
-    """Inside this block, a converted model runs with these faults. docs/faults.md has the rules."""
+    """Inside this block, a converted model runs with these faults. docs/guide/faults.md has the rules."""
     by_layer = defaultdict(list)
     for fault in faults:
         if not isinstance(fault, Fault):

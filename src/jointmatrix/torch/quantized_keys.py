@@ -1,4 +1,4 @@
-"""A quantised layer's keys in a state dict. Every later release reads them; see docs/quantized.md."""
+"""A quantised layer's keys in a state dict. Every later release reads them; see docs/guide/quantized.md."""
 
 from __future__ import annotations
 

@@ -44,7 +44,7 @@ def conv2d(
     """`torch.nn.functional.conv2d`, with `matmul`'s types. Channels-last strides are the fast case.
 
     `on_input` and `on_weight` change each element before it is multiplied, `on_accumulator` the partial
-    sums after each step, and `epilogue` the sums plus the bias. docs/conv2d.md has the details.
+    sums after each step, and `epilogue` the sums plus the bias. docs/reference/conv2d.md has the details.
     """
     given = on_input, on_weight, epilogue, on_accumulator
     options = Sliding.of(stride, padding, dilation, groups), precision, out_dtype

@@ -82,7 +82,7 @@ def matmul(
     does so with nearly float32's accuracy. `on_a` and `on_b` change each element of an operand first, and
     `on_accumulator` the partial sums after each step. Operands may be `Packed`, and on bits `op` may be
     "and" or "xor". `a` may be `Sparse`, or `b` a transposed one. Either or both may be `Quantized`.
-    docs/matmul.md has the details.
+    docs/reference/matmul.md has the details.
     """
     key = None
     if alpha is beta is _ONE and out is on_a is on_b is on_accumulator is epilogue is None and not saturate:
