@@ -14,6 +14,7 @@ from math import gcd, prod
 from jointmatrix import ir
 from jointmatrix.ir.analysis import CONTROL, TILE_ACCESSES, Graph, carried, is_matrix, nested
 from jointmatrix.isa.layouts import COL, ROW, Layout
+from jointmatrix.language import cdiv
 from jointmatrix.passes.facts import CHUNK_BYTES
 
 _IN_ANY_LAYOUT = (*TILE_ACCESSES, "fill", "apply", "relabel", "flip", "columns", "reduce", "scan", "element")
@@ -77,7 +78,7 @@ def _layout(graph: Graph, family: Family) -> Layout:
 
     def runs_in_a_lane(along: int) -> int:
         """With so many of the lane's bits along the axis."""
-        return -(shape[axis] // -(run << along)) * -(shape[1 - axis] // -(lanes >> along))
+        return int(cdiv(shape[axis], run << along) * cdiv(shape[1 - axis], lanes >> along))
 
     choices = range(min(count, (shape[axis] // run - 1).bit_length()) + 1)
     least = min(map(runs_in_a_lane, choices))
