@@ -24,9 +24,9 @@ from jointmatrix.backends.nvidia.hopper.language import (
     tma_store_wait,
     wgmma_wait,
 )
-from jointmatrix.backends.simt.shared import PANEL_BYTES
 from jointmatrix.dtypes import DType, boolean, int32, uint32, uint64
 from jointmatrix.ir import Options
+from jointmatrix.isa.layouts import PANEL_BYTES
 from jointmatrix.language import cdiv, convert, fill, group_count, group_id, shared, store, subgroup_id
 from jointmatrix.language.packed import in_whole_bytes, with_item
 from jointmatrix.language.private import unrolled

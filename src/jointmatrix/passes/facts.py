@@ -12,10 +12,10 @@ from jointmatrix import ir
 from jointmatrix.arrays.view import Geometry
 from jointmatrix.dtypes import int64
 from jointmatrix.ir.analysis import TILE_ACCESSES, Graph, deciders, is_array, reach
+from jointmatrix.isa.layouts import CHUNK_BYTES
 from jointmatrix.passes.divisibility import zeros_of
 from jointmatrix.passes.tile_order import MAX_FEW_TILES, is_uneven, row_axis
 
-CHUNK_BYTES = 16  # what wide loads, asynchronous copies and TMA are aligned to
 MAX_COORDINATE = 2**30  # TMA's have 32 bits, and a tile's corner plus its side must not wrap
 TMA_MAX_AXES, _TMA_MAX_STRIDE = 5, 2**40
 _OF_SIZES: dict[str, Callable[[int, int], int]] = {

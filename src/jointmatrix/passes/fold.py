@@ -11,10 +11,10 @@ from jointmatrix.dtypes import boolean, tf32
 from jointmatrix.frontend.matrices import flipped
 from jointmatrix.ir.analysis import Graph, is_matrix
 from jointmatrix.ir.rewriting import Operand, Rewriter
-from jointmatrix.isa.layouts import COL
+from jointmatrix.isa.layouts import CHUNK_BYTES, COL
 from jointmatrix.passes.dead_code import remove_dead_code
 from jointmatrix.passes.divisibility import ALL_ZEROS, trailing_zeros
-from jointmatrix.passes.facts import CHUNK_BYTES, Facts
+from jointmatrix.passes.facts import Facts
 
 _COMPARISONS = {"lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne}
 

@@ -12,9 +12,8 @@ from jointmatrix import ir
 from jointmatrix.dtypes import int32, limits
 from jointmatrix.frontend.matrices import MAX_SIDE, flipped
 from jointmatrix.ir.rewriting import Index, Int
-from jointmatrix.isa.layouts import COL, ROW
+from jointmatrix.isa.layouts import CHUNK_BYTES, COL, ROW
 from jointmatrix.passes.exchange import Exchange
-from jointmatrix.passes.facts import CHUNK_BYTES
 from jointmatrix.passes.partition import Split
 from jointmatrix.passes.stage import shared_tile
 

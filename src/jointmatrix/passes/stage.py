@@ -14,9 +14,9 @@ from jointmatrix import ir
 from jointmatrix.dtypes import int64
 from jointmatrix.ir.analysis import TILE_ACCESSES, Graph, Origin, is_matrix, reach
 from jointmatrix.ir.rewriting import Operand, Rewriter
-from jointmatrix.isa.layouts import COL, ROW
+from jointmatrix.isa.layouts import CHUNK_BYTES, COL, ROW
 from jointmatrix.passes.divisibility import trailing_zeros
-from jointmatrix.passes.facts import CHUNK_BYTES, MAX_COORDINATE, TMA_MAX_AXES, Facts
+from jointmatrix.passes.facts import MAX_COORDINATE, TMA_MAX_AXES, Facts
 from jointmatrix.passes.slice_k import factors, tile_bytes
 
 SWIZZLE_ROWS, _LEAST_PANEL_BYTES, _TMA_BOX_ROWS = 8, 32, 256

@@ -13,10 +13,11 @@ from jointmatrix.backends.llvm.scalars import Scalars
 from jointmatrix.backends.simt.copies import Copies, Unit
 from jointmatrix.backends.simt.lowering import GpuLowering
 from jointmatrix.backends.simt.matrices import Matrices
-from jointmatrix.backends.simt.shared import CHUNK_BYTES, SHARED_POINTER
+from jointmatrix.backends.simt.shared import SHARED_POINTER
 from jointmatrix.backends.simt.tiles import Tiles
 from jointmatrix.dtypes import DType, float16
 from jointmatrix.errors import CompileError
+from jointmatrix.isa.layouts import CHUNK_BYTES
 
 ENTRY = "kernel"
 _CODE_OBJECT_VERSION = 500

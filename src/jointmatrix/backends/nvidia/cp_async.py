@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from jointmatrix.backends.llvm.builder import Index, Val
 from jointmatrix.backends.simt.copies import Copies, Unit
-from jointmatrix.backends.simt.shared import CHUNK_BYTES
+from jointmatrix.isa.layouts import CHUNK_BYTES
 
 if TYPE_CHECKING:
     from jointmatrix.backends.nvidia.lowering import NvidiaLowering

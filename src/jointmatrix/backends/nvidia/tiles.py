@@ -9,11 +9,11 @@ from jointmatrix.backends.llvm.builder import Condition, Index, Val
 from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.backends.nvidia.assembly import registers
 from jointmatrix.backends.simt.fragments import Fragment, sweep
-from jointmatrix.backends.simt.shared import CHUNK_BYTES, SharedArray
+from jointmatrix.backends.simt.shared import SharedArray
 from jointmatrix.backends.simt.tiles import Corner, Cursor, Path, Tiles
 from jointmatrix.dtypes import unsigned
 from jointmatrix.isa import nvidia
-from jointmatrix.isa.layouts import COL, ROW
+from jointmatrix.isa.layouts import CHUNK_BYTES, COL, ROW
 
 if TYPE_CHECKING:
     from jointmatrix.backends.nvidia.lowering import NvidiaLowering

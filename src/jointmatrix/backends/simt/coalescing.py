@@ -13,9 +13,8 @@ from math import gcd, prod
 
 from jointmatrix import ir
 from jointmatrix.ir.analysis import CONTROL, TILE_ACCESSES, Graph, carried, is_matrix, nested
-from jointmatrix.isa.layouts import COL, ROW, Layout
+from jointmatrix.isa.layouts import CHUNK_BYTES, COL, ROW, Layout
 from jointmatrix.language import cdiv
-from jointmatrix.passes.facts import CHUNK_BYTES
 
 _IN_ANY_LAYOUT = (*TILE_ACCESSES, "fill", "apply", "relabel", "flip", "columns", "reduce", "scan", "element")
 _MOST_PADDED = 1.125  # the registers that longer runs of lanes may cost, beside the tightest layout

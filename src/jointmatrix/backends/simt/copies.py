@@ -12,11 +12,11 @@ from jointmatrix.backends.llvm.builder import Condition, Index, Val
 from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.backends.simt.fragments import sweep
 from jointmatrix.backends.simt.part import Part
-from jointmatrix.backends.simt.shared import CHUNK_BYTES, SharedArray
+from jointmatrix.backends.simt.shared import SharedArray
 from jointmatrix.backends.simt.tiles import Corner, Cursor
 from jointmatrix.dtypes import DType, unsigned
 from jointmatrix.ir.analysis import captured, defined_in, nested
-from jointmatrix.isa.layouts import COL, ROW
+from jointmatrix.isa.layouts import CHUNK_BYTES, COL, ROW
 from jointmatrix.passes.facts import MAX_COORDINATE
 
 if TYPE_CHECKING:

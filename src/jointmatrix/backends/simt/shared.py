@@ -17,8 +17,9 @@ from typing import Self
 from jointmatrix import ir
 from jointmatrix.backends.llvm.builder import Index, Val
 from jointmatrix.backends.llvm.memory import Strided
+from jointmatrix.isa.layouts import CHUNK_BYTES, PANEL_BYTES
 
-PANEL_BYTES, CHUNK_BYTES, PERIOD_ROWS = 128, 16, 8
+PERIOD_ROWS = 8
 SHARED_POINTER = "ptr addrspace(3)"
 _ACROSS, _DOWN = -1, -2  # the last two axes of the storage
 

@@ -16,8 +16,8 @@ from jointmatrix.backends.llvm.builder import Condition, Index, Val, vector
 from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.backends.simt.fragments import Fragment
 from jointmatrix.backends.simt.part import Part
-from jointmatrix.backends.simt.shared import CHUNK_BYTES, SHARED_POINTER, SharedArray
-from jointmatrix.isa.layouts import COL, ROW
+from jointmatrix.backends.simt.shared import SHARED_POINTER, SharedArray
+from jointmatrix.isa.layouts import CHUNK_BYTES, COL, ROW
 
 Corner = Sequence[Index]
 Path = tuple[Condition, Callable[[], None]]

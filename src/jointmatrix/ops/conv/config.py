@@ -12,8 +12,8 @@ import numpy as np
 
 from jointmatrix.backends.interface import Grid
 from jointmatrix.backends.nvidia.hopper.language import BOX_CORNERS, BOX_STRIDES, PIXEL_OFFSETS, WARPGROUP_M
-from jointmatrix.backends.simt.shared import CHUNK_BYTES, PANEL_BYTES
 from jointmatrix.dtypes import DType, bfloat16
+from jointmatrix.isa.layouts import CHUNK_BYTES, PANEL_BYTES
 from jointmatrix.isa.targets import CPU, Target
 from jointmatrix.language import cdiv
 from jointmatrix.ops.conv.blocks import LINE, block_grid

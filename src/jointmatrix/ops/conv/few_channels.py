@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from jointmatrix.backends.simt.shared import CHUNK_BYTES
 from jointmatrix.dtypes import int32
+from jointmatrix.isa.layouts import CHUNK_BYTES
 from jointmatrix.language import Const, apply, barrier, cdiv, convert, fill, load, mad, parallel, shared
 from jointmatrix.language.gather import gather
 from jointmatrix.language.private import unrolled

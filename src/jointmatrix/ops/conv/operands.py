@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.interface import Launch
-from jointmatrix.backends.simt.shared import CHUNK_BYTES
 from jointmatrix.dtypes import DType
 from jointmatrix.ir import Options
+from jointmatrix.isa.layouts import CHUNK_BYTES
 from jointmatrix.ops import hooks
 from jointmatrix.ops.conv.cpu import reorder_filters
 from jointmatrix.ops.conv.rewrite import prepare_rewrite

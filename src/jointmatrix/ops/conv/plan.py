@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from jointmatrix.arrays.libraries import Allocator
 from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.interface import Grid, Launch
-from jointmatrix.backends.simt.shared import CHUNK_BYTES, PANEL_BYTES
 from jointmatrix.dtypes import DType, as_dtype, tf32, uint8
 from jointmatrix.frontend.capture import Capture, Hook, Known
 from jointmatrix.frontend.scalars import container
 from jointmatrix.ir import Options
+from jointmatrix.isa.layouts import CHUNK_BYTES, PANEL_BYTES
 from jointmatrix.language import cdiv
 from jointmatrix.language.float8 import widened_type
 from jointmatrix.operands.array import allocator

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from jointmatrix.backends.interface import Grid
 from jointmatrix.backends.nvidia.hopper.language import WARPGROUP, WARPGROUP_M
-from jointmatrix.backends.simt.shared import CHUNK_BYTES, PANEL_BYTES
 from jointmatrix.dtypes import DType, bit, float32, float64, int8, int64
 from jointmatrix.frontend.scalars import container
 from jointmatrix.ir import Options
+from jointmatrix.isa.layouts import CHUNK_BYTES, PANEL_BYTES
 from jointmatrix.isa.table import fastest
 from jointmatrix.isa.targets import Target
 from jointmatrix.language import cdiv

@@ -6,7 +6,7 @@ their ranking of tiles matters, and it carries over to other types, since a step
 
 from __future__ import annotations
 
-from jointmatrix.backends.simt.shared import PANEL_BYTES
+from jointmatrix.isa.layouts import PANEL_BYTES
 from jointmatrix.language import cdiv
 from jointmatrix.ops.matmul.problem import Problem
 

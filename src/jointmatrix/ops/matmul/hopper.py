@@ -12,8 +12,8 @@ from jointmatrix.backends.nvidia.hopper.language import (
     tma_load,
     wgmma,
 )
-from jointmatrix.backends.simt.shared import PANEL_BYTES
 from jointmatrix.dtypes import DType, bit, int32, int64, uint8, uint16, uint32
+from jointmatrix.isa.layouts import PANEL_BYTES
 from jointmatrix.language import Const, convert, fill, group_count, group_id, load, shared, subgroup_id
 from jointmatrix.language.private import aligned, columns, unrolled
 from jointmatrix.ops.hopper import chunk_width, main_loop, tile_writer

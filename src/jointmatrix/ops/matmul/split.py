@@ -9,9 +9,9 @@ from math import prod
 from typing import Any, NamedTuple
 
 from jointmatrix.arrays.view import Geometry, View
-from jointmatrix.backends.simt.shared import CHUNK_BYTES, PANEL_BYTES
 from jointmatrix.dtypes import DType
 from jointmatrix.ir import Options
+from jointmatrix.isa.layouts import CHUNK_BYTES, PANEL_BYTES
 from jointmatrix.isa.targets import CPU, PORTABLE_CLUSTER, Target
 from jointmatrix.language import cdiv, fill, group_id, load, store
 from jointmatrix.language.private import unrolled

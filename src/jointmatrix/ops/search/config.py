@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from jointmatrix.backends.cpu.executable import WORKSPACE_BYTES
 from jointmatrix.backends.nvidia.hopper.language import WARPGROUP_M
-from jointmatrix.backends.simt.shared import PANEL_BYTES
 from jointmatrix.dtypes import DType, bit, float32, int32, int64, uint32, uint64
 from jointmatrix.ir import Options
+from jointmatrix.isa.layouts import PANEL_BYTES
 from jointmatrix.language import cdiv
 from jointmatrix.ops.hopper import MAX_STAGES, Pipeline, consumers, stage_count
 from jointmatrix.ops.matmul.config import PortableConfig

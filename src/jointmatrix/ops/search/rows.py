@@ -11,6 +11,7 @@ from jointmatrix.dtypes import bit, boolean, int8, int32, uint8
 from jointmatrix.frontend import matrices
 from jointmatrix.frontend.tracing import intrinsic
 from jointmatrix.ir import Options
+from jointmatrix.isa.layouts import CHUNK_BYTES
 from jointmatrix.language import Const, apply, bitcast, cdiv, convert, group_id, load, store, subbyte
 from jointmatrix.operands.array import _on_host, scratch
 from jointmatrix.operands.packed import Packed
@@ -21,7 +22,6 @@ from jointmatrix.ops.search.order import RUN, Blocks
 from jointmatrix.ops.search.ranks import Scoring
 from jointmatrix.runtime.places import place_of
 
-CHUNK_BYTES = 16
 _ELEMENT_BITS = {"bool": 1, "int8": 8, "uint8": 8, "uint16": 16, "uint32": 32, "uint64": 64}
 _PACKED = "Packed"
 _SAMPLED_ROWS, _TELLING_WIDTH = 16, 16  # so many packed bytes in a row are never all from -1 to 1

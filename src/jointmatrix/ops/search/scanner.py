@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from jointmatrix.arrays.view import HOST, Geometry, View
 from jointmatrix.dtypes import DType, int32, int64, uint8
 from jointmatrix.ir import Options
+from jointmatrix.isa.layouts import CHUNK_BYTES
 from jointmatrix.language import Const, apply, cdiv, convert, group_id, load, store
 from jointmatrix.operands.array import scratch
 from jointmatrix.ops.search import config, direct, heap, hopper, repeats, selection, streaming
@@ -21,7 +22,7 @@ from jointmatrix.ops.search.items import Items
 from jointmatrix.ops.search.launch import launch, retyped, rows_of, table
 from jointmatrix.ops.search.metrics import Metric, Threshold
 from jointmatrix.ops.search.order import RUN, Blocks
-from jointmatrix.ops.search.rows import CHUNK_BYTES, Rows
+from jointmatrix.ops.search.rows import Rows
 from jointmatrix.ops.search.summaries import marks_hits
 from jointmatrix.runtime.places import place_of
 

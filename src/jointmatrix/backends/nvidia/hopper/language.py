@@ -27,11 +27,11 @@ from math import prod
 from typing import Any
 
 from jointmatrix import ir
-from jointmatrix.backends.simt.shared import PANEL_BYTES
 from jointmatrix.dtypes import bit, boolean
 from jointmatrix.errors import CompileError
 from jointmatrix.frontend import arrays, scalars
 from jointmatrix.frontend.tracing import current, emit, emit_effect, intrinsic
+from jointmatrix.isa.layouts import PANEL_BYTES
 from jointmatrix.isa.table import instructions
 
 WARPGROUP = 4  # sub-groups, starting at a multiple of four

@@ -19,9 +19,8 @@ from jointmatrix.backends.nvidia.hopper.rings import CLUSTER, Member, Ring, Site
 from jointmatrix.dtypes import int64, uint32, uint64
 from jointmatrix.ir.analysis import CONTROL, Graph, nested
 from jointmatrix.ir.rewriting import Int, Operand, Rewriter
-from jointmatrix.isa.layouts import COL
+from jointmatrix.isa.layouts import CHUNK_BYTES, COL
 from jointmatrix.passes.dead_code import has_effect, remove_dead_code
-from jointmatrix.passes.facts import CHUNK_BYTES
 
 
 class _Memory(NamedTuple):

@@ -12,13 +12,11 @@ from jointmatrix import ir
 from jointmatrix.backends.nvidia.hopper import registers
 from jointmatrix.backends.nvidia.hopper.coordinates import MappedView
 from jointmatrix.backends.nvidia.hopper.language import WARPGROUP
-from jointmatrix.backends.simt.shared import PANEL_BYTES
 from jointmatrix.dtypes import int32, int64
 from jointmatrix.frontend.matrices import flipped
 from jointmatrix.ir.analysis import Graph, nested
 from jointmatrix.ir.rewriting import Index, Int, Operand, Rewriter
-from jointmatrix.isa.layouts import COL, ROW
-from jointmatrix.passes.facts import CHUNK_BYTES
+from jointmatrix.isa.layouts import CHUNK_BYTES, COL, PANEL_BYTES, ROW
 from jointmatrix.passes.stage import SWIZZLE_ROWS
 
 _MOST_ROWS = 32

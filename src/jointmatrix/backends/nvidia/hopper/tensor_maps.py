@@ -11,8 +11,8 @@ from typing import Any
 from jointmatrix.arrays.view import Geometry
 from jointmatrix.backends.nvidia import driver
 from jointmatrix.backends.nvidia.hopper.tma import TensorMap
-from jointmatrix.backends.simt.shared import CHUNK_BYTES
 from jointmatrix.dtypes import uint64
+from jointmatrix.isa.layouts import CHUNK_BYTES
 
 _PLACEHOLDER = 1 << 20  # each launch puts in the real address
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 64

@@ -11,9 +11,9 @@ from jointmatrix.backends.llvm.builder import Val
 from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.backends.nvidia.assembly import elected, registers
 from jointmatrix.backends.simt.part import Part
-from jointmatrix.backends.simt.shared import PANEL_BYTES, SharedArray
+from jointmatrix.backends.simt.shared import SharedArray
 from jointmatrix.dtypes import uint64
-from jointmatrix.isa.layouts import COL, ROW
+from jointmatrix.isa.layouts import COL, PANEL_BYTES, ROW
 
 if TYPE_CHECKING:
     from jointmatrix.backends.nvidia.lowering import NvidiaLowering
