@@ -58,7 +58,7 @@ def ptxas(asm, program=None):
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     report = done.stdout + done.stderr
     if done.returncode:
-        lines = asm.splitlines()
+        lines, report = asm.splitlines(), "\n".join(x for x in report.splitlines() if "Advisory" not in x)
         blamed = [lines[int(number) - 1] for number in re.findall(r"line (\d+);", report)[:5]]
         raise AssertionError("\n".join([f"ptxas refused the code for {chip}:", report[:2000], *blamed]))
     return report

@@ -58,7 +58,7 @@ def test_the_porting_tables_use_public_names():
 
 
 def test_the_files_and_names_that_a_contributor_is_sent_to_exist():
-    source = "".join(path.read_text() for path in [*ROOT.glob("src/**/*.py"), *ROOT.glob("tests/*.py")])
+    source = "".join(path.read_text() for path in [*ROOT.glob("src/**/*.py"), *ROOT.glob("tests/**/*.py")])
     for word in re.findall(r"`([\w/.]+)`", page("extending")):
         if "/" in word:
             assert (ROOT / word).exists() or (ROOT / "src/jointmatrix" / word).exists(), word
