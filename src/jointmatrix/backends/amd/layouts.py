@@ -20,6 +20,9 @@ class AmdLayouts(Layouts):
         super().__init__(gpu)
         self._kept_layouts: dict[ir.Value, Layout] = {}  # by the results of loops and branches
         self._follow_operands(self.program.body)
+        # Sums that become an operand change layout once they are narrow, not on their way out of a branch.
+        branched = (x for op in self.program.body.walk() if op.name == "if" for x in op.results)
+        self._kept -= {x for x in self._kept & {*branched} if x.type.use == "accumulator"} - {*self.coalesced}
         for op in reversed([*self.program.body.walk()]):
             self._follow_sums(op)
 
