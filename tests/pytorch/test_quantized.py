@@ -220,6 +220,20 @@ def test_a_layer_takes_little_more_than_its_packed_bytes(scheme, bits):
     assert 1 <= 8 * held / (1024 * 256 * bits) < 1.02
 
 
+def test_a_sparse_int8_layer_keeps_its_metadata_once():
+    layer = nn.Linear(512, 128, bias=False).half()
+    layer.weight.data = jm.prune(layer.weight.data)
+    convert(layer, sparse=True, quantize="int8")
+    held = sum(x.untyped_storage().nbytes() for x in layer.buffers())
+    assert 1 <= held / (512 * 128 * 5 / 8) < 1.02
+
+    # Hopper's plain sparse kernel reads the other copy, so these values must not share its plan.
+    own, x = layer.weight.data, torch.randint(-9, 9, (16, 512), dtype=torch.int8)
+    with jm.emulate("sm_90", check=True):
+        for w in jm.Sparse(own.values, own.metadata, own.shape, own.dtype), own:
+            assert torch.equal(jm.matmul(w, x.T), own.to_dense().int() @ x.T.int())
+
+
 @pytest.mark.filterwarnings("ignore:torch.ao.quantization is deprecated")
 def test_pytorchs_quantiser_is_refused():
     with pytest.raises(TypeError, match="quantise the model before convert"):

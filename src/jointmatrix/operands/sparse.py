@@ -129,7 +129,8 @@ class Sparse:
     def _stored(self) -> tuple[Any, Hashable]:
         """The array of the values, and a key for all else but the metadata's address."""
         values, packing = self._values._stored() if self._dtype.bits == 4 else (self._values, None)
-        return values, (self._shape, self._dtype, self._transposed, packing, self._metadata.device)
+        kept = self._metadata
+        return values, (self._shape, self._dtype, self._transposed, packing, kept.device, has_blocks(kept))
 
     def _views(self) -> list[Any]:
         """Of the values and the metadata, with the axes in the order of `shape`.
@@ -217,6 +218,11 @@ def first_copy(memory: View, shape: tuple[int, ...], dtype: DType) -> View:
     """A `Sparse`'s `_metadata`, given the whole of the array that owns it."""
     strides = memory.geometry.strides[-len(shape) :]
     return memory._replace(geometry=Geometry(uint8, metadata_shape(shape, dtype), strides))
+
+
+def has_blocks(metadata: View) -> bool:
+    """Whether it has its second copy. A quantised layer, whose kernels do not read that, leaves it out."""
+    return bool(metadata.owner.shape[0] > 1)
 
 
 def by_block(metadata: View, dtype: DType) -> View:

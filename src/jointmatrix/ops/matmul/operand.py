@@ -12,7 +12,7 @@ from jointmatrix.frontend.compound import Packing
 from jointmatrix.language.packed import PackedArray
 from jointmatrix.operands.packed import Packed
 from jointmatrix.operands.quantized import Block, Quantized
-from jointmatrix.operands.sparse import Sparse
+from jointmatrix.operands.sparse import Sparse, has_blocks
 
 
 class Scaling(NamedTuple):
@@ -52,7 +52,8 @@ class Operand(NamedTuple):
     @property
     def key(self) -> Hashable:
         """All that a plan depends on. The metadata's geometry follows from the shape."""
-        key = self.view.geometry, self.view.address & 15, self[1:4], self.metadata is None, self.clean
+        copies = self.metadata and has_blocks(self.metadata)
+        key = self.view.geometry, self.view.address & 15, self[1:4], copies, self.clean
         if self.scaling:
             return key, self.scaling.block, *((x.geometry, x.address & 15) for x in self.scaling.views)
         return key

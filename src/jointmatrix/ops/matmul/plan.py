@@ -17,6 +17,7 @@ from jointmatrix.frontend.scalars import container
 from jointmatrix.language import cdiv
 from jointmatrix.language.packed import with_item
 from jointmatrix.operands.array import allocator
+from jointmatrix.operands.sparse import has_blocks
 from jointmatrix.ops import hooks
 from jointmatrix.ops.bitmask import BitMask, as_function
 from jointmatrix.ops.hook_checks import Check, prepare_check
@@ -139,7 +140,8 @@ def make_plan(call: Call, like: View, place: Place) -> Plan:
         problem = _problem(arrays, types)
 
     # The Hopper kernel's copy of the metadata cannot be cut into parts.
-    is_portable = place.runs_cpu_kernels or is_hooked or (form.sparse and call.parts is not None)
+    lacks_blocks = arrays.metadata and (call.parts is not None or not has_blocks(arrays.metadata))
+    is_portable = place.runs_cpu_kernels or is_hooked or lacks_blocks
     repacks = None if is_portable else config.hopper_repacks(problem, place.target, *arrays.layouts, form)
     reaches_hopper = repacks is not None and (call.may_repack or not any(repacks))
     in_cluster = reaches_hopper and parts.fit_cluster and parts.number <= place.target.cluster
