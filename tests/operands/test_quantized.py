@@ -145,3 +145,9 @@ BYTES, ONES = np.zeros((4, 256), np.int8), np.ones((4, 2), np.float32)
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("dtype", [jm.uint4, jm.uint8], ids=str)
+def test_the_largest_weights_stay_finite(dtype):
+    w = np.float16([[65504, -65504, 1], [65504, -300, 1]])
+    np.testing.assert_allclose(jm.quantize(w, dtype).dequantize(jm.float16).astype(float), w, atol=65504 / 7)

@@ -89,8 +89,7 @@ def test_symmetric_zeros_decide_the_version(case, label, tmp_path):
 def test_weights_that_are_a_step_off_centre_betray_the_version(case, label, tmp_path):
     tensors, settings, _ = recorded(case)
     write(tmp_path, tensors, settings | {"format": label, "checkpoint_format": label})
-    with pytest.warns(UserWarning, match=r"lie -?[01]\.\d\d steps from their zeros"):
-        load_checkpoint(new_model(), tmp_path)
+    assert_refused(tmp_path, r"lie -?[01]\.\d\d steps from their zeros")
 
 
 def test_a_first_versions_zero_of_0(tmp_path):

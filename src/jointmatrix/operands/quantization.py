@@ -9,7 +9,7 @@ from typing import Any
 from jointmatrix.arrays.libraries import as_view
 from jointmatrix.arrays.view import View
 from jointmatrix.dtypes import DType, as_dtype, boolean, float32, float64, limits, uint8, unsigned
-from jointmatrix.language import Const, bitcast, cdiv, convert, fill, load, reduce, rint, store, tiles
+from jointmatrix.language import Const, bitcast, cdiv, convert, fill, floor, load, reduce, rint, store, tiles
 from jointmatrix.operands.array import scratch
 from jointmatrix.operands.elements import Index, computed, first_where
 from jointmatrix.operands.packed import Packed
@@ -72,7 +72,9 @@ def quantize(w: Any, dtype: Any, block: Sequence[int | None] = (1, 128)) -> Quan
         steps = convert(view[index], wide) / convert(scales[at], wide)
         if element.is_float:
             return steps
-        return min(max(rint(steps) if zeros is None else rint(steps) + zeros[at], least), most)
+        reach = floor(source.largest / convert(scales[at], wide))  # a further step would overflow w's type
+        steps = min(max(rint(steps), -reach), reach)
+        return min(max(steps if zeros is None else steps + zeros[at], least), most)
 
     def byte(index: Index) -> Any:
         row, col = index[0], 2 * index[1]

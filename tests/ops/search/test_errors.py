@@ -84,6 +84,16 @@ def test_bad_metric():
         (lambda: jm.butina(ROWS, np.nan), ValueError, "not nan"),
         (lambda: jm.butina(ROWS, "0.7"), TypeError, "not '0.7'"),
         (lambda: jm.Tversky(0.5, -0.25), ValueError, "beta must be from 0 to 1,000,000, not -0.25"),
+        (
+            lambda: jm.nearest(np.ones((2, 256), np.uint8), None, 1, jm.Tversky(0.12345678901, 1)),
+            ValueError,
+            "too many digits to rank",
+        ),
+        (
+            lambda: jm.within(np.ones((2, 2**14), np.uint8), None, 0.7123456789, "cosine"),
+            ValueError,
+            "too many digits to be compared",
+        ),
         (lambda: jm.Tversky(np.nan, 1), ValueError, "alpha .* not nan"),
         (lambda: jm.pairwise(ROWS, ROWS, "dice", out_dtype=jm.int32), TypeError, "float .* not int32"),
         (lambda: jm.pairwise(*[ROWS.repeat(8, 1)] * 2, out_dtype=jm.uint8), TypeError, "256, which uint8"),

@@ -19,7 +19,15 @@ from jointmatrix.ops.search.butina import find_clusters
 from jointmatrix.ops.search.config import MAX_K
 from jointmatrix.ops.search.items import with_scores
 from jointmatrix.ops.search.launch import as_table, table
-from jointmatrix.ops.search.metrics import Metric, Number, Tversky, check_metric, read_metric, read_threshold
+from jointmatrix.ops.search.metrics import (
+    Metric,
+    Number,
+    Tversky,
+    check_metric,
+    ranked_metric,
+    read_metric,
+    read_threshold,
+)
 from jointmatrix.ops.search.nearest import find_nearest
 from jointmatrix.ops.search.pairwise import fill_scores
 from jointmatrix.ops.search.ranks import NO_ROW
@@ -150,7 +158,7 @@ def _read_call(queries: Any, database: Any, metric: str | Tversky, where: Any) -
     check_widths(names, wanted.bits, bits)
     if where is not None:
         where = _checked_where(where, length)
-    return _Call(wanted, rows, database, length, read_metric(metric, bits), where)
+    return _Call(wanted, rows, database, length, ranked_metric(metric, bits), where)
 
 
 def _checked_where(where: Any, length: float) -> Any:
@@ -230,7 +238,7 @@ def butina_with_progress(
     check_metric(metric)
     given = _read(rows, "rows", metric)
     check_widths(("rows", "rows"), given.bits, given.bits)
-    like, exact = given.view, read_metric(metric, given.bits)
+    like, exact = given.view, ranked_metric(metric, given.bits)
     found = find_clusters(given, exact, read_threshold(threshold, exact, given.bits), progress)
     labels, centroids = (like.library.adopt_indices(upload(x, like).owner, like) for x in found)
     return labels, centroids

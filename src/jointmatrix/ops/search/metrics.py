@@ -89,6 +89,16 @@ def read_metric(metric: str | Tversky, bits: int) -> Metric:
     return Metric("tversky", score_type, rank_type, *weights)
 
 
+def ranked_metric(metric: str | Tversky, bits: int) -> Metric:
+    """For an op that orders scores. Two that differ do so by one part in `weight * bits ** 2` or more."""
+    exact = read_metric(metric, bits)
+    if max(exact.alpha, exact.beta, exact.shared) * bits**2 > 2**52:
+        raise ValueError(
+            f"the weights of {metric} have too many digits to rank rows of {bits:,} bits exactly; round them"
+        )
+    return exact
+
+
 class Test(NamedTuple):
     """A row is a hit if `scale * both >= query * its bits + row * its bits + offset`; for cosine, if
     `scale * both ** 2 >= the query's bits * row * its bits`. No hit has `absent` for `row * its bits`."""
@@ -148,5 +158,8 @@ def _similarity_test(typed: str, metric: Metric, bits: int) -> Threshold:
         scale = shared * (bottom - top) + top * (alpha + beta)
         test, largest = Test(scale, top * alpha, top * beta, 0, 2 * scale * bits), 3 * scale * bits
     if largest >= 2**63:
-        return Threshold(Test(*map(float, test)), float64)
+        raise ValueError(
+            f"the threshold {typed} has too many digits to be compared exactly with this metric, "
+            f"on rows of {bits:,} bits; round it"
+        )
     return Threshold(test, int32 if largest < 2**31 else int64)

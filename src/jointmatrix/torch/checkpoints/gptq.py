@@ -98,12 +98,11 @@ class Gptq:
 
     def doubts(self) -> list[str]:
         """A trained layer's weights have a mean near 0. The wrong version moves them all by one step."""
-        found = [f"{note} ({len(keys)} tensors, such as {keys[0]})" for note, keys in self.notes.items()]
         mean = self.steps / max(1, self.sampled)
         if self.sampled >= _LEAST_SAMPLE and abs(mean - (-1 if self.is_v1 else 1)) < 0.3:
             label, other = _VERSIONS[:: 1 if self.is_v1 else -1]
-            found.append(
-                f"was read as {label!r}, as it is labelled, but its weights lie {mean:.2f} steps from their "
-                f"zeros on average, as if it were {other!r}; if it is, correct its checkpoint_format"
+            raise ValueError(
+                f"the checkpoint is labelled {label!r}, but its weights lie {mean:.2f} steps from their "
+                f"zeros on average, as if it were {other!r}; correct its checkpoint_format"
             )
-        return found
+        return [f"{note} ({len(keys)} tensors, such as {keys[0]})" for note, keys in self.notes.items()]
