@@ -1,7 +1,7 @@
-"""The functions of the kernel language. All the names here are public, as `jm.<name>`."""
+"""The functions of the kernel language. Each is public as `jm.<name>`, and so is `Const`."""
 
 from jointmatrix.frontend.tiles import tiles
-from jointmatrix.language.arguments import Const
+from jointmatrix.language.arguments import Array, Const, Matrix, Scalar
 from jointmatrix.language.groups import barrier, copy, group_count, group_id, parallel, shared, subgroup_id
 from jointmatrix.language.math import (
     ceil,
@@ -23,7 +23,8 @@ from jointmatrix.language.memory import atomic_add, atomic_max, atomic_min, load
 from jointmatrix.language.scalars import bitcast, cdiv, fma, popcount, rint, round_to_tf32, sqrt
 
 __all__ = [
-    "Const", "apply", "atomic_add", "atomic_max", "atomic_min", "barrier", "bitcast", "cdiv", "ceil",
+    "Array", "Const", "Matrix", "Scalar",
+    "apply", "atomic_add", "atomic_max", "atomic_min", "barrier", "bitcast", "cdiv", "ceil",
     "convert", "copy", "cos", "erf", "exp", "exp2", "fill", "floor", "fma", "group_count", "group_id", "load",
     "log", "log2", "mad", "parallel", "popcount", "prefetch", "random", "reduce", "rint", "round_to_tf32",
     "rsqrt", "scan", "shared", "sin", "sqrt", "store", "subgroup_id", "tanh", "tiles", "where",

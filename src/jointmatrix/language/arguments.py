@@ -12,6 +12,11 @@ from jointmatrix.frontend.tracing import describe
 Const: TypeAlias = Annotated[Any, "Const"]
 """Annotates a kernel's parameter as a compile-time constant."""
 
+# These only tell the reader what a kernel's value is. The compiler infers the types.
+Array: TypeAlias = Annotated[Any, "Array"]  # global or shared; plain, packed or sparse
+Matrix: TypeAlias = Annotated[Any, "Matrix"]
+Scalar: TypeAlias = Annotated[Any, "Scalar"]
+
 
 def element_type(x: Any) -> DType:
     if not isinstance(x, DType | str):
