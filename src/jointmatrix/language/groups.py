@@ -66,7 +66,7 @@ def shared(shape: Any, dtype: Any) -> Any:
         from jointmatrix.language.packed import PackedArray  # it is written in this language
 
         data = shared((*sizes[:last], cdiv(sizes[last], element.per_byte)), dtypes.uint8)
-        return PackedArray(data, sizes[last], Packing(element, last))
+        return PackedArray(data, sizes[last], Packing(element, last), False)
     return emit("shared", ir.Shared(element, sizes, tuple(range(len(sizes)))))
 
 

@@ -9,6 +9,7 @@ from jointmatrix import ir
 from jointmatrix.dtypes import DType, uint8, uint16
 from jointmatrix.errors import CompileError
 from jointmatrix.frontend import arrays, matrices, scalars
+from jointmatrix.frontend.capture import Known
 from jointmatrix.frontend.compound import Compound, Packing
 from jointmatrix.frontend.entry import inline
 from jointmatrix.frontend.tracing import describe, emit, intrinsic
@@ -18,12 +19,20 @@ from jointmatrix.language.matrices import apply, convert
 from jointmatrix.language.memory import prefetch, store
 from jointmatrix.language.scalars import cdiv
 
+_UNKNOWN = Known(False)
+
 
 @dataclass(frozen=True)
 class PackedArray(Compound):
     data: ir.Value
     length: Any  # of the packed axis
     packing: Packing
+    fills_bytes: Any = _UNKNOWN  # true only if it has no spare bits; its tiles then need no mask
+
+    @staticmethod
+    def argument(data: Any, length: int, packing: Packing) -> PackedArray:
+        """What a launch passes for the view `data`."""
+        return PackedArray(data, length, packing, Known(length % packing.dtype.per_byte == 0))
 
     def __str__(self) -> str:
         return f"a packed {self.ndim}-D array of {self.dtype}"
@@ -43,16 +52,20 @@ class PackedArray(Compound):
     @property
     def T(self) -> PackedArray:
         packing = replace(self.packing, axis=self.ndim - 1 - self.packing.axis)
-        return PackedArray(arrays.transpose(self.data), self.length, packing)
+        return replace(self, data=arrays.transpose(self.data), packing=packing)
+
+    @property
+    def _extent(self) -> tuple[Any, ...]:
+        return self.data, self.length, self.fills_bytes, self.dtype
 
     def get(self, key: Any) -> Any:
         if arrays.has_slice(key):
             packing = after_slicing(self.packing, key, self)
-            return PackedArray(arrays.sliced(self.data, key), self.length, packing)
+            return replace(self, data=arrays.sliced(self.data, key), packing=packing)
         at, axis = tuple(arrays.indices(self.data, key)), self.packing.axis
         if len(at) < self.ndim:
             packing = without_leading(self.packing, len(at), self)
-            return PackedArray(arrays.get(self.data, at), self.length, packing)
+            return replace(self, data=arrays.get(self.data, at), packing=packing)
         byte, place = inline(_locate, at[axis], self.length, self.dtype)
         value = subbyte.field(arrays.get(self.data, with_item(at, axis, byte)), place, self.dtype)
         return scalars.narrowed(value, self.dtype)
@@ -67,7 +80,7 @@ class PackedArray(Compound):
         """The bytes of the `kind.shape` elements at `corner`, with 0 in all other bits."""
         if self.packing.axis == 0:
             return matrices.flip(self.T.load_bytes(corner[::-1], matrices.flipped(kind)))
-        result: ir.Value = inline(_load, self.data, self.length, self.dtype, *corner, *kind.shape, kind.use)
+        result: ir.Value = inline(_load, *self._extent, *corner, *kind.shape, kind.use)
         return result
 
     def load(self, offset: Any, shape: Any, use: str, dtype: DType | None) -> ir.Value:
@@ -84,7 +97,7 @@ class PackedArray(Compound):
         if self.packing.axis == 0:
             return self.T.store(corner[::-1], matrices.flip(m))
         whole = subbyte.packed(matrices.convert(m, self.dtype), 1)
-        inline(_store, self.data, self.length, self.dtype, *corner, whole, m.type.shape[1])
+        inline(_store, *self._extent, *corner, whole, m.type.shape[1])
 
     def fill_from(self, source: Any, offset: Any) -> None:
         if not isinstance(self.data.type, ir.Shared) or self.ndim != 2:
@@ -137,6 +150,7 @@ def in_whole_bytes(array: Any) -> Any:
     return replace(
         array,
         length=scalars.binary("mul", arrays.shape(array.data)[array.packing.axis], array.dtype.per_byte),
+        fills_bytes=True,
     )
 
 
@@ -173,11 +187,13 @@ def _put(data: Any, index: tuple[Any, ...], place: Any, value: Any, dtype: DType
     _merge(data, index, value << place * dtype.bits, _low_bits(dtype.bits) << place * dtype.bits)
 
 
-def _load(data: Any, length: Any, dtype: DType, row: Any, col: Any, rows: int, cols: int, use: str) -> Any:
+def _load(
+    data: Any, length: Any, fills_bytes: Any, dtype: DType, row: Any, col: Any, rows: int, cols: int, use: str
+) -> Any:
     count = dtype.per_byte
     shape, first, shift = (rows, cdiv(cols, count)), col // count, col % count * dtype.bits
     m = _bytes_at(data, row, first, shape, use)
-    if cols % count != 0 or shift != 0 or (length % count != 0 and col + cols > length):
+    if cols % count != 0 or shift != 0 or (not fills_bytes and length % count != 0 and col + cols > length):
         live = min(length - col, cols) * dtype.bits
 
         def tidy(low: Any, high: Any, i: Any, j: Any) -> Any:
@@ -191,7 +207,9 @@ def _load(data: Any, length: Any, dtype: DType, row: Any, col: Any, rows: int, c
     return m
 
 
-def _store(data: Any, length: Any, dtype: DType, row: Any, col: Any, m: Any, cols: int) -> None:
+def _store(
+    data: Any, length: Any, fills_bytes: Any, dtype: DType, row: Any, col: Any, m: Any, cols: int
+) -> None:
     count = dtype.per_byte
     first, shift, live = col // count, col % count * dtype.bits, min(length - col, cols) * dtype.bits
 
@@ -202,7 +220,7 @@ def _store(data: Any, length: Any, dtype: DType, row: Any, col: Any, m: Any, col
             if part != 0 and first + j + half >= 0 and 0 <= row + i < data.shape[0]:
                 _merge(data, (row + i, first + j + half), value >> 8 * half, part)
 
-    if cols % count == 0 and shift == 0 and (length % count == 0 or col + cols <= length):
+    if cols % count == 0 and shift == 0 and (fills_bytes or length % count == 0 or col + cols <= length):
         store(data, (row, first), m)
     else:
         apply(merge, m, coords=True)

@@ -77,7 +77,7 @@ class Packed:
 
     def _view(self) -> View:
         """It is checked each time, since some libraries' arrays can change their shape."""
-        view = as_view(self._data, "data")
+        view = self._data if type(self._data) is View else as_view(self._data, "data")
         dtype, shape, _ = view.geometry
         if dtype is not uint8:
             raise TypeError(f"a Packed's data must be uint8, not {dtype}; jm.pack makes it from values")
@@ -90,7 +90,7 @@ class Packed:
         return self._data, (self._shape, self.dtype, self.axis)
 
     def _in_kernel(self) -> PackedArray:
-        return PackedArray(self._view(), self._shape[self.axis], self._packing)  # type: ignore[arg-type]
+        return PackedArray.argument(self._view(), self._shape[self.axis], self._packing)
 
     def _moved(self, device: str) -> Packed:
         return Packed(to_device(self._data, device), self.dtype, self._shape, self.axis)

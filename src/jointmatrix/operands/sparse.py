@@ -148,8 +148,8 @@ class Sparse:
         values, metadata = self._views()
         axis = 0 if self._transposed else len(self._shape) - 1
         if self._dtype.bits == 4:
-            values = PackedArray(values, self._values.shape[-1], Packing(self._dtype, axis))
-        nibbles = PackedArray(metadata, 2 * self._metadata.geometry.shape[-1], Packing(uint4, axis))
+            values = PackedArray.argument(values, self._values.shape[-1], Packing(self._dtype, axis))
+        nibbles = PackedArray.argument(metadata, 2 * self._metadata.geometry.shape[-1], Packing(uint4, axis))
         return SparseArray(values, nibbles, self._shape[-1], Packing(self._dtype, axis))
 
     def _moved(self, device: str) -> Sparse:
