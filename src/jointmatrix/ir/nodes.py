@@ -215,6 +215,9 @@ class Options:
     workers: int | None = None  # if only the first so many sub-groups take part in barriers
     # Hints, which change no result.
     portable: bool = False  # the passes use none of Hopper's instructions
+    # An op chose its tiles for the CPU, whatever the target. No GPU's passes see it under emulation, and its
+    # threads keep to the ops' workspace.
+    for_host: bool = False
     stages: int | None = None  # how many turns of a loop have their tiles in shared memory at once
     registers: int = 0  # the most that a lane should use; 0 leaves it to the assembler
     pdl_wait: bool = False  # it may be set up while the kernel before it still runs

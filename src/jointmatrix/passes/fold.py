@@ -62,6 +62,7 @@ class _Transposes(Rewriter):
         self.graph = Graph(program)
         self.folded: dict[ir.Op, ir.Value] = {}
         self.unflipped: dict[ir.Value, ir.Value] = {}
+        self.fills: dict[ir.Value, ir.Value] = {}  # the scalar in each
 
     def visit(self, op: ir.Op) -> Sequence[Operand]:
         if op in self.folded:
@@ -70,6 +71,10 @@ class _Transposes(Rewriter):
             return [self._load(op.results[0], *(self[x] for x in op.operands))]
         if op.name == "flip":
             return [self._flip(self[op.operands[0]])]
+        if op.name == "fill":
+            [matrix] = self.copy(op)
+            self.fills[matrix] = self[op.operands[0]]
+            return [matrix]
         return self._loop(op) if op.name == "for" else self.copy(op)
 
     def _load(self, old: ir.Value, array: ir.Value, row: ir.Value, col: ir.Value) -> ir.Value:
@@ -86,6 +91,8 @@ class _Transposes(Rewriter):
     def _flip(self, matrix: ir.Value) -> ir.Value:
         if matrix in self.unflipped:
             return self.unflipped[matrix]
+        if matrix in self.fills:
+            return self.make("fill", flipped(matrix.type), self.fills[matrix])
         result = self.make("flip", flipped(matrix.type), matrix)
         self.unflipped[result] = matrix
         return result

@@ -58,7 +58,7 @@ def _program(keys: tuple[Key, ...], target: Target, options: ir.Options) -> _Tra
     program = entry.build(function, dict(arguments), names, target, options)
     checks.complete(program)
     note_compilation(function, arguments)
-    probe = Probe(program) if options.work_group and target is not CPU else None
+    probe = Probe(program) if options.work_group and target is not CPU and not options.for_host else None
     return _Traced(program, writes_of(program), probe)
 
 

@@ -91,6 +91,19 @@ def test_a_negative_zero_lasts_unless_padding_follows():
         assert_same(out, 0.0 if k % K else -0.0)
 
 
+@work_group
+def without_negative_zeros(a, b, out):
+    for row, col in jm.tiles(out.shape, (M, N)):
+        jm.store(out, (row, col), tile_product(a, b, row, col) + 0.0)
+
+
+def test_the_last_step_adds_a_zero_that_follows():
+    a, b = np.full((9, 512), -1e-30, np.float32), np.full((512, 9), 1e-30, np.float32)
+    without_negative_zeros[1](a, b, out := poisoned((9, 9), np.float32))
+    assert_same(out, 0.0)
+    assert "apply" not in without_negative_zeros.compile(a, b, out, target="cpu").ir
+
+
 @pytest.mark.thorough(but="bit")
 @pytest.mark.parametrize("kind", ["bit", "int4", "sparse_int8", "sparse_float16"])
 def test_packed_and_sparse_operands(rng, kind):
@@ -165,6 +178,11 @@ def sees_its_place_in_the_tile(a, b, out, row, col):
     jm.store(out, (row, col), jm.apply(lambda x, i, j: x + i, tile_product(a, b, row, col), coords=True))
 
 
+def counts_its_rows(a, b, out, row, col):
+    rows, acc = a.shape[0] - 9 - row, tile_product(a, b, row, col)
+    jm.store(out, (row, col), jm.apply(lambda x, i, j: x if i < rows and j < col else 1, acc, coords=True))
+
+
 def sees_its_corner(a, b, out, row, col):
     jm.store(out, (row, col), tile_product(a, b, row, col) + col)
 
@@ -218,6 +236,7 @@ GROWS = {
     backwards: "mnk",
     reduces_rows: "mk",
     sees_its_place_in_the_tile: "nk",
+    counts_its_rows: "mk",
     sees_its_corner: "mk",
     repeats_a_tile: "nk",
     reads_the_tile_above: "nk",
@@ -247,6 +266,19 @@ def test_overlapping_arguments_take_the_tiles_in_order(rng):
     check(product, 1, x[::-1][:100], w, x[150:250])
     check(product, 1, x, w, np.lib.stride_tricks.as_strided(draw(rng, 10_000), (300, 70), (4 * N, 4)))
     check(product, jm.persistent, x, w[:, :N], x[:, :N])
+
+
+@work_group
+def update(a, b, c, out):
+    for row, col in jm.tiles(out.shape, (M, N)):
+        jm.store(out, (row, col), tile_product(a, b, row, col) + jm.load(c, (row, col), (M, N)))
+
+
+def test_an_addend_may_be_the_result_or_overlap_it(rng):
+    a, b, c = draw(rng, (90, 40)), draw(rng, (40, 90)), draw(rng, (100, 100))
+    for addend in c[5:95, 5:95], c[:90, 5:95], c[5:95, :90], c[5:95, 5:95].T:
+        check(update, 1, a, b, addend, c[5:95, 5:95])
+    assert "alike=((3, 2))" in update.compile(a, b, c, c, target="cpu").ir
 
 
 @work_group
@@ -306,6 +338,20 @@ def test_a_persistent_grid_is_the_threads_for_a_kernel_that_can_tell(monkeypatch
     assert out[0] == 3
 
 
+def test_a_product_with_few_columns_is_transposed(rng):
+    @work_group
+    def narrow(a, b, out):
+        for row, col in jm.tiles(out.shape, (M, 4)):
+            acc = jm.fill(1, (M, 4), jm.float32)
+            for k in range(0, a.shape[1], K):
+                acc = jm.mad(jm.load(a, (row, k), (M, K), "a"), jm.load(b, (k, col), (K, 4), "b"), acc)
+            jm.store(out, (row, col), acc)
+
+    args = draw(rng, (70, 300)), draw(rng, (300, 7)), poisoned((70, 7), np.float32)
+    check(narrow, jm.persistent, *args)
+    assert first_product(narrow, *args) == (4, 4096, 4096)
+
+
 @pytest.mark.thorough
 def test_a_thin_product_keeps_its_rows(rng):
     @work_group
@@ -321,4 +367,4 @@ def test_a_thin_product_keeps_its_rows(rng):
     for layout in "row-major", "column-major":
         args = draw(rng, (11, 4300)), arranged(draw(rng, (4300, 70)), layout), poisoned((11, 70), np.float32)
         check(thin, jm.persistent, *args)
-    assert first_product(thin, *args) == (8, 1024, 4096)
+    assert first_product(thin, *args) == (8, 4096, 4096)

@@ -39,7 +39,8 @@ class CpuExecutable:
         self.pack = pack_values(program).pack
         self.scratch_bytes = scratch_bytes
         within_workspace = max(1, WORKSPACE_BYTES // max(1, scratch_bytes))
-        self.max_threads = within_workspace if program.options.unchecked else sys.maxsize
+        is_ours = program.options.unchecked or program.options.for_host
+        self.max_threads = within_workspace if is_ours else sys.maxsize
         self.ignores_grid = _ignores_grid(program)
 
     def resident(self) -> int:

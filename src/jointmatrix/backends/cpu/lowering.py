@@ -176,7 +176,7 @@ class CpuLowering(Lowering):
         """Does nothing: a load fetches its own rows ahead."""
 
     def op_disjoint(self, op: ir.Op, *arrays: Strided) -> Val:
-        holds = overlap.disjoint(self.code, arrays, op.attrs["written"])
+        holds = overlap.disjoint(self.code, arrays, op.attrs["written"], op.attrs["alike"])
         return self.code.cast("zext", self.code.value(holds, "i1"), "i8")
 
     # Matrices

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from jointmatrix import ir
 from jointmatrix.backends.cpu.vectors import VectorBuilder
@@ -13,23 +13,32 @@ from jointmatrix.ir.analysis import is_array
 from jointmatrix.ir.rewriting import Int, Rewriter
 
 
-def ask_disjoint(rewriter: Rewriter) -> Int:
+def ask_disjoint(rewriter: Rewriter, alike: Collection[tuple[ir.Value, ir.Value]] = ()) -> Int:
     """Emits the IR's `disjoint` for a kernel's arguments."""
     params = rewriter.program.body.params
     arrays = [*filter(is_array, params)]
     written = tuple(arrays.index(params[i]) for i in sorted(rewriter.program.written))
-    return rewriter.int(rewriter.make("disjoint", ir.Scalar(boolean), *arrays, written=written))
+    pairs = tuple(sorted((arrays.index(x), arrays.index(y)) for x, y in alike))
+    return rewriter.int(rewriter.make("disjoint", ir.Scalar(boolean), *arrays, written=written, alike=pairs))
 
 
-def disjoint(code: VectorBuilder, arrays: Sequence[Strided], written: Sequence[int]) -> Condition:
+def disjoint(
+    code: VectorBuilder, arrays: Sequence[Strided], written: Sequence[int], alike: Collection[tuple[int, int]]
+) -> Condition:
     """True only if no byte of a written array belongs to any other element. It may be false regardless."""
     bounds = [_bounds(code, array) for array in arrays]
     conditions = [_has_distinct_elements(code, arrays[i]) for i in written]
     for i in written:
-        for low, high in bounds[:i] + bounds[i + 1 :]:
+        for j, (low, high) in (item for item in enumerate(bounds) if item[0] != i):
             below, above = code.compare("sle", high, bounds[i][0]), code.compare("sle", bounds[i][1], low)
-            conditions.append(code.value(below) | above)
+            is_same = (i, j) in alike and _is_same(code, arrays[i], arrays[j])
+            conditions.append(code.value(below) | above | code.value(is_same, "i1"))
     return code.all(*conditions)
+
+
+def _is_same(code: VectorBuilder, x: Strided, y: Strided) -> Condition:
+    first, second = ((code.cast("ptrtoint", z.base, "i64"), *z.shape, *z.strides) for z in (x, y))
+    return code.all(*(code.compare("eq", i, j) for i, j in zip(first, second, strict=True)))
 
 
 def _reaches(code: VectorBuilder, array: Strided) -> list[Val]:

@@ -5,8 +5,8 @@ They change no result. They add these operations to the IR, beside those of `lan
     fill_part(value, rows, cols, skip)  if `skip` holds, its elements are unspecified
     part(matrix, count) [axis]          only its first `count` rows or columns exist
     append(matrix, more, start) [axis]  the first `start` rows or columns of `matrix`, and then `more`
-    disjoint(*arrays) [written]         true only if no byte of the arrays at the positions `written` belongs
-                                        to any other element
+    disjoint(*arrays) [written, alike]  true only if no byte of the arrays at the positions `written` belongs
+                                        to any other element; but each pair in `alike` may be one array
     mad [long]                          it is one step of a long product, and nothing else touches its sums
 """
 
@@ -17,6 +17,7 @@ from jointmatrix.backends.cpu.isa import InstructionSet
 from jointmatrix.backends.cpu.passes.batch_k import batch_products
 from jointmatrix.backends.cpu.passes.first_last_k import fuse_ends
 from jointmatrix.backends.cpu.passes.merge_tiles import merge_into_blocks
+from jointmatrix.backends.cpu.passes.transposes import is_narrow, transpose_narrow
 from jointmatrix.ir.analysis import is_array
 from jointmatrix.ir.verifier import verify
 from jointmatrix.isa.targets import CPU
@@ -26,18 +27,18 @@ from jointmatrix.passes.tile_order import order_tiles
 
 
 def _folded(program: ir.Program) -> ir.Program:
-    """Strides are not known here. Emulation is what `fold` is tested against, and so does without it."""
+    """Strides are not known here."""
     unknown = MemoryLayout(0, aligned=False, unit=1, in_reach=False)
     layouts = tuple((i, unknown) for i, x in enumerate(program.body.params) if is_array(x))
-    return (
-        fold(program, Facts(layouts, (), (), few_tiles=False, paired=False))
-        if program.target is CPU
-        else program
-    )
+    facts = Facts(layouts, (), (), few_tiles=False, paired=False)
+    program = fold(program, facts)
+    return fold(transpose_narrow(program), facts) if any(map(is_narrow, program.body.walk())) else program
 
 
 def prepare(program: ir.Program, isa: InstructionSet, threads: int) -> ir.Program:
     if program.options.work_group and any(op.name == "mad" for op in program.body.walk()):
-        program = merge_into_blocks(batch_products(_folded(program), isa), isa, threads)
+        # The emulation of a GPU's kernel is what `fold` is tested against, and so does without it.
+        program = _folded(program) if program.target is CPU or program.options.for_host else program
+        program = merge_into_blocks(batch_products(program, isa), isa, threads)
         program = verify(fuse_ends(program) if program.target is CPU else program)
     return order_tiles(program)

@@ -1,6 +1,6 @@
 """Saves two passes over a product's sums: the first step starts from zero, and the last writes to the array.
 
-Each such `mad` becomes a `mad_step`.
+Each such `mad` becomes a `mad_step`. It also does the work of an `acc + 0.0` that follows.
 """
 
 from __future__ import annotations
@@ -31,12 +31,26 @@ class _FirstLastK(Rewriter):
         self.loops: dict[ir.Op, ir.Op] = {}  # round each product that is all of an accumulator's turn
         self.zeros: dict[ir.Op, ir.Op] = {}  # the fill that a product starts from
         self.stores: dict[ir.Op, ir.Op] = {}  # the store that it ends in
+        self.additions: dict[ir.Op, ir.Op] = {}  # of the +0 that turns its sums of -0 into +0
         self.direct: dict[ir.Op, Int] = {}  # whether it has done that store's work
         for mad in filter(_has_steps, self.graph.ops):
             self.find_ends(mad)
 
     def only_user(self, x: ir.Value) -> ir.Op | None:
         return self.graph.users[x][0] if len(self.graph.users[x]) == 1 else None
+
+    def is_zero(self, x: ir.Value) -> bool:
+        value = self.graph.constant(x)
+        return value == 0 and copysign(1, value) > 0
+
+    def adds_zero(self, op: ir.Op) -> bool:
+        if op.name != "apply" or len(op.operands) > 1 or len(op.results) != 1:
+            return False
+        body = op.regions[0]
+        add = self.graph.made_by(body.yields[0], "add")
+        if not add or any(x is not add and x.name != "const" for x in body.ops):
+            return False
+        return add.operands[0] is body.params[0] and self.is_zero(add.operands[1])
 
     def find_ends(self, mad: ir.Op) -> None:
         graph, whole, start, end = self.graph, mad, mad.operands[2], mad.results[0]
@@ -48,17 +62,20 @@ class _FirstLastK(Rewriter):
                 self.loops[mad] = whole = loop
                 start, end = loop.operands[3 + slots[0]], loop.results[slots[0]]
         fill = graph.made_by(start, "fill", "fill_part")
-        if fill and self.only_user(start) and graph.home[fill] is graph.home[whole]:
-            value = graph.constant(fill.operands[0])
-            if value == 0 and copysign(1, value) > 0:
-                self.zeros[mad] = fill
+        is_own = fill and self.only_user(start) and graph.home[fill] is graph.home[whole]
+        if fill and is_own and self.is_zero(fill.operands[0]):
+            self.zeros[mad] = fill
+        if mad in self.zeros and (user := self.only_user(end)) and self.adds_zero(user):
+            self.additions[mad], end = user, user.results[0]
         store = self.only_user(end)
         if store and store.name == "store" and self.may_write_early(whole, store):
             self.stores[mad] = store
 
     def between(self, whole: ir.Op, store: ir.Op) -> list[ir.Op]:
         ops = self.graph.home[whole].ops
-        return ops[ops.index(whole) + 1 : ops.index(store)]
+        return [
+            op for op in ops[ops.index(whole) + 1 : ops.index(store)] if op not in self.additions.values()
+        ]
 
     def may_write_early(self, whole: ir.Op, store: ir.Op) -> bool:
         """Nothing else may touch the array from the product's start, nor say where the store goes."""
@@ -85,6 +102,8 @@ class _FirstLastK(Rewriter):
     def visit(self, op: ir.Op) -> Sequence[Operand]:
         if op in self.zeros.values():
             return [self[op.operands[0]]]  # it is made just before its product
+        if op in self.additions.values():
+            return [self[op.operands[0]]]
         for mad in (mad for mad in self.zeros | self.stores if self.loops.get(mad, mad) is op):
             self.begin(mad, op)
         if op in self.zeros or op in self.stores:
@@ -116,7 +135,9 @@ class _FirstLastK(Rewriter):
         if store := self.stores.get(mad):
             array, row, col = (self[x] for x in (store.operands[0], *store.operands[2:]))
             operands += [is_last & self.direct[store], array, row, col]
-        return self.emit("mad_step", [mad.results[0].type], *operands, writes=array, padded=False)
+        return self.emit(
+            "mad_step", [mad.results[0].type], *operands, writes=array, padded=mad in self.additions
+        )
 
 
 def fuse_ends(program: ir.Program) -> ir.Program:

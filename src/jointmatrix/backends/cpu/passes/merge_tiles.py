@@ -10,27 +10,30 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
-from math import prod
 
 from jointmatrix import ir
-from jointmatrix.backends.cpu import microkernels
+from jointmatrix.backends.cpu import counting, microkernels
+from jointmatrix.backends.cpu.executable import WORKSPACE_BYTES
 from jointmatrix.backends.cpu.isa import InstructionSet
 from jointmatrix.backends.cpu.liveness import Liveness
-from jointmatrix.backends.cpu.microkernels import TileDot
+from jointmatrix.backends.cpu.matrices import row_pitch
+from jointmatrix.backends.cpu.microkernels import Microkernel, TileDot
 from jointmatrix.backends.cpu.overlap import ask_disjoint
-from jointmatrix.backends.cpu.passes.batch_k import resized
-from jointmatrix.backends.cpu.passes.spans import Axis, span_of
-from jointmatrix.dtypes import int64
+from jointmatrix.backends.cpu.packing import THIN_ROWS
+from jointmatrix.backends.cpu.passes.batch_k import BYTE_DEPTH, DEPTH, resized
+from jointmatrix.backends.cpu.passes.spans import Axis, span_of, starts_of
+from jointmatrix.dtypes import DType, int64
 from jointmatrix.ir.analysis import Graph, inputs, is_matrix, reach
 from jointmatrix.ir.rewriting import Index, Int, Operand, Rewriter
+from jointmatrix.isa.targets import CPU
 
-MIN_SIDE = 16  # a shorter side was chosen for a thin product, and stays
-MAX_SIDE = 1024
+MIN_SIDE = 16  # a shorter side was chosen for a thin product: it ends with the output, but does not grow
+MAX_SIDE, MAX_THIN_SIDE = 1024, 4096
 SPLIT_SIDE = 64  # no block is cut smaller than this, or than a tile, to occupy more threads
 UNIT = 32  # a block is a whole number of register blocks
 # Long products hide the way to their sums, whose block may then outgrow the second-level cache.
-LONG_BYTES = 96 << 20  # over all threads
 AMX_BYTES = 2 << 20  # AMX is too fast for that, and this is its processors' cache
+SPARE_BYTES = 64 << 10  # for what a thread's scratch memory has beside its matrices and a block of B
 
 
 @dataclass
@@ -46,6 +49,10 @@ class _Merged:
 
 def _cdiv(x: Int, y: Index) -> Int:
     return (x - 1) // y + 1
+
+
+def _is_alike(x: ir.Value, y: ir.Value) -> bool:
+    return bool(x.type.shape == y.type.shape and x.type.dtype.itemsize == y.type.dtype.itemsize)
 
 
 class _MergeTiles(Rewriter):
@@ -71,7 +78,7 @@ class _MergeTiles(Rewriter):
         if not any(op.name == "mad" for op in loop.regions[0].walk()):
             return []
         for position, side in enumerate(loop.attrs["tile"], len(loop.operands) - len(loop.attrs["tile"])):
-            span = span_of(graph, loop, position, side) if side >= MIN_SIDE else set()
+            span = span_of(graph, loop, position, side) if side > 1 else set()
             if span and all(span.isdisjoint(axis.span) for axis in axes):
                 axes.append(_Merged(position, side, span))
         return axes
@@ -88,10 +95,17 @@ class _MergeTiles(Rewriter):
 
     def budget(self, mad: ir.Op) -> int:
         """The bytes that a thread's matrices may take, for this product's sake."""
-        if not mad.attrs.get("long"):
-            return 2 * self.isa.b_block_bytes
-        kernel = microkernels.choose(self.isa, *(x.type.dtype for x in mad.operands[:3]))
-        return min(LONG_BYTES // self.threads, AMX_BYTES if isinstance(kernel, TileDot) else LONG_BYTES)
+        share = WORKSPACE_BYTES // self.threads - self.isa.b_block_bytes - SPARE_BYTES
+        b = mad.operands[1].type
+        if not (mad.attrs.get("long") or b.shape[0] >= (BYTE_DEPTH if b.dtype.itemsize == 1 else DEPTH)):
+            return min(share, 2 * self.isa.b_block_bytes)
+        return min(share, AMX_BYTES) if isinstance(self.microkernel(mad), TileDot) else share
+
+    def microkernel(self, mad: ir.Op) -> Microkernel:
+        isa = self.isa if self.program.target is CPU else self.isa.with_fma_bits()
+        if mad.attrs["op"] != "mul":
+            return counting.choose(isa, mad.attrs["op"])
+        return microkernels.choose(isa, *(x.type.dtype for x in mad.operands[:3]))
 
     def choose_room(self, loop: ir.Op) -> None:
         """Doubles the shorter side while the matrices that live at once fit."""
@@ -99,23 +113,32 @@ class _MergeTiles(Rewriter):
         unread = {x for x in liveness.deferrable if self.graph.made_by(x, "load", "part", "relabel", "flip")}
         held = [(liveness.after[op] | {*filter(is_matrix, op.operands + op.results)}) - unread for op in ops]
         for op, values in zip(ops, held):
-            if op.name == "mad":  # it packs A, and sums in place
-                values.add(op.operands[0])
-                values.discard(op.results[0])
-            elif op.name in ("append", "for", "while", "if"):
+            if op.name in ("mad", "append", "for", "while", "if"):  # these work in place
                 values.difference_update(op.results)
-        budget = min(self.budget(op) for op in ops if op.name == "mad")
+            elif op.name == "apply":  # a result overwrites an operand of its size that is dead
+                dead = {*op.operands} - liveness.after[op] - unread
+                values.difference_update(x for x in op.results[:1] if any(_is_alike(x, y) for y in dead))
+        products = [op for op in ops if op.name == "mad"]
+        budget = min(map(self.budget, products))
+        is_thin = all(op.results[0].type.shape[0] <= THIN_ROWS for op in products)
 
-        def size(x: ir.Value) -> int:
+        def size(x: ir.Value, dtype: DType | None = None) -> int:
             kind = self.kind(x)
             assert isinstance(kind, ir.Matrix)
-            return prod(kind.shape) * kind.dtype.itemsize
+            return kind.shape[0] * row_pitch(kind.shape[1] * (dtype or kind.dtype).itemsize, self.isa)
 
-        growing = [*self.axes]
+        def fits() -> bool:
+            """Bits are counted so quickly that their sums must stay in the second-level cache."""
+            counts = max((size(op.results[0]) for op in products if op.attrs["op"] != "mul"), default=0)
+            packed = max(size(op.operands[0], self.microkernel(op).a_types[-1]) for op in products)
+            needed = packed + max(sum(map(size, values)) for values in held)
+            return needed <= budget and counts <= 2 * self.isa.b_block_bytes
+
+        growing = [axis for axis in self.axes if axis.side >= MIN_SIDE]
         while growing:
             axis = min(growing, key=lambda axis: axis.side * axis.factor)
             axis.factor *= 2
-            if axis.side * axis.factor > MAX_SIDE or max(sum(map(size, values)) for values in held) > budget:
+            if axis.side * axis.factor > (MAX_THIN_SIDE if is_thin else MAX_SIDE) or not fits():
                 axis.factor //= 2
                 growing.remove(axis)
 
@@ -129,7 +152,7 @@ class _MergeTiles(Rewriter):
         merged = [axis.position for axis in self.axes]
         others = reduce(Int.__mul__, (x for i, x in enumerate(counts) if i not in merged), self.int(1))
 
-        disjoint = ask_disjoint(self)
+        disjoint = ask_disjoint(self, self.in_place(loop))
         steps: list[Index] = [*sides]
         for axis, length, block in zip(self.axes, lengths, self.split(lengths, others)):
             steps[axis.position] = disjoint.select(block, axis.side)
@@ -143,6 +166,17 @@ class _MergeTiles(Rewriter):
 
         region = self.build([ir.Scalar(int64)] * len(counts), run_block)
         self.emit("tiles", [], *counts, regions=[region], tile=(1,) * len(tile))
+
+    def in_place(self, loop: ir.Op) -> list[tuple[ir.Value, ir.Value]]:
+        """Each written array with another that is only touched at the same places, and so may be the same."""
+        params, indices = self.program.body.params, loop.regions[0].params
+        starts = [starts_of(self.graph, loop, indices[axis.position], axis.span) for axis in self.axes]
+        return [
+            (x, y)
+            for x in (params[i] for i in self.program.written)
+            for y in params
+            if y is not x and y.type == x.type and all(None not in z[x] and z[x] == z[y] for z in starts)
+        ]
 
     def length(self, loop: ir.Op, axis: _Merged, covered: Int) -> Int:
         """How much of what the tiles cover can reach an array."""

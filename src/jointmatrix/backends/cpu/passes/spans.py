@@ -11,9 +11,12 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from jointmatrix import ir
+from jointmatrix.dtypes import int64
 from jointmatrix.ir.analysis import PURE, Graph, carried, inputs, is_array, is_matrix, reach
+from jointmatrix.passes.facts import MAX_COORDINATE
 
 Axis = tuple[ir.Value, int]  # of a matrix
+Start = tuple[int, ir.Value] | None  # an array's axis, and a corner that only the loop's index moves
 
 _ALLOWED = PURE | {"load", "store", "get", "while", "part", "append", "empty_part"}
 # Each of these leaves both axes as they are, or all but the one that it names.
@@ -80,12 +83,21 @@ def span_of(graph: Graph, loop: ir.Op, position: int, side: int) -> set[Axis]:
     }
     shifts = _shifts(ops, {index: 1} | places)
 
+    def is_far_from_wrapping(x: ir.Value) -> bool:
+        if op := graph.made_by(x, "add", "sub", "mul", "floordiv", "min", "max"):
+            return x.type.dtype is int64 and all(map(is_far_from_wrapping, op.operands))
+        if (number := graph.constant(x)) is not None:
+            return abs(number) <= MAX_COORDINATE
+        return x is index or x in places or graph.made_by(x, "size") is not None
+
     def keeps_apart(op: ir.Op) -> bool:
         if op.name in ("add", "sub"):
             return True
         if op.name in ("load", "store"):
-            pdl_wait = all(shifts[start] == (axis in span) for axis, start in _corner(op))
-            return pdl_wait and (op.name == "load" or any(axis in span for axis, _ in _corner(op)))
+            follows = all(shifts[start] == (axis in span) for axis, start in _corner(op))
+            return follows and (op.name == "load" or any(axis in span for axis, _ in _corner(op)))
+        if op.name in ("lt", "le", "eq", "ne") and all(map(is_far_from_wrapping, op.operands)):
+            return shifts[op.operands[0]] == shifts[op.operands[1]]  # as in `i < size - row`
         if any(shifts[x] for x in op.operands + [y for region in op.regions for y in region.yields]):
             return False
         linked = {axis for pair in _links(op) for axis in pair}
@@ -102,11 +114,11 @@ def span_of(graph: Graph, loop: ir.Op, position: int, side: int) -> set[Axis]:
     return set()
 
 
-def _writes_in_place(graph: Graph, loop: ir.Op, index: ir.Value, span: set[Axis]) -> bool:
-    """Whether each element of a written array is touched only by this loop, at one position of the axis."""
-    program, inside = graph.program, {*loop.regions[0].walk()}
+def starts_of(graph: Graph, loop: ir.Op, index: ir.Value, span: set[Axis]) -> dict[ir.Value, set[Start]]:
+    """Where the program's accesses to each array start along the span."""
+    inside = {*loop.regions[0].walk()}
     varying = {x for op in inside for region in op.regions for x in region.params} | {*loop.regions[0].params}
-    starts: dict[ir.Value, set[tuple[int, ir.Value] | None]] = defaultdict(set)
+    starts: dict[ir.Value, set[Start]] = defaultdict(set)
     for op in graph.ops:
         if op.name in PURE or op.name == "while":
             continue
@@ -117,6 +129,12 @@ def _writes_in_place(graph: Graph, loop: ir.Op, index: ir.Value, span: set[Axis]
                     start = origin.axes[i], x
             for array in graph.arrays(view):
                 starts[array].add(start)
+    return starts
+
+
+def _writes_in_place(graph: Graph, loop: ir.Op, index: ir.Value, span: set[Axis]) -> bool:
+    """Whether each element of a written array is touched only by this loop, at one position of the axis."""
+    program, starts = graph.program, starts_of(graph, loop, index, span)
     used = {array for x in inputs(loop) if is_array(x) for array in graph.arrays(x)}
     written = used.intersection(program.body.params[i] for i in program.written)
     return all(len(starts[x]) <= 1 and None not in starts[x] for x in written)
