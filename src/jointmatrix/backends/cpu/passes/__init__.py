@@ -36,9 +36,11 @@ def _folded(program: ir.Program) -> ir.Program:
 
 
 def prepare(program: ir.Program, isa: InstructionSet, threads: int) -> ir.Program:
-    if program.options.work_group and any(op.name == "mad" for op in program.body.walk()):
-        # The emulation of a GPU's kernel is what `fold` is tested against, and so does without it.
-        program = _folded(program) if program.target is CPU or program.options.for_host else program
+    is_tiled_product = program.options.work_group and any(op.name == "mad" for op in program.body.walk())
+    # The emulation of a GPU's kernel is what `fold` is tested against, and so does without it.
+    if program.options.for_host or (is_tiled_product and program.target is CPU):
+        program = _folded(program)
+    if is_tiled_product:
         program = merge_into_blocks(batch_products(program, isa), isa, threads)
         program = verify(fuse_ends(program) if program.target is CPU else program)
     return order_tiles(program)
