@@ -1,5 +1,6 @@
 """What the tests share: ways to launch a kernel, test data, and exact comparison."""
 
+import copy
 import ctypes
 import linecache
 import re
@@ -79,6 +80,10 @@ def map_arrays(function, value):
         return function(value)
     if isinstance(value, jm.Packed):
         return jm.Packed(function(value.data), value.dtype, value.shape, value.axis)
+    if isinstance(value, jm.Patches):
+        moved = copy.copy(value)
+        moved._image = function(value._image)
+        return moved
     if isinstance(value, jm.Quantized):
         return jm.Quantized(*map_arrays(function, (value.data, value.scales, value.zeros)), value.block)
     if isinstance(value, jm.Sparse):

@@ -72,6 +72,7 @@ from jointmatrix.language import (
 )
 from jointmatrix.operands.array import Array, to_device
 from jointmatrix.operands.packed import Packed, pack
+from jointmatrix.operands.patches import Patches
 from jointmatrix.operands.pruning import compress, prune
 from jointmatrix.operands.quantization import quantize
 from jointmatrix.operands.quantized import Quantized
@@ -86,13 +87,13 @@ from jointmatrix.runtime.kernel import kernel, persistent
 from jointmatrix.runtime.places import emulate
 
 __all__ = [
-    "Array", "BitMask", "CompileError", "Const", "DeviceError", "KernelFault", "Packed", "PerformanceWarning",
-    "Quantized", "Sparse", "Tversky", "apply", "atomic_add", "atomic_max", "atomic_min", "barrier",
-    "benchmark", "bfloat16", "bit", "bitcast", "butina", "cdiv", "ceil", "compress", "conv2d", "convert",
-    "copy", "cos", "emulate", "erf", "exp", "exp2", "fill", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2",
-    "float8_e5m2fnuz", "float16", "float32", "float64", "floor", "fma", "group_count", "group_id",
-    "instructions", "int4", "int8", "int16", "int32", "int64", "kernel", "load", "log", "log2", "mad",
-    "matmul", "nearest", "pack", "pairwise", "parallel", "persistent", "popcount", "prefetch", "prune",
+    "Array", "BitMask", "CompileError", "Const", "DeviceError", "KernelFault", "Packed", "Patches",
+    "PerformanceWarning", "Quantized", "Sparse", "Tversky", "apply", "atomic_add", "atomic_max", "atomic_min",
+    "barrier", "benchmark", "bfloat16", "bit", "bitcast", "butina", "cdiv", "ceil", "compress", "conv2d",
+    "convert", "copy", "cos", "emulate", "erf", "exp", "exp2", "fill", "float8_e4m3fn", "float8_e4m3fnuz",
+    "float8_e5m2", "float8_e5m2fnuz", "float16", "float32", "float64", "floor", "fma", "group_count",
+    "group_id", "instructions", "int4", "int8", "int16", "int32", "int64", "kernel", "load", "log", "log2",
+    "mad", "matmul", "nearest", "pack", "pairwise", "parallel", "persistent", "popcount", "prefetch", "prune",
     "quantize", "random", "reduce", "rint", "round_to_tf32", "rsqrt", "scan", "shared", "sin", "sqrt",
     "store", "subgroup_id", "tanh", "tf32", "tiles", "to_device", "uint4", "uint8", "uint16", "uint32",
     "uint64", "where", "within",

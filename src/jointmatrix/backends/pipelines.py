@@ -17,6 +17,7 @@ from jointmatrix.passes.fold import fold
 from jointmatrix.passes.gathers import lower_gathers, view_gathers
 from jointmatrix.passes.masks import skip_masks
 from jointmatrix.passes.partition import Partition, SubgroupGrid
+from jointmatrix.passes.patches import lower_patches
 from jointmatrix.passes.slice_k import fit_registers, fit_stages
 from jointmatrix.passes.stage import Accesses, stage
 from jointmatrix.passes.synchronize import synchronize
@@ -33,12 +34,12 @@ _TRIES = ((1, False), (2, False), (2, True), (4, True), (16, True))
 def schedule(program: ir.Program, facts: Facts | None) -> ir.Program:
     """`facts` is for a work-group kernel. The program is not changed."""
     if program.target is CPU or program.options.unchecked:
-        return order_tiles(program)
+        return lower_patches(order_tiles(program))
     if facts is None:
-        return fit_registers(order_tiles(program), (), always=False)
+        return lower_patches(fit_registers(order_tiles(program), (), always=False))
     tried = []
     simplified = skip_masks(narrow_divisions(view_gathers(fold(program, facts), facts), facts))
-    for candidate in map(lower_gathers, _candidates(simplified, facts)):
+    for candidate in map(lower_patches, map(lower_gathers, _candidates(simplified, facts))):
         if shared_memory.place(candidate):
             return verify(tidy(candidate))
         tried.append(candidate)

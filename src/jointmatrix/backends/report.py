@@ -78,7 +78,9 @@ def _amd(asm: str) -> tuple[int, int, int]:
 def _path(op: ir.Op) -> str | None:
     if op.name == "tma_load":
         return "TMA, multicast" if op.attrs["multicast"] else "TMA"
-    if op.name in ("copy", "copy_rows"):
+    if op.name == "tma_load_pixels":
+        return "TMA"
+    if op.name in ("copy", "copy_rows", "gather"):
         return "copied ahead" if op.attrs.get("ahead") else "copied"
     return (
         "direct" if op.name in ("load", "load_rows") and isinstance(op.operands[0].type, ir.Global) else None

@@ -13,7 +13,7 @@ from jointmatrix.isa.targets import Target
 
 CONTROL = ("if", "for", "while", "tiles")
 TILE_ACCESSES = ("load", "store", "load_rows", "store_rows")
-VIEWS = ("index", "transpose", "aligned", "slice", "gathered")
+VIEWS = ("index", "transpose", "aligned", "slice", "gathered", "patches")
 # The operations that neither touch memory nor wait, unless something inside them does.
 PURE = ARITHMETIC | {
     *VIEWS, "size", "exists", "group_id", "group_count", "subgroup_id", "fill", "relabel", "flip", "columns",
@@ -167,11 +167,12 @@ class Graph:
         return {x for x in reach([view], self._aliases) if x not in self._aliases}
 
     def origin(self, view: Value, sliced: bool = False) -> Origin | None:
-        """None if a branch or a loop chooses the view. With `sliced`, each axis may have been sliced once."""
+        """None for patches, or if a branch or a loop chooses the view. With `sliced`, each axis may have been
+        sliced once."""
         if view not in self._aliases:
             return Origin(view, {}, (*range(view.type.ndim),), {})
         op = self.made_by(view, *VIEWS)
-        if not op or not (whole := self.origin(op.operands[0], sliced)):
+        if not op or op.name == "patches" or not (whole := self.origin(op.operands[0], sliced)):
             return None
         if op.name == "gathered":
             return whole._replace(gathered=True)

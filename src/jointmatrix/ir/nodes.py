@@ -44,13 +44,17 @@ dropped; for `index`, `get`, `set` and `atomic` the checker reports it.
     slice(array, start, stop) [axis]    that part of a global array; the bounds are clipped to it
     aligned(array) [axis]           the same array, with a promise: neighbours along `axis` touch, and the
                                     address and the other strides (of axes longer than 1) are multiples of 16
+    patches(array, group, *windows) [facts]     a 2-D view for `load`, as in patches.py; group -1 is zeros
     get(array, *indices), set(array, value, *indices)      with [checked], `get` may be outside
     atomic(array, value, *indices) [kind: add, min, max; on uint8: and, or]   gives the old value. On NVIDIA,
                                     a float32 sum in global memory takes and gives subnormals as zeros
     copy(shared, array, row, col)   by the whole work-group; both are 2-D and of one type. [unit] promises
                                     sizes of 30 bits, and that so many bytes at a time are aligned neighbours,
                                     all inside the array or all outside it
-    gather(shared, array) of_row, of_column [run]           a `copy` from scattered places; see gather.py
+    gather(shared, array) of_row, of_column [run]           a `copy` whose element (i, j) has the int32
+                                    indices `of_row(i) + of_column(j)`. So many columns at a time are aligned
+                                    neighbours along the last axis, all inside the array or all outside it.
+                                    [small] promises the rows and columns of `patches` with a small window
     prefetch(array, row, col) [shape]
 
 Matrices.
@@ -213,6 +217,7 @@ class Options:
     unchecked: bool = False
     work_group: bool = False  # its matrices belong to the whole work-group
     workers: int | None = None  # if only the first so many sub-groups take part in barriers
+    gathers: bool = False  # those after the workers gather patches
     # Hints, which change no result.
     portable: bool = False  # the passes use none of Hopper's instructions
     # An op chose its tiles for the CPU, whatever the target. No GPU's passes see it under emulation, and its

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 ROW, COL = 0, 1
 CHUNK_BYTES = 16  # what wide loads, asynchronous copies and TMA are aligned to
+LEAST_COPIED_BYTES = 4  # by an asynchronous copy
 PANEL_BYTES = 128  # the widest rows of a shared tile that one swizzle covers
 Shape = tuple[int, int]
 

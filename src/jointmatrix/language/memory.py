@@ -12,6 +12,7 @@ from jointmatrix.frontend import arrays, flow, matrices, operators, scalars
 from jointmatrix.frontend.compound import Compound
 from jointmatrix.frontend.tracing import collective, emit, emit_effect, intrinsic
 from jointmatrix.language.arguments import element_type
+from jointmatrix.language.patches import PatchesArray
 
 
 @intrinsic
@@ -34,7 +35,7 @@ def load(
 
 def _with_outside(m: Any, array: Any, offset: Any, other: Any) -> Any:
     """The loaded `m`, with `other` in the places that are outside `array`."""
-    if not matrices.is_matrix(m):
+    if not matrices.is_matrix(m) or isinstance(array, PatchesArray):
         raise CompileError(f"outside {array} there can be only zeros; leave out other=")
     dtype, data = m.type.dtype, getattr(array, "data", array)
     if dtype.is_integer and type(other) is int and dtypes.wrap(other, dtype) != other:

@@ -2,21 +2,24 @@
 
 stage(array, row, col) [why, unit]    a shared tile with the array's elements from that corner, which keeps
                                       them for as long as it is used. `why` says why TMA does not fill it,
-                                      and `unit` is as for `copy`.
+                                      and `unit` is as for `copy`. Beside TMA, a tile with a `why` is
+                                      copied by the producer's lanes.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import gcd
 
 from jointmatrix import ir
 from jointmatrix.dtypes import int64
 from jointmatrix.ir.analysis import TILE_ACCESSES, Graph, Origin, is_matrix, reach
 from jointmatrix.ir.rewriting import Operand, Rewriter
-from jointmatrix.isa.layouts import CHUNK_BYTES, COL, ROW
+from jointmatrix.isa.layouts import CHUNK_BYTES, COL, PANEL_BYTES, ROW
 from jointmatrix.passes.divisibility import trailing_zeros
-from jointmatrix.passes.facts import MAX_COORDINATE, TMA_MAX_AXES, Facts
+from jointmatrix.passes.facts import MAX_COORDINATE, TMA_MAX_AXES, Facts, MemoryLayout
+from jointmatrix.passes.patches import patches_of
 from jointmatrix.passes.slice_k import factors, tile_bytes
 
 SWIZZLE_ROWS, _LEAST_PANEL_BYTES, _TMA_BOX_ROWS = 8, 32, 256
@@ -62,6 +65,8 @@ class Accesses:
 
     def axis(self, op: ir.Op) -> int | None:
         """The axis of the tile along which memory runs, if that is known."""
+        if patches := patches_of(self.graph, op.operands[0]):
+            return ROW if patches[1] else COL
         if not (origin := self.origin(op)):
             return None
         axis = self.facts.layout(self.program, origin.array).axis
@@ -83,6 +88,8 @@ class Accesses:
 
     def unit(self, op: ir.Op) -> int | None:
         """The bytes that can be copied at once, each wholly inside or outside an array of small sizes."""
+        if patches_of(self.graph, op.operands[0]):
+            return None if self.is_written(op) else min(self._channel_run(op), CHUNK_BYTES)
         origin, axis = self.origin(op), self.axis(op)
         if not origin or axis is None or self.is_written(op):
             return None
@@ -92,6 +99,38 @@ class Accesses:
             if layout.in_reach and layout.unit >= size
             else None
         )
+
+    def _patches(self, op: ir.Op) -> tuple[ir.Op, MemoryLayout | None]:
+        """Those that a load reads, and their image's layout if that is known to be channels-last."""
+        found = patches_of(self.graph, op.operands[0])
+        assert found is not None
+        image = found[0].operands[0]
+        layout = self.facts.layout(self.program, image) if image in self.program.body.params else None
+        return found[0], layout if layout and layout.axis == image.type.ndim - 1 else None
+
+    def _channel_run(self, op: ir.Op) -> int:
+        """The bytes of a tile of patches that at a time are aligned channels of one pixel."""
+        (patches, layout), size = self._patches(op), op.operands[0].type.dtype.itemsize
+        zeros = self.zeros.get(op.operands[1 + (self.axis(op) or ROW)], 0)
+        run = int(min(patches.attrs["facts"].run_bytes, size << zeros))
+        return size if not layout else run if layout.whole_chunks else max(size, min(run, layout.unit))
+
+    def why_gathered(self, op: ir.Op, tile: ir.Shared) -> str | None:
+        """Why the producer's lanes fill this tile, and not TMA."""
+        if not patches_of(self.graph, op.operands[0]):
+            return "TMA cannot gather rows" if (origin := self.origin(op)) and origin.gathered else None
+        (patches, layout), (rows, cols) = self._patches(op), tile.storage
+        panel = gcd(cols * tile.dtype.itemsize, PANEL_BYTES)
+        if self.axis(op) == ROW and op.results[0].type.use != "b":  # its rows may yet grow to whole bands
+            panel = PANEL_BYTES
+        if self._channel_run(op) < panel:
+            return f"its channels do not come in aligned runs of {panel} bytes"
+        are_arguments = {*self.program.body.params}.issuperset(patches.operands[2:])
+        if not (layout and layout.in_reach and patches.attrs["facts"].fits_tma and are_arguments):
+            return "a tensor map cannot hold its window"
+        if rows % SWIZZLE_ROWS or rows > _TMA_BOX_ROWS or panel < _LEAST_PANEL_BYTES or tile.dtype.bits == 64:
+            return "TMA has no box of its tile's shape"
+        return None if self.is_natural(op.operands[2 - (self.axis(op) or ROW)]) else "its row may be negative"
 
     def is_natural(self, value: ir.Value) -> bool:
         """Whether an integer cannot be negative, short of a grid or a size that wraps 64 bits."""
@@ -130,6 +169,8 @@ class Accesses:
             return "the kernel writes its array, or one that overlaps it"
         if self.graph.needs(op) & self.changing:
             return "its place depends on a matrix, or on memory that the kernel writes"
+        if patches_of(self.graph, op.operands[0]):  # what TMA cannot read, the producer's lanes gather
+            return None
         if why := self.why_not_mapped(op):
             return why
         kind, axis = op.results[0].type, self.axis(op) or ROW
@@ -262,12 +303,14 @@ class _Stage(Rewriter):
             )
         start: list[Operand] = [*corner]
         offset: list[Operand] = [0, 0]
-        if not self.no_tma and self.accesses.alignment(op) < CHUNK_BYTES:  # it lies within one chunk
+        is_strided = not patches_of(self.graph, op.operands[0])
+        if not self.no_tma and is_strided and self.accesses.alignment(op) < CHUNK_BYTES:  # within one chunk
             offset[axis] = rest = self.int(corner[axis]) & CHUNK_BYTES // kind.dtype.itemsize - 1
             start[axis] = self.int(corner[axis]) - rest
         for i in (ROW, COL) if self.accesses.is_written(op) else ():  # others may be writing beside the tile
             array = self.make("slice", array.type, array, 0, self.int(corner[i]) + kind.shape[i], axis=i)
         why = self.no_tma and (self.accesses.why_not_tma(op) or self.no_tma)
+        why = why or self.accesses.why_gathered(op, tile_type)
         tile = self.make("stage", tile_type, array, *start, why=why, unit=self.accesses.unit(op))
         matrix = self.make("load", kind, tile, *offset)
         if not self.no_tma and is_operand and kind.use == "b" and axis != along_k and kind.dtype.bits != 16:
@@ -302,4 +345,8 @@ class _Stage(Rewriter):
 def stage(accesses: Accesses, no_tma: str | None, only_operands: bool) -> ir.Program:
     """`no_tma` is why the kernel does without TMA, if it does. With `only_operands`, what is computed on
     before a product is not staged."""
-    return _Stage(accesses, no_tma, only_operands).rewrite()
+    program = _Stage(accesses, no_tma, only_operands).rewrite()
+    graph = Graph(program)
+    copied = (op for op in graph.ops if op.name == "stage" and op.attrs["why"] and not no_tma)
+    gathers = any(patches_of(graph, op.operands[0]) for op in copied)
+    return replace(program, options=replace(program.options, gathers=gathers))

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from jointmatrix import ir
-from jointmatrix.backends.checker.arrays import check_aligned, read_scattered, read_tile, write_tile
+from jointmatrix.backends.checker.arrays import read_scattered, read_tile, write_tile
 from jointmatrix.backends.checker.groups import Lanes, SubGroup, Suspending
 from jointmatrix.backends.checker.interpreter import operation, run_lanes
 from jointmatrix.backends.checker.memory import View
 from jointmatrix.backends.checker.ordering import NEVER, Actor, common, join
 from jointmatrix.errors import KernelFault
+from jointmatrix.ir.patches import SMALL_REACH
 
 _ITERATIONS_AT_ONCE = 1 << 16  # bounds the memory that a long `parallel` takes
 
@@ -92,6 +93,8 @@ def _gather(sub: SubGroup, op: ir.Op, destination: View, source: View) -> Suspen
         indices = yield from run_lanes(sub, lanes, region, np.arange(count, dtype=np.int32))
         parts.append(np.stack([np.broadcast_to(index, count) for index in indices]))
     grids = parts[0][:, :, None] + parts[1][:, None, :]
+    if op.attrs.get("small") and not all(0 <= x <= SMALL_REACH for x in parts[1][1:3].flat):
+        raise KernelFault(f"this gather's window reaches over {SMALL_REACH} pixels", op.location)
     if op.attrs["run"] > 1:
         _check_runs(sub, op, source, grids.reshape(len(grids), -1, op.attrs["run"]))
     write_tile(sub, op, actor, destination, (0, 0), read_scattered(sub, op, actor, source, [*grids]))
@@ -99,8 +102,8 @@ def _gather(sub: SubGroup, op: ir.Op, destination: View, source: View) -> Suspen
 
 def _check_runs(sub: SubGroup, op: ir.Op, source: View, runs: Any) -> None:
     """`runs` is indexed by the source's axis, the run, and the place within it."""
-    check_aligned(sub, op, source, len(runs) - 1)
     length, inside = runs.shape[2], source.contains([*runs])
+    _check_unit(op, source, (0,) * len(runs), len(runs) - 1)
     promised = np.repeat(runs[:, :, :1], length, axis=2)
     promised[-1] += np.arange(length) - promised[-1] % length
     if (inside.any(1) & ~(inside & (runs == promised).all(0)).all(1)).any():

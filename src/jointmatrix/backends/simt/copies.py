@@ -1,4 +1,4 @@
-"""`copy`, `copy_rows` and `gather`: the work-group fills a shared tile, in 16-byte chunks where it can."""
+"""`copy` and `copy_rows`: the work-group fills a shared tile, in 16-byte chunks where it can."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from jointmatrix.backends.simt.fragments import sweep
 from jointmatrix.backends.simt.part import Part
 from jointmatrix.backends.simt.shared import SharedArray
 from jointmatrix.backends.simt.tiles import Corner, Cursor
-from jointmatrix.dtypes import DType, unsigned
+from jointmatrix.dtypes import unsigned
 from jointmatrix.ir.analysis import captured, defined_in, nested
 from jointmatrix.isa.layouts import CHUNK_BYTES, COL, ROW
 from jointmatrix.passes.facts import MAX_COORDINATE
@@ -250,36 +250,3 @@ class Copies(Part):
             ]
             for (writer, _, down, exists), value in zip(pieces, values):
                 self.gpu.write_element(value, target.dtype, writer.address(down, 0), exists)
-
-    def op_gather(self, op: ir.Op, target: SharedArray, source: Strided) -> None:
-        """A lane fills the same chunk of a few rows, so it locates few rows and few columns."""
-        code, (rows, cols), run = self.code, target.fixed_shape, op.attrs["run"]
-        width = CHUNK_BYTES // source.dtype.itemsize
-        pitch, spare = divmod(self.gpu.threads, cols // width)
-        assert not spare, "the lanes must cover whole rows"
-        top, left = self.gpu.thread // (cols // width), self.gpu.thread % (cols // width) * width
-        columns = [self.gpu.locate(op.regions[1], source, left + j) for j in range(0, width, run)]
-        sizes = [code.resize(size, "i32") for size in source.shape]
-        writer = Cursor(target, (0, 0), (top, left))
-        self.gpu.sync_lanes()
-        for down in range(0, rows, pitch):
-            with code.when(down + pitch <= rows or code.compare("ult", top + down, rows)):
-                indices, offset = self.gpu.locate(op.regions[0], source, top + down)
-                start = code.offset(source.base, offset)
-                reads = [
-                    (
-                        code.offset(start, further),
-                        code.all(*(code.compare("ult", i + j, n) for i, j, n in zip(indices, more, sizes))),
-                    )
-                    for more, further in columns
-                ]
-                self._fill_chunk(writer.address(down, 0), source.dtype, reads)
-
-    def _fill_chunk(self, target: Val, dtype: DType, reads: list[tuple[Val, Condition]]) -> None:
-        """`reads` gives the address of the whole chunk or of each element, and whether it is inside."""
-        if len(reads) == 1:
-            [(address, inside)] = reads
-            self.copy_chunk(target, address, self.code.select(inside, self.code.const("i32", CHUNK_BYTES), 0))
-        else:
-            words = self.gpu.words([self.gpu.read_element(dtype, *read) for read in reads])
-            self.code.store(self.code.pack(words), target, CHUNK_BYTES)

@@ -14,6 +14,7 @@ from jointmatrix.backends.llvm.lowering import Lowering, Variable
 from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.backends.simt.copies import Copies
 from jointmatrix.backends.simt.fragments import ROLLED, Fragment
+from jointmatrix.backends.simt.gather import Gather
 from jointmatrix.backends.simt.layouts import Layouts
 from jointmatrix.backends.simt.matrices import Matrices, MatrixVariable
 from jointmatrix.backends.simt.products import Products
@@ -49,7 +50,7 @@ class GpuLowering(Lowering):
         self._sources: dict[str, tuple[Val, int]] = {}  # the word and place that an element was taken from
 
     def parts(self) -> list[object]:
-        return [self, self.matrices, Reductions(self), self.products, self.tiles, self.copies]
+        return [self, self.matrices, Reductions(self), self.products, self.tiles, self.copies, Gather(self)]
 
     @abstractmethod
     def opaque(self, x: Val) -> Val:

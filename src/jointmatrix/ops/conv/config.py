@@ -11,8 +11,9 @@ from math import prod
 import numpy as np
 
 from jointmatrix.backends.interface import Grid
-from jointmatrix.backends.nvidia.hopper.language import BOX_CORNERS, BOX_STRIDES, PIXEL_OFFSETS, WARPGROUP_M
+from jointmatrix.backends.nvidia.hopper.language import WARPGROUP_M
 from jointmatrix.dtypes import DType, bfloat16
+from jointmatrix.ir.patches import BOX_CORNERS, BOX_STRIDES, PIXEL_OFFSETS
 from jointmatrix.isa.layouts import CHUNK_BYTES, PANEL_BYTES
 from jointmatrix.isa.targets import CPU, Target
 from jointmatrix.language import cdiv

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from math import gcd
 from operator import contains
 from typing import Any
 
@@ -25,15 +26,11 @@ from jointmatrix.backends.checker.matrices import Matrix, Unfinished, finished
 from jointmatrix.backends.checker.memory import View
 from jointmatrix.backends.checker.ordering import Actor, Clock, fenced, knows
 from jointmatrix.backends.checker.products import product
-from jointmatrix.backends.nvidia.hopper.language import (
-    BOX_CORNERS,
-    BOX_SIDE,
-    BOX_STRIDES,
-    PIXEL_OFFSETS,
-    WARPGROUP,
-)
+from jointmatrix.backends.nvidia.hopper.language import BOX_SIDE, WARPGROUP
 from jointmatrix.dtypes import int32, limits
 from jointmatrix.errors import KernelFault, Location
+from jointmatrix.ir.patches import BOX_CORNERS, BOX_STRIDES, PIXEL_OFFSETS
+from jointmatrix.isa.layouts import PANEL_BYTES
 
 _STORE, _WGMMA = "TMA store", "wgmma"
 _WAITS = {_STORE: "tma_store_wait", _WGMMA: "wgmma_wait"}
@@ -210,8 +207,9 @@ def _tma_load_pixels(
     h, w = (low[i] + count * strides[i] + offset[i] for i, count in enumerate((down, across)))
     barrier = find(sub, op, sub.group, barriers, index)
     actor = _loader(sub, barrier)
-    elements = read_scattered(sub, op, actor, array, [images, h, w, channel + np.arange(tile.shape[1])])
-    write_tile(sub, op, actor, tile, (0, 0), elements)
+    channels = channel + np.arange(gcd(tile.shape[1], PANEL_BYTES // array.storage.data.itemsize))
+    elements = read_scattered(sub, op, actor, array, [images, h, w, channels])
+    write_tile(sub, op, actor, tile, (0, op.attrs.get("left", 0)), elements)
     barrier.receive(sub, op, sub.release(), elements.nbytes)
 
 

@@ -17,6 +17,7 @@ from jointmatrix.backends.cpu.isa import InstructionSet
 from jointmatrix.backends.cpu.passes.batch_k import batch_products
 from jointmatrix.backends.cpu.passes.first_last_k import fuse_ends
 from jointmatrix.backends.cpu.passes.merge_tiles import merge_into_blocks
+from jointmatrix.backends.cpu.passes.patches import gather_patches
 from jointmatrix.backends.cpu.passes.transposes import is_narrow, transpose_narrow
 from jointmatrix.ir.analysis import is_array
 from jointmatrix.ir.verifier import verify
@@ -43,4 +44,4 @@ def prepare(program: ir.Program, isa: InstructionSet, threads: int) -> ir.Progra
     if is_tiled_product:
         program = merge_into_blocks(batch_products(program, isa), isa, threads)
         program = verify(fuse_ends(program) if program.target is CPU else program)
-    return order_tiles(program)
+    return order_tiles(gather_patches(program))

@@ -48,7 +48,10 @@ class Barriers(Part):
         self.gpu.asm(elected(f"mbarrier.init.shared::cta.b64 [$0], {count};"), barriers.word([index]))
 
     def op_mbarrier_arrive_after_copies(self, op: ir.Op, barriers: SharedArray, index: Val) -> None:
-        self.gpu.asm("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", barriers.word([index]))
+        text = "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];"
+        if op.attrs["stores"]:  # only a lane's own arrival releases them
+            text = text.replace(".noinc", "") + " mbarrier.arrive.shared::cta.b64 _, [$0];"
+        self.gpu.asm(text, barriers.word([index]))
 
     def op_mbarrier_arrive(self, op: ir.Op, barriers: SharedArray, index: Val) -> None:
         address, size = barriers.word([index]), op.attrs["expect_bytes"]

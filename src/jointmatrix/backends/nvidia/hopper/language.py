@@ -14,8 +14,10 @@ The passes emit the same operations, in some more forms:
     tma_store_wait [written]        the stores have also reached global memory
     fence_shared [everywhere]       also for writes to global memory
                  [after_wait]       for the copies that this sub-group has waited for at an mbarrier
-    copy_rows [by_producers]        by the warpgroup after the workers
-    mbarrier_arrive_after_copies(barriers, index)       one arrival, once this sub-group's copies have landed
+    tma_load_pixels [left]          it fills only the panel that starts at this column
+    copy_rows, gather [by_producers]                    by the warpgroup after the workers
+    mbarrier_arrive_after_copies(barriers, index)       one arrival, once this sub-group's copies have landed.
+                                    With [stores], some of them went through registers
     mbarrier_init [copiers]         so many of its arrivals are of that kind
     take_turn(*arrays), pass_turn   a warpgroup waits until the one before it has passed the turn on; the
                                     arrays are those that it will read meanwhile
@@ -37,8 +39,6 @@ from jointmatrix.isa.table import instructions
 WARPGROUP = 4  # sub-groups, starting at a multiple of four
 WARP_M = 16  # the rows of a `wgmma` that one sub-group holds
 WARPGROUP_M = WARPGROUP * WARP_M
-# What the fields of a tensor map and of the instruction hold, for `tma_load_pixels`.
-BOX_CORNERS, BOX_STRIDES, PIXEL_OFFSETS = range(-128, 128), range(1, 9), range(256)
 BOX_SIDE = 256
 
 

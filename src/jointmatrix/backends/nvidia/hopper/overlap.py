@@ -85,7 +85,7 @@ def _chain(graph: Graph, loop: ir.Op) -> tuple[ir.Op, ir.Op] | None:
 def _fit_together(graph: Graph, first: ir.Op, last: ir.Op, acc: ir.Value) -> bool:
     in_flight = {first.operands[0], *first.results, last.operands[0], acc}
     matrices = in_flight | registers.live_across(graph)[first]
-    return registers.fits(graph.program.options.subgroups // WARPGROUP, registers.count(matrices))
+    return registers.fits(graph.program, registers.count(matrices))
 
 
 def _conversions(graph: Graph, matrix: ir.Value, ops: list[ir.Op]) -> tuple[ir.Value, list[ir.Op]]:

@@ -6,18 +6,30 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from jointmatrix import ir
+from jointmatrix.backends.nvidia.hopper.language import WARPGROUP
 from jointmatrix.ir.analysis import CONTROL, Graph, inputs, is_matrix, nested
 from jointmatrix.isa.layouts import COL, ROW
 from jointmatrix.language import cdiv
 
 # Those of a producer's lane and a consumer's, by the number of warpgroups that consume.
 REGISTERS = {1: (255, 255), 2: (24, 240), 3: (32, 160), 4: (32, 112)}
+_GATHERING = {
+    1: (255, 255),
+    2: (88, 208),
+    3: (80, 144),
+    4: (64, 104),
+}  # a producer keeps rows of patches
 _SPARE = 16  # for addresses and counters
 _BESIDE_SUMS = 30  # what ptxas wants for one wgmma, a register A included
 
 
-def fits(warpgroups: int, count: int) -> bool:
-    return count + _SPARE <= REGISTERS[warpgroups][1]
+def shares(program: ir.Program) -> tuple[int, int]:
+    """The registers of a producer's lane and of a consumer's, for a program that has only the consumers."""
+    return (_GATHERING if program.options.gathers else REGISTERS)[program.options.subgroups // WARPGROUP]
+
+
+def fits(program: ir.Program, count: int) -> bool:
+    return count + _SPARE <= shares(program)[1]
 
 
 def most_sums(warpgroups: int) -> int:

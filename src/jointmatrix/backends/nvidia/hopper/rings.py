@@ -20,6 +20,7 @@ from jointmatrix.dtypes import DType, uint32
 from jointmatrix.errors import Location
 from jointmatrix.ir.analysis import CONTROL, PURE, Graph, deciders
 from jointmatrix.ir.rewriting import Operand, Rewriter
+from jointmatrix.passes.patches import patches_of
 from jointmatrix.passes.shared_memory import are_apart, lifetime, span, uses
 from jointmatrix.passes.stage import SWIZZLE_ROWS
 
@@ -46,6 +47,8 @@ class Member(NamedTuple):
 class Site(NamedTuple):
     location: Location  # of the user's load
     axis: int  # of its tile, along which memory runs
+    why: str | None  # it is gathered
+    unit: int | None  # the bytes that are copied at once
 
 
 @dataclass(eq=False)
@@ -74,11 +77,6 @@ class Ring:
         return any(member.gathered for member in self.members)
 
 
-def _is_gathered(graph: Graph, stage: ir.Op) -> bool:
-    origin = graph.origin(stage.operands[0], sliced=True)
-    return origin is not None and origin.gathered
-
-
 def mark_multicast(program: ir.Program) -> bool:
     """Marks the stages that two work-groups with neighbouring tiles both fill, alike and as often."""
     graph = Graph(program)
@@ -89,7 +87,8 @@ def mark_multicast(program: ir.Program) -> bool:
     stages = [op for op in graph.ops if op.name == "stage" and loop in graph.around(op)]
     for op in stages:
         halves = op.results[0].type.storage[0] % (CLUSTER * SWIZZLE_ROWS) == 0
-        op.attrs["multicast"] = halves and not _is_gathered(graph, op) and not graph.needs(op) & differing
+        is_plain = not op.attrs["why"] and not patches_of(graph, op.operands[0])
+        op.attrs["multicast"] = halves and is_plain and not graph.needs(op) & differing
     return any(op.attrs["multicast"] for op in stages)
 
 
@@ -131,7 +130,7 @@ def find_rings(graph: Graph) -> list[Ring]:
     for sites in groups:
         types, mine = [op.results[0].type for op in sites], span(graph, *_lifetime(graph, sites))
         members = tuple(
-            Member(x.dtype, x.storage, op.attrs.get("multicast", False), _is_gathered(graph, op))
+            Member(x.dtype, x.storage, op.attrs.get("multicast", False), bool(op.attrs["why"]))
             for x, op in zip(types, sites)
         )
         free = (x for x in rings if x.members == members and all(are_apart(mine, y) for y in x.spans))
@@ -194,7 +193,10 @@ class _Slots(Rewriter):
                 self.values[tile] = self.make("ring_tile", tile.type, ticket, ring=ring, member=i)
         for ring, sites in self.filling[op]:
             self.location, sources = sites[0].location, (self[x] for site in sites for x in site.operands)
-            described = tuple(Site(x.location, x.results[0].type.axes.index(1)) for x in sites)
+            described = tuple(
+                Site(x.location, x.results[0].type.axes.index(1), x.attrs["why"], x.attrs["unit"])
+                for x in sites
+            )
             self.effect("ring_fill", self.tickets[sites[0]], *sources, ring=ring, sites=described)
         self.location = op.location
         results = self.copy(op)

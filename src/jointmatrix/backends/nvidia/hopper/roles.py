@@ -9,18 +9,20 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from math import gcd
 from typing import NamedTuple
 
 from jointmatrix import ir
 from jointmatrix.backends.nvidia.hopper.coordinates import MappedView
 from jointmatrix.backends.nvidia.hopper.language import WARPGROUP
-from jointmatrix.backends.nvidia.hopper.registers import REGISTERS
+from jointmatrix.backends.nvidia.hopper.registers import shares
 from jointmatrix.backends.nvidia.hopper.rings import CLUSTER, Member, Ring, Site
 from jointmatrix.dtypes import int64, uint32, uint64
 from jointmatrix.ir.analysis import CONTROL, Graph, nested
 from jointmatrix.ir.rewriting import Int, Operand, Rewriter
-from jointmatrix.isa.layouts import CHUNK_BYTES, COL
+from jointmatrix.isa.layouts import COL, LEAST_COPIED_BYTES, PANEL_BYTES
 from jointmatrix.passes.dead_code import has_effect, remove_dead_code
+from jointmatrix.passes.patches import Im2col, patches_of
 
 
 class _Memory(NamedTuple):
@@ -65,7 +67,7 @@ class _Roles(Rewriter):
 
     def _start(self, is_consumer: bool) -> None:
         if self.workers > WARPGROUP:
-            count = REGISTERS[self.workers // WARPGROUP][is_consumer]
+            count = shares(self.program)[is_consumer]
             self.effect("set_registers", count=count, grow=is_consumer)
         self.next = {ring: self.value(0, uint32) for ring in self.memory}
 
@@ -156,6 +158,9 @@ class _Roles(Rewriter):
         full, size = self.memory[ring].full, sum(x.bytes for x in ring.members if not x.gathered)
         self.effect("mbarrier_arrive", full, slot := _slot(ticket), expect_bytes=size, cluster=False)
         for member, site, tile, (view, *corner) in self._sources(op, ring, ticket, gathered=False):
+            if patches_of(self.graph, view):
+                self._load_pixels(tile, view, corner, full, slot)
+                continue
             mapped = MappedView(self.graph, view, site.axis)
             at, attrs = mapped.coordinates(self, self.values, corner), mapped.attrs
             self.effect(
@@ -170,12 +175,28 @@ class _Roles(Rewriter):
                 **attrs,
             )
 
+    def _load_pixels(
+        self, tile: ir.Value, view: ir.Value, corner: Sequence[ir.Value], full: ir.Value, slot: Int
+    ) -> None:
+        """In im2col mode. Each panel may belong to another tap."""
+        im2col, cols = Im2col(self, self.graph, view), tile.type.shape[COL]
+        (row, col), windows = im2col.corner([self[x] for x in corner]), im2col.windows
+        box = tuple(x.value for x in (*windows.start, *windows.overhang, *windows.stride))
+        pixel = im2col.pixel(row)
+        for left in range(0, cols, gcd(cols, PANEL_BYTES // tile.type.dtype.itemsize)):
+            down, across, channel = im2col.tap(col + left)
+            at = (x.to(int64) for x in (*pixel, channel, down, across))
+            self.effect(
+                "tma_load_pixels", tile, im2col.image, full, slot, *at, writes=tile, box=box, left=left
+            )
+
     def _gather(self, op: ir.Op, ring: Ring, ticket: Int) -> None:
-        attrs = {"why": "TMA cannot gather rows", "ahead": True, "unit": CHUNK_BYTES, "by_producers": True}
         for _, site, tile, source in self._sources(op, ring, ticket, gathered=True):
             tile = tile if site.axis == COL else self.transpose(tile)
+            attrs = {"why": site.why, "ahead": True, "unit": site.unit, "by_producers": True}
             self.effect("copy", tile, *(self[x] for x in source), writes=tile, **attrs)
-        self.effect("mbarrier_arrive_after_copies", self.memory[ring].full, _slot(ticket))
+        stores = any(site.why and site.unit < LEAST_COPIED_BYTES for site in op.attrs["sites"])
+        self.effect("mbarrier_arrive_after_copies", self.memory[ring].full, _slot(ticket), stores=stores)
 
 
 def _slot(ticket: Int) -> Int:

@@ -64,14 +64,14 @@ def specialize(program: ir.Program, facts: Facts, may_spill: bool = False) -> ir
     constant = {*program.body.params} - facts.written(program)
     program = remove_dead_code(_Columns(program).rewrite())
     program, groups = choose_wgmma(stores_by_bands(program)), program.options.subgroups // WARPGROUP
-    if not registers.fits(groups, registers.most_at_a_product(program)):
+    if not registers.fits(program, registers.most_at_a_product(program)):
         program = in_halves(program)
     program = pool_buffers(fit_registers(program, constant, always=True))
     if needs_wgmma(program) or not any(op.name == "wgmma" for op in program.body.walk()):
         return "no B that wgmma could take is in shared memory"
     needed = registers.most_at_a_product(program)
-    if not may_spill and not registers.fits(groups, needed):
-        most = registers.REGISTERS[groups][1]
+    if not may_spill and not registers.fits(program, needed):
+        most = registers.shares(program)[1]
         return f"its matrices take {needed} registers at a product, which leaves too few of wgmma's {most}"
     graph = Graph(program)
     sums = max(registers.count(op.results) for op in graph.ops if op.name == "wgmma")

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from jointmatrix import ir
 from jointmatrix.backends.nvidia.hopper import registers
 from jointmatrix.backends.nvidia.hopper.coordinates import MappedView
-from jointmatrix.backends.nvidia.hopper.language import WARPGROUP
 from jointmatrix.dtypes import int32, int64
 from jointmatrix.frontend.matrices import flipped
 from jointmatrix.ir.analysis import Graph, nested
@@ -105,7 +104,7 @@ def _deferral(graph: Graph, loop: ir.Op) -> _Deferral | None:
         for x in op.results
         if op.name != "wgmma_wait" and not (op.name == "wgmma" and graph.constant(op.operands[3]))
     ]
-    limit = registers.REGISTERS[graph.program.options.subgroups // WARPGROUP][1] - _WORKING_REGISTERS
+    limit = registers.shares(graph.program)[1] - _WORKING_REGISTERS
     free = limit - registers.count([*alive, *way[-1].results, *made])
     pieces = store.operands[1].type.shape[COL] // box.shape[COL]
     count = min(pieces, free * _REGISTER_BYTES // box.storage_bytes)
