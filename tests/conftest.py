@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections import defaultdict
 from functools import cache
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from harness import backend as amd  # noqa: E402
 from harness.instructions import FAMILIES  # noqa: E402
 
 import jointmatrix as jm  # noqa: E402
+from jointmatrix.runtime.plan import PLANS  # noqa: E402
 
 support.BACKENDS.update({chip: amd.Amd(chip) for chip in FAMILIES})
 
@@ -82,3 +84,10 @@ def backend(request):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def fresh_plans():
+    """The test meets no earlier plan, and leaves none behind."""
+    with mock.patch.dict(PLANS, clear=True):
+        yield

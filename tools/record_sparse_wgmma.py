@@ -8,7 +8,8 @@ from floats import hard_operands
 from support import random_pattern
 
 import jointmatrix as jm
-from jointmatrix.ops.matmul import config, launches
+from jointmatrix.ops.matmul import config
+from jointmatrix.runtime.plan import Recorder
 
 M, N = 64, 16
 
@@ -22,10 +23,10 @@ def record(rng, dtype):
     operands = (jm.to_device(x, "cuda") for x in (jm.compress(a, dtype, keep), b.copy(order="K")))
     with (
         mock.patch.object(config, "_HOPPER_MIN_WORK", 0),
-        mock.patch.object(launches, "prepare", wraps=launches.prepare) as prepare,
+        mock.patch.object(Recorder, "launch", autospec=True, side_effect=Recorder.launch) as launch,
     ):
         d = jm.to_device(jm.matmul(*operands, out_dtype=jm.float32), "cpu")
-    kernel, _, *arguments = prepare.call_args.args
+    _, kernel, _, *arguments = launch.call_args.args
     if "wgmma.mma_async.sp" not in kernel.compile(*arguments, target="sm_90").asm:
         raise SystemExit("the product did not run on wgmma.sp")
     arrays = {"a": a, "b": b, "d": d}

@@ -70,7 +70,6 @@ from jointmatrix.language import (
     tiles,
     where,
 )
-from jointmatrix.operands.array import Array, to_device
 from jointmatrix.operands.packed import Packed, pack
 from jointmatrix.operands.patches import Patches
 from jointmatrix.operands.pruning import compress, prune
@@ -82,6 +81,7 @@ from jointmatrix.ops.conv.api import conv2d
 from jointmatrix.ops.matmul.api import matmul
 from jointmatrix.ops.search.api import butina, nearest, pairwise, within
 from jointmatrix.ops.search.metrics import Tversky
+from jointmatrix.runtime.array import Array, to_device
 from jointmatrix.runtime.benchmark import benchmark
 from jointmatrix.runtime.kernel import kernel, persistent
 from jointmatrix.runtime.places import emulate

@@ -12,7 +12,7 @@ from support import Cpu, map_arrays, underlying_bytes
 import jointmatrix as jm
 from jointmatrix.arrays.libraries import NUMPY
 from jointmatrix.backends import devices
-from jointmatrix.operands.array import _array
+from jointmatrix.runtime.array import _array
 
 CHIPS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")  # one of each family
 ON_CARD = os.environ.get("JOINTMATRIX_TEST_AMD") == "card"  # a real GPU takes the harness's place

@@ -40,7 +40,9 @@ def test_sparse_weights_by_one_token_are_planned_once_and_never_padded(monkeypat
     with BACKENDS[where].holding(w, x) as (dense, token):
         weights = jm.compress(dense)
         assert_same(jm.to_device(jm.matmul(weights, token), "cpu"), w.astype(np.float32) @ x + 0)
-        monkeypatch.setattr(api, "_run", lambda *_: pytest.fail("a repeated call took the slow path"))
+        monkeypatch.setattr(
+            api, "PlannedCall", lambda *_, **__: pytest.fail("a repeated call took the slow path")
+        )
         if where == "gpu":
             from torch import cuda
 

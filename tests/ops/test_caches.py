@@ -8,10 +8,12 @@ import numpy as np
 
 import jointmatrix as jm
 from jointmatrix.ops import caches
+from jointmatrix.runtime import plan
 
 
 def test_each_cache_is_bounded_and_holds_no_array(monkeypatch):
     monkeypatch.setattr(caches, "KEPT", 2)
+    monkeypatch.setattr(plan, "MAX_KEYS", 2)
     modules = [module for name, module in sys.modules.items() if name.startswith("jointmatrix.ops.")]
     tables = {
         (module, name): {}
@@ -32,5 +34,5 @@ def test_each_cache_is_bounded_and_holds_no_array(monkeypatch):
             arrays += map(weakref.ref, (x, scales))
     del x, scales
     gc.collect()
-    assert len(tables) >= 7 and all(0 < len(table) <= 2 for table in tables.values())
+    assert all(len(table) <= 2 for table in (plan.PLANS, *tables.values()))
     assert [array() for array in arrays] == [None] * len(arrays)

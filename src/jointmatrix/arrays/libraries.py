@@ -41,9 +41,9 @@ class Library(ABC):
         return view.address, (view.geometry, view.device, view.address & 15)
 
     def identify_both(self, a: Any, b: Any, options: Hashable, place: Hashable) -> tuple[Hashable, list[int]]:
-        """One key for all four, or None; and the operands' addresses, with a slot for the result's."""
+        """One key for all four, or None; and the operands' addresses."""
         (a_address, a_key), (b_address, b_key) = self.identify(a), self.identify(b)
-        return a_key and b_key and (a_key, b_key, self, options, place), [a_address, b_address, 0]
+        return a_key and b_key and (a_key, b_key, self, options, place), [a_address, b_address]
 
     def allocator(
         self, shape: tuple[int, ...], dtype: DType, device: str, axes: Axes = None
@@ -202,7 +202,7 @@ class Torch(Library):
         is_recorded = (a.requires_grad or b.requires_grad) and self.torch.is_grad_enabled()
         if is_recorded or not (x and y) or a.is_neg() or b.is_neg():
             return super().identify_both(a, b, options, place)
-        return key, [x, y, 0]
+        return key, [x, y]
 
     def allocator(self, shape: tuple[int, ...], dtype: DType, device: str, axes: Axes = None) -> Allocator:
         _, shape, strides = Geometry.dense(uint8, shape).transposed(axes)

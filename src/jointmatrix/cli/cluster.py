@@ -16,8 +16,8 @@ from jointmatrix.arrays.view import HOST
 from jointmatrix.cli import fingerprints, searching, terminal
 from jointmatrix.cli.options import Device, Json
 from jointmatrix.cli.searching import Alpha, Beta, Metric, MetricOption, Output, counted, id_cell
-from jointmatrix.operands.array import to_device
 from jointmatrix.ops.search.api import butina_with_progress
+from jointmatrix.runtime.array import to_device
 
 
 class Clusters(NamedTuple):

@@ -17,10 +17,10 @@ from jointmatrix.cli import files, terminal
 from jointmatrix.cli.options import Device, Json
 from jointmatrix.dtypes import BY_NAME, DType, as_dtype, bfloat16, find_dtype, float8_e5m2
 from jointmatrix.isa.targets import TARGETS
-from jointmatrix.operands.array import to_device
 from jointmatrix.ops.matmul import api
 from jointmatrix.ops.matmul.types import PRECISIONS
 from jointmatrix.runtime import places
+from jointmatrix.runtime.array import to_device
 
 Numbers = np.ndarray[Any, Any]
 _HEADER_BYTES = 4096

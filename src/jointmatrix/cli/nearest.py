@@ -19,12 +19,12 @@ from jointmatrix.cli import fingerprints, searching, terminal
 from jointmatrix.cli.fingerprints import Fingerprints
 from jointmatrix.cli.options import Device, Json
 from jointmatrix.cli.searching import Alpha, Beta, Metric, MetricOption, Output, counted, id_cell
-from jointmatrix.operands.array import to_device
 from jointmatrix.ops.search.api import count_within, nearest_with_progress, within_with_progress
 from jointmatrix.ops.search.metrics import Tversky
 from jointmatrix.ops.search.rows import check_kinds, check_widths
 from jointmatrix.ops.search.scanner import Progress
 from jointmatrix.ops.search.within import offsets_of
+from jointmatrix.runtime.array import to_device
 
 _REVERSED = np.packbits(np.unpackbits(np.arange(256, dtype=np.uint8)), bitorder="little")
 _USUAL_K = 10

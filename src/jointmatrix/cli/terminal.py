@@ -18,7 +18,7 @@ from rich.text import Text
 from jointmatrix.arrays.view import HOST
 from jointmatrix.cli import files
 from jointmatrix.errors import DeviceError
-from jointmatrix.operands.array import to_device
+from jointmatrix.runtime.array import to_device
 
 
 def _console(stderr: bool = True) -> Console:

@@ -12,12 +12,12 @@ import numpy as np
 from jointmatrix.arrays.view import HOST
 from jointmatrix.cli.timing import Call
 from jointmatrix.dtypes import DType, bfloat16, bit, float16, float32, float64, int8, limits, uint8
-from jointmatrix.operands.array import to_device
 from jointmatrix.operands.packed import pack
 from jointmatrix.operands.pruning import compress, prune
 from jointmatrix.ops.conv.api import conv2d
 from jointmatrix.ops.matmul.api import matmul
 from jointmatrix.ops.search.api import nearest
+from jointmatrix.runtime.array import to_device
 
 Numbers = np.ndarray[Any, Any]
 _SAMPLES = 8  # rows that are checked

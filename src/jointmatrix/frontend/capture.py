@@ -6,6 +6,7 @@ import builtins
 import dataclasses
 import math
 from collections.abc import Callable, Hashable
+from copy import copy
 from enum import Enum
 from functools import partial
 from types import BuiltinFunctionType, FunctionType
@@ -42,15 +43,37 @@ class Known(NamedTuple):
     value: Hashable
 
 
+class Captured:
+    """A hook or a number, taken apart once. A `Capture` that meets it takes over its key and its values."""
+
+    __slots__ = ("key", "name", "names", "source", "value", "values", "view_slots", "views")
+
+    def __init__(self, value: Any, name: str, source: Any = None) -> None:
+        """`source` is what the caller gave, if `value` was made from that."""
+        capture = Capture()
+        self.value, self.name, self.source = value, name, value if source is None else source
+        self.key = capture._captured(value, name, True)
+        self.values, self.names = capture.values, capture.names
+        self.views, self.view_slots = capture.views, capture.view_slots
+
+    def holding(self, parts: list[Any]) -> Captured:
+        """A copy with another `View` or number for each of its values."""
+        other = copy(self)
+        other.values = [x.address if type(x) is View else x for x in parts]
+        other.views = [parts[slot] for slot in self.view_slots]
+        return other
+
+
 class Capture:
     """Collects the run-time values, in the order of the compiled kernel's parameters."""
 
-    __slots__ = ("functions", "items", "names", "open", "values", "views")
+    __slots__ = ("functions", "items", "names", "open", "values", "view_slots", "views")
 
     def __init__(self) -> None:
         self.values: list[Any] = []  # numbers, and the addresses of arrays
         self.names: list[str] = []
         self.views: list[View] = []
+        self.view_slots: list[int] = []  # where in `values` each of them is
         self.functions: dict[tuple[Any, bool], int] = {}
         self.items = 0
         self.open: list[int] = []  # the objects that are being taken apart
@@ -64,8 +87,15 @@ class Capture:
             return self._number(x, name, vary, None)
         if kind is FunctionType:
             return self._function(x, False)
+        if kind is Captured:
+            self.view_slots += [len(self.values) + slot for slot in x.view_slots]
+            self.values += x.values
+            self.names += x.names
+            self.views += x.views
+            return "captured", x.key
         view = x if kind is View else find_view(x)
         if view is not None:
+            self.view_slots.append(len(self.values))
             self.values.append(view.address)
             self.names.append(name)
             self.views.append(view)

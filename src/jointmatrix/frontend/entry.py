@@ -78,6 +78,10 @@ class _Thaw:
                 return closure
             case "again", index:
                 return self.functions[index]
+            case "captured", inner:  # it numbers its functions by itself
+                outer, self.functions = self.functions, []
+                value, self.functions = self(inner), outer
+                return value
             case "sequence", kind, parts:
                 values = [self(part) for part in parts]
                 return List(values, sealed=True) if kind is list else getattr(kind, "_make", tuple)(values)

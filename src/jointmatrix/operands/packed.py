@@ -14,8 +14,8 @@ from jointmatrix.frontend.scalars import container
 from jointmatrix.language import cdiv
 from jointmatrix.language.packed import PackedArray, with_item
 from jointmatrix.operands import pickles
-from jointmatrix.operands.array import to_device
 from jointmatrix.operands.elements import Index, computed, first_where, transposed
+from jointmatrix.runtime.array import to_device
 
 
 class Packed:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from jointmatrix.arrays.libraries import as_view
-from jointmatrix.operands.array import Array, to_device
+from jointmatrix.runtime.array import Array, to_device
 
 VERSION = 1
 

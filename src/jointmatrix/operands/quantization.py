@@ -10,12 +10,12 @@ from jointmatrix.arrays.libraries import as_view
 from jointmatrix.arrays.view import View
 from jointmatrix.dtypes import DType, as_dtype, boolean, float32, float64, limits, uint8, unsigned
 from jointmatrix.language import Const, bitcast, cdiv, convert, fill, floor, load, reduce, rint, store, tiles
-from jointmatrix.operands.array import scratch
 from jointmatrix.operands.elements import Index, computed, first_where
 from jointmatrix.operands.packed import Packed
 from jointmatrix.operands.pruning import compress
 from jointmatrix.operands.quantized import Quantized, as_block, block_counts, block_sides
 from jointmatrix.operands.sparse import Sparse
+from jointmatrix.runtime.array import scratch
 from jointmatrix.runtime.kernel import kernel, persistent
 
 _TILE_ELEMENTS, _MOST_COLUMNS = 2048, 128

@@ -11,10 +11,10 @@ from jointmatrix.arrays.view import View
 from jointmatrix.dtypes import DType, as_dtype, boolean, float32, float64, tf32
 from jointmatrix.language import cdiv, convert
 from jointmatrix.operands import pickles
-from jointmatrix.operands.array import to_device
 from jointmatrix.operands.elements import Index, computed, transposed
 from jointmatrix.operands.packed import Packed
 from jointmatrix.operands.sparse import Sparse
+from jointmatrix.runtime.array import to_device
 
 Block = tuple[int | None, int | None]
 SPARSE_UNIT = 16  # a sparse matrix's blocks are multiples of this along its groups

@@ -31,9 +31,9 @@ from jointmatrix.language import cdiv
 from jointmatrix.language.packed import PackedArray
 from jointmatrix.language.sparse import SparseArray
 from jointmatrix.operands import pickles
-from jointmatrix.operands.array import scratch, to_device
 from jointmatrix.operands.elements import Index, computed, first_where, for_each, transposed
 from jointmatrix.operands.packed import Packed, as_shape
+from jointmatrix.runtime.array import scratch, to_device
 
 _NIBBLES = {2: (0x4, 0xE), 4: (0x4, 0x8, 0x9, 0xC, 0xD, 0xE)}  # the valid ones, by the slots of a group
 _ROW_ALIGNMENT = 16
@@ -225,20 +225,25 @@ def has_blocks(metadata: View) -> bool:
     return bool(metadata.owner.shape[0] > 1)
 
 
-def by_block(metadata: View, dtype: DType) -> View:
+def blocks_offset(metadata: View) -> int:
+    """The bytes from the metadata to its second copy; 0 if it has none."""
+    return as_view(metadata.owner, "metadata").geometry.strides[0] if has_blocks(metadata) else 0
+
+
+def by_block(metadata: View, dtype: DType, offset: int) -> View:
     """The second copy of the metadata that a view shows: (*batch, block of K, row, byte).
 
     In it, one block's rows touch, so that a copy engine moves them at once.
     """
     width, (_, (*batch, rows, size), strides) = _BLOCK_BYTES[dtype], metadata.geometry
-    pitch, offset = size + -size % _ROW_ALIGNMENT, as_view(metadata.owner, "metadata").geometry.strides[0]
+    pitch = size + -size % _ROW_ALIGNMENT
     shape = (*batch, cdiv(size, width), rows, width)
     steps = (*(stride // pitch * width for stride in strides[:-2]), offset // pitch * width, width, 1)
     return metadata._replace(address=metadata.address + offset, geometry=Geometry(uint8, shape, steps))
 
 
 def _copy_to_blocks(kept: Any, dtype: DType, like: View) -> None:
-    blocks: Any = by_block(kept, dtype)
+    blocks: Any = by_block(kept, dtype, blocks_offset(kept))
 
     def move(index: Index) -> None:
         col = index[-3] * blocks.shape[-1] + index[-1]

@@ -12,7 +12,7 @@ from jointmatrix.arrays.libraries import LIBRARIES, find_view
 from jointmatrix.dtypes import DType, bit, boolean, find_dtype, int64, unsigned, wrap
 from jointmatrix.frontend import arrays, scalars
 from jointmatrix.frontend.tracing import intrinsic
-from jointmatrix.operands.array import to_device
+from jointmatrix.runtime.array import to_device
 
 _PARTS = ("clear", "set", "flip")
 

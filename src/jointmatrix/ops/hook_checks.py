@@ -13,18 +13,32 @@ from jointmatrix.arrays.view import View
 from jointmatrix.dtypes import DType, bit, wrap
 from jointmatrix.errors import CompileError
 from jointmatrix.frontend import scalars
-from jointmatrix.frontend.capture import Capture, Hook
+from jointmatrix.frontend.capture import Capture, Captured, Hook
 from jointmatrix.frontend.tracing import Tracer, tracing
 from jointmatrix.isa.targets import CPU
-from jointmatrix.operands.array import _on_host
 from jointmatrix.ops import bitmask, hooks
 from jointmatrix.ops.hook_trace import Known, Trace, in_hook, traced
+from jointmatrix.runtime.array import _on_host
+from jointmatrix.runtime.plan import Recorder
 
 # It takes a capture that ends with a hook of the same compile key, whose arrays have the same shapes.
-Check = Callable[[Capture], None]
+Check = Callable[[Capture | Captured], None]
 _Test = Callable[[Known, Sequence[View]], None]  # takes what the hook captures
 
 _BITWISE = ("and", "or", "xor")
+
+
+def check_hook(
+    plan: Recorder, hook: Captured | None, dtype: DType, shape: tuple[int, ...], stored: DType | None = None
+) -> None:
+    """Makes each call check its hook, which sees a tensor of `dtype` and `shape` and has been compiled for
+    it. Its result is converted to `stored`, if not to `dtype`."""
+    if hook is None:
+        return
+    if type(hook.source) is bitmask.BitMask:
+        plan.check(hook, lambda given: bitmask.check(given.source, given.name, dtype, shape))
+    elif check := prepare_check(hook.value, hook.name, dtype, shape, stored or dtype):
+        plan.check(hook, check)
 
 
 def prepare_check(hook: Any, name: str, dtype: DType, shape: tuple[int, ...], stored: DType) -> Check | None:
@@ -38,7 +52,7 @@ def prepare_check(hook: Any, name: str, dtype: DType, shape: tuple[int, ...], st
     trace = traced(key, tuple(capture.names), dtype, hooks.coordinate_count(hook, name, len(shape)))
     tests = [*_index_tests(trace, name, shape, capture.views), *_mask_tests(trace, stored)]
 
-    def check(capture: Capture) -> None:
+    def check(capture: Capture | Captured) -> None:
         given = dict(zip(reversed(trace.params), reversed(capture.values)))
         views = capture.views[len(capture.views) - len(trace.captured) :]
         for test in tests:

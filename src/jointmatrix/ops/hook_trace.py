@@ -16,7 +16,6 @@ from jointmatrix.frontend.capture import Capture, Key
 from jointmatrix.frontend.tracing import emit_effect, intrinsic
 from jointmatrix.isa.targets import CPU
 from jointmatrix.ops import hooks
-from jointmatrix.ops.caches import KEPT
 
 Known = dict[ir.Value, Any]  # the values that have been worked out, as Python numbers
 
@@ -130,7 +129,7 @@ class Trace:
         return found
 
 
-traced = lru_cache(maxsize=KEPT)(Trace)
+traced = lru_cache(maxsize=hooks.KEPT)(Trace)
 
 
 def _fold(op: ir.Op, operands: list[Any]) -> Any:

@@ -11,19 +11,26 @@ from jointmatrix import ir
 from jointmatrix.dtypes import DType, bit, boolean, int64, unsigned
 from jointmatrix.errors import CompileError
 from jointmatrix.frontend import entry, interpreter, scalars
-from jointmatrix.frontend.capture import Capture, Hook, Key
+from jointmatrix.frontend.capture import Captured, Key
 from jointmatrix.frontend.tracing import current, describe, intrinsic
 from jointmatrix.isa.arithmetic import PROMOTION_STEP
 from jointmatrix.language import apply, convert
-from jointmatrix.ops.caches import KEPT
+from jointmatrix.ops.bitmask import as_function
 
+Function = Callable[..., Any] | Captured
+KEPT = 1024
 _EACH_AXIS = "one for each axis of its tensor, batch axes first"
 _OF_THE_LAUNCH = ("group_id", "group_count", "subgroup_id", "shared")
 
 
-def coordinate_count(hook: Callable[..., Any], name: str, ndim: int, axes: str = _EACH_AXIS) -> int:
+def captured(hook: Any, name: str) -> Captured | None:
+    """A function, a `BitMask` or None, as an argument of a plan."""
+    return None if hook is None else Captured(as_function(hook), name, hook)
+
+
+def coordinate_count(hook: Function, name: str, ndim: int, axes: str = _EACH_AXIS) -> int:
     """How many coordinates the hook takes after the value: none, or one for each axis of its tensor."""
-    if not callable(hook):
+    if not callable(hook := _function(hook)):
         raise TypeError(f"{name} must be a function, not {type(hook).__name__}")
     try:
         parameters = inspect.signature(hook).parameters.values()
@@ -50,8 +57,12 @@ def scaled_step_length(is_sparse: bool) -> int:
     return PROMOTION_STEP << is_sparse
 
 
-def result_type(hook: Callable[..., Any], dtype: DType, coordinates: int) -> ir.Scalar:
-    return _result_type(Capture().freeze(Hook(hook), "the hook", vary=True), dtype, coordinates)
+def _function(hook: Function) -> Any:
+    return hook.value if isinstance(hook, Captured) else hook
+
+
+def result_type(hook: Function, dtype: DType, coordinates: int) -> ir.Scalar:
+    return _result_type(Captured(_function(hook), "the hook").key, dtype, coordinates)
 
 
 @lru_cache(maxsize=KEPT)
@@ -64,9 +75,7 @@ def arguments(dtype: DType, coordinates: int) -> list[ir.Value]:
     return [ir.Value(ir.Scalar(dtype)), *(ir.Value(ir.Scalar(int64, True)) for _ in range(coordinates))]
 
 
-def operand_coordinates(
-    hook: Callable[..., Any], name: str, dtype: DType, ndim: int, axes: str = _EACH_AXIS
-) -> int:
+def operand_coordinates(hook: Function, name: str, dtype: DType, ndim: int, axes: str = _EACH_AXIS) -> int:
     """`coordinate_count`, for a hook whose result keeps the type of its tensor."""
     count = coordinate_count(hook, name, ndim, axes)
     dtype = scalars.container(dtype) if dtype.is_float else dtype

@@ -151,12 +151,26 @@ class Kernel:
             note_writes(writes, capture.views)
             submit(launch, capture.values, capture.views)
 
+    def _record(
+        self, grid: int | Sequence[int] | Persistent, args: Sequence[Any], place: Place
+    ) -> tuple[Launch | None, Capture]:
+        """For a plan: the launch, and the values that it takes."""
+        capture = Capture()
+        return self._prepare(capture, grid if grid is persistent else _as_grid(grid), args, {}, place)[
+            0
+        ], capture
+
     def _prepare(
-        self, capture: Capture, grid: Grid | Persistent, args: Sequence[Any], kwargs: dict[str, Any]
+        self,
+        capture: Capture,
+        grid: Grid | Persistent,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        place: Place | None = None,
     ) -> tuple[Launch | None, Sequence[Write]]:
         """The launch that takes `capture.values`, or others of the same geometry. None for an empty grid."""
         keys = self._freeze(capture, args, kwargs)
-        place = place_of(capture.views)
+        place = place or place_of(capture.views)
         program, writes, probe = _program(keys, place.target, self._options)
         for index, name in writes:
             if not capture.views[index].writable:

@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from jointmatrix.arrays.libraries import capturing_stream
 from jointmatrix.arrays.view import HOST, View
 from jointmatrix.backends import devices
-from jointmatrix.backends.interface import Launch
+
+T = TypeVar("T")
 
 
-def submit(launch: Launch, values: Sequence[Any], views: Sequence[View]) -> None:
+def submit(launch: Callable[[Sequence[Any], int], T], values: Sequence[Any], views: Sequence[View]) -> T:
     """Launches on the first array's current stream, in order with the work of each other library."""
     if not views or views[0].device == HOST:
-        launch(values, 0)
-        return
+        return launch(values, 0)
     library, device = views[0].library, views[0].device
     for view in views:
         if view.library is not library or not library.frees_in_stream_order:
-            _submit_across(launch, values, views)
-            return
-    launch(values, library.stream(device))
+            return _submit_across(launch, values, views)
+    return launch(values, library.stream(device))
 
 
-def _submit_across(launch: Launch, values: Sequence[Any], views: Sequence[View]) -> None:
+def _submit_across(
+    launch: Callable[[Sequence[Any], int], T], values: Sequence[Any], views: Sequence[View]
+) -> T:
     device = views[0].device
     gpu = devices.gpu(device)
     stream, *others = dict.fromkeys(view.library.stream(device) for view in views)
@@ -35,14 +36,15 @@ def _submit_across(launch: Launch, values: Sequence[Any], views: Sequence[View])
                 "CuPy is capturing a graph, but a tensor works on PyTorch's stream, outside that graph; "
                 "pass cupy.from_dlpack of the tensor, made before the capture"
             )
-        launch(values, stream)
+        result = launch(values, stream)
         if foreign:
             gpu.keep_for_graph(foreign, stream)
-        return
+        return result
     for other in others:
         gpu.order(first=other, then=stream)
-    launch(values, stream)
+    result = launch(values, stream)
     for other in others:
         gpu.order(first=stream, then=other)
     if foreign:  # DLPack cannot tell their library to wait before it reads, reuses or frees them
         gpu.finish(stream)
+    return result

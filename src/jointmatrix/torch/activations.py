@@ -4,38 +4,40 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from jointmatrix.arrays.libraries import as_view
-from jointmatrix.dtypes import float32
+from jointmatrix.arrays.view import View
+from jointmatrix.dtypes import float8_e4m3fn, float32
 from jointmatrix.language import Const, cdiv, fill, load, reduce, store, tiles, where
 from jointmatrix.operands.quantized import Quantized
-from jointmatrix.ops.caches import keep
-from jointmatrix.runtime.kernel import kernel, persistent, prepare
+from jointmatrix.runtime.kernel import kernel
 from jointmatrix.runtime.places import host_place
-from jointmatrix.runtime.streams import submit
+from jointmatrix.runtime.plan import PLANS, PlannedCall, Recorder, keep, persistent
 from jointmatrix.torch.operands import quantized_of
 
 _TILE_ELEMENTS = 4096
 _LEAST_SCALE = 2.0**-126
-_launches: dict[Any, Any] = {}
 
 
 def quantize_rows(x: Tensor, width: int | None) -> Quantized:
     """In blocks of (1, width). A NaN or an infinity gives a NaN in its block."""
-    (rows, depth), length = x.shape, max(1, width or x.shape[1])
-    data = x.new_empty((rows, depth), dtype=torch.float8_e4m3fn)
-    scales = x.new_empty((rows, cdiv(depth, length) if width else 1), dtype=torch.float32)
     view = as_view(x, "the input")
     view.library.refuse_gradients(x)
-    if (launch := _launches.get(key := (view.geometry, view.device, width, host_place()))) is None:
-        columns = min(_TILE_ELEMENTS, max(128, 1 << (length - 1).bit_length()))
-        tile = _TILE_ELEMENTS // columns, columns
-        keep(_launches, key, launch := prepare(round_rows, persistent, x, data, scales, length, tile))
-    assert launch
-    submit(launch, [view.address, data.data_ptr(), scales.data_ptr(), length], [view])
+    plan = PLANS.get(key := (_record, view.geometry, view.device, view.address & 15, width, host_place()))
+    if plan is None:
+        keep(key, plan := PlannedCall(_record, view, width).plan)
+    data, scales = plan.replay([view.address])
     return quantized_of(data, scales, None, (1, width))
+
+
+def _record(plan: Recorder, x: View, width: int | None) -> None:
+    rows, depth = x.geometry.shape
+    length = max(1, width or depth)
+    data = plan.result((rows, depth), float8_e4m3fn)
+    scales = plan.result((rows, cdiv(depth, length) if width else 1), float32)
+    columns = min(_TILE_ELEMENTS, max(128, 1 << (length - 1).bit_length()))
+    plan.launch(round_rows, persistent, x, data, scales, length, (_TILE_ELEMENTS // columns, columns))
 
 
 @kernel(scope="work_group")

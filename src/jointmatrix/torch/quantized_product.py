@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jointmatrix.arrays.libraries import as_view
 from jointmatrix.dtypes import float32, float64
 from jointmatrix.operands.quantized import Quantized
 from jointmatrix.ops import bitmask, hooks
 from jointmatrix.ops.matmul import api
-from jointmatrix.ops.matmul.copies import hooked
+from jointmatrix.ops.matmul.copies import hooked_array
 from jointmatrix.ops.matmul.operand import Operand
+from jointmatrix.runtime.plan import PlannedCall
 from jointmatrix.torch.activations import quantize_rows
 
 matmul: Callable[..., Tensor] = unwrap(api.matmul)
@@ -24,8 +26,10 @@ matmul: Callable[..., Tensor] = unwrap(api.matmul)
 
 def through(x: Tensor, hook: Any, name: str) -> Tensor:
     """A copy with the hook applied."""
-    padded: Tensor = hooked(Operand.of(x, name.removeprefix("on_")), False, hook, name).view.owner
-    return padded[..., : x.shape[-1]].reshape(x.shape)
+    call = PlannedCall(hooked_array, as_view(x, name.removeprefix("on_")), hooks.captured(hook, name))
+    for view in call.views:
+        view.library.refuse_gradients(view.owner)
+    return call.run()  # type: ignore[no-any-return]
 
 
 def quantized_product(

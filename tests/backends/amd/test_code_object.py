@@ -13,8 +13,8 @@ from harness.instructions import FAMILIES, wave
 import jointmatrix as jm
 from jointmatrix.backends.amd.code_object import machine
 from jointmatrix.isa.targets import TARGETS
-from jointmatrix.ops.matmul import api, launches
 from jointmatrix.runtime.places import Place
+from jointmatrix.runtime.plan import Recorder
 
 hip = pytest.importorskip("harness.hip")
 
@@ -113,15 +113,13 @@ def test_a_product_is_rounded_before_it_is_narrowed_and_a_barrier_waits_for_memo
         ("gfx942", np.int8, "v_mfma_i32_16x16x32_i8"),
     ],
 )
+@pytest.mark.usefixtures("fresh_plans")
 def test_two_work_groups_of_a_large_product_fit_a_compute_unit(monkeypatch, chip, dtype, instruction):
-    def compile_instead(kernel, groups, *args):
+    def compile_instead(plan, kernel, groups, *args):
         found.append(kernel.compile(*args, target=chip))
-        return lambda values, stream: None
 
     found = []
-    monkeypatch.setattr(launches, "prepare", compile_instead)
-    monkeypatch.setattr(api, "_plans", {})
-    monkeypatch.setattr(api, "_repeats", {})
+    monkeypatch.setattr(Recorder, "launch", compile_instead)
     monkeypatch.setattr(Place, "processors", lambda place: 304)
     with jm.emulate(chip, check=True):
         jm.matmul(np.empty((4096, 64), dtype), np.empty((64, 4096), dtype))

@@ -12,8 +12,8 @@ from support import c_library
 from jointmatrix.backends.cpu import isa
 from jointmatrix.backends.llvm.codegen import Machine
 from jointmatrix.ops.conv import api as conv
-from jointmatrix.ops.matmul import api
 from jointmatrix.runtime import kernel
+from jointmatrix.runtime.plan import PLANS
 
 
 def dot_in_plain_ir(lanes, operands):
@@ -117,7 +117,7 @@ class Modelled(isa.InstructionSet):
 def forget_code():
     kernel._executable.cache_clear()
     kernel._bound.cache_clear()
-    for table in api._plans, api._repeats, conv._plans, conv._repeats:
+    for table in PLANS, conv._plans, conv._repeats:
         table.clear()
 
 

@@ -7,11 +7,12 @@ from support import arranged, assert_margin_intact, assert_same, poisoned
 import jointmatrix as jm
 from jointmatrix.backends.cpu import entry, isa
 from jointmatrix.backends.cpu.executable import WORKSPACE_BYTES
-from jointmatrix.ops.matmul import api, cpu
+from jointmatrix.ops.matmul import cpu
 from jointmatrix.ops.matmul.problem import Problem
 from jointmatrix.ops.matmul.tiles import Tail
 from jointmatrix.runtime import places
 from jointmatrix.runtime.places import host_place
+from jointmatrix.runtime.plan import PLANS
 
 NO_TAIL = Tail(None, None, None, None, jm.float32, False, False, ())
 
@@ -20,10 +21,10 @@ NO_TAIL = Tail(None, None, None, None, jm.float32, False, False, ())
 def use_threads(monkeypatch):
     def use(count):
         monkeypatch.setenv("JOINTMATRIX_THREADS", str(count))
-        api._plans.clear()
+        PLANS.clear()
 
     yield use
-    api._plans.clear()
+    PLANS.clear()
 
 
 def test_the_grid_is_the_one_that_the_kernel_derives(use_threads, rng):

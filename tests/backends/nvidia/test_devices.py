@@ -22,9 +22,10 @@ from jointmatrix.backends.interface import ClusterRefused
 from jointmatrix.backends.nvidia import driver, ptx
 from jointmatrix.backends.nvidia.hopper.tensor_maps import encode
 from jointmatrix.isa.targets import TARGETS
-from jointmatrix.ops.matmul import api, config, launches
+from jointmatrix.ops.matmul import config
 from jointmatrix.ops.matmul.problem import MemoryLayout, Problem
 from jointmatrix.runtime import kernel, places
+from jointmatrix.runtime.plan import Recorder
 
 SUCCESS = bindings.CUresult.CUDA_SUCCESS
 
@@ -176,14 +177,13 @@ def test_an_old_driver_gets_the_same_bits(rng):
         assert_same(jm.matmul(a, b), a.astype(int) @ b)
 
 
+@pytest.mark.usefixtures("fresh_plans")
 def test_smaller_clusters_keep_the_bits(monkeypatch, rng):
-    def prepare(function, *args):
+    def launch(plan, function, *args, launch=Recorder.launch):
         clusters.append(function._options.cluster)
-        return kernel.prepare(function, *args)
+        launch(plan, function, *args)
 
-    monkeypatch.setattr(launches, "prepare", prepare)
-    monkeypatch.setattr(api, "_plans", {})
-    monkeypatch.setattr(api, "_repeats", {})
+    monkeypatch.setattr(Recorder, "launch", launch)
     (m, n, k), results = (3, 64, 2056), []
     a, w = (rng.standard_normal((side, k)).astype(np.float16) for side in (m, n))
     for most in 8, 2:
@@ -194,9 +194,10 @@ def test_smaller_clusters_keep_the_bits(monkeypatch, rng):
     assert_same(*results)
 
 
+@pytest.mark.usefixtures("fresh_plans")
 def test_a_stream_that_refuses_clusters_gets_the_same_bits(monkeypatch, rng):
-    def prepare(function, *args):
-        launch = kernel.prepare(function, *args)
+    def record(function, *args, record=kernel.Kernel._record):
+        launch, capture = record(function, *args)
 
         def on_stream(values, stream):
             if function._options.cluster > room:
@@ -204,11 +205,9 @@ def test_a_stream_that_refuses_clusters_gets_the_same_bits(monkeypatch, rng):
                 raise ClusterRefused
             launch(values, stream)
 
-        return on_stream
+        return on_stream, capture
 
-    monkeypatch.setattr(launches, "prepare", prepare)
-    monkeypatch.setattr(api, "_plans", {})
-    monkeypatch.setattr(api, "_repeats", {})
+    monkeypatch.setattr(kernel.Kernel, "_record", record)
     a, w = (rng.standard_normal((side, 2056)).astype(np.float16) for side in (3, 64))
     results, refused, counts = [], [], []
     with running_as(card()):
@@ -221,9 +220,8 @@ def test_a_stream_that_refuses_clusters_gets_the_same_bits(monkeypatch, rng):
 
 
 @pytest.mark.gpu
-def test_a_small_green_context_gets_the_same_bits(monkeypatch):
-    monkeypatch.setattr(api, "_plans", {})
-    monkeypatch.setattr(api, "_repeats", {})
+@pytest.mark.usefixtures("fresh_plans")
+def test_a_small_green_context_gets_the_same_bits():
     torch, gpu, call = pytest.importorskip("torch"), devices.gpu("cuda:0"), driver.call
     if gpu.version < 12050:
         pytest.skip("this driver has no streams of green contexts")

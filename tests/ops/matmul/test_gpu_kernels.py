@@ -13,9 +13,10 @@ from support import assert_same, ptxas, whole_numbers
 
 import jointmatrix as jm
 from jointmatrix.isa.targets import TARGETS
-from jointmatrix.ops.matmul import api, config, launches, split
+from jointmatrix.ops.matmul import config, split
 from jointmatrix.ops.matmul.problem import MemoryLayout, Problem
 from jointmatrix.runtime.places import Place
+from jointmatrix.runtime.plan import PLANS, Recorder
 
 CHIPS = [name for name in TARGETS if name.startswith("sm_")]
 
@@ -27,12 +28,12 @@ class Compiled(Exception):
 def ptx_of(monkeypatch, target, dtype, side, b_order="F", operands=lambda *x: x, **options):
     """The code that `matmul` runs for a square product on a card of 132 processors."""
 
-    def compile_instead(kernel, groups, *args):
-        raise Compiled(kernel.compile(*args, target=target).asm)
+    def compile_instead(plan, kernel, groups, *args):
+        if "matmul" in kernel.__name__:
+            raise Compiled(kernel.compile(*args, target=target).asm)
 
-    monkeypatch.setattr(launches, "prepare", compile_instead)
-    monkeypatch.setattr(api, "_plans", {})
-    monkeypatch.setattr(api, "_repeats", {})
+    monkeypatch.setattr(Recorder, "launch", compile_instead)
+    PLANS.clear()
     monkeypatch.setattr(Place, "processors", lambda place: 132)
     a, b = operands(np.zeros((side, side), dtype), np.empty((side, side), dtype, order=b_order))
     with jm.emulate(target, check=True), pytest.raises(Compiled) as caught:

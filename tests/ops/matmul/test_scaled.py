@@ -18,7 +18,8 @@ from support import (
 )
 
 import jointmatrix as jm
-from jointmatrix.ops.matmul.scaled import gemv, launch
+from jointmatrix.ops.matmul.scaled import gemv
+from jointmatrix.runtime.plan import PLANS, Recorder
 
 E4, E5, E4Z = jm.float8_e4m3fn, jm.float8_e5m2, jm.float8_e4m3fnuz
 F16, BF16, F32 = jm.float16, jm.bfloat16, jm.float32
@@ -231,18 +232,15 @@ def test_on_accumulator_sees_scaled_sums_and_changes_no_other_bit(rng, case):
 
 @contextmanager
 def launches():
-    """The kernels that are prepared inside, each with its arguments."""
-    found, prepare = [], launch.prepare
+    """The kernels of scaled products that are recorded inside, each with its arguments."""
+    found, launch = [], Recorder.launch
 
-    def record(kernel, grid, *arguments, **options):
-        found.append((kernel, arguments))
-        return prepare(kernel, grid, *arguments, **options)
+    def record(plan, kernel, grid, *arguments):
+        if ".scaled." in kernel.__module__:
+            found.append((kernel, arguments))
+        launch(plan, kernel, grid, *arguments)
 
-    with (
-        mock.patch.object(launch, "prepare", record),
-        mock.patch.dict("jointmatrix.ops.matmul.api._plans", clear=True),
-        mock.patch.dict("jointmatrix.ops.matmul.api._repeats", clear=True),
-    ):
+    with mock.patch.object(Recorder, "launch", record), mock.patch.dict(PLANS, clear=True):
         yield found
 
 

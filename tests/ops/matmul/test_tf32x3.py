@@ -138,7 +138,7 @@ def test_a_sparse_operand_is_refused(dtype):
 def test_a_repeated_call_plans_nothing(rng, monkeypatch):
     a, b = normal(rng, 2, 8, 600)
     first = jm.matmul(a, b.T, **X3)
-    monkeypatch.setattr(api, "_run", None)
+    monkeypatch.setattr(api, "PlannedCall", None)
     assert_same(jm.matmul(2 * a, b.T, **X3), 2 * first)
 
 

@@ -13,9 +13,9 @@ from jointmatrix.frontend.capture import Capture, Hook
 from jointmatrix.ops import bitmask
 from jointmatrix.ops.bitmask import BitMask
 from jointmatrix.ops.caches import keep
+from jointmatrix.ops.common.identify import identify
 from jointmatrix.ops.conv.plan import HOOKS, Call, Plan, make_plan
 from jointmatrix.ops.conv.shapes import Sliding
-from jointmatrix.ops.matmul.api import identify
 from jointmatrix.runtime.places import place_of
 from jointmatrix.runtime.streams import submit
 
@@ -49,7 +49,7 @@ def conv2d(
     given = on_input, on_weight, epilogue, on_accumulator
     options = Sliding.of(stride, padding, dilation, groups), precision, out_dtype
     key, addresses = identify(x, w, bias, options)
-    values: list[list[Any]] = [[], [], addresses[3:]]
+    values: list[list[Any]] = [[], [], addresses[2:]]
     for index, hook in enumerate(given):
         if hook is not None and key:
             mask, numbers = bitmask.identify(hook, type(x))

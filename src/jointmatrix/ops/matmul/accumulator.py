@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jointmatrix.backends.interface import Launch
 from jointmatrix.dtypes import DType, unsigned
-from jointmatrix.frontend.capture import Capture, Hook
+from jointmatrix.frontend.capture import Captured
 from jointmatrix.ir import Options
 from jointmatrix.language import Const, apply, bitcast, cdiv, fill, load, mad, store, tiles
 from jointmatrix.language.packed import in_whole_bytes
 from jointmatrix.language.private import as_operand
-from jointmatrix.ops import bitmask, hooks
-from jointmatrix.ops.bitmask import BitMask
-from jointmatrix.ops.hook_checks import Check, prepare_check
+from jointmatrix.ops import hooks
+from jointmatrix.ops.hook_checks import check_hook
 from jointmatrix.ops.hooks import apply_hook, is_due
 from jointmatrix.ops.matmul.launches import Arrays
 from jointmatrix.ops.matmul.problem import Problem, ProductKind
@@ -26,7 +23,7 @@ from jointmatrix.ops.matmul.tiles import (
     rows_per_metadata_byte,
     without_negative_zeros,
 )
-from jointmatrix.runtime.kernel import Kernel, persistent, prepare
+from jointmatrix.runtime.plan import Kernel, Recorder, persistent
 
 NAME = "on_accumulator"
 _SIDE = 64
@@ -41,21 +38,6 @@ class Config(NamedTuple):
     step: int  # in rows of B, as it is stored
     is_split: bool
     axes: tuple[int, ...] | None  # of the result, that are the hook's coordinates; None if it takes none
-
-
-class PartialSums(NamedTuple):
-    """What the hook sees: the result's axes, and then the steps."""
-
-    dtype: DType
-    shape: tuple[int, ...]
-    check_captures: Check | None
-
-    def check(self, hook: Callable[..., Any] | BitMask | None) -> None:
-        bitmask.check(hook, NAME, self.dtype, self.shape)
-        if self.check_captures:
-            capture = Capture()
-            capture.freeze(Hook(bitmask.as_function(hook)), NAME, True)
-            self.check_captures(capture)
 
 
 def _mad_step(a: Any, b: Any, metadata: Any, acc: Any, row: Any, col: Any, k: Any, config: Config) -> Any:
@@ -114,16 +96,15 @@ def _hooked_matmul(
 _KERNEL = Kernel(_hooked_matmul, Options(work_group=True))
 
 
-def coordinate_count(hook: Callable[..., Any] | BitMask | None, dtype: DType, ndim: int) -> int:
+def coordinate_count(hook: Captured | None, dtype: DType, ndim: int) -> int:
     """Of a hook on the sums of a result with `ndim` axes, which are of `dtype`."""
-    if hook is None:
-        return 0
     axes = "one for each axis of the result, and the step"
-    return hooks.operand_coordinates(bitmask.as_function(hook), NAME, dtype, ndim + 1, axes)
+    return 0 if hook is None else hooks.operand_coordinates(hook, NAME, dtype, ndim + 1, axes)
 
 
-def prepare_hooked(
-    hook: Callable[..., Any] | BitMask,
+def launch_hooked(
+    plan: Recorder,
+    hook: Captured,
     axes: tuple[int, ...] | None,
     shape: tuple[int, ...],
     problem: Problem,
@@ -131,22 +112,13 @@ def prepare_hooked(
     parts: Parts,
     arrays: Arrays,
     tail: Tail,
-) -> tuple[Launch, PartialSums]:
-    """The launch takes the addresses of A, B, the result and any metadata, then the tail's and the hook's
-    values. `shape` is the result's, as the caller knows it."""
-    a, b, result, metadata, _ = arrays
-    function, dtype = bitmask.as_function(hook), problem.sum_type
+) -> None:
+    """`shape` is the result's, as the caller knows it."""
+    (a, b, result, metadata, _), dtype = arrays, problem.sum_type
     step = hooks.step_length(problem.a_type, problem.b_type) << form.sparse
     is_split = parts.number > 1 and dtype.is_float
     runs = parts.runs(problem.k) if is_split else [(0, 1, problem.k)]
-    shape = (*shape, sum(count * cdiv(length, step) for _, count, length in runs))
-    types = problem.a_type, problem.b_type, dtype, unsigned(dtype.bits)
-    config = Config(*types, form, step, is_split, axes)
-    arguments = a, b, result.in_kernel(), metadata, tail, Hook(function), parts.length, config
-    launch = prepare(_KERNEL, persistent, *arguments)
-    assert launch is not None
-    packed_length = [] if result.axis is None else [result.shape[result.axis]]
-    return (
-        lambda values, stream: launch([*values[:3], *packed_length, *values[3:], parts.length], stream),
-        PartialSums(dtype, shape, prepare_check(function, NAME, dtype, shape, dtype)),
-    )
+    if steps := sum(count * cdiv(length, step) for _, count, length in runs):
+        check_hook(plan, hook, dtype, (*shape, steps))
+    config = Config(problem.a_type, problem.b_type, dtype, unsigned(dtype.bits), form, step, is_split, axes)
+    plan.launch(_KERNEL, persistent, a, b, result.in_kernel(), metadata, tail, hook, parts.length, config)

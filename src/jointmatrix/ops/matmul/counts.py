@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
 from jointmatrix.arrays.view import Geometry, View
-from jointmatrix.backends.interface import Launch
 from jointmatrix.dtypes import int32, uint64
 from jointmatrix.ir import Options
 from jointmatrix.language import cdiv, convert, fill, group_id, load, popcount, reduce, store
 from jointmatrix.language.private import aligned
-from jointmatrix.operands.array import allocator
 from jointmatrix.ops.matmul.repack import swapped
 from jointmatrix.ops.matmul.tiles import tile_count, tile_origin
-from jointmatrix.runtime.kernel import Kernel, prepare
+from jointmatrix.runtime.plan import Kernel, Recorder
 
 _TILE = (8, 128)  # of words: enough loads in flight for the memory's full rate
 
@@ -32,28 +29,19 @@ def _count(a: Any, b: Any) -> None:
     store(counts[batch], (row, 0), sums)
 
 
-def counting(a: View, b: View, like: View) -> tuple[tuple[View, View], Callable[[Launch], Launch]]:
-    """The counts' arrays, and what turns a launch whose last two values are their addresses into one that
-    counts first. Both operands are bytes that are aligned along K."""
-    parts, sizes = [], []
-    for x in a, swapped(b):
+def count_bits(plan: Recorder, a: View, b: View) -> tuple[View, View]:
+    """Both operands are bytes that are aligned along K."""
+    operands = a, swapped(b)
+    # In whole tiles, so that each batch's counts are aligned.
+    shapes = [(*x.geometry.shape[:-2], cdiv(x.geometry.shape[-2], _TILE[0]) * _TILE[0], 1) for x in operands]
+    memory, start, parts = plan.scratch((sum(map(prod, shapes)),), int32), 0, []
+    for x, padded in zip(operands, shapes):
         _, (*rows, length), strides = x.geometry
         words = x._replace(geometry=Geometry(uint64, (*rows, length // 8), (*strides[:-1], 8)))
-        # In whole tiles, so that each batch's counts are aligned.
-        padded = Geometry.dense(int32, (*rows[:-1], cdiv(rows[-1], _TILE[0]) * _TILE[0], 1))
-        parts.append((words, x, x._replace(geometry=padded._replace(shape=(*rows, 1)), writable=True)))
-        sizes.append(prod(padded.shape))
-    count = prepare(Kernel(_count, Options(unchecked=True, pdl_launch=True)), sum(sizes) // _TILE[0], *parts)
-    allocate = allocator((sum(sizes),), int32, like)
-
-    def wrap(launch: Launch) -> Launch:
-        def both(values: Sequence[Any], stream: int) -> None:
-            _memory, first = allocate()
-            second = first + sizes[0] * int32.itemsize
-            assert count is not None
-            count([values[0], values[0], first, values[1], values[1], second], stream)
-            launch([*values, first, second], stream)
-
-        return both
-
-    return (parts[0][2], swapped(parts[1][2])), wrap
+        geometry = Geometry.dense(int32, padded)._replace(shape=(*rows, 1))
+        parts.append(
+            (words, x, memory._replace(address=memory.address + start * int32.itemsize, geometry=geometry))
+        )
+        start += prod(padded)
+    plan.launch(Kernel(_count, Options(unchecked=True, pdl_launch=True)), start // _TILE[0], *parts)
+    return parts[0][2], swapped(parts[1][2])

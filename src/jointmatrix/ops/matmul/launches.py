@@ -1,26 +1,23 @@
-"""Picks the kernel for a checked product, and prepares its launch."""
+"""Picks the kernel for a checked product, and launches it."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 from math import prod
 from typing import NamedTuple
 
 from jointmatrix.arrays.view import View
-from jointmatrix.backends.interface import Launch
 from jointmatrix.ir import Options
 from jointmatrix.operands.sparse import by_block
 from jointmatrix.ops.matmul import config, cpu
-from jointmatrix.ops.matmul.counts import counting
+from jointmatrix.ops.matmul.counts import count_bits
 from jointmatrix.ops.matmul.hopper import hopper_matmul
 from jointmatrix.ops.matmul.operand import Operand
 from jointmatrix.ops.matmul.portable import portable_matmul
 from jointmatrix.ops.matmul.problem import MemoryLayout, Problem, ProductKind
 from jointmatrix.ops.matmul.repack import swapped
 from jointmatrix.ops.matmul.tiles import Tail
-from jointmatrix.runtime.kernel import Kernel, prepare
-from jointmatrix.runtime.places import Place
+from jointmatrix.runtime.plan import Kernel, Recorder
 
 
 class Arrays(NamedTuple):
@@ -43,51 +40,32 @@ class Arrays(NamedTuple):
         return Arrays(swapped(self.b), swapped(self.a), d, metadata, c)
 
 
-def prepare_product(
+def launch_product(
+    plan: Recorder,
     problem: Problem,
     form: ProductKind,
-    place: Place,
     arrays: Arrays,
     tail: Tail,
-    like: View,
     on_hopper: bool,
     parts: int,
-) -> Launch:
-    """It takes the addresses of A, B, the result and any metadata, then the tail's values."""
-    a, b, result, metadata, _ = arrays
-    d, wrap, counts = result.in_kernel(), None, None
-    facts = problem, place.target, place.processors(), *arrays.layouts
+    blocks_offset: int,
+) -> None:
+    (a, b, result, metadata, _), place = arrays, plan.place
+    d, facts = result.in_kernel(), (problem, place.target, place.processors(), *arrays.layouts)
     if place.runs_cpu_kernels:
         tiles, grid = cpu.configure(problem, place, tail, result.dtype, form)
-        launch = prepare(
-            Kernel(cpu.cpu_matmul, Options(unchecked=True)), grid, a, b, d, metadata, tail, tiles
-        )
+        plan.launch(Kernel(cpu.cpu_matmul, Options(unchecked=True)), grid, a, b, d, metadata, tail, tiles)
     elif on_hopper:
         stored = MemoryLayout.of(result.view)
         stored = stored._replace(tma=stored.tma and (stored.row_major or len(result.shape) == 2))
         hopper, grid = config.hopper_config(*facts, stored, result.dtype, form, parts)
         grid = grid if len(result.shape) == 2 else (prod(grid), 1, 1)
-        if form.op == "xor":
-            counts, wrap = counting(a, b, like)
-        if metadata:
-            blocks = by_block(metadata, problem.a_type)
-            metadata, wrap = blocks, partial(_with_metadata_moved, blocks.address - metadata.address)
+        counts = count_bits(plan, a, b) if form.op == "xor" else None
+        metadata = metadata and by_block(metadata, problem.a_type, blocks_offset)
         a, b = a if hopper.a_k_major else swapped(a), swapped(b) if hopper.b_k_major else b
         d = swapped(d) if hopper.stores_columns else d
         options = replace(hopper.pipeline.options, pdl_wait=counts is not None)
-        launch = prepare(Kernel(hopper_matmul, options), grid, a, b, d, metadata, tail, hopper, counts)
+        plan.launch(Kernel(hopper_matmul, options), grid, a, b, d, metadata, tail, hopper, counts)
     else:
         portable, groups = config.portable_config(*facts, form)
-        launch = prepare(Kernel(portable_matmul, portable.options), groups, a, b, d, metadata, tail, portable)
-    assert launch is not None
-    if result.axis is not None:
-        launch = _with_length(result.shape[result.axis], launch)
-    return wrap(launch) if wrap else launch
-
-
-def _with_length(length: int, launch: Launch) -> Launch:
-    return lambda values, stream: launch([*values[:3], length, *values[3:]], stream)
-
-
-def _with_metadata_moved(offset: int, launch: Launch) -> Launch:
-    return lambda values, stream: launch([*values[:3], values[3] + offset, *values[4:]], stream)
+        plan.launch(Kernel(portable_matmul, portable.options), groups, a, b, d, metadata, tail, portable)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from jointmatrix.arrays.libraries import as_view
@@ -12,17 +11,13 @@ from jointmatrix.frontend.compound import Packing
 from jointmatrix.language.packed import PackedArray
 from jointmatrix.operands.packed import Packed
 from jointmatrix.operands.quantized import Block, Quantized
-from jointmatrix.operands.sparse import Sparse, has_blocks
+from jointmatrix.operands.sparse import Sparse, blocks_offset
 
 
 class Scaling(NamedTuple):
     scales: View
     zeros: View | None
     block: Block
-
-    @property
-    def views(self) -> list[View]:
-        return [self.scales, self.zeros] if self.zeros else [self.scales]
 
 
 class Operand(NamedTuple):
@@ -33,6 +28,7 @@ class Operand(NamedTuple):
     metadata: View | None = None
     clean: bool = False  # its spare bits are known to be zero
     scaling: Scaling | None = None
+    blocks_offset: int = 0  # from the metadata to its second copy, if it has one
 
     @staticmethod
     def of(x: Any, name: str) -> Operand:
@@ -42,21 +38,13 @@ class Operand(NamedTuple):
             return Operand(x._view(), x.dtype, x.shape, x.axis - len(x.shape))
         if isinstance(x, Sparse):
             values, metadata = x._views()
-            return Operand(values, x.dtype, x.shape, -len(x.shape) if x._transposed else -1, metadata)
+            axis = -len(x.shape) if x._transposed else -1
+            return Operand(values, x.dtype, x.shape, axis, metadata, blocks_offset=blocks_offset(metadata))
         return Operand.plain(as_view(x, name))
 
     @staticmethod
     def plain(view: View) -> Operand:
         return Operand(view, view.geometry.dtype, view.geometry.shape)
-
-    @property
-    def key(self) -> Hashable:
-        """All that a plan depends on. The metadata's geometry follows from the shape."""
-        copies = self.metadata and has_blocks(self.metadata)
-        key = self.view.geometry, self.view.address & 15, self[1:4], copies, self.clean
-        if self.scaling:
-            return key, self.scaling.block, *((x.geometry, x.address & 15) for x in self.scaling.views)
-        return key
 
     def k_axis(self, is_b: bool) -> int:
         return -2 if is_b and len(self.shape) > 1 else -1

@@ -1,31 +1,25 @@
-"""Checks a call and prepares its launch, for all calls that differ from it only in addresses and numbers."""
+"""Checks a call and records its launches, for all calls that differ from it only in addresses and numbers."""
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jointmatrix.arrays.libraries import Allocator
 from jointmatrix.arrays.view import Geometry, View
-from jointmatrix.backends.interface import Launch
 from jointmatrix.dtypes import DType, as_dtype, bit, boolean, uint8, uint64
-from jointmatrix.frontend.capture import Hook, Known
+from jointmatrix.frontend.capture import Captured, Known
 from jointmatrix.frontend.scalars import container
 from jointmatrix.language import cdiv
 from jointmatrix.language.packed import with_item
-from jointmatrix.operands.array import allocator
-from jointmatrix.operands.sparse import has_blocks
 from jointmatrix.ops import hooks
-from jointmatrix.ops.bitmask import BitMask, as_function
-from jointmatrix.ops.hook_checks import Check, prepare_check
+from jointmatrix.ops.hook_checks import check_hook
 from jointmatrix.ops.matmul import accumulator, config, split, tf32x3
-from jointmatrix.ops.matmul.copies import Copy, after_copies, k_major, tripled
-from jointmatrix.ops.matmul.launches import Arrays, prepare_product
+from jointmatrix.ops.matmul.copies import hooked, k_major, tripled
+from jointmatrix.ops.matmul.launches import Arrays, launch_product
 from jointmatrix.ops.matmul.operand import Operand
 from jointmatrix.ops.matmul.problem import Problem, ProductKind
+from jointmatrix.ops.matmul.repack import copy_into
 from jointmatrix.ops.matmul.scaled import launch as scaled
 from jointmatrix.ops.matmul.shapes import Shapes, as_matrix, broadcast, merge_batches, without_repeats
 from jointmatrix.ops.matmul.tiles import Tail, rows_per_metadata_byte
@@ -38,55 +32,67 @@ from jointmatrix.ops.matmul.types import (
     operand_types,
     types_with_epilogue,
 )
-from jointmatrix.runtime.kernel import prepare
 from jointmatrix.runtime.places import Place
+from jointmatrix.runtime.plan import Recorder
 
 Copies = tuple[DType | None, DType | None]  # for each operand, the type of the K-major copy that it needs
+Factor = Captured | float | None  # alpha or beta: a 0 is kept as it is, and one that changes nothing is None
 
 
 class Call(NamedTuple):
-    """`matmul`'s arguments after `on_a` and `on_b`. An alpha or beta that changes nothing is None."""
+    """`matmul`'s arguments. The arrays come in the order of `identify`'s addresses."""
 
     a: Operand
     b: Operand
-    c: View | None
-    alpha: float | None
-    beta: float | None
-    epilogue: Callable[..., Any] | BitMask | None
-    out: Operand | None
-    out_dtype: object
-    precision: object
-    saturate: bool
-    op: str
-    # For the calls that a plan makes of itself.
-    may_repack: bool = True
-    parts: split.Parts | None = None  # into which K is split, if that is settled
-    on_accumulator: Callable[..., Any] | BitMask | None = None  # last, since it is no part of a plan's key
-
-    @property
-    def other_views(self) -> list[View]:
-        """Any metadata, then a's and b's scales and zeros."""
-        a, b = self.a, self.b
-        views = [metadata] if (metadata := a.metadata or b.metadata) else []
-        return views + (a.scaling.views if a.scaling else []) + (b.scaling.views if b.scaling else [])
+    c: View | None = None
+    out: Operand | None = None
+    alpha: Factor = None
+    beta: Factor = None
+    on_a: Captured | None = None
+    on_b: Captured | None = None
+    on_accumulator: Captured | None = None
+    epilogue: Captured | None = None
+    out_dtype: object = None
+    precision: object = None
+    saturate: bool = False
+    op: str = "mul"
 
 
-class Plan(NamedTuple):
-    shapes: Shapes
-    shape: tuple[int, ...]
+class Result(NamedTuple):
     dtype: DType
-    epilogue_type: DType  # what the epilogue is given
-    check_epilogue: Check | None
-    allocate: Allocator  # the result, or its bytes
-    # It takes the addresses of a, b, the result and the call's `other_views`, then the tail's values.
-    launch: Launch | None = None  # None if the result is empty
-    partial_sums: accumulator.PartialSums | None = None
+    shape: tuple[int, ...]
 
 
-def make_plan(call: Call, like: View, place: Place) -> Plan:
-    """A new result is an array of `like`'s library."""
-    shapes, form = Shapes.of(call.a.shape, call.b.shape), _form(call)
-    epilogue = as_function(call.epilogue)
+class Checked(NamedTuple):
+    """What follows from a call's shapes and types."""
+
+    shapes: Shapes
+    form: ProductKind
+    types: Types
+    dtype: DType  # of the result
+    coordinates: int  # that the epilogue takes
+    sum_coordinates: int  # that `on_accumulator` takes
+
+
+def record(plan: Recorder, call: Call) -> Result:
+    call = call._replace(a=hooked(plan, call.a, False, call.on_a), b=hooked(plan, call.b, True, call.on_b))
+    checked = _checked(call)
+    dtype, shape, out = checked.dtype, checked.shapes.result, call.out
+    stored = _stored(dtype, shape)
+    check_hook(plan, call.epilogue, checked.types.epilogue, shape, dtype)
+    if out is None:
+        _multiply(plan, call, checked, plan.result(stored.shape, stored.dtype))
+    elif _reads_from(call, out.view):
+        draft = plan.scratch(stored.shape, stored.dtype)
+        _multiply(plan, call, checked, draft)
+        copy_into(plan, _as_matrices(out.view), _as_matrices(draft))
+    else:
+        _multiply(plan, call, checked, out.view)
+    return Result(dtype, shape)
+
+
+def _checked(call: Call) -> Checked:
+    shapes, form, epilogue = Shapes.of(call.a.shape, call.b.shape), _form(call), call.epilogue
     coordinates = 0 if epilogue is None else hooks.coordinate_count(epilogue, "epilogue", len(shapes.axes))
     types = _types(call, shapes, coordinates)
     sum_coordinates = accumulator.coordinate_count(call.on_accumulator, types.sum, len(shapes.axes))
@@ -94,40 +100,76 @@ def make_plan(call: Call, like: View, place: Place) -> Plan:
     given = types.epilogue
     if epilogue is not None:
         given = hooks.result_type(epilogue, given, coordinates).dtype
-    stored = _stored(dtype, shapes.result)
+    _stored(dtype, shapes.result)
     if dtype is bit and given not in (bit, boolean):
         raise TypeError(
             f"only a boolean becomes a bit, but the result is {given}; compare it, as in "
             "epilogue=lambda x: x > 0"
         )
-    check = prepare_check(epilogue, "epilogue", types.epilogue, shapes.result, dtype)
-    plan = Plan(
-        shapes, shapes.result, dtype, types.epilogue, check, allocator(stored.shape, stored.dtype, like)
-    )
-    c = call.c and call.c._replace(geometry=broadcast(call.c.geometry, plan.shape, "c"))
-    if 0 in plan.shape:
-        return plan
-    is_scaled = scaled.is_scaled(call.a, call.b)
-    if (call.alpha == 0 and shapes.k) or (is_scaled and not shapes.k):
-        return plan._replace(launch=_without_product(call, like, place))
-    # A new result is dense and aligned, and the launch does not depend on its address otherwise.
-    d = call.out.view if call.out else like._replace(address=0, geometry=stored, writable=True)
-    if is_scaled:
-        return _scaled(call, plan, types, c, d, (coordinates, sum_coordinates), like, place)
-    if any(copies := _needed_copies(call, types)):
-        return _copying(call, copies, like, place)
-    if shapes.k and is_tripled(types, call.precision):
-        count, length = tf32x3.cut(shapes, call.a.shape, call.b.shape)
-        terms = tripled(call.a, False, count, length, like), tripled(call.b, True, count, length, like)
-        return _on_copies(
-            call._replace(precision="tf32", parts=split.Parts(count, 3 * length)), *terms, like, place
-        )
+    return Checked(shapes, form, types, dtype, coordinates, sum_coordinates)
 
-    arrays = _kernel_arrays(call, plan, c, d, merge=not (coordinates or sum_coordinates))
+
+def _reads_from(call: Call, out: View) -> bool:
+    """Each element of c is read by those who write it, so the very same array may be both."""
+    is_c = call.c and (call.c.address, call.c.geometry) == (out.address, out.geometry)
+    read = [None if is_c else call.c]
+    for x in call.a, call.b:
+        read += [x.view, x.metadata, *(x.scaling[:2] if x.scaling else ())]
+    read += [view for hook in (call.epilogue, call.on_accumulator) if hook for view in hook.views]
+    return any(view and out.overlaps(view) for view in read)
+
+
+def _as_matrices(view: View) -> View:
+    array = view.geometry
+    return view._replace(geometry=as_matrix(array if array.shape else Geometry.dense(array.dtype, (1,)), 1))
+
+
+def _multiply(
+    plan: Recorder,
+    call: Call,
+    checked: Checked,
+    d: View,
+    parts: split.Parts | None = None,
+    may_repack: bool = True,
+) -> None:
+    """The copies that the operands' types call for, and then the product. `parts` settles the split of K."""
+    shapes, is_scaled = checked.shapes, scaled.is_scaled(call.a, call.b)
+    c = call.c and call.c._replace(geometry=broadcast(call.c.geometry, shapes.result, "c"))
+    if 0 in shapes.result:
+        return
+    if (call.alpha == 0 and shapes.k) or (is_scaled and not shapes.k):
+        checked = _checked(call := _without_product(call))
+    elif is_scaled:
+        _scaled(plan, call, checked, c, d)
+        return
+    if any(copies := _needed_copies(call, checked.types)):
+        checked = _checked(call := _copied(plan, call, copies))
+    if checked.shapes.k and is_tripled(checked.types, call.precision):
+        count, length = tf32x3.cut(shapes, call.a.shape, call.b.shape)
+        a, b = tripled(plan, call.a, False, count, length), tripled(plan, call.b, True, count, length)
+        checked = _checked(call := call._replace(a=a, b=b, precision="tf32"))
+        parts = split.Parts(count, 3 * length)
+    _product(plan, call, checked, c, d, parts, may_repack)
+
+
+def _product(
+    plan: Recorder,
+    call: Call,
+    checked: Checked,
+    c: View | None,
+    d: View,
+    fixed_parts: split.Parts | None,
+    may_repack: bool,
+) -> None:
+    """Chooses the kernel, the parts of K, and any copies that the kernel needs to read the operands."""
+    (shapes, form, types, _, coordinates, sum_coordinates), place = checked, plan.place
+    arrays = _kernel_arrays(call, checked, c, d, merge=not (coordinates or sum_coordinates))
     axes, is_hooked = shapes.axes, call.on_accumulator is not None
     is_plain = call.a.axis is call.b.axis is arrays.d.axis is None and not call.saturate
     problem = _problem(arrays, types)
-    parts = _parts(call, shapes, types, form, place) if arrays.d.axis is None else split.Parts(1, shapes.k)
+    parts = split.Parts(1, shapes.k)
+    if arrays.d.axis is None:
+        parts = fixed_parts or _parts(call, shapes, types, form, place)
 
     # The instructions want a sparse operand on the left, and have few columns but never few rows.
     is_transposed = call.b.metadata is not None or (
@@ -139,34 +181,25 @@ def make_plan(call: Call, like: View, place: Place) -> Plan:
         arrays, types, axes = arrays.transposed(), types._replace(a=types.b, b=types.a), _turned_axes(shapes)
         problem = _problem(arrays, types)
 
-    # The Hopper kernel's copy of the metadata cannot be cut into parts.
-    lacks_blocks = arrays.metadata and (call.parts is not None or not has_blocks(arrays.metadata))
-    is_portable = place.runs_cpu_kernels or is_hooked or lacks_blocks
+    blocks_offset = call.a.blocks_offset or call.b.blocks_offset
+    is_portable = place.runs_cpu_kernels or is_hooked or (form.sparse and not blocks_offset)
     repacks = None if is_portable else config.hopper_repacks(problem, place.target, *arrays.layouts, form)
-    reaches_hopper = repacks is not None and (call.may_repack or not any(repacks))
+    reaches_hopper = repacks is not None and (may_repack or not any(repacks))
     in_cluster = reaches_hopper and parts.fit_cluster and parts.number <= place.target.cluster
-    in_two_kernels = parts.number > 1 and not (is_hooked or in_cluster)
-    if repacks and any(repacks) and call.may_repack and not in_two_kernels:
+    tail = _tail(call, arrays, types, axes[:coordinates])
+    if call.on_accumulator is not None:
+        seen = call.on_accumulator, axes if sum_coordinates else None, shapes.result
+        accumulator.launch_hooked(plan, *seen, problem, form, parts, arrays, tail)
+    elif parts.number > 1 and not in_cluster:
+        _in_parts(plan, call, arrays, tail, types, parts)
+    elif repacks and any(repacks) and may_repack:
         x, y = repacks[::-1] if is_transposed else repacks
         widened = [container(z.dtype) if z.dtype.bits == 4 else z.dtype for z in (call.a, call.b)]
-        copies = widened[0] if x else None, widened[1] if y else None
-        return _copying(call._replace(may_repack=False), copies, like, place)
-    tail = _tail(call, arrays, types, axes[:coordinates])
-    if in_two_kernels:
-        launch = _in_parts(call, arrays, tail, types, parts, like, place)
-    elif call.on_accumulator is None:
-        launch = prepare_product(
-            problem, form, place, arrays, tail, like, repacks == (False, False), parts.number
-        )
+        call = _copied(plan, call, (widened[0] if x else None, widened[1] if y else None))
+        _multiply(plan, call, _checked(call), d, fixed_parts, may_repack=False)
     else:
-        seen = call.on_accumulator, axes if sum_coordinates else None, plan.shape
-        launch, sums = accumulator.prepare_hooked(*seen, problem, form, parts, arrays, tail)
-        plan = plan._replace(partial_sums=sums)
-    if is_transposed:
-        return plan._replace(
-            launch=lambda values, stream: launch([values[1], values[0], *values[2:]], stream)
-        )
-    return plan._replace(launch=launch)
+        on_hopper = repacks == (False, False)
+        launch_product(plan, problem, form, arrays, tail, on_hopper, parts.number, blocks_offset)
 
 
 def _turned_axes(shapes: Shapes) -> tuple[int, ...]:
@@ -175,35 +208,27 @@ def _turned_axes(shapes: Shapes) -> tuple[int, ...]:
     return tuple(axis if axis < rows else 2 * rows + 1 - axis for axis in shapes.axes)
 
 
-def _scaled(
-    call: Call,
-    plan: Plan,
-    types: Types,
-    c: View | None,
-    d: View,
-    coordinates: tuple[int, int],
-    like: View,
-    place: Place,
-) -> Plan:
-    """For 8-bit floats or a `Quantized`. `coordinates` counts those of the epilogue and `on_accumulator`."""
-    a, b, shapes = call.a, call.b, plan.shapes
-    product = scaled.choose(a, b, _whole_problem(call, shapes, types), place.target, plan.dtype.per_byte > 1)
-    if call.may_repack and any(copies := scaled.wanted_copies(product, place)):
-        wanted = a.dtype if copies[0] else None, b.dtype if copies[1] else None
-        return _copying(call._replace(may_repack=False), wanted, like, place)
-    arrays, axes = _kernel_arrays(call, plan, c, d, merge=not (any(coordinates) or a.scaling)), shapes.axes
-    if product.transposed:
-        arrays, axes = arrays.transposed(), _turned_axes(shapes)
-    tail = _tail(call, arrays, types, axes[: coordinates[0]])
-    if call.on_accumulator is None:
-        return plan._replace(launch=scaled.prepare_product(product, arrays, tail, like))
-    hook, seen = as_function(call.on_accumulator), (*plan.shape, cdiv(shapes.k, scaled.hook_step(product)))
-    check = prepare_check(hook, accumulator.NAME, types.sum, seen, types.sum)
-    launch = scaled.prepare_observed(product, arrays, tail, like, hook, axes if coordinates[1] else None)
-    return plan._replace(launch=launch, partial_sums=accumulator.PartialSums(types.sum, seen, check))
+def _scaled(plan: Recorder, call: Call, checked: Checked, c: View | None, d: View) -> None:
+    """For 8-bit floats or a `Quantized`."""
+    shapes, _, types, dtype, coordinates, sum_coordinates = checked
+    problem, place = _whole_problem(call, shapes, types), plan.place
+    product = scaled.choose(call.a, call.b, problem, place.target, dtype.per_byte > 1)
+    if any(wanted := scaled.wanted_copies(product, place)):
+        call = _copied(plan, call, (call.a.dtype if wanted[0] else None, call.b.dtype if wanted[1] else None))
+        product = scaled.choose(call.a, call.b, problem, place.target, dtype.per_byte > 1)
+    arrays = _kernel_arrays(call, checked, c, d, merge=not (coordinates or sum_coordinates or call.a.scaling))
+    arrays, axes = (
+        (arrays.transposed(), _turned_axes(shapes)) if product.transposed else (arrays, shapes.axes)
+    )
+    tail = _tail(call, arrays, types, axes[:coordinates])
+    if (hook := call.on_accumulator) is None:
+        scaled.launch_product(plan, product, arrays, tail)
+    else:
+        check_hook(plan, hook, types.sum, (*shapes.result, cdiv(shapes.k, scaled.hook_step(product))))
+        scaled.launch_observed(plan, product, arrays, tail, hook, axes if sum_coordinates else None)
 
 
-def _without_product(call: Call, like: View, place: Place) -> Launch:
+def _without_product(call: Call) -> Call:
     """As in BLAS, an alpha of 0 reads neither operand: K becomes 0."""
     types = _operand_types(call) if scaled.is_scaled(call.a, call.b) else (call.a.dtype, call.b.dtype)
 
@@ -211,12 +236,7 @@ def _without_product(call: Call, like: View, place: Place) -> Launch:
         shape = with_item(x.shape, len(x.shape) + x.k_axis(is_b), 0)
         return Operand.plain(x.view._replace(geometry=Geometry.dense(container(types[is_b]), shape)))
 
-    launch = make_plan(
-        call._replace(a=empty(call.a, False), b=empty(call.b, True), op="mul"), like, place
-    ).launch
-    assert launch is not None
-    tail_start = 3 + len(call.other_views)
-    return lambda values, stream: launch([*values[:3], *values[tail_start:]], stream)
+    return call._replace(a=empty(call.a, False), b=empty(call.b, True), op="mul")
 
 
 def _whole_problem(call: Call, shapes: Shapes, types: Types) -> Problem:
@@ -229,8 +249,8 @@ def _whole_problem(call: Call, shapes: Shapes, types: Types) -> Problem:
 
 def _parts(call: Call, shapes: Shapes, types: Types, form: ProductKind, place: Place) -> split.Parts:
     problem = _whole_problem(call, shapes, types)
-    if call.parts or call.saturate or any(x.dtype.per_byte > 1 for x in (call.a, call.b)):
-        return call.parts or split.Parts(1, shapes.k)
+    if call.saturate or any(x.dtype.per_byte > 1 for x in (call.a, call.b)):
+        return split.Parts(1, shapes.k)
     if call.b.metadata:
         problem = problem._replace(m=problem.n, n=problem.m, a_type=types.b, b_type=types.a)
     return split.cut_sparse(problem, place.target) if form.sparse else split.cut(problem, place.target)
@@ -245,56 +265,32 @@ def _tail(call: Call, arrays: Arrays, types: Types, hook_axes: tuple[int, ...]) 
     # A c that may be `out` is never broadcast, so that only the sub-group that writes an element reads it.
     may_be_out = call.c and call.out and call.c.geometry == call.out.view.geometry
     rows, cols = arrays.c.geometry.shape[-2:] if arrays.c and not may_be_out else (0, 0)
-    epilogue = as_function(call.epilogue)
     flags = rows == 1, call.saturate, hook_axes, cols == 1, call.beta != 0
-    return Tail(arrays.c, call.alpha, call.beta, epilogue and Hook(epilogue), types.work, *map(Known, flags))
+    return Tail(arrays.c, call.alpha, call.beta, call.epilogue, types.work, *map(Known, flags))
 
 
-def _copying(call: Call, types: Copies, like: View, place: Place) -> Plan:
-    x, y = (
-        k_major(z, is_b, dtype, like) if dtype else None
-        for z, is_b, dtype in zip((call.a, call.b), (False, True), types)
-    )
-    return _on_copies(call, x, y, like, place)
-
-
-def _on_copies(call: Call, x: Copy | None, y: Copy | None, like: View, place: Place) -> Plan:
-    plan = make_plan(call._replace(a=x.result if x else call.a, b=y.result if y else call.b), like, place)
-    assert plan.launch is not None
-    return plan._replace(launch=after_copies((x, y), plan.launch))
+def _copied(plan: Recorder, call: Call, types: Copies) -> Call:
+    a = k_major(plan, call.a, False, types[0]) if types[0] else call.a
+    return call._replace(a=a, b=k_major(plan, call.b, True, types[1]) if types[1] else call.b)
 
 
 def _in_parts(
-    call: Call, arrays: Arrays, tail: Tail, types: Types, parts: split.Parts, like: View, place: Place
-) -> Launch:
+    plan: Recorder, call: Call, arrays: Arrays, tail: Tail, types: Types, parts: split.Parts
+) -> None:
+    """K's parts as a batch of products, and a kernel that adds their sums."""
     shape, k = arrays.d.shape, arrays.b.geometry.shape[-2]
-    stack = like._replace(address=0, geometry=split.stack_of(shape, types.sum, parts.number), writable=True)
+    stack = plan.scratch(split.stack_of(shape, types.sum, parts.number).shape, types.sum)
     # Each stored array with its axis of K, and how many of K an element stands for.
     stored = [(arrays.a, -1, 2 if arrays.metadata else 1), (arrays.b, -2, 1)]
     stored += [(arrays.metadata, -1, rows_per_metadata_byte(types.a))] if arrays.metadata else []
-    products = []
     for first, count, length in parts.runs(k):
         views = [split.in_parts(x, shape, axis, first, count, parts.length // n) for x, axis, n in stored]
         x, y, out = map(Operand.plain, (*views[:2], split.in_stack(stack, shape, first, count)))
         if arrays.metadata:
             x = Operand(x.view, types.a, (*x.shape[:-1], length), -1, views[2])
-        whole = split.Parts(1, length)
-        inner = Call(x, y, None, None, None, None, out, None, call.precision, False, "mul", parts=whole)
-        offsets = [part.address - view.address for part, (view, *_) in zip(views, stored)]
-        products.append((make_plan(inner, like, place).launch, out.view.address, offsets))
-    allocate = allocator((prod(stack.geometry.shape), types.sum.itemsize), uint8, like)
-    add = prepare(split.ADD_PARTS, split.tile_total(shape), stack, arrays.d.view, tail)
-
-    def launch(values: Sequence[Any], stream: int) -> None:
-        assert add
-        (_memory, address), tail_start = allocate(), 1 + len(stored)
-        for multiply, in_stack, offsets in products:
-            assert multiply
-            a, b, *metadata = map(operator.add, [*values[:2], *values[3:tail_start]], offsets)
-            multiply([a, b, address + in_stack, *metadata], stream)
-        add([address, values[2], *values[tail_start:]], stream)
-
-    return launch
+        inner = Call(x, y, out=out, precision=call.precision)
+        _multiply(plan, inner, _checked(inner), out.view, split.Parts(1, length))
+    plan.launch(split.ADD_PARTS, split.tile_total(shape), stack, arrays.d.view, tail)
 
 
 def _form(call: Call) -> ProductKind:
@@ -328,13 +324,14 @@ def _operand_types(call: Call) -> tuple[DType, DType]:
 def _types(call: Call, shapes: Shapes, coordinates: int) -> Types:
     a, b = _operand_types(call)
     c = call.c and call.c.geometry.dtype
-    float_tail = float in (type(call.alpha), type(call.beta)) or bool(c and c.is_float)
-    alpha, beta = (1 if factor is None else largest_value(uint64) for factor in (call.alpha, call.beta))
+    factors = [x.value if isinstance(x, Captured) else x for x in (call.alpha, call.beta)]
+    float_tail = float in map(type, factors) or bool(c and c.is_float)
+    alpha, beta = (1 if factor is None else largest_value(uint64) for factor in factors)
     wanted = Wanted(
         _asked_type(call, shapes.result), c, alpha, beta, on_accumulator=call.on_accumulator is not None
     )
     choose = partial(choose_types, a, b, shapes.k, call.precision, call.saturate, float_tail)
-    return types_with_epilogue(choose, wanted, as_function(call.epilogue), coordinates)
+    return types_with_epilogue(choose, wanted, call.epilogue.value if call.epilogue else None, coordinates)
 
 
 def _needed_copies(call: Call, types: Types) -> Copies:
@@ -363,19 +360,19 @@ def _stored(dtype: DType, shape: tuple[int, ...]) -> Geometry:
     return Geometry.dense(uint8, (*shape[:-1], cdiv(shape[-1], dtype.per_byte)))
 
 
-def _kernel_arrays(call: Call, plan: Plan, c: View | None, d: View, merge: bool) -> Arrays:
+def _kernel_arrays(call: Call, checked: Checked, c: View | None, d: View, merge: bool) -> Arrays:
     """Each as (*batch, rows, columns)."""
-    shapes, batch = plan.shapes, plan.shapes.batch
+    shapes, batch, dtype = checked.shapes, checked.shapes.batch, checked.dtype
 
     def batched(view: View, vector_axis: int) -> Geometry:
         matrix = as_matrix(view.geometry, vector_axis)
         return broadcast(matrix, (*batch, *matrix.shape[-2:]), "an operand")
 
     a, b = call.a, call.b
-    packed_axis = None if plan.dtype.per_byte == 1 else shapes.axes[-1] - len(batch) - 2
+    packed_axis = None if dtype.per_byte == 1 else shapes.axes[-1] - len(batch) - 2
     if packed_axis not in (None, -1, -2):
         raise ValueError(
-            f"a result of {plan.dtype} cannot be packed along a batch axis; give b an axis of length 1"
+            f"a result of {dtype} cannot be packed along a batch axis; give b an axis of length 1"
         )
     by_row = [batched(a.view, 1), shapes.with_both_axes(d.geometry)]
     by_row += [shapes.with_both_axes(c.geometry)] if c else []
@@ -392,12 +389,12 @@ def _kernel_arrays(call: Call, plan: Plan, c: View | None, d: View, merge: bool)
             geometry=broadcast(matrix, (1,) * (len(y.shape) - 2) + matrix.shape, "b")
         )
     sizes = [*result.shape]
-    sizes[packed_axis or -1] = cdiv(sizes[packed_axis or -1], plan.dtype.per_byte)
+    sizes[packed_axis or -1] = cdiv(sizes[packed_axis or -1], dtype.per_byte)
     stored = result._replace(shape=tuple(sizes))
     return Arrays(
         a.view._replace(geometry=without_repeats(x)),
         b.view._replace(geometry=without_repeats(y)),
-        Operand(d._replace(geometry=stored), plan.dtype, result.shape, packed_axis),
+        Operand(d._replace(geometry=stored), dtype, result.shape, packed_axis),
         metadata,
         c,
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.interface import Launch
-from jointmatrix.frontend.capture import Hook
+from jointmatrix.frontend.capture import Captured, Hook
 from jointmatrix.ir import Options
 from jointmatrix.language import Const, apply, barrier, cdiv, copy, fill, group_id, load, shared, store
 from jointmatrix.language.packed import in_whole_bytes, with_item
@@ -16,6 +16,7 @@ from jointmatrix.ops.hooks import apply_hook
 from jointmatrix.ops.matmul.problem import MemoryLayout
 from jointmatrix.ops.matmul.tiles import tile_origin
 from jointmatrix.runtime.kernel import Kernel, prepare
+from jointmatrix.runtime.plan import Recorder
 
 TILE, PACKED_TILE = (32, 64), (8, 256)
 
@@ -63,9 +64,7 @@ def swapped(view: View) -> View:
     )
 
 
-def _call(
-    target: Any, source: Any, hook: Callable[..., Any] | None, axes: tuple[int, ...]
-) -> tuple[Any, ...]:
+def _call(target: Any, source: Any, hook: Any, axes: tuple[int, ...]) -> tuple[Any, ...]:
     """The grid, then the arguments."""
     if isinstance(source, View):
         shape, tile, along = target.geometry.shape, TILE, -1 if MemoryLayout.of(source).row_major else -2
@@ -77,11 +76,10 @@ def _call(
 
 
 def copy_into(
-    target: Any, source: Any, hook: Callable[..., Any] | None = None, axes: tuple[int, ...] = ()
+    plan: Recorder, target: Any, source: Any, hook: Captured | None = None, axes: tuple[int, ...] = ()
 ) -> None:
     """Both are views or packed arrays of one shape, with 2+ axes. `axes` picks the hook's coordinates."""
-    groups, *arguments = _call(target, source, hook, axes)
-    _KERNEL[groups](*arguments)
+    plan.launch(_KERNEL, *_call(target, source, hook, axes))
 
 
 def prepare_copy(
