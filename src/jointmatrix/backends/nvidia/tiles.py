@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from jointmatrix import ir
 from jointmatrix.backends.llvm.builder import Condition, Index, Val
 from jointmatrix.backends.llvm.memory import Strided
-from jointmatrix.backends.nvidia.assembly import registers
+from jointmatrix.backends.nvidia.assembly import registers, state_space
 from jointmatrix.backends.simt.fragments import Fragment, sweep
 from jointmatrix.backends.simt.shared import SharedArray
 from jointmatrix.backends.simt.tiles import Corner, Cursor, Path, Tiles
@@ -27,23 +27,23 @@ class NvidiaTiles(Tiles):
     def read_run(self, type: str, address: Val, inside: Condition, size: int) -> Val:
         if isinstance(inside, bool):
             return super().read_run(type, address, inside, size)
-        if size < CHUNK_BYTES:
+        if (count := size // 4) < 2:
             return self.code.cast("bitcast", self.gpu.read_element(unsigned(8 * size), address, inside), type)
-        text = (
-            "".join(f"mov.b32 ${i}, 0; " for i in range(4)) + f"@$4 ld.global.v4.b32 {registers(0, 4)}, [$5];"
-        )
-        return self.code.pack(self.gpu.asm(text, inside, address, outputs=4 * ["i32"], memory="read"))
+        text = "".join(f"mov.b32 ${i}, 0; " for i in range(count))
+        text += f"@${count} ld.{state_space(address)}.v{count}.b32 {registers(0, count)}, [${count + 1}];"
+        words = self.gpu.asm(text, inside, address, outputs=count * ["i32"], memory="read")
+        return self.code.cast("bitcast", self.code.pack(words), type)
 
     def write_run(self, value: Val, address: Val, inside: Condition, size: int) -> None:
         if isinstance(inside, bool):
             super().write_run(value, address, inside, size)
-        elif size < CHUNK_BYTES:
+        elif (count := size // 4) < 2:
             self.gpu.write_element(
                 self.code.cast("bitcast", value, f"i{8 * size}"), unsigned(8 * size), address, inside
             )
         else:
             self.gpu.asm(
-                f"@$0 st.global.v4.b32 [$1], {registers(2, 4)};",
+                f"@$0 st.{state_space(address)}.v{count}.b32 [$1], {registers(2, count)};",
                 inside,
                 address,
                 *self.gpu.split(value, "i32"),

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from itertools import product
 
 from jointmatrix import ir
@@ -17,10 +17,12 @@ from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.backends.simt.fragments import Fragment
 from jointmatrix.backends.simt.part import Part
 from jointmatrix.backends.simt.shared import SHARED_POINTER, SharedArray
+from jointmatrix.dtypes import int8, int16, int32, uint8, uint16
 from jointmatrix.isa.layouts import CHUNK_BYTES, COL, ROW
 
 Corner = Sequence[Index]
 Path = tuple[Condition, Callable[[], None]]
+_WITHIN_INT32 = int8, uint8, int16, uint16, int32
 
 
 class Cursor:
@@ -65,17 +67,48 @@ class GatherCursor(Cursor):
         return self.code.offset(self.row_start(row), self.array.offset(COL, self.code.resize(col, "i64")))
 
 
+class Gather32Cursor(GatherCursor):
+    """For row numbers that fit int32. One comparison and one wide product then serve each row."""
+
+    def __init__(self, array: Strided, rows: Callable[[Index], Val], col: Index, left: Index) -> None:
+        code = array.base.code
+        super().__init__(array, lambda row: code.cast("trunc", rows(row), "i32"), col, left)
+        self.row_start = cache(
+            lambda row: code.offset(self.start, array.offset(ROW, code.resize(self.rows(row), "i64")))
+        )
+        self.height = code.value(code.resize(code.clamp(array.shape[ROW], 0, 2**31), "i32"), "i32")
+
+    def inside(self, row: Index, col: Index) -> Condition:
+        code, array = self.code, self.array
+        limit = code.select(code.all(array.valid, self.in_range(COL, col)), self.height, 0)
+        return code.compare("ult", self.rows(row), limit)
+
+
+def _widened_from_int32(program: ir.Program) -> set[ir.Value]:
+    """The int64 matrices whose elements are known to fit int32."""
+    found = set()
+    for op in (op for op in program.body.walk() if op.name == "apply"):
+        body = op.regions[0]
+        casts = {x.results[0]: x.operands[0].type.dtype for x in body.ops if x.name == "cast"}
+        found |= {m for m, x in zip(op.results, body.yields) if casts.get(x) in _WITHIN_INT32}
+    return found
+
+
 class Tiles(Part):
+    @cached_property
+    def _short_rows(self) -> set[ir.Value]:
+        return _widened_from_int32(self.program)
+
     def cursor(self, array: Strided, corner: Corner, origin: Corner) -> Cursor:
         """LLVM would compute the place of each element of a global tile ahead of the loops around it,
         and keep them all in registers. So it is not shown the tile's corner and strides."""
-        if not isinstance(array, SharedArray):
-            strides = tuple(self.gpu.opaque(x) if isinstance(x, Val) else x for x in array.strides)
-            array, corner = (
-                replace(array, strides=strides),
-                [self.gpu.opaque(self.code.value(x)) for x in corner],
-            )
-        return Cursor(array, corner, origin)
+        return Cursor(*self._hidden(array, corner), origin)
+
+    def _hidden(self, array: Strided, corner: Corner) -> tuple[Strided, Corner]:
+        if isinstance(array, SharedArray):
+            return array, corner
+        strides = tuple(self.gpu.opaque(x) if isinstance(x, Val) else x for x in array.strides)
+        return replace(array, strides=strides), [self.gpu.opaque(self.code.value(x)) for x in corner]
 
     def collective_path(self, array: Strided, corner: Corner, matrix: Fragment, store: bool) -> Path | None:
         """A vendor's instruction that moves the whole tile, if it has one for this layout."""
@@ -172,17 +205,22 @@ class Tiles(Part):
         ends_well = code.value(code.compare("eq", length & run - 1, 0)) | code.value(is_within)
 
         def move() -> None:
-            self._move_runs(self._place(array, corner, matrix, rows), matrix, store, axis, run, masked=True)
+            cursor = self._place(op, array, corner, matrix, rows)
+            self._move_runs(cursor, matrix, store, axis, run, masked=True)
 
         if op.attrs.get("whole") and array.aligned:
             return True, move
         return code.all(self.runs_align(array, corner, axis, run * array.dtype.itemsize), ends_well), move
 
-    def _place(self, array: Strided, corner: Corner, matrix: Fragment, rows: Fragment | None) -> Cursor:
+    def _place(
+        self, op: ir.Op, array: Strided, corner: Corner, matrix: Fragment, rows: Fragment | None
+    ) -> Cursor:
         origin = self.gpu.origin(matrix.layout)
-        if rows:
-            return GatherCursor(array, lambda row: rows.get(row, 0), corner[COL], origin[COL])
-        return self.cursor(array, corner, origin)
+        if not rows:
+            return self.cursor(array, corner, origin)
+        is_short = op.operands[-2] in self._short_rows and not isinstance(array, SharedArray)
+        kind = Gather32Cursor if is_short else GatherCursor
+        return kind(array, lambda row: rows.get(row, 0), corner[COL], origin[COL])
 
     def _wide_path(self, array: Strided, corner: Corner, matrix: Fragment, store: bool) -> Path | None:
         """Where four lanes hold neighbouring words of a product's row or column, they move 16 bytes each,
@@ -260,7 +298,9 @@ class Tiles(Part):
         rows = rows and self.gpu.matrices.relayout(rows, matrix.layout).indexable(matrix.rolled)
 
         def checked() -> None:
-            cursor = self._place(array, corner, matrix, rows)
+            # A gather's rows are worth finding ahead of a loop, but not for a path that is seldom taken.
+            place = self._hidden(array, corner) if rows and branches else (array, corner)
+            cursor = self._place(op, *place, matrix, rows)
             first = not store or self.gpu.matrices.is_first_holder(matrix.layout)
             for row, col in matrix.offsets():
                 inside = code.all(first, self._is_inside(cursor, matrix, row, col))
