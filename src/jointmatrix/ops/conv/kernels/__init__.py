@@ -1,0 +1,1 @@
+"""The kernels of `conv2d`, in the public language."""
