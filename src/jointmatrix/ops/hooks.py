@@ -14,8 +14,9 @@ from jointmatrix.frontend import entry, interpreter, scalars
 from jointmatrix.frontend.capture import Captured, Key
 from jointmatrix.frontend.tracing import current, describe, intrinsic
 from jointmatrix.isa.arithmetic import PROMOTION_STEP
-from jointmatrix.language import apply, convert
 from jointmatrix.ops.bitmask import as_function
+from jointmatrix.ops.common.kernels.hooks import StepHook, between_steps
+from jointmatrix.ops.common.kernels.hooks import apply_hook as apply_hook
 
 Function = Callable[..., Any] | Captured
 KEPT = 1024
@@ -111,9 +112,12 @@ def call_pure(hook: Any, *args: Any) -> Any:
     return result
 
 
-def between_steps(first: Any, last: Any, hook: Any, x: Any, *at: Any) -> Any:
-    """As a `partial` of its first three, an `on_accumulator` that an op need not call at any other step."""
-    return hook(x, *at) if first <= at[-1] <= last else x
+def step_hook(hook: Captured) -> StepHook:
+    """`on_accumulator` as a kernel takes it."""
+    if not (isinstance(hook.value, partial) and hook.value.func is between_steps):
+        return StepHook(hook, None)  # type: ignore[arg-type]
+    steps = Captured(hook.value.args[:2], "steps").holding(hook.values[:2])
+    return StepHook(hook, steps)  # type: ignore[arg-type]
 
 
 @intrinsic
@@ -128,28 +132,3 @@ def is_due(hook: Any, step: Any) -> Any:
     """In a kernel: whether `on_accumulator` may change a sum at this step."""
     steps = _steps_of(hook)
     return True if steps is None else steps[0] <= step <= steps[1]
-
-
-def apply_hook(
-    hook: Any,
-    axes: tuple[int, ...],
-    m: Any,
-    array: Any,
-    corner: tuple[Any, ...],
-    dtype: Any = None,
-    inside: bool = False,
-) -> Any:
-    """In a kernel: the hook of each element of `m`, the tile at `corner` of `array`, in its type or `dtype`.
-
-    `axes` picks the hook's coordinates. Elements outside the array are not passed to it; `inside` promises
-    that there are none.
-    """
-    rows, cols = array.shape[-2] - corner[-2], array.shape[-1] - corner[-1]
-
-    def element(x: Any, i: Any, j: Any) -> Any:
-        at = (*corner[:-2], corner[-2] + i, corner[-1] + j)
-        exists = inside or (i < rows and j < cols)
-        result = call_pure(hook, x, *[at[axis] for axis in axes]) if exists else False
-        return convert(result, dtype or array.dtype)
-
-    return apply(element, m, coords=True)

@@ -101,26 +101,21 @@ class PlannedCall:
 
     def _kinds(self, arguments: Iterable[Any]) -> tuple[Hashable, ...]:
         """Their part of the key. What varies is collected on the way."""
-        kinds = []
-        for x in arguments:
-            if (kind := type(x)) is View:
-                self.values.append(x.address)
-                self.views.append(x)
-                x = x.geometry, x.address & 15
-            elif kind not in _PLAIN:
-                x = kind, self._kind(x)
-            kinds.append(x)
-        return tuple(kinds)
+        return tuple([x if type(x) in _PLAIN else self._kind(x) for x in arguments])
 
     def _kind(self, x: Any) -> Any:
+        if type(x) is View:
+            self.values.append(x.address)
+            self.views.append(x)
+            return View, x.geometry, x.address & 15
         if isinstance(x, tuple):
-            return self._kinds(x)
+            return type(x), self._kinds(x)
         if type(x) is Captured:
             self.values += x.values
             self.views += x.views
             self.captured.append(x)
-            return x.key, *[(view.geometry, view.address & 15) for view in x.views]
-        return x.hex() if type(x) is float else x
+            return Captured, x.key, *[(view.geometry, view.address & 15) for view in x.views]
+        return type(x), x.hex() if type(x) is float else x
 
     def _find_overlaps(self, written: Sequence[View]) -> None:
         views, wanted = self.views, [*map(id, written)]

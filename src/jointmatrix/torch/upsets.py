@@ -13,6 +13,7 @@ from torch import Tensor
 from jointmatrix.dtypes import DType, as_dtype, wrap
 from jointmatrix.language import bitcast, convert
 from jointmatrix.ops import bitmask, hooks
+from jointmatrix.ops.common.kernels.hooks import between_steps
 from jointmatrix.torch.base import Hook, Index
 
 KINDS = "flip", "set", "clear"
@@ -69,7 +70,7 @@ def accumulator_hook(
             x = bitcast(bitcast(x, words.dtype) & ~words[mask] ^ words[mask + 1], x.dtype)
         return x
 
-    hook = partial(hooks.between_steps, first_step, max(steps), upset)
+    hook = partial(between_steps, first_step, max(steps), upset)
     if first is None:
         return hook
     function = bitmask.as_function(first)

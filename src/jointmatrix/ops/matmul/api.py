@@ -13,16 +13,19 @@ from jointmatrix.arrays.view import View
 from jointmatrix.dtypes import as_dtype, int64, uint64
 from jointmatrix.frontend.capture import Captured
 from jointmatrix.operands.packed import Packed
+from jointmatrix.operands.quantized import Quantized
+from jointmatrix.operands.sparse import Sparse
 from jointmatrix.ops.bitmask import BitMask
 from jointmatrix.ops.common.identify import identify
 from jointmatrix.ops.hooks import captured
 from jointmatrix.ops.matmul.operand import Operand
-from jointmatrix.ops.matmul.plan import Call, record
+from jointmatrix.ops.matmul.plan import Call, Result, record
 from jointmatrix.ops.matmul.types import largest_sum
 from jointmatrix.runtime.places import host_place
-from jointmatrix.runtime.plan import PLANS, ClusterRefused, PlannedCall, keep
+from jointmatrix.runtime.plan import PLANS, ClusterRefused, PlannedCall, Recorder, keep
 
 Factors = tuple[float | None, float | None]  # alpha and beta; one that changes nothing is None
+_STORED = Packed, Quantized, Sparse
 _ONE = 1  # to be told from 1.0, which makes an integer product a float
 
 
@@ -73,12 +76,13 @@ def matmul(
                 return plan.replay(addresses)
             except ClusterRefused:
                 pass
-    left, right = Operand.of(a, "a"), Operand.of(b, "b")
+    left, right = _argument(a, "a"), _argument(b, "b")
     addend = None if c is None else as_view(c, "c")
-    target = None if out is None else Operand.of(out, "out")
-    factors = _factor(alpha, "alpha", left.view), _factor(beta, "beta", left.view)
+    target = None if out is None else _argument(out, "out")
+    like = left if type(left) is View else left.view
+    factors = _factor(alpha, "alpha", like), _factor(beta, "beta", like)
     if (type(alpha) is not int or type(beta) is not int) and epilogue is None and not saturate:
-        factors = _whole_factors(factors, left, target.dtype if target else out_dtype)
+        factors = _whole_factors(factors, _operand(left), _operand(target).dtype if target else out_dtype)
     call = Call(
         left,
         right,
@@ -95,9 +99,10 @@ def matmul(
         bool(saturate),
         op,
     )
-    if target and not target.view.writable:
+    written = [target if type(target) is View else target.view] if target else []
+    if written and not written[0].writable:
         raise ValueError("out is read-only; pass a writable array, or leave out out")
-    planned = PlannedCall(record, call, written=[target.view] if target else ())
+    planned = PlannedCall(_record, call, written=written)
     for view in planned.views:
         view.library.refuse_gradients(view.owner)
     if saturate:
@@ -105,12 +110,27 @@ def matmul(
     if target:
         planned.run()
         return out
-    result, (dtype, shape) = left.view.library.adopt(planned.run(), left.view), planned.plan.notes
+    result, (dtype, shape) = like.library.adopt(planned.run(), like), planned.plan.notes
     if dtype.per_byte > 1:
         return Packed(result, dtype, shape)
     if key:
         keep(key, planned.plan)
     return result
+
+
+def _argument(x: Any, name: str) -> Any:
+    """A plain array stays a `View`, whose key is quicker to make than an `Operand`'s."""
+    return Operand.of(x, name) if isinstance(x, _STORED) else as_view(x, name)
+
+
+def _operand(x: View | Operand) -> Operand:
+    return Operand.plain(x) if isinstance(x, View) else x
+
+
+def _record(plan: Recorder, call: Call) -> Result:
+    return record(
+        plan, call._replace(a=_operand(call.a), b=_operand(call.b), out=call.out and _operand(call.out))
+    )
 
 
 def _factor(number: Any, name: str, a: View) -> float | None:
@@ -135,7 +155,8 @@ def _whole_factors(factors: Factors, a: Operand, asked: Any) -> Factors:
 
 def _refuse_overflow(call: Call, alpha: float | None, beta: float | None) -> None:
     """The total is clamped once, so it must be exact in int64."""
-    largest = abs(alpha or 1) * largest_sum(call.a.dtype, call.b.dtype, call.a.shape[-1])
+    a, b = _operand(call.a), _operand(call.b)
+    largest = abs(alpha or 1) * largest_sum(a.dtype, b.dtype, a.shape[-1])
     if call.c is not None and beta != 0:
         largest += abs(beta or 1) * 2**call.c.geometry.dtype.bits
     if largest >= 2**63:

@@ -21,7 +21,7 @@ from jointmatrix.language import (
 )
 from jointmatrix.language.packed import in_whole_bytes
 from jointmatrix.operands.quantized import Block
-from jointmatrix.ops.hooks import apply_hook
+from jointmatrix.ops.common.kernels.hooks import apply_hook
 from jointmatrix.ops.matmul.tiles import batch_index, finish
 
 HOOK_STEP = 128  # the stored values of K between two calls of `on_accumulator`

@@ -1,0 +1,1 @@
+"""Kernels, and parts of kernels, that several ops share."""
