@@ -10,6 +10,7 @@ from jointmatrix.ir.analysis import Graph
 from jointmatrix.ir.verifier import verify
 from jointmatrix.isa.targets import CPU
 from jointmatrix.passes import prefetch, shared_memory
+from jointmatrix.passes.aligned_copies import align_copies
 from jointmatrix.passes.distribute import distribute
 from jointmatrix.passes.divisions import narrow_divisions
 from jointmatrix.passes.facts import Facts
@@ -32,10 +33,11 @@ _TRIES = ((1, False), (2, False), (2, True), (4, True), (16, True))
 
 
 def schedule(program: ir.Program, facts: Facts | None) -> ir.Program:
-    """`facts` is for a work-group kernel. The program is not changed."""
+    """`facts` is for a work-group kernel, or one that leaves copies pending. The program is not changed."""
     if program.target is CPU or program.options.unchecked:
         return lower_patches(order_tiles(program))
-    if facts is None:
+    if facts is None or not program.options.work_group:
+        program = program if facts is None else align_copies(program, facts)
         return lower_patches(fit_registers(order_tiles(program), (), always=False))
     tried = []
     simplified = skip_masks(narrow_divisions(view_gathers(fold(program, facts), facts), facts))

@@ -19,9 +19,9 @@ from jointmatrix.frontend.tracing import (
     one_of,
 )
 from jointmatrix.language.arguments import element_type
-from jointmatrix.language.private import pipelined_barrier
 from jointmatrix.language.scalars import cdiv
 
+MAX_PENDING = 16
 _INDEX = ir.Scalar(int64, weak=True)
 
 
@@ -71,10 +71,13 @@ def shared(shape: Any, dtype: Any) -> Any:
 
 
 @intrinsic
-def barrier() -> None:
-    """Waits for the whole work-group, and for its writes and copies."""
+def barrier(pending: Any = 0) -> None:
+    """Waits for the whole work-group, its writes, and the copies from before the last `pending` barriers."""
     _of_sub_groups("barrier", "remove it")
-    pipelined_barrier(0)
+    collective("barrier")
+    if not 0 <= (count := constant_int(pending, "pending")) <= MAX_PENDING:
+        raise CompileError(f"pending must be from 0 to {MAX_PENDING}, not {count}")
+    emit_effect("barrier", pending=count)
 
 
 @intrinsic

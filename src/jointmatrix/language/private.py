@@ -7,17 +7,9 @@ from typing import Any
 
 from jointmatrix import ir
 from jointmatrix.dtypes import DType
-from jointmatrix.frontend import arrays, matrices, operators
+from jointmatrix.frontend import matrices, operators
 from jointmatrix.frontend.tracing import collective, emit, emit_effect, intrinsic
 from jointmatrix.language import product, subbyte
-
-
-@intrinsic
-def copy_chunks(dst: Any, src: Any, offset: Any) -> None:
-    """`copy` without branches. It promises that the rows of `src`, and the tile, start and end on 16 bytes,
-    and that the sizes are below 2²⁹."""
-    collective("copy")
-    emit_effect("copy", dst, src, *arrays.corner(src, offset, "copy"), writes=dst, unit=16)
 
 
 @intrinsic

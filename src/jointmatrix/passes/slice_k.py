@@ -21,6 +21,7 @@ from jointmatrix.passes.dead_code import remove_dead_code
 MAX_REGISTERS = 256  # a matrix with more elements in each lane goes to local memory
 MAX_UNROLLED_ISSUES = 2048  # and so do the operands of a `mad` of more instructions or FMAs
 _MAX_UNROLLED_SLICES = 8
+_MAX_UNROLLED_FMAS = 0
 _K_AXES = (COL, ROW, COL)  # of A, B and the metadata
 _REMADE = ("load", "fill", "apply", "relabel", "flip", "pack", "unpack")
 # The lanes that hold the same elements of A and of B in a scalar product, at most.
@@ -105,7 +106,8 @@ class _Slices(Rewriter):
         if self.is_staging and depth // step <= _MAX_UNROLLED_SLICES and len(remade) > 2:
             remade[2] = False  # TMA takes as long for metadata's short rows as for whole ones
         acc, first = self[op.operands[2]], 0
-        if all(remade) and (depth // step > _MAX_UNROLLED_SLICES or not op.attrs["row"]):
+        fmas = 0 if op.attrs["row"] else prod(acc.type.shape) * depth // self.program.target.lanes
+        if all(remade) and (depth // step > _MAX_UNROLLED_SLICES or fmas > _MAX_UNROLLED_FMAS):
             first = depth - depth % step
 
             def body(start: ir.Value, acc: ir.Value) -> list[ir.Value]:

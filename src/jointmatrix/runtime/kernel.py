@@ -58,7 +58,9 @@ def _program(keys: tuple[Key, ...], target: Target, options: ir.Options) -> _Tra
     program = entry.build(function, dict(arguments), names, target, options)
     checks.complete(program)
     note_compilation(function, arguments)
-    probe = Probe(program) if options.work_group and target is not CPU and not options.for_host else None
+    is_pipelined = any(op.name == "barrier" and op.attrs["pending"] for op in program.body.walk())
+    wants_facts = options.work_group or (is_pipelined and not options.unchecked)
+    probe = Probe(program) if wants_facts and target is not CPU and not options.for_host else None
     return _Traced(program, writes_of(program), probe)
 
 

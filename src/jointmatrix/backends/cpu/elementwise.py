@@ -7,7 +7,7 @@ from typing import Any
 
 from jointmatrix import ir
 from jointmatrix.backends.cpu.lanes import Lanes, can_vectorise
-from jointmatrix.backends.cpu.matrices import Formula, Matrix, Rows, Tile
+from jointmatrix.backends.cpu.matrices import ArrayRows, Formula, Matrix, Rows, Tile
 from jointmatrix.backends.cpu.transfer import vector_width
 from jointmatrix.backends.cpu.vectors import Step, VectorBuilder, length
 from jointmatrix.backends.llvm.builder import Condition, Index, Val, mangle, vector
@@ -16,6 +16,7 @@ from jointmatrix.backends.llvm.scalars import llvm_type
 from jointmatrix.dtypes import DType, float32, limits, tf32
 
 MAX_FOLDED = 64  # vectors of a row that are reduced in straight code
+_ROWS_AHEAD = 16
 
 
 def fill(code: VectorBuilder, tile: Tile, value: Val) -> None:
@@ -62,6 +63,8 @@ def apply(lowering: Lowering, code: VectorBuilder, formula: Formula, outs: Seque
             assert isinstance(x, Tile)
             type = llvm_type(x.dtype)
             address = x.address(row if x.shape[0] > 1 else 0, col if x.shape[1] > 1 else 0)
+            if isinstance(x, ArrayRows):
+                code.prefetch(code.offset(address, _ROWS_AHEAD * x.pitch), level=2)
             return [code.load(vector(width, type) if min(width, x.shape[1]) > 1 else type, address)]
 
         for (base, pitch), value, result in zip(outs, op.results, elements(formula), strict=True):

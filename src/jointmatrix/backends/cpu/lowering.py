@@ -27,7 +27,16 @@ from jointmatrix.backends.cpu.interrupts import Watch
 from jointmatrix.backends.cpu.isa import InstructionSet
 from jointmatrix.backends.cpu.lanes import can_vectorise
 from jointmatrix.backends.cpu.liveness import Liveness
-from jointmatrix.backends.cpu.matrices import Buffer, Extent, Formula, Matrix, Tile, Window, buffers
+from jointmatrix.backends.cpu.matrices import (
+    ArrayRows,
+    Buffer,
+    Extent,
+    Formula,
+    Matrix,
+    Tile,
+    Window,
+    buffers,
+)
 from jointmatrix.backends.cpu.storage import MatrixVariable, Storage
 from jointmatrix.backends.cpu.vectors import VectorBuilder
 from jointmatrix.backends.llvm.builder import Index, Val
@@ -281,12 +290,15 @@ class CpuLowering(Lowering):
 
     def evaluate(self, formula: Formula, kept: set[Buffer | None]) -> list[Tile]:
         """Runs an `apply`, whose results may overwrite the operands that are not in `kept`."""
-        ready, outs = self.prepared(formula, kept)
+        ready, outs = self.prepared(formula, kept, in_place=True)
         elementwise.apply(self, self.code, ready, [(tile.base, tile.pitch) for tile in outs])
         return outs
 
-    def prepared(self, formula: Formula, kept: set[Buffer | None]) -> tuple[Formula, list[Tile]]:
-        """The formula with tiles for leaves, and tiles for its results."""
+    def prepared(
+        self, formula: Formula, kept: set[Buffer | None], in_place: bool = False
+    ) -> tuple[Formula, list[Tile]]:
+        """The formula with tiles for leaves, and tiles for its results. With `in_place`, no array changes
+        while it runs, and so its leaves may be read where they lie."""
         shape, extent = formula.op.attrs["shape"], formula.extent
         fuses = can_vectorise(formula.op.regions[0])
         leaves: list[Tile] = []
@@ -298,7 +310,11 @@ class CpuLowering(Lowering):
                 self.code.least(x.extent[0], extent[0]),
                 self.code.least(x.extent[1], extent[1]),
             )
-            leaves.append(self.tile(replace(x, extent=needed), value))
+            x, is_whole = replace(x, extent=needed), value.type.shape == shape
+            if in_place and fuses and is_whole and isinstance(x, Window) and x.is_as_stored:
+                leaves.append(self.storage.new(value.type.dtype, shape, needed))
+                return self.where_it_lies(x, leaves[-1])
+            leaves.append(self.tile(x, value))
             return leaves[-1]
 
         ready = replace(formula, operands=tuple(map(prepare, formula.operands, formula.op.operands)))
@@ -311,6 +327,16 @@ class CpuLowering(Lowering):
             else:
                 outs.append(self.storage.new(dtype, shape, extent))
         return ready, outs
+
+    def where_it_lies(self, window: Window, spare: Tile) -> ArrayRows:
+        """The window's own rows if they are whole vectors inside its array; else `spare`, filled from it."""
+        code, array = self.code, window.array
+        width = transfer.vector_width(code, spare.shape[1])
+        fits = first_last_k.takes_vectors(code, spare, array, window.corner, width)
+        with code.when(code.compare("eq", fits, 0)):
+            self.storage.fill(spare, window)
+        rows = array.address(*window.corner), array.strides[0]
+        return ArrayRows.of(spare, first_last_k.either(code, fits, rows, (spare.base, spare.pitch)))
 
     def op_reduce(self, op: ir.Op, matrix: Matrix) -> Tile:
         code, kind, axis = self.code, op.attrs["kind"], op.attrs["axis"]

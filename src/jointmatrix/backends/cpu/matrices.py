@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import cast
 
 from jointmatrix import ir
 from jointmatrix.backends.cpu.isa import CACHE_LINE, InstructionSet
 from jointmatrix.backends.cpu.vectors import Step, round_up
 from jointmatrix.backends.llvm.builder import Index, Val
 from jointmatrix.backends.llvm.memory import Strided
-from jointmatrix.dtypes import DType
+from jointmatrix.dtypes import DType, boolean
 
 # Register blocks come in heights at most this far apart, so the last one may reach past a matrix.
 HEIGHT_STEP = 4
@@ -52,6 +53,14 @@ class Tile:
         return Window(array, (0, 0), self.extent, (), self.buffer)
 
 
+class ArrayRows(Tile):
+    """A leaf of a formula that may still lie in its array. Its pitch is then a run-time value."""
+
+    @staticmethod
+    def of(tile: Tile, rows: Rows) -> ArrayRows:
+        return ArrayRows(tile.dtype, tile.shape, tile.extent, tile.buffer, rows[0], cast(int, rows[1]))
+
+
 @dataclass(frozen=True)
 class Window:
     """A matrix that has not been read yet, so that its user can take it in the layout that it needs."""
@@ -61,6 +70,11 @@ class Window:
     extent: Extent
     steps: tuple[Step, ...] = ()  # what is done to each element
     buffer: Buffer | None = None  # if the array is a tile
+
+    @property
+    def is_as_stored(self) -> bool:
+        """Whether it is an array's own bytes. Those of a boolean may be other than 0 and 1."""
+        return self.buffer is None and not self.steps and self.array.dtype is not boolean
 
     def then(self, *steps: Step) -> Window:
         return replace(self, steps=self.steps + steps)

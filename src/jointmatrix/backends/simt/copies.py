@@ -75,11 +75,13 @@ class Copies(Part):
             target, source, corner = target.transpose(), source.transpose(), corner[::-1]
         chunked = target.contiguous_axis == COL and target.aligned and not isinstance(source, SharedArray)
         unit, size = op.attrs.get("unit"), prod(target.fixed_shape) * target.dtype.itemsize
-        if unit and size <= _MAX_UNITS * unit * self.gpu.threads:
-            self._copy_masked(target, source, corner, unit)
-            return
-        self.gpu.sync_lanes()
+        is_masked = unit and size <= _MAX_UNITS * unit * self.gpu.threads
+        if not (is_masked and self.program.options.unchecked):
+            self.gpu.sync_lanes()
         with code.when(target.valid):
+            if unit and is_masked:
+                self._copy_masked(target, source, corner, unit)
+                return
             code.choose(
                 chunked and self.gpu.tiles.runs_align(source, corner, COL, CHUNK_BYTES),
                 lambda: code.choose(

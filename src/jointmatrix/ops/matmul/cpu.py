@@ -1,8 +1,4 @@
-"""The CPU product. A work-group sums one large tile; `mad` packs its operands and blocks for the caches.
-
-Compiled for a GPU's target, it is the emulation of that GPU's kernels: they too start from zero and take the
-chip's longest instruction through K in ascending order.
-"""
+"""The tiles of the CPU's convolution."""
 
 from __future__ import annotations
 
@@ -62,55 +58,6 @@ def tile_side(size: Any, parts: Any, unit: int) -> Any:
 
 def sums_bytes_widely(types: Problem | CpuConfig) -> bool:
     return types.sum_type is int64 and max(types.a_type.bits, types.b_type.bits) <= 8
-
-
-def _changes_nothing(tail: Tail) -> bool:
-    return tail.c is None and tail.alpha is None and tail.epilogue is None and not tail.saturate
-
-
-def cpu_matmul(a: Any, b: Any, d: Any, metadata: Any, tail: Any, config: Const) -> None:
-    """The grid counts the tiles down, the tiles across and the batches."""
-    tile_m, tile_n, tile_k = config.tile
-    (m, n), down, across = d.shape[-2:], group_count(0), group_count(1)
-    rows, cols = tile_m, tile_n
-    if config.fitted:
-        rows, cols = tile_side(m, down, ROW_UNIT), tile_side(n, across, COLUMN_UNIT)
-    number = (group_id(2) * across + group_id(1)) * down + group_id(0)
-    batch, row, col = tile_origin(number, d, (rows, cols), 4)
-    a, b = a[batch_index(a, batch)], b[batch_index(b, batch)]
-
-    shape, extent = (tile_m, tile_n), (min(rows, m - row), min(cols, n - col))
-
-    def zeros(dtype: DType) -> Any:
-        if config.transposed:
-            return fill_part(0, shape[::-1], dtype, extent[::-1])
-        return fill_part(0, shape, dtype, extent) if config.fitted else fill(0, shape, dtype)
-
-    sums = empty_part(shape, config.sum_type, extent) if config.stepped else zeros(config.sum_type)
-    is_direct = config.stepped and d.dtype is config.sum_type and _changes_nothing(tail)
-    (op, sparse), span, slots = config.form, rows_per_metadata_byte(config.a_type), None
-    a_type, b_type = (factor_type(dtype, config.sum_type) for dtype in (config.a_type, config.b_type))
-    for k in range(0, max(b.shape[0], config.stepped), tile_k):
-        if sparse:
-            slots = load(
-                metadata[batch_index(metadata, batch)], (row, k // span), (tile_m, tile_k // span), "a"
-            )
-        x = as_operand(load(a, (row, k >> sparse), (tile_m, tile_k >> sparse), "a"), a_type, slots)
-        y = as_operand(load(b, (k, col), (tile_k, tile_n), "b"), b_type)
-        if config.transposed:
-            x, y = y.T, x.T
-        if config.stepped:
-            last = (k + tile_k >= b.shape[0], d[batch], (row, col)) if is_direct else None
-            sums = mad_step(x, y, sums, k == 0, last)
-        elif sums_bytes_widely(config):
-            sums += mad(x, y, zeros(int32), op=op)  # one step's sum is exact in int32
-        else:
-            sums = mad(x, y, sums, op=op)
-    if not config.stepped:
-        sums = without_negative_zeros(sums)
-    if not is_direct:
-        result = finish(sums.T if config.transposed else sums, d, batch, row, col, tail)
-        store(in_whole_bytes(d[batch]), (row, col), result)
 
 
 def configure(

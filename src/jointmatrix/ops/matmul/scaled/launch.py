@@ -16,11 +16,12 @@ from jointmatrix.language import cdiv
 from jointmatrix.language.packed import PackedArray
 from jointmatrix.language.sparse import SparseArray
 from jointmatrix.operands.quantized import Block
+from jointmatrix.ops.matmul.kernels import gemv, skinny
 from jointmatrix.ops.matmul.launches import Arrays
 from jointmatrix.ops.matmul.operand import Operand
 from jointmatrix.ops.matmul.problem import MemoryLayout, Problem
 from jointmatrix.ops.matmul.repack import swapped
-from jointmatrix.ops.matmul.scaled import config, gemv, skinny
+from jointmatrix.ops.matmul.scaled import config, few_tokens
 from jointmatrix.ops.matmul.scaled.config import Schedule, Stored
 from jointmatrix.ops.matmul.scaled.kernel import (
     HOOK_STEP,
@@ -116,7 +117,7 @@ def choose(a: Operand, b: Operand, problem: Problem, target: Target, is_packed: 
     if transposed:
         a, b, x, y, problem = b, a, y, x, problem._replace(m=problem.n, n=problem.m)
     general = config.choose(x, y, problem, target)
-    thin = gemv.choose(x, y, problem) if target is CPU else skinny.choose(x, y, problem, target)
+    thin = few_tokens.for_cpu(x, y, problem) if target is CPU else few_tokens.for_gpu(x, y, problem, target)
     schedule = general._replace(part=problem.k) if is_packed else thin or general
     return Product(a, b, transposed, problem.k, general.config, schedule)
 
@@ -170,12 +171,13 @@ def launch_product(plan: Recorder, product: Product, arrays: Arrays, tail: Tail)
         kernel = Kernel(scaled_matmul, Options(work_group=True, pdl_wait=True))
         plan.launch(kernel, persistent, left, right, d, None, tail, schedule.config)
     elif isinstance(schedule, gemv.Config):
-        weights, x = gemv.as_words(left, getattr(left.data, "data", left.data), right.data, schedule)
-        plan.launch(Kernel(gemv.gemv, Options(work_group=True)), persistent, weights, x, d, tail, schedule)
+        words, x = few_tokens.as_runs(arrays.a, right.data, schedule)
+        kernel = Kernel(gemv.gemv, Options(work_group=True, for_host=True))
+        plan.launch(kernel, persistent, left._replace(data=words), x, d, tail, schedule)
     else:
-        weights = left._replace(data=skinny.as_words(left.data.data, uint16))
-        x = skinny.as_words(right.data, uint64)
-        options = Options(schedule.parts, unchecked=True, pdl_wait=True, pdl_launch=schedule.pdl_launch)
+        weights = left._replace(data=few_tokens.as_words(arrays.a, uint16))
+        x = few_tokens.as_words(right.data, uint64)
+        options = Options(schedule.split_k, pdl_wait=True, pdl_launch=schedule.pdl_launch)
         grid = cdiv(shape[-2], schedule.rows), prod(shape[:-2])
         plan.launch(Kernel(skinny.skinny_matmul, options), grid, weights, x, d, tail, schedule)
 

@@ -1,0 +1,1 @@
+"""The kernels that `matmul` runs beside its product, or in its place."""
