@@ -106,7 +106,7 @@ class _Slices(Rewriter):
         if self.is_staging and depth // step <= _MAX_UNROLLED_SLICES and len(remade) > 2:
             remade[2] = False  # TMA takes as long for metadata's short rows as for whole ones
         acc, first = self[op.operands[2]], 0
-        fmas = 0 if op.attrs["row"] else prod(acc.type.shape) * depth // self.program.target.lanes
+        fmas = 0 if op.attrs["row"] else prod(acc.type.shape) * depth / self.program.target.lanes
         if all(remade) and (depth // step > _MAX_UNROLLED_SLICES or fmas > _MAX_UNROLLED_FMAS):
             first = depth - depth % step
 

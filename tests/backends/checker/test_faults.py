@@ -7,7 +7,7 @@ import pytest
 
 import jointmatrix as jm
 from jointmatrix import ir
-from jointmatrix.language.private import aligned, pipelined_barrier
+from jointmatrix.language.private import aligned
 from jointmatrix.runtime.kernel import Kernel
 
 
@@ -304,13 +304,28 @@ def staged_sum(x, out, ahead: jm.Const, pending: jm.Const, stages: jm.Const):
     total = jm.fill(0, (8, 8), jm.float32)
     for i in range(ahead):
         if i > 0:
-            pipelined_barrier(pending)
+            jm.barrier(pending)
         jm.copy(tiles[i], x, (8 * i, 0))
     for i in range(6):
-        pipelined_barrier(pending)
+        jm.barrier(pending)
         jm.copy(tiles[(i + ahead) % stages], x, (8 * (i + ahead), 0))
         total += jm.load(tiles[i % stages], (0, 0), (8, 8))
     jm.store(out[jm.subgroup_id()], (0, 0), total)
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_pipeline_of_copies_runs_on_arrays_of_any_alignment(backend, rng, offset):
+    kernel, out = jm.kernel(subgroups=2)(staged_sum), floats(2, 8, 8)
+    x = rng.integers(-9, 9, (45, 12)).astype(np.float32)[:, offset : offset + 8]
+    backend.run(kernel, 1, x, out, 2, 1, 3)
+    np.testing.assert_array_equal(out[1], sum(np.pad(x, ((0, 3), (0, 0))).reshape(6, 8, 8)))
+    assert ("unit=16" in kernel.compile(x, out, 2, 1, 3, target="sm_80").ir) == (offset == 0)
+
+
+@pytest.mark.parametrize("pending", [-1, 17])
+def test_a_barrier_leaves_few_copies_pending(pending):
+    with pytest.raises(jm.CompileError, match=f"pending must be from 0 to 16, not {pending}"):
+        jm.kernel(staged_sum)[1](floats(48, 8), floats(2, 8, 8), 2, pending, 3)
 
 
 @pytest.mark.parametrize("subgroups", [1, 2])

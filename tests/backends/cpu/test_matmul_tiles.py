@@ -5,16 +5,10 @@ import pytest
 from support import arranged, assert_margin_intact, assert_same, poisoned
 
 import jointmatrix as jm
-from jointmatrix.backends.cpu import entry, isa
+from jointmatrix.backends.cpu import entry, isa, passes
 from jointmatrix.backends.cpu.executable import WORKSPACE_BYTES
-from jointmatrix.ops.matmul import cpu
-from jointmatrix.ops.matmul.problem import Problem
-from jointmatrix.ops.matmul.tiles import Tail
 from jointmatrix.runtime import places
-from jointmatrix.runtime.places import host_place
 from jointmatrix.runtime.plan import PLANS
-
-NO_TAIL = Tail(None, None, None, None, jm.float32, False, False, ())
 
 
 @pytest.fixture
@@ -25,18 +19,6 @@ def use_threads(monkeypatch):
 
     yield use
     PLANS.clear()
-
-
-def test_the_grid_is_the_one_that_the_kernel_derives(use_threads, rng):
-    for _ in range(300):
-        batches, m, n, k = (int(2 ** rng.uniform(0, bits)) for bits in (4, 15, 15, 13))
-        use_threads(rng.choice([1, 2, 3, 16, 200]))
-        problem = Problem(batches, m, n, k, jm.float32, jm.float32, jm.float32)
-        config, grid = cpu.configure(problem, host_place(), NO_TAIL, jm.float32)
-        assert grid[2] == batches
-        for size, parts, unit, room in zip((m, n), grid, (cpu.ROW_UNIT, cpu.COLUMN_UNIT), config.tile):
-            side = cpu.tile_side(size, parts, unit)
-            assert min(side, size) <= room and jm.cdiv(size, side) == parts
 
 
 @pytest.mark.parametrize("shape", [(301, 263, 270), (1, 1100, 300), (1100, 3, 300)])
@@ -63,7 +45,12 @@ def test_every_thread_fits_in_the_workspace(monkeypatch, use_threads, dtype, thr
         pass
 
     def measure(place, program, facts):
-        raise Measured(max(entry.build(program, x).scratch_bytes for x in (isa.AVX2, isa.AVX512_VNNI)))
+        raise Measured(
+            max(
+                entry.build(passes.prepare(program, x, threads), x).scratch_bytes
+                for x in (isa.AVX2, isa.AVX512_VNNI)
+            )
+        )
 
     use_threads(threads)
     monkeypatch.setattr(places.Place, "load", measure)

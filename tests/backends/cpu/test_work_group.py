@@ -121,6 +121,19 @@ def test_packed_and_sparse_operands(rng, kind):
     assert min(rows, cols) >= 256 and depth == (64 if "float" in kind else 1024)
 
 
+def test_tiles_are_merged_along_a_packed_result(rng):
+    @work_group
+    def signs(a, b, out):
+        for row, col in jm.tiles(out.shape, (M, N)):
+            jm.store(out, (row, col), tile_product(a, b, row, col) > 0)
+
+    a, b, data = draw(rng, (40, 50)), draw(rng, (50, 1100)), poisoned((40, 137), np.uint8)
+    args = a, b, jm.Packed(data, jm.bit, (40, 1096))
+    signs[3](*args)
+    assert_same(args[2].unpack(), jm.matmul(a, b[:, :1096]) > 0)
+    assert first_product(signs, *args)[1] == 1024
+
+
 @pytest.mark.thorough
 def test_a_sparse_b_keeps_its_sums_transposed(rng):
     a, b = draw(rng, (35, 1308), np.int8), jm.compress(jm.prune(draw(rng, (70, 1308), np.int8)))

@@ -6,22 +6,13 @@ from typing import Any, NamedTuple
 
 from jointmatrix.backends.cpu import isa
 from jointmatrix.backends.cpu.executable import WORKSPACE_BYTES
-from jointmatrix.backends.cpu.language import empty_part, fill_part, mad_step
 from jointmatrix.backends.interface import Grid
 from jointmatrix.dtypes import DType, bfloat16, int32, int64
 from jointmatrix.isa.targets import CPU
-from jointmatrix.language import Const, cdiv, fill, group_count, group_id, load, mad, store
-from jointmatrix.language.packed import in_whole_bytes
-from jointmatrix.language.private import as_operand
+from jointmatrix.language import cdiv
 from jointmatrix.ops.matmul.problem import PLAIN, Problem, ProductKind
 from jointmatrix.ops.matmul.tiles import (
     Tail,
-    batch_index,
-    factor_type,
-    finish,
-    rows_per_metadata_byte,
-    tile_origin,
-    without_negative_zeros,
 )
 from jointmatrix.runtime.places import Place
 

@@ -46,8 +46,8 @@ class Arrays(NamedTuple):
         last = len(self.a.geometry.shape) - 1
         a, b = _elements(self.a, problem.a_type, last), _elements(self.b, problem.b_type, last - 1)
         if self.metadata:
-            length = problem.k * problem.b_type.per_byte
-            return SparseArray(a, _elements(self.metadata, uint4, last), length, Packing(problem.a_type, last)), b
+            length, nibbles = problem.k * problem.b_type.per_byte, _elements(self.metadata, uint4, last)
+            a = SparseArray(a, nibbles, length, Packing(problem.a_type, last))
         return a, b
 
     def transposed(self) -> Arrays:

@@ -12,28 +12,20 @@ from dataclasses import dataclass
 from functools import reduce
 
 from jointmatrix import ir
-from jointmatrix.backends.cpu import counting, microkernels
-from jointmatrix.backends.cpu.executable import WORKSPACE_BYTES
 from jointmatrix.backends.cpu.isa import InstructionSet
-from jointmatrix.backends.cpu.liveness import Liveness
-from jointmatrix.backends.cpu.matrices import row_pitch
-from jointmatrix.backends.cpu.microkernels import Microkernel, TileDot
 from jointmatrix.backends.cpu.overlap import ask_disjoint
 from jointmatrix.backends.cpu.packing import THIN_ROWS
-from jointmatrix.backends.cpu.passes.batch_k import BYTE_DEPTH, DEPTH, resized
-from jointmatrix.backends.cpu.passes.spans import Axis, span_of, starts_of
-from jointmatrix.dtypes import DType, int64
+from jointmatrix.backends.cpu.passes.batch_k import resized
+from jointmatrix.backends.cpu.passes.room import Room
+from jointmatrix.backends.cpu.passes.spans import Axis, divisor_of, span_of, starts_of
+from jointmatrix.dtypes import int64
 from jointmatrix.ir.analysis import Graph, inputs, is_matrix, reach
 from jointmatrix.ir.rewriting import Index, Int, Operand, Rewriter
-from jointmatrix.isa.targets import CPU
 
 MIN_SIDE = 16  # a shorter side was chosen for a thin product: it ends with the output, but does not grow
 MAX_SIDE, MAX_THIN_SIDE = 1024, 4096
 SPLIT_SIDE = 64  # no block is cut smaller than this, or than a tile, to occupy more threads
 UNIT = 32  # a block is a whole number of register blocks
-# Long products hide the way to their sums, whose block may then outgrow the second-level cache.
-AMX_BYTES = 2 << 20  # AMX is too fast for that, and this is its processors' cache
-SPARE_BYTES = 64 << 10  # for what a thread's scratch memory has beside its matrices and a block of B
 
 
 @dataclass
@@ -48,11 +40,7 @@ class _Merged:
 
 
 def _cdiv(x: Int, y: Index) -> Int:
-    return (x - 1) // y + 1
-
-
-def _is_alike(x: ir.Value, y: ir.Value) -> bool:
-    return bool(x.type.shape == y.type.shape and x.type.dtype.itemsize == y.type.dtype.itemsize)
+    return x if isinstance(y, int) and y == 1 else (x - 1) // y + 1
 
 
 class _MergeTiles(Rewriter):
@@ -86,59 +74,25 @@ class _MergeTiles(Rewriter):
     # The room
 
     def kind(self, x: ir.Value) -> ir.Type:
-        kind: ir.Type = x.type
+        return self.matrix_kind(x) if is_matrix(x) else x.type
+
+    def matrix_kind(self, x: ir.Value) -> ir.Matrix:
+        kind: ir.Matrix = x.type
         for axis in self.axes:
             for i in (i for i in (0, 1) if (x, i) in axis.span):
-                assert isinstance(kind, ir.Matrix)
                 kind = resized(kind, i, axis.factor)
         return kind
 
-    def budget(self, mad: ir.Op) -> int:
-        """The bytes that a thread's matrices may take, for this product's sake."""
-        share = WORKSPACE_BYTES // self.threads - self.isa.b_block_bytes - SPARE_BYTES
-        b = mad.operands[1].type
-        if not (mad.attrs.get("long") or b.shape[0] >= (BYTE_DEPTH if b.dtype.itemsize == 1 else DEPTH)):
-            return min(share, 2 * self.isa.b_block_bytes)
-        return min(share, AMX_BYTES) if isinstance(self.microkernel(mad), TileDot) else share
-
-    def microkernel(self, mad: ir.Op) -> Microkernel:
-        isa = self.isa if self.program.target is CPU else self.isa.with_fma_bits()
-        if mad.attrs["op"] != "mul":
-            return counting.choose(isa, mad.attrs["op"])
-        return microkernels.choose(isa, *(x.type.dtype for x in mad.operands[:3]))
-
     def choose_room(self, loop: ir.Op) -> None:
-        """Doubles the shorter side while the matrices that live at once fit."""
-        ops, liveness = [*loop.regions[0].walk()], Liveness(loop.regions[0])
-        unread = {x for x in liveness.deferrable if self.graph.made_by(x, "load", "part", "relabel", "flip")}
-        held = [(liveness.after[op] | {*filter(is_matrix, op.operands + op.results)}) - unread for op in ops]
-        for op, values in zip(ops, held):
-            if op.name in ("mad", "append", "for", "while", "if"):  # these work in place
-                values.difference_update(op.results)
-            elif op.name == "apply":  # a result overwrites an operand of its size that is dead
-                dead = {*op.operands} - liveness.after[op] - unread
-                values.difference_update(x for x in op.results[:1] if any(_is_alike(x, y) for y in dead))
-        products = [op for op in ops if op.name == "mad"]
-        budget = min(map(self.budget, products))
-        is_thin = all(op.results[0].type.shape[0] <= THIN_ROWS for op in products)
-
-        def size(x: ir.Value, dtype: DType | None = None) -> int:
-            kind = self.kind(x)
-            assert isinstance(kind, ir.Matrix)
-            return kind.shape[0] * row_pitch(kind.shape[1] * (dtype or kind.dtype).itemsize, self.isa)
-
-        def fits() -> bool:
-            """Bits are counted so quickly that their sums must stay in the second-level cache."""
-            counts = max((size(op.results[0]) for op in products if op.attrs["op"] != "mul"), default=0)
-            packed = max(size(op.operands[0], self.microkernel(op).a_types[-1]) for op in products)
-            needed = packed + max(sum(map(size, values)) for values in held)
-            return needed <= budget and counts <= 2 * self.isa.b_block_bytes
-
+        """Doubles the shorter side while the matrices fit."""
+        room = Room(self.graph, loop.regions[0], self.isa, self.matrix_kind)
+        is_thin = all(op.results[0].type.shape[0] <= THIN_ROWS for op in room.products)
         growing = [axis for axis in self.axes if axis.side >= MIN_SIDE]
         while growing:
             axis = min(growing, key=lambda axis: axis.side * axis.factor)
             axis.factor *= 2
-            if axis.side * axis.factor > (MAX_THIN_SIDE if is_thin else MAX_SIDE) or not fits():
+            is_short = axis.side * axis.factor <= (MAX_THIN_SIDE if is_thin else MAX_SIDE)
+            if not (is_short and room.fits_cache() and room.fits_workspace(self.threads)):
                 axis.factor //= 2
                 growing.remove(axis)
 
@@ -184,9 +138,11 @@ class _MergeTiles(Rewriter):
         for store in (op for op in loop.regions[0].walk() if op.name == "store"):
             view, matrix, *corner = store.operands
             i, origin = int((matrix, 1) in axis.span), self.graph.origin(view)
-            if not origin or corner[i] is not loop.regions[0].params[axis.position]:
+            divisor = divisor_of(self.graph, corner[i], loop.regions[0].params[axis.position])
+            if not origin or not divisor:
                 return covered
-            sizes.append(self.int(self.make("size", ir.Scalar(int64), origin.array, axis=origin.axes[i])))
+            size = self.int(self.make("size", ir.Scalar(int64), origin.array, axis=origin.axes[i]))
+            sizes.append(size.min(2**59) * divisor)
         return reduce(Int.max, sizes, self.int(0)).min(covered)
 
     def split(self, lengths: list[Int], others: Int) -> list[Int]:
@@ -226,7 +182,7 @@ class _MergeTiles(Rewriter):
     def enlarged(self, op: ir.Op) -> list[ir.Value]:
         kinds, operands = [*map(self.kind, op.results)], [self[x] for x in op.operands]
         extents = {
-            i: axis.extent
+            i: _cdiv(axis.extent, axis.side // op.results[0].type.shape[i])
             for axis in self.axes
             for i in (0, 1)
             if axis.extent is not None and op.results and (op.results[0], i) in axis.span

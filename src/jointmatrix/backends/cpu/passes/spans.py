@@ -1,7 +1,8 @@
 """Whether the body of a `tiles` loop would do the same if its tiles were cut elsewhere along one axis.
 
 It would if each position along that axis is computed on its own, and knows only its place in the whole: the
-tile's corner plus its place in the tile. The axes of matrices that run along it are its span.
+tile's corner plus its place in the tile. The axes of matrices that run along it are its span. One that is
+packed has a fraction of the tile's length, and starts at that fraction of its corner.
 """
 
 from __future__ import annotations
@@ -20,7 +21,9 @@ Start = tuple[int, ir.Value] | None  # an array's axis, and a corner that only t
 
 _ALLOWED = PURE | {"load", "store", "get", "while", "part", "append", "empty_part"}
 # Each of these leaves both axes as they are, or all but the one that it names.
-_ALONG = ("relabel", "part", "append", "reduce", "scan", "pack", "unpack", "columns")
+_ALONG = ("part", "append", "reduce", "scan", "columns")
+_KEEP_BOTH = ("relabel", "pack", "unpack")
+_DIVISORS = (1, 2, 4, 8)  # of every block's side
 
 
 def _links(op: ir.Op) -> Iterator[tuple[Axis, Axis]]:
@@ -37,8 +40,8 @@ def _links(op: ir.Op) -> Iterator[tuple[Axis, Axis]]:
         a, b, c, *metadata = op.operands
         yield from (((x, 0), (op.results[0], 0)) for x in (a, c, *metadata))
         yield from (((x, 1), (op.results[0], 1)) for x in (b, c))
-    elif op.name in _ALONG:
-        kept = (0, 1) if op.name == "relabel" else (1 - op.attrs.get("axis", 1),)
+    elif op.name in _ALONG + _KEEP_BOTH:
+        kept = (0, 1) if op.name in _KEEP_BOTH else (1 - op.attrs.get("axis", 1),)
         yield from (((x, i), (op.results[0], i)) for x in filter(is_matrix, op.operands) for i in kept)
 
 
@@ -49,9 +52,16 @@ def _corner(op: ir.Op) -> Iterator[tuple[Axis, ir.Value]]:
         yield from (((matrix, i), x) for i, x in enumerate(op.operands[-2:]))
 
 
-def _shifts(ops: list[ir.Op], known: dict[ir.Value, int]) -> dict[ir.Value, int]:
+def divisor_of(graph: Graph, x: ir.Value, index: ir.Value) -> int | None:
+    """The small power of two that `index` is divided by to give `x`."""
+    op = graph.made_by(x, "floordiv")
+    number = graph.constant(op.operands[1]) if op and op.operands[0] is index else 1 if x is index else None
+    return number if number in _DIVISORS else None
+
+
+def _shifts(ops: list[ir.Op], known: dict[ir.Value, float]) -> dict[ir.Value, float]:
     """By how much each sum grows when an element's tile starts one place later."""
-    shifts = defaultdict(int, known)
+    shifts = defaultdict(float, known)
     for op in ops:
         if op.name in ("add", "sub"):
             x, y = (shifts[x] for x in op.operands)
@@ -69,19 +79,24 @@ def span_of(graph: Graph, loop: ir.Op, position: int, side: int) -> set[Axis]:
     for x, y in (pair for op in ops for pair in _links(op)):
         neighbours[x].append(y)
         neighbours[y].append(x)
-    shifts = _shifts(ops, {index: 1})
+    divisors = {x: divisor_of(graph, x, index) for x in (index, *(x for op in ops for x in op.results))}
+    corners = {x: 1 / divisor for x, divisor in divisors.items() if divisor and side % divisor == 0}
+    shifts = _shifts(ops, corners)
     span = {axis for op in ops for axis, start in _corner(op) if shifts[start]}
     while more := {y for x in span for y in neighbours[x]} - span:
         span |= more
 
+    def share(axis: Axis) -> float:
+        return axis[0].type.shape[axis[1]] / side if axis in span else 0
+
     places = {
-        op.regions[0].params[i - 2]: -1
+        op.regions[0].params[i - 2]: -op.attrs["shape"][i] / side
         for op in ops
         if op.name == "apply"
         for i in (0, 1)
         if any((x, i) in span for x in op.operands)
     }
-    shifts = _shifts(ops, {index: 1} | places)
+    shifts = _shifts(ops, corners | places)
 
     def is_far_from_wrapping(x: ir.Value) -> bool:
         if op := graph.made_by(x, "add", "sub", "mul", "floordiv", "min", "max"):
@@ -91,10 +106,10 @@ def span_of(graph: Graph, loop: ir.Op, position: int, side: int) -> set[Axis]:
         return x is index or x in places or graph.made_by(x, "size") is not None
 
     def keeps_apart(op: ir.Op) -> bool:
-        if op.name in ("add", "sub"):
+        if op.name in ("add", "sub") or corners.keys() & op.results:
             return True
         if op.name in ("load", "store"):
-            follows = all(shifts[start] == (axis in span) for axis, start in _corner(op))
+            follows = all(shifts[start] == share(axis) for axis, start in _corner(op))
             return follows and (op.name == "load" or any(axis in span for axis, _ in _corner(op)))
         if op.name in ("lt", "le", "eq", "ne") and all(map(is_far_from_wrapping, op.operands)):
             return shifts[op.operands[0]] == shifts[op.operands[1]]  # as in `i < size - row`
@@ -108,7 +123,8 @@ def span_of(graph: Graph, loop: ir.Op, position: int, side: int) -> set[Axis]:
         return op.name == "apply" or touched <= linked
 
     own = {x for op in ops for x in op.results} | {x for op in ops for r in op.regions for x in r.params}
-    fits = all(x in own and x.type.shape[i] == side and (x, 1 - i) not in span for x, i in span)
+    lengths = {side // divisor for divisor in _DIVISORS if side % divisor == 0} - {1}
+    fits = all(x in own and x.type.shape[i] in lengths and (x, 1 - i) not in span for x, i in span)
     if fits and all(map(keeps_apart, ops)) and _writes_in_place(graph, loop, index, span):
         return span
     return set()

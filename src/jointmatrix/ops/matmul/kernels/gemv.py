@@ -11,7 +11,21 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jointmatrix.dtypes import DType, float32
-from jointmatrix.language import Array, Const, Matrix, Scalar, apply, bitcast, convert, fill, fma, load, reduce, store, tiles
+from jointmatrix.language import (
+    Array,
+    Const,
+    Matrix,
+    Scalar,
+    apply,
+    bitcast,
+    convert,
+    fill,
+    fma,
+    load,
+    reduce,
+    store,
+    tiles,
+)
 from jointmatrix.ops.matmul.scaled.kernel import Factor
 from jointmatrix.ops.matmul.tiles import Tail, batch_index, finish
 

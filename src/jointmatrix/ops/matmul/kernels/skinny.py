@@ -118,7 +118,9 @@ def skinny_matmul(w: Factor, x: Array, d: Array, epilogue: Tail, config: Const) 
             b = load(x_tiles[stage].T, (at, 0), (count, tokens), "b")
             for j in list(range(_PLACES)):
                 values = _weights(a, j, config)
-                step_acc = mad(values if w.zeros is None else values - zeros[i], _values(b, j, config.x), step_acc)
+                step_acc = mad(
+                    values if w.zeros is None else values - zeros[i], _values(b, j, config.x), step_acc
+                )
             acc = fma(step_acc, scales[i], acc)
         stage, free = 0 if stage == _STAGES - 1 else stage + 1, stage
 
