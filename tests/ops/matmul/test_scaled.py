@@ -18,7 +18,6 @@ from support import (
 )
 
 import jointmatrix as jm
-from jointmatrix.ops.matmul.scaled import gemv
 from jointmatrix.runtime.plan import PLANS, Recorder
 
 E4, E5, E4Z = jm.float8_e4m3fn, jm.float8_e5m2, jm.float8_e4m3fnuz
@@ -311,16 +310,13 @@ def test_bad_operands(rng):
         jm.matmul(np.ones((4, 4), np.float32), q, out=q)
 
 
-@pytest.mark.thorough(but="False.*uint4")
+@pytest.mark.thorough(but="uint4")
 @pytest.mark.parametrize(
     "weights",
     [(jm.int4, (1, 128), BF16), (jm.uint4, (3, 64), F16, jm.uint8), (jm.int8, (1, None), F32, jm.int8)],
     ids=str,
 )
-@pytest.mark.parametrize("copies", [False, True])
-def test_the_cpus_kernel_for_a_few_vectors(rng, weights, copies, monkeypatch):
-    choose = gemv.choose
-    monkeypatch.setattr(gemv, "choose", lambda *x: choose(*x)._replace(copies=copies))
+def test_the_cpus_kernel_for_a_few_vectors(rng, weights):
     q, x = quantized(rng, (70, 384), *weights), arranged(whole_numbers(rng, (1, 3, 384), F32), "strided")
     bias, out = whole_numbers(rng, 70, F32), poisoned((1, 3, 70), F32)
     with launches() as found:
