@@ -235,7 +235,7 @@ def launches():
     found, launch = [], Recorder.launch
 
     def record(plan, kernel, grid, *arguments):
-        if ".scaled." in kernel.__module__:
+        if kernel.__module__.endswith(("scaled.kernel", "gemv", "skinny")):
             found.append((kernel, arguments))
         launch(plan, kernel, grid, *arguments)
 
