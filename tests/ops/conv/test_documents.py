@@ -1,4 +1,4 @@
-"""The tables of docs/guide/bits.md against the code, and the example that draws its picture."""
+"""The tables of each type's bits and instructions against the code, and the example of stuck bits."""
 
 import os
 import runpy
@@ -22,7 +22,9 @@ ROOT = Path(__file__).parents[3]
 
 def table(second_heading):
     """{type: {heading: cell}}."""
-    page = (ROOT / "docs/guide/bits.md").read_text()
+    page = "\n".join(
+        (ROOT / "docs" / name).read_text() for name in ("guide/bits.md", "internals/instructions.md")
+    )
     lines = page[page.index(f"| Type | {second_heading} |") :].partition("\n\n")[0].splitlines()
     headings, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in lines)
     assert len(rows) == 7
