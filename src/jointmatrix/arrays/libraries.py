@@ -9,7 +9,7 @@ import ctypes
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -54,6 +54,10 @@ class Library(ABC):
     def stream(self, device: str) -> int:
         """The stream on which the library's arrays are now worked on."""
         return capturing_stream(device)
+
+    def stream_finder(self, device: str) -> Callable[[], int]:
+        """`stream`, for a caller that asks often."""
+        return partial(self.stream, device)
 
     def refuse_gradients(self, array: Any) -> None:  # noqa: B027
         """Raises if the library expects the result of an op on `array` to have a gradient."""
@@ -229,6 +233,9 @@ class Torch(Library):
 
     def stream(self, device: str) -> int:
         return self.raw_stream(device_index(device))  # type: ignore[no-any-return]
+
+    def stream_finder(self, device: str) -> Callable[[], int]:
+        return partial(self.raw_stream, device_index(device))
 
 
 def _room(elements: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> int:

@@ -181,12 +181,11 @@ class Recorder:
     def replayer(self) -> Callable[..., Any]:
         """The plan as straight-line Python, since the host's time decides a small product's."""
         like = self._views[0]
-        names: dict[str, Any] = {"current_stream": like.library.stream}
-        names |= {f"allocate{base}": allocate for base, allocate in self._allocators.items()}
+        names: dict[str, Any] = {f"allocate{base}": allocate for base, allocate in self._allocators.items()}
         head = ["def replay(inputs, stream=0):"]
         if like.device != HOST:
-            default = f"if stream is None: stream = current_stream({like.device!r})"
-            head = ["def replay(inputs, stream=None):", default]
+            names["current_stream"] = like.library.stream_finder(like.device)
+            head = ["def replay(inputs, stream=None):", "if stream is None: stream = current_stream()"]
         exec(compile("\n    ".join([*head, *self._statements(names)]), "<plan>", "exec"), names)
         return names.pop("replay")  # type: ignore[no-any-return]
 

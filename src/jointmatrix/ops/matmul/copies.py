@@ -13,12 +13,12 @@ from jointmatrix.language import cdiv, convert
 from jointmatrix.language.packed import PackedArray, with_item
 from jointmatrix.operands.elements import Index, compute_into
 from jointmatrix.ops import hooks
+from jointmatrix.ops.common.copy import copy_into, tripled_copy
 from jointmatrix.ops.hook_checks import check_hook
 from jointmatrix.ops.hooks import call_pure
 from jointmatrix.ops.matmul.operand import Operand
-from jointmatrix.ops.matmul.repack import copy_into, swapped
+from jointmatrix.ops.matmul.repack import swapped
 from jointmatrix.ops.matmul.shapes import as_matrix, without_repeats
-from jointmatrix.ops.matmul.tf32x3 import tripled_copy
 from jointmatrix.runtime.plan import Recorder
 
 _LINE_BYTES = 128  # TMA is fastest on runs that start on a line of L2

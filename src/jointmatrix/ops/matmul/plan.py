@@ -13,13 +13,13 @@ from jointmatrix.frontend.scalars import container
 from jointmatrix.language import cdiv
 from jointmatrix.language.packed import with_item
 from jointmatrix.ops import hooks
+from jointmatrix.ops.common.copy import copy_into
 from jointmatrix.ops.hook_checks import check_hook
 from jointmatrix.ops.matmul import accumulator, config, split, tf32x3
 from jointmatrix.ops.matmul.copies import hooked, k_major, tripled
 from jointmatrix.ops.matmul.launches import Arrays, launch_product
 from jointmatrix.ops.matmul.operand import Operand
 from jointmatrix.ops.matmul.problem import Problem, ProductKind
-from jointmatrix.ops.matmul.repack import copy_into
 from jointmatrix.ops.matmul.scaled import launch as scaled
 from jointmatrix.ops.matmul.shapes import Shapes, as_matrix, broadcast, merge_batches, without_repeats
 from jointmatrix.ops.matmul.tiles import Tail, rows_per_metadata_byte

@@ -8,7 +8,7 @@ from typing import Any
 
 from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.backends.interface import Launch
-from jointmatrix.frontend.capture import Captured, Hook
+from jointmatrix.frontend.capture import Hook
 from jointmatrix.ir import Options
 from jointmatrix.language import Const, apply, barrier, cdiv, copy, fill, group_id, load, shared, store
 from jointmatrix.language.packed import in_whole_bytes, with_item
@@ -16,7 +16,6 @@ from jointmatrix.ops.hooks import apply_hook
 from jointmatrix.ops.matmul.problem import MemoryLayout
 from jointmatrix.ops.matmul.tiles import tile_origin
 from jointmatrix.runtime.kernel import Kernel, prepare
-from jointmatrix.runtime.plan import Recorder
 
 TILE, PACKED_TILE = (32, 64), (8, 256)
 
@@ -73,13 +72,6 @@ def _call(target: Any, source: Any, hook: Any, axes: tuple[int, ...]) -> tuple[A
         tile, along = PACKED_TILE, source.packing.axis - len(shape)
     groups = prod(shape[:-2]) * cdiv(shape[-2], tile[0]) * cdiv(shape[-1], tile[1])
     return groups, target, source, hook and Hook(hook), axes, along
-
-
-def copy_into(
-    plan: Recorder, target: Any, source: Any, hook: Captured | None = None, axes: tuple[int, ...] = ()
-) -> None:
-    """Both are views or packed arrays of one shape, with 2+ axes. `axes` picks the hook's coordinates."""
-    plan.launch(_KERNEL, *_call(target, source, hook, axes))
 
 
 def prepare_copy(

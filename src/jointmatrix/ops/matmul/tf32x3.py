@@ -20,7 +20,7 @@ from jointmatrix.ops.matmul.repack import staged
 from jointmatrix.ops.matmul.shapes import Shape, Shapes
 from jointmatrix.ops.matmul.tiles import tile_origin
 from jointmatrix.runtime.kernel import prepare
-from jointmatrix.runtime.plan import Kernel, Recorder
+from jointmatrix.runtime.plan import Kernel
 
 _TILE = (16, 32)
 _LARGEST = 2.0**128 - 2.0**106  # that two tf32 values add up to, short of infinity
@@ -63,18 +63,6 @@ def _triple(target: Any, source: Any, low_at: Any, along: Const) -> None:
 
 
 _KERNEL = Kernel(_triple, Options(unchecked=True))
-
-
-def tripled_copy(plan: Recorder, source: View, is_b: bool, count: int, length: int) -> View:
-    """The last axis is cut into `count` parts of `length`, with zeros past its end, and each is tripled."""
-    *batch, rows, _ = source.geometry.shape
-    copy = plan.scratch((*batch, rows, count * 3 * length), float32)
-    *outer, down, across = copy.geometry.strides
-    strides = length * across, *outer, 3 * length * across, down, across
-    target = copy._replace(geometry=Geometry(float32, (3, *batch, count, rows, length), strides))
-    groups = prod(batch) * count * cdiv(rows, _TILE[0]) * cdiv(length, _TILE[1])
-    plan.launch(_KERNEL, groups, target, source, int(is_b), -1 if MemoryLayout.of(source).row_major else -2)
-    return copy
 
 
 def prepare_tripled(source: View, is_b: bool, count: int, length: int) -> tuple[View, Launch | None]:
