@@ -58,7 +58,7 @@ class Config(NamedTuple):
     acc_type: DType
     index_type: DType  # of pixels' coordinates and rows
     hook_step: int  # the taps between two calls of `on_accumulator`
-    ahead: bool = True
+    ahead: int = 1  # how many turns' lines are on their way from memory
 
 
 def depthwise(
@@ -117,23 +117,22 @@ def depthwise(
             ]
 
         # In each turn, `open_sums[i]` is the output line `turn - i`.
-        open_sums, coming = [[zeros for _ in outputs] for _ in range(depth)], load_turn(0)
-        for number in range(count + depth - 1):
-            turn = convert(number, config.index_type)
-            lines = [
-                [_factor(m, config) for m in line] for line in (coming if config.ahead else load_turn(turn))
-            ]
-            if config.ahead:
-                coming = load_turn(turn + 1)
-            for i in reversed(list(range(depth))):
-                if 0 <= turn - i < count:
-                    acc = open_sums[i - 1] if i else [zeros for _ in outputs]
-                    for line, row in zip(lines, weights[i * shift_r :]):
-                        acc = add_taps(acc, line, row)
-                    if i == depth - 1:
-                        write(acc, p0 + (turn - i) * down.spacing)
-                    else:
-                        open_sums[i] = acc
+        open_sums, slots = [[zeros for _ in outputs] for _ in range(depth)], list(range(config.ahead))
+        coming = [load_turn(slot) for slot in slots]
+        for first in range(0, count + depth - 1, config.ahead):
+            for slot in slots:
+                turn = convert(first, config.index_type) + slot
+                lines = [[_factor(m, config) for m in line] for line in coming[slot]]
+                coming[slot] = load_turn(turn + config.ahead)
+                for i in reversed(list(range(depth))):
+                    if 0 <= turn - i < count:
+                        acc = open_sums[i - 1] if i else [zeros for _ in outputs]
+                        for line, row in zip(lines, weights[i * shift_r :]):
+                            acc = add_taps(acc, line, row)
+                        if i == depth - 1:
+                            write(acc, p0 + (turn - i) * down.spacing)
+                        else:
+                            open_sums[i] = acc
         return
 
     for turn in range(count):

@@ -48,6 +48,7 @@ class Config(NamedTuple):
     ring: tuple[int, int, int]  # the lines, pixels and words that are kept; the lines are a power of two
     buffer_width: int  # for the results
     index_type: DType = int32  # of pixels' coordinates and rows
+    lines: int = 1  # of the result, in one turn
 
 
 def grouped(
@@ -76,9 +77,8 @@ def grouped(
     count, top = min(height, y.height - p0), p0 * stride_h - padding[0]
 
     steps, columns = list(range(0, depth, TILE_K)), list(range(0, filters, TILE_N))
-    weights = [
-        [load(w, (k, k0 + col), (_step_length(depth - k), TILE_N), "b") for k in steps] for col in columns
-    ]
+    blocks = [load(w, (0, k0 + col), (cdiv(depth, 8) * 8, TILE_N), "b") for col in columns]
+    weights = [[block[k : k + TILE_K] for k in steps] for block in blocks]
     biases = [load_bias(result, k0 + col, TILE_N) for col in columns]
 
     def patches(group: int, k: int, first_line: Scalar) -> Matrix:
@@ -127,18 +127,20 @@ def grouped(
             h = top + i if i <= (count - 1) * stride_h + reach else -1
             return load(line_of(x, h), (sources, word0), (config.ring[1], words))
 
-        kept = max(reach + 1 - stride_h, 0)  # the lines that one window leaves to the next
-        leading, coming = [load_line(i) for i in range(kept)], [load_line(kept + i) for i in range(stride_h)]
+        # Each turn brings `fresh` lines, and the turn before has left it `kept`.
+        kept, fresh = max(reach + 1 - stride_h, 0), config.lines * stride_h
+        leading, coming = [load_line(i) for i in range(kept)], [load_line(kept + i) for i in range(fresh)]
         for i, line in enumerate(leading):
             store(ring[i], (0, 0), line)
-        for number in range(count):
-            turn = convert(number, int32)
+        for done in range(0, count, config.lines):
+            start = kept + convert(done, int32) * stride_h
             for i, line in enumerate(coming):
-                store(ring[(kept + turn * stride_h + i) % config.ring[0]], (0, 0), line)
-            coming = [load_line(kept + (turn + 1) * stride_h + i) for i in range(stride_h)]
-            for col, acc, bias in zip(columns, multiply(turn * stride_h), biases):
-                store(buffer, (0, col), finished(acc, bias, result, n, p0 + turn, q, k0 + col))
-            store(y.lines[p0 + turn], (targets, k0), load(buffer, (0, 0), (TILE_M, filters)))
+                store(ring[(start + i) % config.ring[0]], (0, 0), line)
+            coming = [load_line(start + fresh + i) for i in range(fresh)]
+            for p in range(done, min(done + config.lines, count)):
+                for col, acc, bias in zip(columns, multiply(p * stride_h), biases):
+                    store(buffer, (0, col), finished(acc, bias, result, n, p0 + p, q, k0 + col))
+                store(y.lines[p0 + p], (targets, k0), load(buffer, (0, 0), (TILE_M, filters)))
 
 
 def _step_length(left: int) -> int:
