@@ -1,5 +1,7 @@
 """Dense calls have PyTorch's gradients. For any other call, backward raises."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,8 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import jointmatrix as jm
+from jointmatrix.arrays.libraries import as_view
+from jointmatrix.runtime.places import place_of
 from jointmatrix.torch import convert, ops
 
 MATMULS = [
@@ -30,7 +34,7 @@ CONVOLUTIONS = [
     ((2, 3, 5, 6), (3, 1, 3, 3), {"padding": 1, "groups": 3}),
     ((1, 3, 5, 6), (3, 1, 3, 3), {"padding": "valid", "groups": 3}),
     ((3, 5, 6), (2, 3, 2, 3), {"padding": "same", "dilation": (3, 2)}),
-    ((24, 4, 4, 3), (6, 2, 2, 2), {"stride": 2, "groups": 2}),
+    ((300, 4, 4, 3), (6, 2, 2, 2), {"stride": 2, "groups": 2}),
     ((0, 3, 5, 6), (2, 3, 2, 3), {"stride": 2}),
 ]
 OPCHECKS = "test_schema", "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"
@@ -72,6 +76,58 @@ def test_conv2d(x, w, options):
     )
 
 
+@pytest.mark.parametrize("count", [8, pytest.param(200, marks=pytest.mark.thorough)])
+def test_windows_of_any_stride_padding_and_dilation(count):
+    """The padding may pass the window, and a stride the image."""
+    rng = np.random.default_rng(0)
+    for _ in range(count):
+        taps, stride, dilation, padding = rng.integers((1, 1, 1, 0), (5, 6, 4, 5), (2, 4)).T
+        size = np.maximum((taps - 1) * dilation + 1 - 2 * padding, 1) + rng.integers(0, 7, 2)
+        options = [x.tolist() for x in (stride, padding, dilation)]
+        assert_same_gradients(
+            lambda x, w: jm.conv2d(x, w, None, *options),
+            lambda x, w: functional.conv2d(x, w, None, *options),
+            leaves((2, 3, *size.tolist()), (4, 3, *taps.tolist())),
+        )
+
+
+@pytest.mark.thorough
+def test_a_weights_gradient_is_summed_in_parts_with_the_chips_bits(device):
+    """Four groups share a tile, and an infinity stays in its own."""
+    x, w = leaves((3, 64, 20, 20), (64, 16, 3, 3), dtype=torch.float16)
+    x, seed = x.detach(), torch.randn(3, 64, 20, 20).half()
+    x[0, 0, 0, 0] = torch.inf
+
+    def gradient(device):
+        return torch.autograd.grad(
+            jm.conv2d(x.to(device), w.to(device), None, 1, 1, 1, 4), w, seed.to(device)
+        )[0]
+
+    chip = "sm_90" if device == "cpu" else place_of([as_view(x.to(device), "x")]).target.name
+    with jm.emulate(chip):
+        emulated = gradient("cpu")
+    with jm.emulate(chip, check=True) if device == "cpu" else contextlib.nullcontext():
+        assert torch.equal(gradient(device).view(torch.int16), emulated.view(torch.int16))
+    exact = torch.nn.grad.conv2d_weight(x.double(), w.shape, seed.double(), 1, 1, 1, 4)
+    assert_close(emulated[16:].double(), exact[16:], rtol=1e-3, atol=1e-3)
+    assert emulated[:16, 0, 0, 0].isinf().all()
+
+
+@pytest.mark.thorough
+def test_a_strided_layers_backward_pass_compiles_once_for_all_sizes(device):
+    def loss(x, w):
+        return jm.conv2d(x, w, None, 2, 1, 1, 2).square().sum()
+
+    fast, (w,) = (
+        torch.compile(loss, fullgraph=True, dynamic=True, backend="aot_eager"),
+        leaves((6, 2, 3, 3), device=device),
+    )
+    for shape, stance in ((5, 4, 9, 11), "default"), ((7, 4, 14, 8), "fail_on_recompile"):
+        inputs = [*leaves(shape, device=device), w]
+        with torch.compiler.set_stance(stance):
+            assert_close(*(torch.autograd.grad(f(*inputs), inputs) for f in (fast, loss)))
+
+
 @pytest.mark.parametrize("check", [gradcheck, gradgradcheck])
 def test_finite_differences(check):
     assert check(lambda *args: jm.matmul(*args, alpha=0.5, beta=-3), leaves(*MATMULS[1]))
@@ -87,6 +143,9 @@ def test_opcheck(checks, device):
     torch.library.opcheck(
         ops.conv2d, (x, w, bias, (2, 1), (1, 2), (1, 2), 1, None, None, False), test_utils=checks
     )
+    (grad,) = leaves((2, 4, 4, 9), dtype=torch.float32, device=device)
+    arguments = grad, x, (3, 2), (2, 1), (1, 2), (1, 2), 1, None, torch.float32
+    torch.library.opcheck(ops.weight_gradient, arguments, test_utils=checks)
 
 
 def test_each_gradient_has_its_tensors_type(device):

@@ -14,6 +14,7 @@ from jointmatrix.dtypes import DType, as_dtype
 from jointmatrix.ops import bitmask, hooks
 from jointmatrix.ops.conv.api import conv2d
 from jointmatrix.ops.conv.shapes import Sliding, conv_shapes
+from jointmatrix.ops.conv.weight_gradient import weight_gradient
 from jointmatrix.ops.matmul.api import matmul
 from jointmatrix.ops.matmul.shapes import Shapes
 from jointmatrix.ops.matmul.types import Wanted, choose_types, types_with_epilogue
@@ -27,6 +28,7 @@ def _on_output(x: Tensor, hook: Any) -> Tensor:
 OPS: dict[str, Callable[..., Any]] = {
     "matmul": unwrap(matmul),
     "conv2d": unwrap(conv2d),
+    "weight_gradient": weight_gradient,
     "on_output": _on_output,
     "quantized_product": quantized_product,
 }

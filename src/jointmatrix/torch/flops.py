@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from jointmatrix.torch import eager, hooked_op, ops  # noqa: F401  (`ops` defines two of the ops)
+from jointmatrix.torch import eager, hooked_op, ops  # noqa: F401  (`ops` defines the dense ops)
 
 
 @register_flop_formula(torch.ops.jointmatrix.matmul)
@@ -20,6 +20,11 @@ def _matmul(a: Sequence[int], *_: Any, out_shape: Sequence[int], **__: Any) -> i
 @register_flop_formula(torch.ops.jointmatrix.conv2d)
 def _conv2d(x: Sequence[int], w: Sequence[int], *_: Any, out_shape: Sequence[int], **__: Any) -> int:
     return 2 * prod(out_shape) * prod(w[1:])
+
+
+@register_flop_formula(torch.ops.jointmatrix.conv2d_weight_gradient)
+def _weight_gradient(grad: Sequence[int], *_: Any, out_shape: Sequence[int], **__: Any) -> int:
+    return 2 * prod(grad) * prod(out_shape[1:])
 
 
 @register_flop_formula(torch.ops.jointmatrix.opaque, get_raw=True)

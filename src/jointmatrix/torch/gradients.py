@@ -3,24 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from math import prod
-from typing import Any
+from itertools import product
+from math import gcd, prod
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
+from jointmatrix.language import cdiv
 from jointmatrix.runtime import places
 from jointmatrix.torch import ops
+from jointmatrix.torch.eager import memory_format
 from jointmatrix.torch.no_gradient import refuse_transforms
 
-_PART_IMAGES = 8  # become the channels of a group, which are read 16 bytes at a time
-_BUSY_SUMS = 2**21  # 512 tiles of 64 × 64
+Shape = Sequence[int]
+_MERGED_CHANNELS = 64
+
+
+class _Layer(NamedTuple):
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    groups: int
+    precision: str | None
+    channels_last: bool
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     """Each operand serves only the other's gradient, so one may be freed or changed if that is not wanted."""
-    first, second, addend, *ctx.options = inputs
+    first, second, third, *ctx.options = inputs
+    addend = third if isinstance(third, Tensor) else None
     ctx.save_for_backward(first if second.requires_grad else None, second if first.requires_grad else None)
     ctx.emulated = places.emulated()
     ctx.shapes = first.shape, second.shape, None if addend is None else addend.shape
@@ -70,56 +82,89 @@ def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_a, grad_b, grad_c, None, None, None, None
 
 
-def _input_gradient(
-    grad: Tensor, w: Tensor, shape: Sequence[int], dtype: torch.dtype, options: Any
-) -> Tensor:
-    """The gradient, spread out by the stride, convolved with the mirrored filters."""
-    stride, padding, dilation, groups, precision, _, channels_last = options
-    reach = [(taps - 1) * gap for taps, gap in zip(w.shape[2:], dilation)]
-    margins = [max(extent - margin, 0) for extent, margin in zip(reach, padding)]
-    if tuple(stride) != (1, 1):
-        sizes = [size + 2 * margin - extent for size, margin, extent in zip(shape[2:], padding, reach)]
-        spread = grad.new_zeros(grad.shape[0], *sizes, grad.shape[1]).permute(0, 3, 1, 2)
-        spread[..., :: stride[0], :: stride[1]] = grad
-        grad = spread
-    mirrored = torch.unflatten(w, 0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(2, 3)
-    result = conv2d(grad, mirrored, None, (1, 1), margins, dilation, groups, precision, dtype, channels_last)
-    top, left = (min(extent - margin, 0) for extent, margin in zip(reach, padding))
-    return pad(result, (left, left, top, top)) if top or left else result
+class _Phase(NamedTuple):
+    """Along one axis, every stride-th pixel of the input, and the taps that reach those pixels."""
+
+    pixels: slice
+    taps: slice
+    dilation: int  # between the results that those taps take one pixel to
+    padding: int
+    start: int  # where the pixels' gradients start in that of a convolution with this padding
 
 
-def _batch_parts(images: int, weights: int) -> int:
-    """A small layer's gradient has too few tiles to fill a GPU, so parts of the batch are summed apart."""
-    if not isinstance(images, int) or images % _PART_IMAGES:  # it may be a symbol
-        return 1
-    most = min(_BUSY_SUMS // max(weights, 1), images // _PART_IMAGES)
-    return max([1, *(count for count in range(1, most + 1) if images // _PART_IMAGES % count == 0)])
+def _phases(size: int, taps: int, stride: int, padding: int, dilation: int) -> list[_Phase]:
+    """Those that any tap reaches. Only the pixels depend on `size`, which may be a symbol."""
+    period, phases = stride // gcd(stride, dilation), []
+    for first in range(min(period, taps)):
+        last, pixel = range(first, taps, period)[-1], (first * dilation - padding) % stride
+        before = (last * dilation - padding - pixel) // stride
+        after = cdiv((taps - 1 - first) * dilation - padding, stride)
+        margin, gap = max(before, after, 0), period * dilation // stride
+        if pixel < size:
+            every = slice(pixel, None, stride), slice(first, None, period)
+            phases.append(_Phase(*every, gap, margin, margin - before))
+    return phases
 
 
-def _weight_gradient(
-    grad: Tensor, x: Tensor, shape: Sequence[int], dtype: torch.dtype, options: Any
-) -> Tensor:
-    """The input convolved with the gradient, with the images as channels, and stride and dilation swapped."""
-    stride, padding, dilation, groups, precision = options[:5]
-    parts = _batch_parts(x.shape[0], prod(shape))
-    split = parts, x.shape[0] // parts
-    images = x.view(*split, groups, shape[1], *x.shape[2:]).permute(3, 4, 5, 0, 2, 1).flatten(3)
-    filters = grad.view(*split, *grad.shape[1:]).permute(0, 2, 3, 4, 1).flatten(0, 1)
-    wide = dtype if parts == 1 else torch.promote_types(dtype, torch.float32)
-    operands = (z.permute(0, 3, 1, 2) for z in (images, filters))
-    result = conv2d(*operands, None, dilation, padding, stride, parts * groups, precision, wide, True)
-    result = result[..., : shape[2], : shape[3]].view(shape[1], parts, shape[0], *shape[2:])
-    return (result[:, 0] if parts == 1 else result.sum(1).to(dtype)).transpose(0, 1)
+def _input_gradient(grad: Tensor, w: Tensor, shape: Shape, dtype: torch.dtype, layer: _Layer) -> Tensor:
+    """The gradient convolved with the mirrored filters. With a stride, each phase of the input is reached by
+    its own few taps, and is one such convolution."""
+    downs, acrosses = map(_phases, shape[2:], map(int, w.shape[2:]), *layer[:3])
+    filters = torch.unflatten(w, 0, (layer.groups, -1)).transpose(1, 2).flatten(0, 1)
+
+    def of_phase(down: _Phase, across: _Phase, height: int, width: int) -> Tensor:
+        mirrored = filters[..., down.taps, across.taps].flip(2, 3)
+        sliding = (1, 1), (down.padding, across.padding), (down.dilation, across.dilation), layer.groups
+        result = conv2d(grad, mirrored, None, *sliding, layer.precision, dtype, layer.channels_last)
+        return result.narrow(2, down.start, height).narrow(3, across.start, width)
+
+    if tuple(layer.stride) == (1, 1) and downs and acrosses:
+        return of_phase(downs[0], acrosses[0], *shape[2:])
+    result = torch.empty(
+        shape, dtype=dtype, device=w.device, memory_format=memory_format(layer.channels_last)
+    )
+    if len(downs) * len(acrosses) < prod(layer.stride):
+        result.zero_()
+    for down, across in product(downs, acrosses):
+        pixels = result[..., down.pixels, across.pixels]
+        pixels.copy_(of_phase(down, across, *pixels.shape[2:]))
+    return result
+
+
+def _weight_gradient(grad: Tensor, x: Tensor, shape: Shape, dtype: torch.dtype, layer: _Layer) -> Tensor:
+    """Small groups would fill no tile. So several are taken as one, whose diagonal blocks are theirs."""
+    filters, channels = shape[0] // layer.groups, shape[1]
+    most = _MERGED_CHANNELS // max(filters, channels, 1)
+    merged = gcd(layer.groups, 1 << max(int(most).bit_length() - 1, 0))
+    operands = (z.bfloat16() if z.element_size() == 1 else z for z in (grad, x))
+    result = weight_gradient(*operands, shape[2:], *layer[:3], layer.groups // merged, layer.precision, dtype)
+    if merged == 1:
+        return result
+    blocks = result.view(layer.groups // merged, merged, filters, merged, *shape[1:])
+    return blocks.diagonal(dim1=1, dim2=3).movedim(-1, 1).reshape(shape)
 
 
 def _conv2d_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (x, w), shapes, dtypes = ctx.saved_tensors, ctx.shapes, ctx.dtypes
     needed, grad = ctx.needs_input_grad, _in_memory(grad)
+    *sliding, precision, _, channels_last = ctx.options
+    layer = _Layer._make((*sliding, precision, channels_last))
     return (
-        _input_gradient(grad, w, shapes[0], dtypes[0], ctx.options) if needed[0] else None,
-        _weight_gradient(grad, x, shapes[1], dtypes[1], ctx.options) if needed[1] else None,
+        _input_gradient(grad, w, shapes[0], dtypes[0], layer) if needed[0] else None,
+        _weight_gradient(grad, x, shapes[1], dtypes[1], layer) if needed[1] else None,
         _summed(grad, (grad.shape[1], 1, 1), dtypes[2]).flatten() if needed[2] else None,
         *[None] * len(ctx.options),
+    )
+
+
+def _weight_gradient_backward(ctx: Any, w: Tensor) -> tuple[Tensor | None, ...]:
+    """What flows back has the weights' shape, and takes their place in the layer."""
+    (grad, x), needed, w = ctx.saved_tensors, ctx.needs_input_grad, _in_memory(w)
+    layer = _Layer._make((*ctx.options[:-1], True))
+    return (
+        conv2d(x, w, None, *layer[:-1], ctx.dtypes[0], True) if needed[0] else None,
+        _input_gradient(grad, w, ctx.shapes[1], ctx.dtypes[1], layer) if needed[1] else None,
+        *[None] * (1 + len(ctx.options)),
     )
 
 
@@ -155,3 +200,4 @@ def _differentiable(
 
 matmul = _differentiable(ops.matmul, ops.run_matmul, _matmul_backward)
 conv2d = _differentiable(ops.conv2d, ops.run_conv2d, _conv2d_backward)
+weight_gradient = _differentiable(ops.weight_gradient, ops.run_weight_gradient, _weight_gradient_backward)

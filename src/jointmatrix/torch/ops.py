@@ -81,6 +81,31 @@ def _conv2d_like(x: Tensor, w: Tensor, bias: Any, *options: Any) -> Tensor:
     )
 
 
+def run_weight_gradient(
+    grad: Tensor,
+    x: Tensor,
+    window: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    precision: str | None,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    operands = (z.detach().contiguous(memory_format=torch.channels_last) for z in (grad, x))
+    sliding = Sliding.of(stride, padding, dilation, groups)
+    return eager.OPS["weight_gradient"](*operands, tuple(window), sliding, precision, out_dtype)  # type: ignore[no-any-return]
+
+
+weight_gradient = _custom_op("conv2d_weight_gradient", run_weight_gradient)
+
+
+@weight_gradient.register_fake
+def _weight_gradient_like(grad: Tensor, x: Tensor, window: Sequence[int], *options: Any) -> Tensor:
+    *_, groups, _, out_dtype = options
+    return x.new_empty((grad.shape[1], *window, x.shape[1] // groups), dtype=out_dtype).permute(0, 3, 1, 2)
+
+
 def is_traced() -> bool:
     state = torch._C
     return bool(
