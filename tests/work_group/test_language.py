@@ -122,7 +122,7 @@ def test_a_mask_is_skipped_only_where_it_changes_nothing(mask):
 
 
 def test_the_report_names_each_loads_line_path_and_reason():
-    x, first = halves(256, 264), linear._function.__code__.co_firstlineno
+    x, first = halves(256, 272), linear._function.__code__.co_firstlineno
     report = linear.compile(x, x, halves(256, 256), target="sm_90").report
     assert [(x.line - first, x.path, x.reason) for x in report.loads] == [(5, "TMA", None), (6, "TMA", None)]
     assert report.subgroups == 12 and report.stages > 3 and report.shared_bytes > report.stages * 32768

@@ -55,13 +55,15 @@ def _candidates(program: ir.Program, facts: Facts) -> Iterator[ir.Program]:
     elif program.options.portable:
         no_tma = "Hopper's instructions are turned off"
     else:
+        from jointmatrix.backends.nvidia.hopper.edges import move_back
         from jointmatrix.backends.nvidia.hopper.products import needs_wgmma
         from jointmatrix.backends.nvidia.hopper.transposes import transposed
 
-        if other := transposed(Accesses(program, facts)):
+        moved = move_back(Accesses(program, facts))
+        if other := transposed(Accesses(moved, facts)):
             yield from _for_hopper(other, facts)
         product = needs_wgmma(program)
-        no_tma = yield from _for_hopper(program, facts, at_any_cost=product is not None)
+        no_tma = yield from _for_hopper(moved, facts, at_any_cost=product is not None)
         if product and no_tma == _NO_ROOM:
             return
         if product:
@@ -110,5 +112,5 @@ def _for_any_gpu(program: ir.Program, facts: Facts, no_tma: str) -> Iterator[ir.
 
 
 def _distributed(program: ir.Program, grid: SubgroupGrid | None, facts: Facts, most_bytes: int) -> ir.Program:
-    partition = Partition(Graph(order_tiles(program, facts.few_tiles)))
+    partition = Partition(Graph(order_tiles(program, facts.few_tiles, facts.one_each)))
     return distribute(partition, grid or partition.grid(), facts.written(program), most_bytes)

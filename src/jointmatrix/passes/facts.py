@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from math import gcd, prod
 from typing import Any, NamedTuple
 
@@ -14,10 +14,13 @@ from jointmatrix.dtypes import int64
 from jointmatrix.ir.analysis import TILE_ACCESSES, Graph, deciders, is_array, reach
 from jointmatrix.isa.layouts import CHUNK_BYTES
 from jointmatrix.passes.divisibility import zeros_of
-from jointmatrix.passes.tile_order import MAX_FEW_TILES, is_uneven, row_axis
+from jointmatrix.passes.split_k import find_split_k, uses_clusters
+from jointmatrix.passes.tile_order import MAX_FEW_TILES, is_uneven, row_axis, tile_grid
 
 MAX_COORDINATE = 2**30  # TMA's have 32 bits, and a tile's corner plus its side must not wrap
 TMA_MAX_AXES, _TMA_MAX_STRIDE = 5, 2**40
+_SECTOR_BYTES = 32
+_STREAMED_BYTES = 40 * 10**6  # a loop that reads a smaller array again finds it in L2
 _OF_SIZES: dict[str, Callable[[int, int], int]] = {
     "add": operator.add, "sub": operator.sub, "mul": operator.mul, "floordiv": operator.floordiv,
     "min": min, "max": max,
@@ -72,6 +75,9 @@ class Facts(NamedTuple):
     overlapping: tuple[int, ...]
     few_tiles: bool  # each `tiles` can count in 32 bits
     paired: bool  # work-groups 2i and 2i + 1 always take tiles that are neighbours in a column
+    one_each: bool = False  # a persistent grid is as well one with a cluster for each tile
+    split_k: bool = False  # and each work-group of that cluster should take one part of K
+    streamed: int | None = None  # an array that is too large for L2 to keep, and that no later tile needs
 
     def layout(self, program: ir.Program, array: ir.Value) -> MemoryLayout:
         return dict(self.layouts)[program.body.params.index(array)]
@@ -113,6 +119,42 @@ class Probe:
             i for i, x in enumerate(params) if x in needed and not is_array(x) and x.type.dtype.is_integer
         ]
         self.watched = self.arrays + self.numbers
+        self.loops = [op for op in graph.ops if op.name == "tiles"]
+        self.is_only_tiles = self._is_only_tiles()
+        self.split_k = find_split_k(graph, self.loops[0].regions[0]) if self.is_only_tiles else None
+
+    def _is_only_tiles(self) -> bool:
+        """Whether the kernel does the same on any grid: all its effects are in one `tiles`."""
+        graph = self.graph
+        return (
+            graph.program.options.work_group
+            and len(self.loops) == 1
+            and not graph.around(self.loops[0])
+            and not any(op.name in ("group_id", "group_count") for op in graph.ops)
+            and all(self.loops[0] in graph.around(op) for op in graph.ops if op.writes)
+        )
+
+    @cached_property
+    def _axes_of(self) -> dict[int, set[int]]:
+        """For each array that tiles are loaded from or stored to, the axes of `tiles` that place them all."""
+        graph, params, found = self.graph, self.graph.program.body.params, dict[int, set[int]]()
+        corner = self.loops[0].regions[0].params[: len(deciders(self.loops[0]))]
+        for op in (op for op in graph.ops if op.name in ("load", "store")):
+            needed = reach([op.operands[0], *op.operands[-2:]], graph.sources)
+            axes = {axis for axis, x in enumerate(corner) if x in needed}
+            for i in (params.index(x) for x in graph.arrays(op.operands[0]) if x in params):
+                found[i] = found.get(i, axes) & axes
+        return found
+
+    def _streamed(self, counts: list[int], geometries: Sequence[Geometry]) -> int | None:
+        """The largest such array. Two tiles that are neighbours in a column run together."""
+        sizes = {}
+        for i, axes in self._axes_of.items():
+            most = [1 + (axis == row_axis(self.loops[0])) for axis in range(len(counts))]
+            if all(axis in axes or count <= most[axis] for axis, count in enumerate(counts)):
+                dtype, shape, strides = geometries[self.arrays.index(i)]
+                sizes[i] = dtype.itemsize * prod(size for size, stride in zip(shape, strides) if stride)
+        return max((i for i in sizes if sizes[i] >= _STREAMED_BYTES), key=sizes.__getitem__, default=None)
 
     def _evaluate(self, value: ir.Value, geometries: Sequence[Geometry]) -> int | None:
         """An integer that the arrays' sizes decide, and that has 30 bits all the way."""
@@ -151,10 +193,23 @@ class Probe:
         """`groups` is about the size of the grid."""
         layouts = zip(self.arrays, map(MemoryLayout.of, geometries, call.divisors))
         zeros = zip(self.numbers, map(zeros_of, call.divisors[len(self.arrays) :]))
-        loops = [op for op in self.graph.ops if op.name == "tiles"]
-        counts = [self._tile_counts(op, geometries) for op in loops]
+        counts = [self._tile_counts(op, geometries) for op in self.loops]
         few_tiles = all(x is not None and max(prod(x), groups) <= MAX_FEW_TILES for x in counts)
-        paired = False
-        if is_persistent and len(loops) == 1 and counts[0] and not is_uneven(self.graph, loops[0]):
-            paired = counts[0][row_axis(loops[0])] % 2 == 0 and prod(counts[0]) > groups > 1
-        return Facts((*layouts,), (*zeros,), call.overlapping, few_tiles, paired)
+        facts = Facts((*layouts,), (*zeros,), call.overlapping, few_tiles, paired=False)
+        if not is_persistent or len(self.loops) != 1 or not counts[0]:
+            return facts
+        loop, total, turns = self.loops[0], prod(counts[0]), len(self.split_k.turns) if self.split_k else 1
+        is_hopper = self.graph.program.target.name == "sm_90"
+        facts = facts._replace(streamed=self._streamed(counts[0], geometries) if is_hopper else None)
+        if is_hopper and uses_clusters(self.graph.program.target, total, turns):
+            return facts._replace(one_each=True, split_k=True)
+        is_even = counts[0][row_axis(loop)] % 2 == 0 and not is_uneven(self.graph, loop)
+        # A pair shares its loads. In one wave that pays only where rows straddle sectors, which slows TMA.
+        is_ragged = is_hopper and any(x % _SECTOR_BYTES == CHUNK_BYTES for g in geometries for x in g.strides)
+        if is_even and groups > 1 and (total > groups or is_ragged):
+            return facts._replace(paired=True)
+        return facts._replace(one_each=self.is_only_tiles and 0 < total <= groups)
+
+    def tile_grid(self, geometries: Sequence[Geometry], cluster: int) -> tuple[int, int, int]:
+        """For a program that was scheduled with `Facts.one_each`."""
+        return tile_grid(self.loops[0], self._tile_counts(self.loops[0], geometries) or (), cluster)

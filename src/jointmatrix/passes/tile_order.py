@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from math import prod
 
 from jointmatrix import ir
 from jointmatrix.dtypes import DType, int64, uint32, uint64
@@ -67,9 +68,15 @@ def _indices(number: Int, counts: list[Int], grouped: bool) -> list[Int]:
 
 
 class _TileOrder(Rewriter):
-    def __init__(self, program: ir.Program, dtype: DType) -> None:
+    def __init__(self, program: ir.Program, dtype: DType, one_each: bool) -> None:
         super().__init__(program)
-        self.graph, self.dtype = Graph(program), dtype
+        self.graph, self.dtype, self.one_each = Graph(program), dtype, one_each
+
+    def _own_indices(self, counts: list[Int], axis: int) -> list[Int]:
+        """On the grid of `tile_grid`."""
+        row, rest = (self.int(self.make("group_id", ir.Scalar(int64), axis=i)).to(self.dtype) for i in (1, 2))
+        others = _indices(rest, counts[:axis] + counts[axis + 1 :], False) if counts[1:] else []
+        return [*others[:axis], row, *others[axis:]]
 
     def _grid(self) -> tuple[Int, Int]:
         """This work-group's number, and how many there are."""
@@ -86,6 +93,10 @@ class _TileOrder(Rewriter):
         sides = (1,) * (rank - len(tile)) + tile
         sizes = [self.int(self[x]).max(0).to(self.dtype) for x in deciders(op)]
         counts = [(size + (side - 1)) // side for size, side in zip(sizes, sides)]
+        initial, independent = [self[x] for x in op.operands[rank:]], op.attrs.get("independent", False)
+        if self.one_each:
+            corner = (i.to(int64) * side for i, side in zip(self._own_indices(counts, row_axis(op)), sides))
+            return self.run(op.regions[0], *corner, *initial)
         total = counts[0]
         for count in counts[1:]:
             total = total * count
@@ -101,11 +112,17 @@ class _TileOrder(Rewriter):
                 indices[axis] = (indices[axis] & 1).equals(0).select(counts[axis] - 1 - half, half)
             return self.run(op.regions[0], *(i.to(int64) * side for i, side in zip(indices, sides)), *carried)
 
-        initial, independent = [self[x] for x in op.operands[rank:]], op.attrs.get("independent", False)
         return self.loop((0, turns.to(int64), 1), initial, body, independent=independent)
 
 
-def order_tiles(program: ir.Program, few_tiles: bool = False) -> ir.Program:
+def tile_grid(op: ir.Op, counts: Sequence[int], cluster: int) -> tuple[int, int, int]:
+    """The grid that has a cluster for each tile, whose corner then takes no division."""
+    down = counts[row_axis(op)]
+    return cluster, down, prod(counts) // down
+
+
+def order_tiles(program: ir.Program, few_tiles: bool = False, one_each: bool = False) -> ir.Program:
+    """With `one_each`, the program is for the grid of `tile_grid`."""
     if not any(op.name == "tiles" for op in program.body.walk()):
         return program
-    return _TileOrder(program, uint32 if few_tiles else uint64).rewrite()
+    return _TileOrder(program, uint32 if few_tiles else uint64, one_each).rewrite()

@@ -15,7 +15,7 @@ from typing import Any, Final, NamedTuple, overload
 from jointmatrix import ir
 from jointmatrix.arrays.interception import outside_graphs
 from jointmatrix.arrays.view import Geometry
-from jointmatrix.backends.interface import Compiled, Executable, Grid, Launch
+from jointmatrix.backends.interface import Compiled, Grid, Launch
 from jointmatrix.frontend import entry
 from jointmatrix.frontend.capture import Capture, Key
 from jointmatrix.isa.targets import CPU, Target, as_target
@@ -31,7 +31,7 @@ from jointmatrix.runtime.writes import Write, note_writes, writes_of
 MAX_SUBGROUPS = 32
 MAX_GROUPS = 2**63 - 1
 _KEPT_VARIANTS = 1024
-_USUAL_PROCESSORS = 128  # `compile` has no device, and takes the grid to be persistent on one of this size
+_USUAL_PROCESSORS = 132  # `compile` has no device, and takes the grid to be persistent on one of this size
 
 
 class Persistent(enum.Enum):
@@ -65,7 +65,7 @@ def _program(keys: tuple[Key, ...], target: Target, options: ir.Options) -> _Tra
 
 
 @functools.lru_cache(maxsize=_KEPT_VARIANTS)
-def _executable(program: ir.Program, place: Place, facts: Facts | None) -> Executable:
+def _executable(program: ir.Program, place: Place, facts: Facts | None) -> places.Loaded:
     return place.load(program, facts)
 
 
@@ -86,7 +86,9 @@ def _bound(
             place.processors() if grid is persistent else math.prod(grid),
             grid is persistent,
         )
-    executable = _executable(program, place, facts)
+    executable, tile_cluster = _executable(program, place, facts)
+    if probe and tile_cluster:
+        grid = probe.tile_grid(geometries, tile_cluster)
     launch = executable.bind((executable.resident(), 1, 1) if grid is persistent else grid, geometries)
     return log.logged(launch, program, place.device) if program.messages else launch
 

@@ -16,6 +16,11 @@ from jointmatrix.isa.targets import CPU, Target, as_target
 from jointmatrix.passes.facts import Facts
 
 
+class Loaded(NamedTuple):
+    executable: Executable
+    tile_cluster: int = 0  # if the passes took `Facts.one_each`, the work-groups that share a tile
+
+
 class Place(NamedTuple):
     """The back ends are imported when they are first needed, which keeps `import jointmatrix` light."""
 
@@ -29,21 +34,23 @@ class Place(NamedTuple):
         target's `mad`; the checker is there to watch the chip's own kernels."""
         return self.device == HOST and (self.target is CPU or not self.check)
 
-    def load(self, program: ir.Program, facts: Facts | None) -> Executable:
+    def load(self, program: ir.Program, facts: Facts | None) -> Loaded:
         """Emulation runs the plain program, but refuses what the chip's passes refuse."""
         from jointmatrix.backends.pipelines import schedule
 
-        if self.check:
-            from jointmatrix.backends import checker
-
-            return checker.load(schedule(program, facts))
-        if self.device == HOST:
+        if self.device == HOST and not self.check:
             from jointmatrix.backends import cpu
 
             if facts is not None:
                 schedule(program, facts)
-            return cpu.load(program)
-        return devices.load(schedule(program, facts), self.device)
+            return Loaded(cpu.load(program))
+        program = schedule(program, facts)
+        tile_cluster = program.options.cluster if facts and facts.one_each else 0
+        if self.check:
+            from jointmatrix.backends import checker
+
+            return Loaded(checker.load(program), tile_cluster)
+        return Loaded(devices.load(program, self.device), tile_cluster)
 
     def processors(self) -> int:
         """How many work-groups of a persistent kernel keep the device busy."""

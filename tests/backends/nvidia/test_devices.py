@@ -17,7 +17,7 @@ from support import assert_same, ptxas, random_bits
 
 import jointmatrix as jm
 from jointmatrix.arrays.view import HOST, Geometry
-from jointmatrix.backends import devices
+from jointmatrix.backends import devices, pipelines
 from jointmatrix.backends.interface import ClusterRefused
 from jointmatrix.backends.nvidia import driver, ptx
 from jointmatrix.backends.nvidia.hopper.tensor_maps import encode
@@ -137,8 +137,8 @@ def test_an_old_driver_takes_what_each_op_emits(monkeypatch, call, release, chip
     def executable(program, place, facts):
         if place.target.vendor != "nvidia":
             return load(place, program, facts)
-        emitted.append(ptx.translate(program).ptx)
-        return SimpleNamespace(bind=lambda *_: lambda *_: None)
+        emitted.append(ptx.translate(pipelines.schedule(program, facts)).ptx)
+        return places.Loaded(SimpleNamespace(bind=lambda *_: lambda *_: None, resident=lambda: 132))
 
     monkeypatch.setattr(kernel, "_executable", executable)
     monkeypatch.setattr(kernel, "_bound", kernel._bound.__wrapped__)

@@ -19,7 +19,16 @@ from jointmatrix.backends.checker.groups import SubGroup
 from jointmatrix.backends.checker.interpreter import anywhere, merge, only, operation
 from jointmatrix.backends.checker.memory import EitherView, Key, Storage, View
 from jointmatrix.backends.checker.ordering import Actor
-from jointmatrix.backends.checker.races import ATOMIC, LANES_REMEDY, READ, WRITE, Access, LaneAccess, race
+from jointmatrix.backends.checker.races import (
+    ATOMIC,
+    LANES_REMEDY,
+    READ,
+    REPEATED_WRITE,
+    WRITE,
+    Access,
+    LaneAccess,
+    race,
+)
 from jointmatrix.errors import KernelFault
 from jointmatrix.ir.analysis import flushes_subnormals
 
@@ -268,15 +277,22 @@ def read_scattered(
     return result
 
 
+def _changes_no_write(sub: SubGroup, storage: Storage, key: Key, elements: NDArray[Any]) -> bool:
+    """Whether the places that the kernel has written hold these bits already."""
+    is_written = sub.cluster.shadows[storage].cells[storage][key].any(axis=-1)
+    return bool(storage.data[key][is_written].tobytes() == elements[is_written].tobytes())
+
+
 def write_tile(
     sub: SubGroup, op: ir.Op, actor: Actor, array: View, corner: Sequence[Any], elements: NDArray[Any]
 ) -> None:
     _check_trusted(sub, op, array, corner, elements.shape)
     if tile := array.tile(corner, elements.shape):
         _check_distinct(op, actor, array.storage, tile.key)
-        record(sub, op, WRITE, actor, array.storage, tile.key)
-        inside = elements[tile.part]
-        array.storage.data[tile.key] = inside.T if tile.transposed else inside
+        inside = elements[tile.part].T if tile.transposed else elements[tile.part]
+        is_repeat = op.attrs.get("repeats") and _changes_no_write(sub, array.storage, tile.key, inside)
+        record(sub, op, REPEATED_WRITE if is_repeat else WRITE, actor, array.storage, tile.key)
+        array.storage.data[tile.key] = inside
         sub.cluster.changes += 1
 
 

@@ -14,6 +14,7 @@ from jointmatrix.backends.checker.ordering import Actor, fenced, knows
 from jointmatrix.errors import KernelFault, Location
 
 READ, WRITE, ATOMIC = "read", "write", "atomic update"
+REPEATED_WRITE = "write of a tile that may overlap its neighbour"  # with the same bits, so two do not race
 LANES_REMEDY = "elements and iterations run in no fixed order; give each its own element, or use atomics"
 
 

@@ -12,6 +12,7 @@ from jointmatrix.backends.nvidia.hopper.lowering import OPERATIONS, HopperLoweri
 from jointmatrix.backends.nvidia.hopper.tma import TensorMap
 from jointmatrix.backends.nvidia.lowering import FLOAT8_CONVERSIONS_PTX, NvidiaLowering
 from jointmatrix.errors import CompileError, DeviceError
+from jointmatrix.passes.split_k import SEND_PTX
 
 # The oldest PTX that has the chip and what we use of it. CUDA 12.0's driver (525) reads PTX 8.0.
 _PTX_VERSIONS = {100: 86, 120: 87}
@@ -42,6 +43,8 @@ def translate(program: ir.Program) -> Module:
     version = max([version, *(op.attrs["row"]._ptx for op in ops if op.attrs.get("row"))])
     if chip == "sm_89" and re.search(r"e\dm\dx2", text):
         version = max(version, FLOAT8_CONVERSIONS_PTX)
+    if any(op.name == "send" for op in ops):
+        version = max(version, SEND_PTX)
     if version > newest:
         raise DeviceError(
             f"{program.name} needs PTX {version / 10}, but the driver reads only {newest / 10}; update it"

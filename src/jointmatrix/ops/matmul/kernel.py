@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from jointmatrix.dtypes import DType
-from jointmatrix.language import Array, Const, Matrix, Scalar, fill, load, mad, store, tiles
+from jointmatrix.language import Array, Const, Matrix, Scalar, convert, fill, load, mad, store, tiles
 from jointmatrix.language.packed import in_whole_bytes
 from jointmatrix.ops.matmul.tiles import Tail, batch_index, finish, without_negative_zeros
 
@@ -17,6 +17,8 @@ class Config(NamedTuple):
     acc_type: DType
     op: str = "mul"
     split_k: int = 1
+    signed_zeros: bool = True  # the chip's sums can be -0
+    held_type: DType | None = None  # holds every sum, in fewer registers, while the next tile is summed
 
 
 def partial_product(
@@ -32,10 +34,35 @@ def partial_product(
     return acc
 
 
-def matmul(a: Array, b: Array, d: Array, epilogue: Tail, config: Const) -> None:
-    """Each array is (*batch, rows, columns)."""
-    for corner in tiles(d.shape, config.tile[:2]):
+def matmul(
+    a: Array,
+    b: Array,
+    d: Array,
+    epilogue: Tail,
+    config: Const,
+    steps: Scalar = None,
+    counts: tuple[Array, Array] | None = None,
+) -> None:
+    """Each array is (*batch, rows, columns). A part of a split K has so many `steps`.
+
+    `counts` has the set bits of A's rows and B's columns, which turn an AND product into an XOR product.
+    """
+    rows, cols, depth = config.tile
+    for corner in tiles(d.shape, (rows, cols)):
         batch, row, col = corner[:-2], corner[-2], corner[-1]
         x, y = a[batch_index(a, batch)], b[batch_index(b, batch)]
-        acc = without_negative_zeros(partial_product(x, y, row, col, 0, y.shape[0], config))
+        if config.split_k == 1:
+            acc = partial_product(x, y, row, col, 0, y.shape[0], config)
+        else:
+            acc = fill(0, (rows, cols), config.acc_type)
+            for part in range(config.split_k):  # on Hopper, each goes to one work-group of a cluster
+                start = part * steps * depth
+                acc += partial_product(x, y, row, col, start, min(start + steps * depth, y.shape[0]), config)
+        if config.signed_zeros:
+            acc = without_negative_zeros(acc)
+        if config.held_type is not None:
+            acc = convert(convert(acc, config.held_type), config.acc_type)
+        if counts is not None:
+            of_a, of_b = [count[batch_index(count, batch)] for count in counts]
+            acc = load(of_a, (row, 0), (rows, 1)) - 2 * acc + load(of_b, (0, col), (1, cols))
         store(in_whole_bytes(d[batch]), (row, col), finish(acc, d, batch, row, col, epilogue))

@@ -230,6 +230,21 @@ def _tma_send(
     barrier.receive(sub, op, sub.release(), elements.nbytes)
 
 
+@operation("send")
+def _send(
+    sub: SubGroup, op: ir.Op, tile: View, matrix: Matrix, rank: Any, barriers: View, index: Any
+) -> None:
+    group, elements = sub.cluster.groups[rank], finished(op, matrix)
+    barrier = find(sub, op, group, barriers, index)
+    write_tile(sub, op, _loader(sub, barrier), _in_group(tile, group), (0, 0), elements)
+    barrier.receive(sub, op, sub.release(), elements.nbytes)
+
+
+@operation("receive")
+def _receive(sub: SubGroup, op: ir.Op, tile: View, like: Matrix) -> Matrix:
+    return read_tile(sub, op, sub.actor, tile, (0, 0), tile.shape)
+
+
 @operation("tma_store")
 def _tma_store(sub: SubGroup, op: ir.Op, array: View, tile: View, *corner: Any) -> None:
     if min(corner) < 0:

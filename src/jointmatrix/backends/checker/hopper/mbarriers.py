@@ -19,6 +19,7 @@ from jointmatrix.backends.checker.races import WRITE
 from jointmatrix.errors import KernelFault, Location
 
 _CLUSTER_BARRIERS = "cluster barriers"  # the counter of those that have been passed
+_NEIGHBOURS = {"the cluster's barrier has been waited for": 1}
 
 
 @dataclass(eq=False)
@@ -96,6 +97,7 @@ class MBarriers:
 
     def __init__(self) -> None:
         self.all: dict[tuple[WorkGroup, int], MBarrier] = {}
+        self.ready: set[WorkGroup] = set()  # those that have passed a `cluster_barrier`
 
     def finish(self, cluster: Cluster) -> None:
         known = {group: join(sub.clock for sub in group.subgroups) for group in cluster.groups}
@@ -118,7 +120,8 @@ def find(sub: SubGroup, op: ir.Op, group: WorkGroup, barriers: View, index: Any)
     """The mbarrier at that place in `group`."""
     known, key = sub.cluster.extension(MBarriers).all, (group, _address(sub, op, barriers, index))
     barrier = known.get(key)
-    if not barrier or (sub is not barrier.creator and not knows(sub.clock, barrier.visible)):
+    is_there = group is sub.group or knows(sub.clock, _NEIGHBOURS)
+    if not (barrier and is_there) or (sub is not barrier.creator and not knows(sub.clock, barrier.visible)):
         raise KernelFault(
             f"{sub.name} uses the mbarrier {barriers.storage.element(barriers.key([index]))} of {group.name} "
             "before its init is visible; call mbarrier_init, then cluster_barrier",
@@ -129,8 +132,20 @@ def find(sub: SubGroup, op: ir.Op, group: WorkGroup, barriers: View, index: Any)
 
 @operation("cluster_barrier")
 def _cluster_barrier(sub: SubGroup, op: ir.Op) -> Suspending[None]:
-    yield from sub.meet(op, sub.cluster.subgroups, None)
-    sub.acquire({_CLUSTER_BARRIERS: sub.clock.get(_CLUSTER_BARRIERS, 0) + 1})
+    is_local = op.attrs.get("local", False)
+    yield from sub.meet(op, sub.group.subgroups if is_local else sub.cluster.subgroups, None)
+    sub.acquire(
+        {_CLUSTER_BARRIERS: sub.clock.get(_CLUSTER_BARRIERS, 0) + 1} | ({} if is_local else _NEIGHBOURS)
+    )
+    sub.cluster.extension(MBarriers).ready.add(sub.group)
+    sub.cluster.changes += 1
+
+
+@operation("cluster_wait")
+def _cluster_wait(sub: SubGroup, op: ir.Op) -> Suspending[None]:
+    ready = sub.cluster.extension(MBarriers).ready
+    yield Wait(lambda: len(ready) == len(sub.cluster.groups), "for the rest of its cluster", op.location)
+    sub.acquire(_NEIGHBOURS)
 
 
 @operation("mbarrier_init")

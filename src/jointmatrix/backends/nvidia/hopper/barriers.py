@@ -29,8 +29,13 @@ class Barriers(Part):
         self.gpu.sync_lanes()
         if self.program.options.cluster == 1:
             self.gpu.asm("bar.sync 0;")
+        elif op.attrs.get("local"):
+            self.gpu.asm("barrier.cluster.arrive.relaxed.aligned; bar.sync 0;")
         else:
             self.gpu.asm("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;")
+
+    def op_cluster_wait(self, op: ir.Op) -> None:
+        self.gpu.asm("barrier.cluster.wait.aligned;")
 
     def _turn_barrier(self, later: int) -> Val:
         """The named barrier at which a warpgroup waits for its turn. Two warpgroups meet at each."""

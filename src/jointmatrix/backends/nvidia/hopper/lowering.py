@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from jointmatrix import ir
 from jointmatrix.backends.nvidia.hopper.barriers import Barriers
+from jointmatrix.backends.nvidia.hopper.sends import Sends
 from jointmatrix.backends.nvidia.hopper.tma import COPIES, Tma
 from jointmatrix.backends.nvidia.hopper.wgmma import Wgmma
 from jointmatrix.backends.nvidia.lowering import NvidiaLowering
@@ -22,7 +23,7 @@ class HopperLowering(NvidiaLowering):
         ]
 
     def parts(self) -> list[object]:
-        return [*super().parts(), self.tma, self.barriers, Wgmma(self)]
+        return [*super().parts(), self.tma, self.barriers, Sends(self), Wgmma(self)]
 
     def begin(self) -> None:
         self.tma.begin()

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from jointmatrix import ir
-from jointmatrix.backends.nvidia.hopper import registers, roles
+from jointmatrix.backends.nvidia.hopper import clusters, registers, roles
 from jointmatrix.backends.nvidia.hopper.halves import in_halves
 from jointmatrix.backends.nvidia.hopper.language import WARPGROUP
+from jointmatrix.backends.nvidia.hopper.origins import hide_origins
 from jointmatrix.backends.nvidia.hopper.overlap import overlap
 from jointmatrix.backends.nvidia.hopper.products import choose_wgmma, needs_wgmma
 from jointmatrix.backends.nvidia.hopper.rings import deepen, find_rings, stage_count, use_rings
@@ -62,6 +63,9 @@ class _Columns(Rewriter):
 def specialize(program: ir.Program, facts: Facts, may_spill: bool = False) -> ir.Program | str:
     """Or why the program cannot have this form."""
     constant = {*program.body.params} - facts.written(program)
+    program = (
+        facts.split_k and not facts.overlapping and clusters.spread(program, facts.written(program))
+    ) or program
     program = remove_dead_code(_Columns(program).rewrite())
     program, groups = choose_wgmma(stores_by_bands(program)), program.options.subgroups // WARPGROUP
     if not registers.fits(program, registers.most_at_a_product(program)):
@@ -89,5 +93,15 @@ def specialize(program: ir.Program, facts: Facts, may_spill: bool = False) -> ir
     slots_beside(buffers)
     whole = use_rings(graph, rings)
     consumer = place_waits(overlap(_Fences(roles.consumer_of(whole)).rewrite()))
-    consumer = store_by_tma(synchronize(consumer, facts), buffers)
-    return replace(roles.join_roles(roles.producer_of(whole), consumer, rings), stages=stage_count(rings))
+    consumer = hide_origins(store_by_tma(synchronize(consumer, facts), buffers, constant))
+    joined = replace(roles.join_roles(roles.producer_of(whole), consumer, rings), stages=stage_count(rings))
+    _mark_evict_first(joined, facts)
+    return clusters.with_prologue(joined, cluster) if (cluster := program.options.cluster) > 1 else joined
+
+
+def _mark_evict_first(program: ir.Program, facts: Facts) -> None:
+    """An array that streams through L2 then does not push out what else is there."""
+    streamed = None if facts.streamed is None else program.body.params[facts.streamed]
+    for op in program.body.walk():
+        if op.name in ("tma_load", "tma_store") and streamed in op.operands[:2]:
+            op.attrs["evict_first"] = True

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
-from math import gcd
+from math import gcd, prod
 from typing import Any, NamedTuple
 
 from jointmatrix import ir
 from jointmatrix.backends.nvidia.hopper import registers
 from jointmatrix.backends.nvidia.hopper.coordinates import MappedView
-from jointmatrix.dtypes import int32, int64
+from jointmatrix.backends.nvidia.hopper.epilogues import Epilogue, narrowest, piece_type
+from jointmatrix.dtypes import DType, int32, int64
 from jointmatrix.frontend.matrices import flipped
 from jointmatrix.ir.analysis import Graph, nested
 from jointmatrix.ir.rewriting import Index, Int, Operand, Rewriter
 from jointmatrix.isa.layouts import CHUNK_BYTES, COL, PANEL_BYTES, ROW
 from jointmatrix.passes.stage import SWIZZLE_ROWS
 
-_MOST_ROWS = 32
+_MOST_ROWS, _MOST_TURNS = 32, 2**30
 _WORKING_REGISTERS = 32  # beside the matrices of a loop that also stores
 _REGISTER_BYTES = 128  # over a sub-group
 
@@ -73,14 +74,15 @@ def store_buffers(program: ir.Program, count: int) -> dict[ir.Shared, ir.Shared]
 
 
 class _Deferral(NamedTuple):
-    """A tile's last pieces stay in registers, and are stored one at each turn of the next tile's loop."""
+    """A tile's last pieces stay in registers, and are stored at even gaps in the next tile's loop."""
 
     store: ir.Op
     way: list[ir.Op]  # from the statement that has that loop down to the loop
     first: int  # of those pieces
+    epilogue: Epilogue
 
 
-def _deferral(graph: Graph, loop: ir.Op) -> _Deferral | None:
+def _deferral(graph: Graph, loop: ir.Op, constant: Collection[ir.Value]) -> _Deferral | None:
     body, inside = loop.regions[0], [*loop.regions[0].walk()]
     stores = [op for op in inside if _box(graph, op)]
     products = [op for op in inside if op.name == "wgmma"]
@@ -107,8 +109,9 @@ def _deferral(graph: Graph, loop: ir.Op) -> _Deferral | None:
     limit = registers.shares(graph.program)[1] - _WORKING_REGISTERS
     free = limit - registers.count([*alive, *way[-1].results, *made])
     pieces = store.operands[1].type.shape[COL] // box.shape[COL]
-    count = min(pieces, free * _REGISTER_BYTES // box.storage_bytes)
-    return _Deferral(store, way, pieces - count) if count > 0 and pieces < 32 else None
+    epilogue = narrowest(graph, loop, store.operands[1], constant)
+    count = min(pieces, free * _REGISTER_BYTES // (prod(box.shape) * epilogue.source.type.dtype.itemsize))
+    return _Deferral(store, way, pieces - count, epilogue) if count > 0 and pieces < 32 else None
 
 
 def _outlives(graph: Graph, value: ir.Value, statement: ir.Op) -> bool:
@@ -117,16 +120,17 @@ def _outlives(graph: Graph, value: ir.Value, statement: ir.Op) -> bool:
 
 
 class _Stores(Rewriter):
-    def __init__(self, program: ir.Program, count: int) -> None:
+    def __init__(self, program: ir.Program, count: int, constant: Collection[ir.Value]) -> None:
         super().__init__(program)
-        self.graph = Graph(program)
+        self.graph, self.constant = Graph(program), constant
         number = self.int(self.make("subgroup_id", ir.Scalar(int64)))
         self.buffers = {
             box: self.index(self.make("shared", kind), number)
             for box, kind in store_buffers(program, count).items()
         }
         self.deferral: _Deferral | None = None
-        # Each held piece by its number; the coordinates of the tile by their axes; a bit for each that waits.
+        # Each held piece by its number; the tile's coordinates; its epilogue's scalars, and vectors for the
+        # next piece; a bit for each piece that waits, and the turns until the next is due.
         self.held: dict[Any, ir.Value] = {}
 
     def run_body(self) -> None:
@@ -137,21 +141,30 @@ class _Stores(Rewriter):
     def visit(self, op: ir.Op) -> Sequence[Operand]:
         if op.name == "barrier" and op.attrs["pending"] == 0 and self.buffers:
             self.effect("tma_store_wait", pending=0, written=True)
-        if op.attrs.get("independent") and (deferral := _deferral(self.graph, op)):
+        if op.attrs.get("independent") and (deferral := _deferral(self.graph, op, self.constant)):
             return self._tiles(op, deferral)
         if self.deferral and op in self.deferral.way:
             return self._next_tile(op, self.deferral)
         if not _box(self.graph, op):
             return self.copy(op)
         pieces, at = self._pieces(op), self._view(op).coordinates(self, self.values, op.operands[2:])
-        first = self.deferral.first if self.deferral and op is self.deferral.store else len(pieces)
+        deferral = self.deferral if self.deferral and op is self.deferral.store else None
+        first = deferral.first if deferral else len(pieces)
         for i, kind in enumerate(pieces):
-            piece = self.make("columns", kind, self[op.operands[1]], start=i * kind.shape[COL])
+            whole = self[deferral.epilogue.source if deferral and i >= first else op.operands[1]]
+            piece = self.make(
+                "columns", replace(whole.type, shape=kind.shape), whole, start=i * kind.shape[COL]
+            )
             if i < first:
                 self._send(op, i, piece, at)
             else:
                 self.held[i] = piece
-        if first < len(pieces):
+        if deferral:
+            self.held.update({x: self[x] for x in deferral.epilogue.carried})
+            width = pieces[0].shape[COL]
+            self.held.update(
+                zip(deferral.epilogue.loads, deferral.epilogue.vectors(self, first * width, width))
+            )
             self.held.update({("at", axis): x.to(int32).value for axis, x in enumerate(at)})
             self.held["waiting"] = self.value(2 ** len(pieces) - 2**first, int32)
         return []
@@ -178,10 +191,10 @@ class _Stores(Rewriter):
         self.effect("store", tile, piece, 0, 0, writes=tile)
         self.effect("fence_shared")
         at = [*corner[:-2], corner[-2] + left * (not is_plain), corner[-1] + left * is_plain]
-        view = self._view(op)
+        view, repeats = self._view(op), {"repeats": op.attrs.get("repeats", False)}
 
         def by_tma() -> None:
-            self.effect("tma_store", view.array, buffer, *at, writes=view.array, **view.attrs)
+            self.effect("tma_store", view.array, buffer, *at, writes=view.array, **view.attrs | repeats)
 
         def by_lanes() -> None:
             """TMA cannot store from a negative corner."""
@@ -189,7 +202,7 @@ class _Stores(Rewriter):
 
             def some_columns(first: ir.Value) -> None:
                 part = self.make("load", replace(piece.type, shape=(box.shape[ROW], 8)), tile, 0, first)
-                self.effect("store", array, part, row, col + left + self.int(first), writes=array)
+                self.effect("store", array, part, row, col + left + self.int(first), writes=array, **repeats)
 
             self.loop((0, box.shape[COL], 8), [], some_columns, rolled=True)
             self.effect("fence_shared", everywhere=True)
@@ -201,8 +214,17 @@ class _Stores(Rewriter):
 
     def _tiles(self, op: ir.Op, deferral: _Deferral) -> list[ir.Value]:
         pieces, rank = self._pieces(deferral.store), self._view(deferral.store).rank
-        zero = self.make("const", ir.Scalar(pieces[0].dtype), value=0.0 if pieces[0].dtype.is_float else 0)
-        self.held = {i: self.make("fill", pieces[i], zero) for i in range(deferral.first, len(pieces))}
+        epilogue, width = deferral.epilogue, pieces[0].shape[COL]
+
+        def zero(dtype: DType) -> ir.Value:
+            return self.make("const", ir.Scalar(dtype), value=0.0 if dtype.is_float else 0)
+
+        def zeros(like: ir.Value) -> ir.Value:
+            return self.make("fill", piece_type(like, width), zero(like.type.dtype))
+
+        self.held = {i: zeros(epilogue.source) for i in range(deferral.first, len(pieces))}
+        self.held |= {load: zeros(load.results[0]) for load in epilogue.loads}
+        self.held |= {x: zero(x.type.dtype) for x in epilogue.carried}
         self.held |= {("at", axis): self.value(0, int32) for axis in range(rank)}
         self.held["waiting"], self.deferral = self.value(0, int32), deferral
         results, self.deferral = self.copy_carrying(op, self.held, [*self.held]), None
@@ -210,13 +232,26 @@ class _Stores(Rewriter):
         return results
 
     def _next_tile(self, op: ir.Op, deferral: _Deferral) -> list[ir.Value]:
-        def send_one() -> None:
-            if op is deferral.way[-1]:
-                waiting = self.int(self.held["waiting"])
-                self._send_held(deferral, 0 - waiting)
-                self.held["waiting"] = (waiting & waiting - 1).value
+        changing = ["waiting", *deferral.epilogue.loads]
 
-        results = self.copy_carrying(op, self.held, ["waiting"], send_one)
+        def send_one() -> None:
+            waiting, pause = (self.int(self.held[key]) for key in ("waiting", "pause"))
+            is_due = pause <= 0
+            due = is_due.select(waiting & 0 - waiting, 0)
+            self._send_held(deferral, due)
+            self.held["waiting"], self.held["pause"] = (
+                (waiting ^ due).value,
+                is_due.select(gap, pause - 1).value,
+            )
+
+        if op is deferral.way[-1]:  # all work-groups store at the same turns, and memory cannot take a burst
+            turns = self.turns(*(self.int(self[x]) for x in op.operands[:3])).min(_MOST_TURNS).to(int32)
+            gap = turns // (len(self._pieces(deferral.store)) - deferral.first) - 1
+            self.held["pause"] = self.value(0, int32)
+            results = self.copy_carrying(op, self.held, ["pause", *changing], send_one)
+            del self.held["pause"]
+        else:
+            results = self.copy_carrying(op, self.held, changing)
         if op is deferral.way[0]:  # the loop may have had few turns
             self._send_held(deferral, -1)
         return results
@@ -226,19 +261,36 @@ class _Stores(Rewriter):
         indirect jump, at which ptxas serialises."""
         chosen, count = self.int(self.held["waiting"]) & mask, len(self._pieces(deferral.store))
 
-        def send(i: int) -> None:
-            # Nothing of this may move out of the loop, where it would hold more registers.
-            at = (
-                self.make("not_before", x.type, x) for key, x in self.held.items() if isinstance(key, tuple)
-            )
-            self._send(deferral.store, i, self.held[i], [self.int(x).to(int64) for x in at])
+        epilogue = deferral.epilogue
 
-        def send_some() -> None:
+        def pinned(key: Any) -> ir.Value:
+            """Nothing that follows from it moves out of the loop, where it would hold more registers."""
+            return self.make("not_before", self.held[key].type, self.held[key])
+
+        def send(i: int, vectors: list[ir.Value]) -> list[ir.Value]:
+            """Also loads the next piece's vectors, which take as long as a turn to come."""
+            at = [self.int(pinned(key)).to(int64) for key in self.held if isinstance(key, tuple)]
+            values, width = dict(self.values), self.held[i].type.shape[COL]
+            self.values.update({x: pinned(x) for x in epilogue.carried})
+            held = pinned(i) if epilogue.matrices else self.held[i]
+            self._send(deferral.store, i, epilogue.piece(self, held, vectors, i * width), at)
+            vectors = epilogue.vectors(self, (i + 1) * width, width) if i + 1 < count else vectors
+            self.values = values
+            return vectors
+
+        def send_some() -> list[ir.Value]:
+            vectors = before
             for i in range(deferral.first, count):
-                self.branch(self.compute("ne", chosen & 1 << i, 0), partial(send, i))
+                is_chosen = self.compute("ne", chosen & 1 << i, 0)
+                vectors = self.branch(is_chosen, partial(send, i, vectors), vectors.copy)
+            return vectors
 
-        self.branch(self.compute("ne", chosen, 0), send_some)
+        before = [self.held[load] for load in epilogue.loads]
+        self.held.update(
+            zip(epilogue.loads, self.branch(self.compute("ne", chosen, 0), send_some, before.copy))
+        )
 
 
-def store_by_tma(program: ir.Program, count: int) -> ir.Program:
-    return _Stores(program, count).rewrite()
+def store_by_tma(program: ir.Program, count: int, constant: Collection[ir.Value]) -> ir.Program:
+    """With `count` buffers for each sub-group. `constant` is the arrays that do not change."""
+    return _Stores(program, count, constant).rewrite()

@@ -36,7 +36,7 @@ def _gains(accesses: Accesses, op: ir.Op) -> bool:
         return load is not None and (matrix.type.dtype.bits == 16 or accesses.axis(load) == k_axis)
 
     rows, cols = op.results[0].type.shape
-    is_thin = rows < WARPGROUP_M
+    is_thin = rows % WARPGROUP_M != 0
     b = op.operands[1]
     # Gathering bytes into a register A costs more than writing them back K-major.
     is_gathered = b.type.dtype.bits < 16 and accesses.graph.made_by(b, "load") is not None

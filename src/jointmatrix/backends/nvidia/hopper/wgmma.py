@@ -96,10 +96,10 @@ class Wgmma(Part):
         return result
 
     def op_not_before(self, op: ir.Op, x: Fragment | Val) -> Fragment | Val:
-        if isinstance(x, Val):
-            return self.gpu.opaque(x)
         # The event only counts, but ptxas moves nothing past it.
         text = "pmevent 0;" if op.attrs.get("fence") else ""
+        if isinstance(x, Val):
+            return self.gpu.asm(text, tied=[x])[0]
         return self.gpu.matrices.unflatten(x, self.gpu.asm(text, tied=self.gpu.matrices.flatten(x)))
 
     def op_wgmma_wait(self, op: ir.Op, c: Fragment, *read: SharedArray) -> Fragment:
