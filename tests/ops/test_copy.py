@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import jointmatrix as jm
+from jointmatrix.language.packed import PackedArray
 from jointmatrix.ops import hooks
 from jointmatrix.ops.common.copy import copy_into
 from jointmatrix.ops.matmul.operand import Operand
@@ -13,7 +14,9 @@ SHAPE = 2, 70, 139
 
 
 def record(plan, target, source, hook):
-    copy_into(plan, target.in_kernel(), source.in_kernel(), hook, (0, 1, 2))
+    array = source.in_kernel()
+    array = array if source.axis is None else PackedArray.argument(array.data, array.length, array.packing)
+    copy_into(plan, target.in_kernel(), array, hook, (0, 1, 2))
 
 
 def copy(backend, target, source, hook=None):

@@ -27,12 +27,17 @@ class PackedArray(Compound):
     data: ir.Value
     length: Any  # of the packed axis
     packing: Packing
-    fills_bytes: Any = _UNKNOWN  # true only if it has no spare bits; its tiles then need no mask
+    fills_bytes: Any = _UNKNOWN  # its tiles need no mask: it has no spare bits, or is a `result`
 
     @staticmethod
     def argument(data: Any, length: int, packing: Packing) -> PackedArray:
         """What a launch passes for the view `data`."""
         return PackedArray(data, length, packing, Known(length % packing.dtype.per_byte == 0))
+
+    @staticmethod
+    def result(data: Any, length: int, packing: Packing) -> PackedArray:
+        """As `argument`, for an array that is only stored to, and whose spare bits the tiles may fill."""
+        return PackedArray(data, length, packing, Known(True))
 
     def __str__(self) -> str:
         return f"a packed {self.ndim}-D array of {self.dtype}"

@@ -115,7 +115,7 @@ def call_pure(hook: Any, *args: Any) -> Any:
 def step_hook(hook: Captured) -> StepHook:
     """`on_accumulator` as a kernel takes it."""
     if not (isinstance(hook.value, partial) and hook.value.func is between_steps):
-        return StepHook(hook, None)  # type: ignore[arg-type]
+        return StepHook(hook, None)
     steps = Captured(hook.value.args[:2], "steps").holding(hook.values[:2])
     return StepHook(hook, steps)  # type: ignore[arg-type]
 

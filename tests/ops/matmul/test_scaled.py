@@ -235,7 +235,7 @@ def launches():
     found, launch = [], Recorder.launch
 
     def record(plan, kernel, grid, *arguments):
-        if kernel.__module__.endswith(("scaled.kernel", "gemv", "skinny")):
+        if kernel.__module__.endswith(("scaled", "gemv", "skinny")):
             found.append((kernel, arguments))
         launch(plan, kernel, grid, *arguments)
 

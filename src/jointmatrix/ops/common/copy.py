@@ -26,8 +26,8 @@ def copy_into(
     hook: Captured | None = None,
     axes: tuple[int, ...] = (),
 ) -> None:
-    """Both have one shape, of 2+ axes. A packed target is packed along its last, and its spare bits become
-    zero. `axes` picks the hook's coordinates."""
+    """Both have one shape, of 2+ axes. A packed target is a `PackedArray.result` along its last, and its
+    spare bits become zero. `axes` picks the hook's coordinates."""
     if isinstance(source, View):
         dtype, shape, strides = source.geometry
         is_transposed = abs(strides[-2]) < abs(strides[-1])
@@ -37,9 +37,6 @@ def copy_into(
         shape = with_item(data.geometry.shape, source.packing.axis, source.length)
         axis = source.packing.axis - len(shape)
         config = Config(_PACKED_TILE if axis == -1 else _TRANSPOSED_PACKED_TILE, axes, axis < -2)
-    if isinstance(target, PackedArray):  # whole bytes are plain stores
-        length = target.length + -target.length % target.dtype.per_byte
-        target = PackedArray.argument(target.data, length, target.packing)
     plan.launch(_kernel(plan, copy_tiles), _tile_count(shape, config.tile), target, source, hook, config)
 
 

@@ -67,7 +67,7 @@ def k_major(
     if operand.axis is not None:
         axis = len(sizes) + (-3 - operand.axis if is_transposed and operand.axis >= -2 else operand.axis)
         sizes = with_item(sizes, axis, shape[operand.axis])
-        source = PackedArray(source, sizes[axis], Packing(operand.dtype, axis))
+        source = PackedArray.argument(source, sizes[axis], Packing(operand.dtype, axis))
 
     stored, length = uint8 if is_packed else dtype, cdiv(sizes[-1], dtype.per_byte)
     unit = _LINE_BYTES if length * stored.itemsize >= 8 * _LINE_BYTES else 16

@@ -50,8 +50,8 @@ class Operand(NamedTuple):
         return -2 if is_b and len(self.shape) > 1 else -1
 
     def in_kernel(self) -> Any:
-        """A dense operand as an argument whose shape and indices count elements."""
+        """A result as an argument whose shape and indices count elements."""
         if self.axis is None:
             return self.view
         packing = Packing(self.dtype, len(self.shape) + self.axis)
-        return PackedArray(self.view, self.shape[self.axis], packing)  # type: ignore[arg-type]
+        return PackedArray.result(self.view, self.shape[self.axis], packing)

@@ -46,7 +46,7 @@ def _read(source: Array, batch: tuple[Scalar, ...], row: Scalar, col: Scalar, co
 
 
 def copy_tiles(target: Array, source: Array, hook: Hook | None, config: Const) -> None:
-    """Both are (*batch, rows, columns). What a packed target has beyond the source's columns becomes 0."""
+    """Both are (*batch, rows, columns)."""
     (rows, cols), axes = config.tile, config.hook_axes
     for corner in tiles(source.shape, config.tile):
         batch, row, col = corner[:-2], corner[-2], corner[-1]

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 from jointmatrix.dtypes import DType
 from jointmatrix.language import Array, Matrix, Scalar, apply, convert
 
-Hook = Callable[..., Scalar]
+Hook: TypeAlias = Annotated[Any, "Hook"]  # a function of scalars, which an op passes as a `Captured`
 
 
 class StepHook(NamedTuple):

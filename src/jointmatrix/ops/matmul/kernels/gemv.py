@@ -26,8 +26,8 @@ from jointmatrix.language import (
     store,
     tiles,
 )
-from jointmatrix.ops.matmul.scaled.kernel import Factor
-from jointmatrix.ops.matmul.tiles import Tail, batch_index, finish
+from jointmatrix.ops.matmul.kernels.epilogue import Epilogue, batch_index, finish
+from jointmatrix.ops.matmul.kernels.scaled import Factor
 
 _OUTPUTS = 64  # of a tile
 
@@ -82,7 +82,7 @@ def _with_element(m: Matrix, column: Scalar, element: Matrix) -> Matrix:
     return apply(lambda old, new, i, j: new if j == column else old, m, element, coords=True)
 
 
-def gemv(w: Factor, x: Array, d: Array, epilogue: Tail, config: Const) -> None:
+def gemv(w: Factor, x: Array, d: Array, epilogue: Epilogue, config: Const) -> None:
     outputs, places = w.data.shape[0], 32 // config.dtype.bits
     shape = config.turns, config.run // places
     for corner in tiles((*d.shape[:-2], d.shape[-1], outputs), (_OUTPUTS,)):

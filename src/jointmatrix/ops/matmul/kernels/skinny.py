@@ -30,8 +30,8 @@ from jointmatrix.language import (
     store,
     subgroup_id,
 )
-from jointmatrix.ops.matmul.scaled.kernel import Factor, element
-from jointmatrix.ops.matmul.tiles import Tail, batch_index, finish
+from jointmatrix.ops.matmul.kernels.epilogue import Epilogue, batch_index, finish
+from jointmatrix.ops.matmul.kernels.scaled import Factor, element
 
 _PLACES = 4  # in a word
 RUN = 128  # the K that a sub-group takes in one turn
@@ -64,7 +64,7 @@ def _values(words: Matrix, place: int, dtype: DType) -> Matrix:
     return bitcast(convert(words >> 16 * place, uint16), dtype)
 
 
-def skinny_matmul(w: Factor, x: Array, d: Array, epilogue: Tail, config: Const) -> None:
+def skinny_matmul(w: Factor, x: Array, d: Array, epilogue: Epilogue, config: Const) -> None:
     rows, tokens, split_k = config.rows, config.tokens, config.split_k
     (height, width), run, count = config.block, RUN // _PLACES, config.step // _PLACES
     first, rest = group_id(0) * rows, group_id(1)

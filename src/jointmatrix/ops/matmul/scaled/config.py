@@ -10,8 +10,8 @@ from jointmatrix.isa.arithmetic import PROMOTION_STEP
 from jointmatrix.isa.targets import CPU, Target
 from jointmatrix.language import cdiv
 from jointmatrix.operands.quantized import Block
+from jointmatrix.ops.matmul.kernels.scaled import Config, Scaling, Widening
 from jointmatrix.ops.matmul.problem import Problem
-from jointmatrix.ops.matmul.scaled.kernel import Config, Scaling, Widening
 from jointmatrix.ops.matmul.types import largest_sum
 
 PART_UNIT = 256  # parts of K are multiples of this, and so of every turn

@@ -17,13 +17,8 @@ from jointmatrix.language.packed import PackedArray
 from jointmatrix.language.sparse import SparseArray
 from jointmatrix.operands.quantized import Block
 from jointmatrix.ops.matmul.kernels import gemv, skinny
-from jointmatrix.ops.matmul.launches import Arrays
-from jointmatrix.ops.matmul.operand import Operand
-from jointmatrix.ops.matmul.problem import MemoryLayout, Problem
-from jointmatrix.ops.matmul.repack import swapped
-from jointmatrix.ops.matmul.scaled import config, few_tokens
-from jointmatrix.ops.matmul.scaled.config import Schedule, Stored
-from jointmatrix.ops.matmul.scaled.kernel import (
+from jointmatrix.ops.matmul.kernels.epilogue import Epilogue
+from jointmatrix.ops.matmul.kernels.scaled import (
     HOOK_STEP,
     Config,
     Factor,
@@ -32,8 +27,13 @@ from jointmatrix.ops.matmul.scaled.kernel import (
     observed_matmul,
     scaled_matmul,
 )
+from jointmatrix.ops.matmul.launches import Arrays
+from jointmatrix.ops.matmul.operand import Operand
+from jointmatrix.ops.matmul.problem import MemoryLayout, Problem
+from jointmatrix.ops.matmul.repack import swapped
+from jointmatrix.ops.matmul.scaled import config, few_tokens
+from jointmatrix.ops.matmul.scaled.config import Schedule, Stored
 from jointmatrix.ops.matmul.shapes import as_matrix
-from jointmatrix.ops.matmul.tiles import Tail
 from jointmatrix.runtime.places import Place
 from jointmatrix.runtime.plan import Kernel, Recorder, persistent
 
@@ -162,45 +162,51 @@ def _factors(product: Product, arrays: Arrays) -> tuple[Factor, Factor]:
     return left, factor(product.right, swapped(arrays.b), not product.transposed)
 
 
-def launch_product(plan: Recorder, product: Product, arrays: Arrays, tail: Tail) -> None:
+def launch_product(plan: Recorder, product: Product, arrays: Arrays, epilogue: Epilogue) -> None:
     (left, right), d = _factors(product, arrays), arrays.d.in_kernel()
     schedule, shape = product.schedule, arrays.d.shape
     if isinstance(schedule, Schedule) and schedule.part < product.k:
-        _launch_split_k(plan, schedule, left, right, d, product.k, tail)
+        _launch_split_k(plan, schedule, left, right, d, product.k, epilogue)
     elif isinstance(schedule, Schedule):
         kernel = Kernel(scaled_matmul, Options(work_group=True, pdl_wait=True))
-        plan.launch(kernel, persistent, left, right, d, None, tail, schedule.config)
+        plan.launch(kernel, persistent, left, right, d, None, epilogue, schedule.config)
     elif isinstance(schedule, gemv.Config):
         words, x = few_tokens.as_runs(arrays.a, right.data, schedule)
         kernel = Kernel(gemv.gemv, Options(work_group=True, for_host=True))
-        plan.launch(kernel, persistent, left._replace(data=words), x, d, tail, schedule)
+        plan.launch(kernel, persistent, left._replace(data=words), x, d, epilogue, schedule)
     else:
         weights = left._replace(data=few_tokens.as_words(arrays.a, uint16))
         x = few_tokens.as_words(right.data, uint64)
         options = Options(schedule.split_k, pdl_wait=True, pdl_launch=schedule.pdl_launch)
         grid = cdiv(shape[-2], schedule.rows), prod(shape[:-2])
-        plan.launch(Kernel(skinny.skinny_matmul, options), grid, weights, x, d, tail, schedule)
+        plan.launch(Kernel(skinny.skinny_matmul, options), grid, weights, x, d, epilogue, schedule)
 
 
 def _launch_split_k(
-    plan: Recorder, schedule: Schedule, left: Factor, right: Factor, d: View, k: int, tail: Tail
+    plan: Recorder, schedule: Schedule, left: Factor, right: Factor, d: View, k: int, epilogue: Epilogue
 ) -> None:
     """A second kernel adds the parts' sums."""
-    chosen, parts = schedule.config, cdiv(k, schedule.part)
+    chosen, split_k = schedule.config, cdiv(k, schedule.part)
     *batch, m, n = d.geometry.shape
     # The sums have the result's contiguous axis, in runs that start on 16 bytes.
     is_row_major = MemoryLayout.of(d).row_major
     runs, length = (m, n) if is_row_major else (n, m)
-    sums = plan.scratch((*batch, parts, runs, length + -length % 4), chosen.total_type)
-    sums = sums._replace(geometry=sums.geometry._replace(shape=(*batch, parts, runs, length)))
-    sums = sums if is_row_major else swapped(sums)
+    partials = plan.scratch((*batch, split_k, runs, length + -length % 4), chosen.total_type)
+    partials = partials._replace(geometry=partials.geometry._replace(shape=(*batch, split_k, runs, length)))
+    partials = partials if is_row_major else swapped(partials)
     kernel = Kernel(scaled_matmul, Options(work_group=True, pdl_wait=True, pdl_launch=True))
-    plan.launch(kernel, persistent, left, right, sums, schedule.part // chosen.tile[2], None, chosen)
+    plan.launch(kernel, persistent, left, right, partials, schedule.part // chosen.tile[2], None, chosen)
     side = min(_ADDED_SIDE, 1 << (length - 1).bit_length())
     tile = (_ADDED // side, side)[:: 1 if is_row_major else -1]
     groups = prod(batch) * cdiv(m, tile[0]) * cdiv(n, tile[1])
     plan.launch(
-        Kernel(add_parts, Options(work_group=True, pdl_wait=True)), groups, sums, d, tail, parts, tile
+        Kernel(add_parts, Options(work_group=True, pdl_wait=True)),
+        groups,
+        partials,
+        d,
+        epilogue,
+        split_k,
+        tile,
     )
 
 
@@ -209,13 +215,18 @@ def hook_step(product: Product) -> int:
 
 
 def launch_observed(
-    plan: Recorder, product: Product, arrays: Arrays, tail: Tail, hook: Captured, axes: tuple[int, ...] | None
+    plan: Recorder,
+    product: Product,
+    arrays: Arrays,
+    epilogue: Epilogue,
+    hook: Captured,
+    axes: tuple[int, ...] | None,
 ) -> None:
     """With `on_accumulator`, whose coordinates are `axes`."""
     chosen = product.arithmetic._replace(tile=(_OBSERVED_SIDE, _OBSERVED_SIDE, hook_step(product)))
     plain = plan.scratch(arrays.d.shape, chosen.total_type)
-    no_tail = tail._replace(c=None, alpha=None, beta=None, epilogue=None, work_type=chosen.total_type)
-    launch_product(plan, product, arrays._replace(d=Operand.plain(plain)), no_tail)
+    bare = epilogue._replace(c=None, alpha=None, beta=None, hook=None, work_type=chosen.total_type)
+    launch_product(plan, product, arrays._replace(d=Operand.plain(plain)), bare)
     observer = Observer(hook, Known(axes), unsigned(chosen.total_type.bits))
     kernel, d = Kernel(observed_matmul, Options(work_group=True)), arrays.d.in_kernel()
-    plan.launch(kernel, persistent, *_factors(product, arrays), d, plain, tail, observer, chosen)
+    plan.launch(kernel, persistent, *_factors(product, arrays), d, plain, epilogue, observer, chosen)

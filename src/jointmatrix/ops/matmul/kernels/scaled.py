@@ -1,12 +1,16 @@
-"""`a @ b.T` for operands that are widened or scaled on their way, in the kernel language."""
+"""`a @ b.T` for operands that are widened or scaled on their way."""
 
 from __future__ import annotations
 
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 from jointmatrix.dtypes import DType, boolean
 from jointmatrix.language import (
+    Array,
     Const,
+    Matrix,
+    Scalar,
     apply,
     bitcast,
     cdiv,
@@ -19,14 +23,13 @@ from jointmatrix.language import (
     tiles,
     where,
 )
-from jointmatrix.language.packed import in_whole_bytes
-from jointmatrix.operands.quantized import Block
-from jointmatrix.ops.common.kernels.hooks import apply_hook
-from jointmatrix.ops.matmul.tiles import batch_index, finish
+from jointmatrix.ops.common.kernels.hooks import Hook, apply_hook
+from jointmatrix.ops.matmul.kernels.epilogue import Epilogue, Index, batch_index, finish
 
 HOOK_STEP = 128  # the stored values of K between two calls of `on_accumulator`
 _MOST_CHOICES = 8
 _LEAST_RUN = 64
+Block = tuple[int | None, int | None]  # the rows and the K that share a scale; None is the whole axis
 # What the scales multiply: each value before the product, each step's sums, or the finished sums.
 Scaling = Literal["values", "steps", "total"]
 
@@ -34,9 +37,9 @@ Scaling = Literal["values", "steps", "total"]
 class Factor(NamedTuple):
     """An operand as (*batch, rows, K). Its scales and zeros have no batch axes, and may be None."""
 
-    data: Any
-    scales: Any
-    zeros: Any
+    data: Array
+    scales: Array
+    zeros: Array
 
 
 class Widening(NamedTuple):
@@ -60,17 +63,17 @@ class Config(NamedTuple):
 class Observer(NamedTuple):
     """`on_accumulator`. All but the hook is `Known`."""
 
-    hook: Any
-    axes: Any  # of the result, that are its coordinates; None if it takes none
+    hook: Hook
+    axes: Const  # of the result, that are its coordinates; None if it takes none
     bits_type: DType  # as wide as the sums
 
 
-def element(array: Any, row: Any, col: Any) -> Any:
+def element(array: Array, row: Scalar, col: Scalar) -> Scalar:
     """Past the array's end, one of its last row or column."""
     return array[min(row, array.shape[0] - 1), min(col, array.shape[1] - 1)]
 
 
-def _chosen(choices: Any, index: Any, length: int) -> Any:
+def _chosen(choices: tuple[Scalar, ...], index: Scalar, length: int) -> Scalar:
     """`choices[index // length]`. Where the index is a tile's coordinate, it is settled at compile time."""
     result = choices[0]
     for number, other in enumerate(choices[1:]):
@@ -79,23 +82,29 @@ def _chosen(choices: Any, index: Any, length: int) -> Any:
 
 
 def of_rows(
-    array: Any, height: int | None, row: Any, shape: tuple[int, int], group: Any, dtype: DType, count: int = 1
-) -> list[Any]:
+    array: Array,
+    height: int | None,
+    row: Scalar,
+    shape: tuple[int, int],
+    group: Scalar,
+    dtype: DType,
+    count: int = 1,
+) -> list[Matrix]:
     """The scales or zeros of a tile's rows, for each of `count` groups from `group` on: a column or a row of
     this shape, or one for all."""
     rows, groups = shape[0] * shape[1], list(range(count))
 
-    def columns(top: Any, size: int) -> list[Any]:
+    def columns(top: Scalar, size: int) -> list[Matrix]:
         m = load(array, (top, group), (size, count))
         return [convert(m[:, i], dtype) for i in groups]
 
-    def from_blocks(m: Any) -> Any:
+    def from_blocks(m: Matrix) -> Matrix:
         blocks = [convert(m[:, i], dtype) for i in list(range(m.shape[1]))]
         return apply(
             lambda _, *x: _chosen(x[:-2], x[-2] + x[-1], rows // len(blocks)), zeros, *blocks, coords=True
         )
 
-    def found(at: Any) -> Any:
+    def found(at: Scalar) -> Matrix:
         return apply(
             lambda _, i, j: convert(element(array, (row + i + j) // height, at), dtype), zeros, coords=True
         )
@@ -113,8 +122,13 @@ def of_rows(
 
 
 def _of_turn(
-    array: Any, block: Block, corner: tuple[Any, Any], shape: tuple[int, int], depth: int, dtype: DType
-) -> Any:
+    array: Array,
+    block: Block,
+    corner: tuple[Scalar, Scalar],
+    shape: tuple[int, int],
+    depth: int,
+    dtype: DType,
+) -> list[Matrix] | None:
     """`of_rows` for the groups of a turn, which share it equally. None if they do not, or are many."""
     (height, width), (row, k) = block, corner
     if array is None:
@@ -125,16 +139,18 @@ def _of_turn(
     return of_rows(array, height, row, shape, k // width, dtype, depth // width) if is_few else None
 
 
-def _widener(x: Factor, how: Widening, corner: tuple[Any, ...], shape: tuple[int, int], scale: bool) -> Any:
+def _widener(
+    x: Factor, how: Widening, corner: tuple[Index, Scalar, Scalar], shape: tuple[int, int], scale: bool
+) -> Callable[[int, int], Matrix]:
     """For the turn at `corner`, a function that gives so many of its columns from an offset."""
     (batch, row, k), (rows, depth), (height, width) = corner, shape, how.block
     data, scales = x.data[batch_index(x.data, batch)], x.scales if scale else None
     held = [_of_turn(z, how.block, (row, k), (rows, 1), depth, how.work_type) for z in (x.zeros, scales)]
 
-    def like(values: Any, offset: int, array: Any, groups: Any) -> Any:
+    def like(values: Matrix, offset: int, array: Array, groups: list[Matrix] | None) -> Matrix:
         """Scales or zeros in a shape that broadcasts to the values."""
 
-        def find(_: Any, i: Any, j: Any) -> Any:
+        def find(_: Scalar, i: Scalar, j: Scalar) -> Scalar:
             at = 0 if height is None else (row + i) // height, (k + offset + j) // width
             return convert(element(array, *at), values.dtype)
 
@@ -151,7 +167,7 @@ def _widener(x: Factor, how: Widening, corner: tuple[Any, ...], shape: tuple[int
             return mine[0]
         return apply(lambda _, *z: _chosen(z[:-2], z[-1], share), values, *mine, coords=True)
 
-    def widened(offset: int, count: int) -> Any:
+    def widened(offset: int, count: int) -> Matrix:
         if x.zeros is None and scales is None:
             return load(data, (row, k + offset), (rows, count), "a", how.dtype)
         values = load(data, (row, k + offset), (rows, count), "a", how.work_type)
@@ -164,41 +180,46 @@ def _widener(x: Factor, how: Widening, corner: tuple[Any, ...], shape: tuple[int
     return widened
 
 
-def _scales(a: Factor, b: Factor, row: Any, col: Any, k: Any, depth: int, config: Config) -> list[Any]:
+def _scales(
+    a: Factor, b: Factor, row: Scalar, col: Scalar, k: Scalar, depth: int, config: Config
+) -> list[tuple[Matrix, ...]]:
     """For each step of `depth` products from `k` on, those that broadcast to a tile of its sums."""
     offsets = list(range(0, depth, min(depth, config.step)))
 
-    def of(x: Factor, block: Block, start: Any, shape: tuple[int, int]) -> list[Any]:
+    def of(x: Factor, block: Block, start: Scalar, shape: tuple[int, int]) -> list[Matrix]:
         dtype = config.total_type
         groups = _of_turn(x.scales, block, (start, k), shape, depth, dtype)
         if groups is None:
-            return [_of_turn(x.scales, block, (start, k + i), shape, config.step, dtype)[0] for i in offsets]
+            steps = [_of_turn(x.scales, block, (start, k + i), shape, config.step, dtype) for i in offsets]
+            return [found[0] for found in steps if found]
         return [groups[i * len(groups) // depth] for i in offsets]
 
     left = [] if a.scales is None else [of(a, config.a.block, row, (config.tile[0], 1))]
     return list(zip(*left, *([] if b.scales is None else [of(b, config.b.block, col, (1, config.tile[1]))])))
 
 
-def _scaled(total: Any, scale: Any, other: Any = 1) -> Any:
+def _scaled(total: Scalar, scale: Scalar, other: Scalar = 1) -> Scalar:
     return total * (scale * other)
 
 
-def _add_scaled(total: Any, sums: Any, scale: Any, other: Any = 1) -> Any:
-    return fma(convert(sums, total.dtype), scale * other, total)
+def _add_scaled(total: Scalar, acc: Scalar, scale: Scalar, other: Scalar = 1) -> Scalar:
+    return fma(convert(acc, total.dtype), scale * other, total)
 
 
-def _within(m: Any, count: Any) -> Any:
+def _within(m: Matrix, count: Scalar) -> Matrix:
     return apply(lambda value, i, j: value if j < count else 0, m, coords=True)
 
 
-def _add_turn(acc: Any, a: Factor, b: Factor, corner: tuple[Any, ...], k: Any, config: Config) -> Any:
+def _add_turn(
+    acc: Matrix, a: Factor, b: Factor, corner: tuple[Index, Scalar, Scalar], k: Scalar, config: Config
+) -> Matrix:
     (batch, row, col), (rows, cols, depth), on_values = corner, config.tile, config.scaling == "values"
     step = min(config.step, depth)
     left = _widener(a, config.a, (batch, row, k), (rows, depth), on_values)
     right = _widener(b, config.b, (batch, col, k), (cols, depth), on_values)
     # Short runs of bytes are slow to load.
     whole = left(0, depth) if step < min(depth, _LEAST_RUN) and a.data.dtype.bits == 4 else None
-    scales: Any = _scales(a, b, row, col, k, depth, config) if config.scaling == "steps" else None
+    scales = _scales(a, b, row, col, k, depth, config) if config.scaling == "steps" else None
     for offset in list(range(0, depth, step)):
         x = left(offset, step) if whole is None else whole[:, offset : offset + step]
         y = right(offset, step)
@@ -207,59 +228,63 @@ def _add_turn(acc: Any, a: Factor, b: Factor, corner: tuple[Any, ...], k: Any, c
         if scales is None:
             acc = mad(x, y.T, acc)
         else:
-            sums = mad(x, y.T, fill(0, (rows, cols), config.sum_type))
-            acc = apply(_add_scaled, acc, sums, *scales[offset // step])
+            partial = mad(x, y.T, fill(0, (rows, cols), config.sum_type))
+            acc = apply(_add_scaled, acc, partial, *scales[offset // step])
     return acc
 
 
-def _zeros(config: Config) -> Any:
+def _zeros(config: Config) -> Matrix:
     return fill(0, config.tile[:2], config.total_type if config.scaling == "steps" else config.sum_type)
 
 
-def _total(acc: Any, a: Factor, b: Factor, row: Any, col: Any, config: Config) -> Any:
+def _total(acc: Matrix, a: Factor, b: Factor, row: Scalar, col: Scalar, config: Config) -> Matrix:
     total = convert(acc, config.total_type)
     if config.scaling == "total" and not (a.scales is None and b.scales is None):
         return apply(_scaled, total, *_scales(a, b, row, col, 0, 1, config)[0])
     return total
 
 
-def scaled_matmul(a: Factor, b: Factor, d: Any, turns: Any, tail: Any, config: Const) -> None:
-    """Without a `tail`, K has parts of so many `turns`, whose sums go along `d`'s last batch axis."""
+def scaled_matmul(
+    a: Factor, b: Factor, d: Array, turns: Scalar, epilogue: Epilogue | None, config: Const
+) -> None:
+    """Without an `epilogue`, K has parts of so many `turns`, whose sums go along `d`'s last batch axis."""
     rows, cols, depth = config.tile
     for corner in tiles(d.shape, (rows, cols)):
         batch, row, col = corner[:-2], corner[-2], corner[-1]
         start, stop = 0, b.data.shape[-1]
-        if tail is None:
+        if epilogue is None:
             start = batch[-1] * turns * depth
             stop = min(stop, start + turns * depth)
         acc = _zeros(config)
         for k in range(start, stop, depth):
-            acc = _add_turn(acc, a, b, (batch[:-1] if tail is None else batch, row, col), k, config)
+            acc = _add_turn(acc, a, b, (batch[:-1] if epilogue is None else batch, row, col), k, config)
         total = _total(acc, a, b, row, col, config)
-        result = total if tail is None else finish(total, d, batch, row, col, tail)
-        store(in_whole_bytes(d[batch]), (row, col), result)
+        result = total if epilogue is None else finish(total, d, batch, row, col, epilogue)
+        store(d[batch], (row, col), result)
 
 
-def add_parts(sums: Any, d: Any, tail: Any, parts: Const, tile: Const) -> None:
-    """`sums` is the `d` of a `scaled_matmul` without a tail."""
+def add_parts(partials: Array, d: Array, epilogue: Epilogue, split_k: Const, tile: Const) -> None:
+    """`partials` is the `d` of a `scaled_matmul` without an epilogue."""
     for corner in tiles(d.shape, tile):
         batch, row, col = corner[:-2], corner[-2], corner[-1]
-        total = sum([load(sums[(*batch, i)], (row, col), tile) for i in list(range(parts))])
-        store(d[batch], (row, col), finish(total, d, batch, row, col, tail))
+        total = sum([load(partials[(*batch, i)], (row, col), tile) for i in list(range(split_k))])
+        store(d[batch], (row, col), finish(total, d, batch, row, col, epilogue))
 
 
 def observed_matmul(
-    a: Factor, b: Factor, d: Any, plain: Any, tail: Any, observer: Any, config: Const
+    a: Factor, b: Factor, d: Array, plain: Array, epilogue: Epilogue, observer: Observer, config: Const
 ) -> None:
     """After each turn the hook sees the scaled sums. One that it has not changed before the last turn becomes
     that of `plain`, the product without a hook, whose kernel may sum in another order."""
     rows, cols, depth = config.tile
 
-    def resume(seen: Any, new: Any, done: Any, acc: Any, is_changed: Any) -> tuple[Any, Any, Any]:
+    def resume(
+        seen: Scalar, new: Scalar, done: Scalar, acc: Scalar, is_changed: Scalar
+    ) -> tuple[Scalar, ...]:
         is_same = bitcast(seen, observer.bits_type) == bitcast(new, observer.bits_type)
         return done if is_same else new, acc if is_same else 0, is_changed or not is_same
 
-    def at_step(value: Any, *at: Any) -> Any:
+    def at_step(value: Scalar, *at: Scalar) -> Scalar:
         return observer.hook(value) if observer.axes is None else observer.hook(value, *at, k // depth)
 
     for corner in tiles(d.shape, (rows, cols)):
@@ -273,4 +298,4 @@ def observed_matmul(
                 seen = where(changed, seen, load(plain[batch], (row, col), (rows, cols)))
             new = apply_hook(at_step, observer.axes or (), seen, d, corner, config.total_type)
             done, acc, changed = apply(resume, seen, new, done, acc, changed)
-        store(in_whole_bytes(d[batch]), (row, col), finish(new, d, batch, row, col, tail))
+        store(d[batch], (row, col), finish(new, d, batch, row, col, epilogue))
