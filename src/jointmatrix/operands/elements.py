@@ -14,7 +14,7 @@ from jointmatrix.dtypes import DType
 from jointmatrix.ir import Options
 from jointmatrix.language import atomic_min, cdiv, group_id, parallel
 from jointmatrix.runtime.array import allocator, to_device
-from jointmatrix.runtime.plan import Kernel, Recorder
+from jointmatrix.runtime.kernel import Kernel
 
 Index = tuple[Any, ...]
 _TURNS = 2048  # for each work-group
@@ -52,16 +52,6 @@ def computed(like: View, shape: Index, dtype: DType, element: Callable[[Index], 
 
     _run(like, shape, write)
     return like.library.adopt(result, like)
-
-
-def compute_into(plan: Recorder, result: Any, element: Callable[[Index], Any]) -> None:
-    """`computed`, as a step of a plan."""
-
-    def write(index: Index, number: Any) -> None:
-        result[index] = element(index)
-
-    shape = result.geometry.shape
-    plan.launch(_EACH, cdiv(prod(shape), _TURNS), result, shape, prod(shape), write)
 
 
 def first_where(like: View, shape: Index, test: Callable[[Index], Any]) -> Index | None:

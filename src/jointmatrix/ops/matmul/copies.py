@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
+from math import prod
 from typing import Any
 
 from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.dtypes import DType, sparse_group, uint8
-from jointmatrix.frontend.capture import Captured, Hook
+from jointmatrix.frontend.capture import Captured
 from jointmatrix.frontend.compound import Packing
-from jointmatrix.ir import FIRST_SLOTS
-from jointmatrix.language import cdiv, convert
+from jointmatrix.ir import FIRST_SLOTS, Options
+from jointmatrix.language import cdiv
 from jointmatrix.language.packed import PackedArray, with_item
-from jointmatrix.operands.elements import Index, compute_into
 from jointmatrix.ops import hooks
 from jointmatrix.ops.common.copy import copy_into, tripled_copy
 from jointmatrix.ops.hook_checks import check_hook
-from jointmatrix.ops.hooks import call_pure
+from jointmatrix.ops.matmul.kernels import sparse_values
 from jointmatrix.ops.matmul.operand import Operand
 from jointmatrix.ops.matmul.repack import swapped
 from jointmatrix.ops.matmul.shapes import as_matrix, without_repeats
-from jointmatrix.runtime.plan import Recorder
+from jointmatrix.runtime.plan import Kernel, Recorder
 
 _LINE_BYTES = 128  # TMA is fastest on runs that start on a line of L2
 
@@ -105,27 +105,11 @@ def _in_place_of(shape: tuple[int, ...], k_axis: int, copy: View) -> View:
 
 
 def _stored_through(plan: Recorder, operand: Operand, hook: Captured, coordinates: int) -> View:
-    """The hook of each stored value of a sparse operand. Skipped places and padding are not passed to it."""
-    values: Any = operand.view
-    metadata: Any = operand.metadata
-    dtype, axis = operand.dtype, len(operand.shape) + (operand.axis or 0)
-    width, group, length = dtype.per_byte, sparse_group(dtype), Hook(operand.shape[axis])  # type: ignore[arg-type]
-
-    def slot(index: Index) -> Any:
-        """A value, or a byte of two."""
-        number, at = divmod(index[axis], group // width // 2)
-        nibble = int(metadata[with_item(index, axis, number // 2)] ^ FIRST_SLOTS) >> number % 2 * 4
-        first = number * group + (nibble >> 1 & 1 if group == 2 else nibble >> 2 * at & 3) * width
-
-        def changed(value: Any, k: Any) -> Any:
-            place = with_item(index, axis, k)[:coordinates]
-            return convert(call_pure(hook, convert(value, dtype), *place), dtype) if k < length else 0
-
-        if width == 1:
-            return changed(values[index], first)
-        low, high = [int(changed(values[index] >> 4 * i, first + i)) & 15 for i in range(2)]
-        return low | high << 4
-
-    result = plan.scratch(values.geometry.shape, values.geometry.dtype)
-    compute_into(plan, result, slot)
+    """A sparse operand's stored values after the hook."""
+    stored, shape, _ = operand.view.geometry
+    result, axis = plan.scratch(shape, stored), len(shape) + (operand.axis or 0)
+    config = sparse_values.Config(operand.dtype, axis, sparse_group(operand.dtype), FIRST_SLOTS, coordinates)
+    kernel = Kernel(sparse_values.hook_values, Options(subgroups=4))
+    arrays, count = (result, operand.view, operand.metadata), prod(shape)
+    plan.launch(kernel, cdiv(count, sparse_values.SLOTS), *arrays, hook, operand.shape[axis], count, config)
     return result
