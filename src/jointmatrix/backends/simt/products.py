@@ -33,7 +33,6 @@ class Products(Part):
         steps = (row._shape("a")[COL], row.m, row.n) if row else steps
         issues = math.prod(-(size // -step) for size, step in zip(sizes, steps))
         rolled = any(x.rolled for x in (a, b, c, *metadata)) or issues > MAX_UNROLLED_ISSUES
-        rolled |= not row and bool(metadata)
         factors, sums = [x.indexable(rolled) for x in (a, b, *metadata)], c.copy_to(c.like(rolled))
         if not row and c.dtype is float16:
             sums = self._as_float32(sums)
@@ -82,9 +81,11 @@ class Products(Part):
     ) -> None:
         code, (a, b, *metadata), layout, dtype = self.code, factors, sums.layout, sums.dtype
         for i, j in product(*(layout.offsets(axis, layout.period(axis)) for axis in (ROW, COL))):
-            b_row = self._gathered(metadata[0], op.attrs["group"], top + i, k) if metadata else k
-            x = self.scalars.cast(a.get(top + i, k), a.dtype, dtype)
-            y = self.scalars.cast(b.get(b_row, left + j), b.dtype, dtype)
+            if metadata:
+                y = self._gathered(b, metadata[0], op.attrs["group"], (top + i, left + j), k)
+            else:
+                y = b.get(k, left + j)
+            x, y = self.scalars.cast(a.get(top + i, k), a.dtype, dtype), self.scalars.cast(y, b.dtype, dtype)
             total = sums.get(top + i, left + j)
             total = code.intrinsic("fma", x, y, total) if dtype.is_float else x * y + total
             if dtype is not op.results[0].type.dtype:
@@ -92,9 +93,19 @@ class Products(Part):
                 total = code.select(code.compare("eq", (k + 1) % ir.HALF_STEP, 0), rounded, total)
             sums.set(top + i, left + j, total)
 
-    def _gathered(self, metadata: Fragment, group: int, row: Index, k: Index) -> Index:
-        """The row of B that meets column `k` of a sparse A."""
-        byte = self.code.cast("zext", metadata.get(row, k // group) ^ ir.FIRST_SLOTS, "i32")
-        if group == 2:
-            return 2 * k + (byte >> k % 2 * 4 + 1 & 1)
-        return k // 2 * 4 + (byte >> k % 4 * 2 & 3)
+    def _gathered(
+        self, b: Fragment, metadata: Fragment, group: int, at: tuple[Index, Index], k: Index
+    ) -> Val:
+        """The element of B that meets column `k` of a sparse A, for the sum at `at`."""
+        code, (row, col) = self.code, at
+        byte = code.cast("zext", metadata.get(row, k // group) ^ ir.FIRST_SLOTS, "i32")
+        first, slot = (
+            (2 * k, byte >> k % 2 * 4 + 1 & 1) if group == 2 else (k // 2 * 4, byte >> k % 4 * 2 & 3)
+        )
+        if b.rolled:
+            return b.get(first + slot, col)
+        choices = [b.get(first + i, col) for i in range(group)]
+        for bit in (1, 2)[: group // 2]:
+            is_odd = code.compare("ne", slot & bit, 0)
+            choices = [code.select(is_odd, odd, even) for even, odd in zip(choices[::2], choices[1::2])]
+        return choices[0]

@@ -15,11 +15,12 @@ from jointmatrix.language.packed import PackedArray
 from jointmatrix.language.sparse import SparseArray
 from jointmatrix.operands.sparse import by_block
 from jointmatrix.ops.matmul import config, kernel
+from jointmatrix.ops.matmul.costs import tiles
 from jointmatrix.ops.matmul.counts import count_bits
 from jointmatrix.ops.matmul.hopper import hopper_matmul
 from jointmatrix.ops.matmul.host_tiles import host_grid, host_tile
 from jointmatrix.ops.matmul.operand import Operand
-from jointmatrix.ops.matmul.portable import portable_matmul
+from jointmatrix.ops.matmul.portable_tiles import portable_tiling
 from jointmatrix.ops.matmul.problem import MemoryLayout, Problem, ProductKind
 from jointmatrix.ops.matmul.repack import swapped
 from jointmatrix.ops.matmul.tiles import Tail, factor_type
@@ -96,5 +97,7 @@ def launch_product(
         options = replace(hopper.pipeline.options, pdl_wait=counts is not None)
         plan.launch(Kernel(hopper_matmul, options), grid, a, b, d, metadata, tail, hopper, counts)
     else:
-        portable, count = config.portable_config(*facts, form)
-        plan.launch(Kernel(portable_matmul, portable.options), count, a, b, d, metadata, tail, portable)
+        tile, stages = portable_tiling(problem, place.target, place.processors(), form.sparse)
+        portable = Kernel(kernel.matmul, Options(work_group=True, portable=True, stages=stages))
+        operands, count = arrays.operands(problem), tiles(problem, *tile[:2])
+        plan.launch(portable, count, *operands, d, tail, _config(problem, form, tile))

@@ -1,0 +1,49 @@
+"""The product's tile on a GPU without `wgmma`, and for what Hopper's instructions cannot do."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from jointmatrix.dtypes import float32, float64, int8
+from jointmatrix.isa.layouts import PANEL_BYTES
+from jointmatrix.isa.table import fastest
+from jointmatrix.isa.targets import Target
+from jointmatrix.ops.matmul.costs import tiles
+from jointmatrix.ops.matmul.problem import Problem
+
+_LARGE, _SMALL = 128, 64
+_SCALAR_DEPTH = 16
+
+
+class Tiling(NamedTuple):
+    tile: tuple[int, int, int]  # K counts elements
+    stages: int
+
+
+def _has_instruction(problem: Problem, target: Target, is_sparse: bool) -> bool:
+    """Bits and 4-bit values have one wherever bytes do."""
+    a, b = (int8 if dtype.per_byte > 1 else dtype for dtype in (problem.a_type, problem.b_type))
+    return fastest(target, (16, 8, 32), (a, b, problem.sum_type), sparse=is_sparse) is not None
+
+
+def portable_tiling(problem: Problem, target: Target, processors: int, is_sparse: bool) -> Tiling:
+    """It changes no bit."""
+    size, on_cores = (
+        max(problem.a_type.itemsize, problem.b_type.itemsize),
+        _has_instruction(problem, target, is_sparse),
+    )
+    fills_card = min(problem.m, problem.n) > _SMALL and tiles(problem, _LARGE, _LARGE) >= processors
+    side = _LARGE if fills_card and (on_cores or not (is_sparse or problem.sum_type.bits == 64)) else _SMALL
+    if side == _LARGE and target.name == "sm_90" and problem.a_type is problem.b_type and not is_sparse:
+        if problem.a_type is float64:  # two work-groups fit a processor: one runs while the other waits
+            return Tiling((side, side // 2, 16), 3)
+        if problem.a_type is float32:
+            return Tiling((side, side, 32), 3)
+
+    # Bytes that are summed in int64 still go through the int32 instruction.
+    depth = max(32, PANEL_BYTES // size) if on_cores or size == 1 else _SCALAR_DEPTH
+    # AMD's chips copy through registers, so a deep ring hides nothing. A second work-group does.
+    stages, rings = (2, 4) if target.vendor == "amd" else (3, 3) if on_cores else (4, 4)
+    while rings * 2 * side * depth * size > target.shared_bytes and depth * size > PANEL_BYTES // 2:
+        depth //= 2
+    return Tiling((side, side, depth * problem.a_type.per_byte), stages)
