@@ -203,11 +203,11 @@ class Partition:
         kind, row = op.results[0].type, op.attrs["row"]
         units = (row.m, row.n) if row else (_UNIT, _UNIT)
         # With few rows, it is B that needs the sub-groups.
-        words = max(kind.shape[ROW], 32) * kind.shape[COL] * max(1, kind.dtype.itemsize // 4)
+        sums = max(kind.shape[ROW], 32) * kind.shape[COL]
         # Long rows need their sub-groups too, however small the products are.
         long = (x.type for x in matrices if not has_short_sides(x.type))
         least = min(limit, cdiv(max((prod(x.shape) for x in long), default=1), lanes * _WORDS_IN_A_LANE))
-        most = max(least, min(limit, cdiv(words, lanes * _WORDS_IN_A_LANE)))
+        most = max(least, min(limit, cdiv(sums, lanes * _WORDS_IN_A_LANE)))
         if self.needs_bands:
             height = SubgroupGrid(limit, 1, units).part(MAD_SPLITS[0], kind.shape)[ROW]
             return SubgroupGrid(max(least, cdiv(kind.shape[ROW], height)), 1, units)

@@ -118,6 +118,8 @@ def _leading(graph: Graph, loop: ir.Op, plan: _Loop, varying: set[ir.Value]) -> 
     them before the last product of the turn before. No product then waits for a barrier and a load."""
     body, tiles = loop.regions[0], [site.results[0] for site in plan.steps[0]]
     products = [op for op in body.ops if op.name == "mad"]
+    if not all(op.attrs["row"] for op in products):  # many lanes hold each operand of a scalar product
+        return []
     if len(products) < 2 or graph.position[products[-1]] < graph.position[plan.last_use or loop]:
         return []
     before = [op for op in body.ops[: body.ops.index(products[0])] if not varying.intersection(op.results)]

@@ -21,7 +21,6 @@ from jointmatrix.passes.dead_code import remove_dead_code
 MAX_REGISTERS = 256  # a matrix with more elements in each lane goes to local memory
 MAX_UNROLLED_ISSUES = 2048  # and so do the operands of a `mad` of more instructions or FMAs
 _MAX_UNROLLED_SLICES = 8
-_MAX_UNROLLED_FMAS = 0
 _K_AXES = (COL, ROW, COL)  # of A, B and the metadata
 _REMADE = ("load", "fill", "apply", "relabel", "flip", "pack", "unpack")
 # The lanes that hold the same elements of A and of B in a scalar product, at most.
@@ -37,7 +36,10 @@ def least_step(op: ir.Op) -> int:
     """The fewest columns of A that a slice may have."""
     if row := op.attrs["row"]:
         return max(8, int(row._shape("a")[COL]))
-    return ir.HALF_STEP if op.results[0].type.dtype is float16 else 8
+    if op.results[0].type.dtype is float16:
+        return ir.HALF_STEP
+    is_wide = len(op.operands) == 3 and min(x.type.dtype.itemsize for x in op.operands[:2]) >= 4
+    return 4 if is_wide else 8  # a lane reads 16 bytes of K at once
 
 
 def tile_bytes(matrix: ir.Value) -> int:
@@ -107,7 +109,7 @@ class _Slices(Rewriter):
             remade[2] = False  # TMA takes as long for metadata's short rows as for whole ones
         acc, first = self[op.operands[2]], 0
         fmas = 0 if op.attrs["row"] else prod(acc.type.shape) * depth / self.program.target.lanes
-        if all(remade) and (depth // step > _MAX_UNROLLED_SLICES or fmas > _MAX_UNROLLED_FMAS):
+        if all(remade) and (depth // step > _MAX_UNROLLED_SLICES or fmas > MAX_UNROLLED_ISSUES):
             first = depth - depth % step
 
             def body(start: ir.Value, acc: ir.Value) -> list[ir.Value]:

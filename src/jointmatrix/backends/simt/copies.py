@@ -76,7 +76,8 @@ class Copies(Part):
         chunked = target.contiguous_axis == COL and target.aligned and not isinstance(source, SharedArray)
         unit, size = op.attrs.get("unit"), prod(target.fixed_shape) * target.dtype.itemsize
         is_masked = unit and size <= _MAX_UNITS * unit * self.gpu.threads
-        if not (is_masked and self.program.options.unchecked):
+        options = self.program.options
+        if not (is_masked and (options.unchecked or options.subgroups > 1)):  # those need a barrier anyway
             self.gpu.sync_lanes()
         with code.when(target.valid):
             if unit and is_masked:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from jointmatrix.dtypes import float32, float64, int8
+from jointmatrix.dtypes import float32, int8
 from jointmatrix.isa.layouts import PANEL_BYTES
 from jointmatrix.isa.table import fastest
 from jointmatrix.isa.targets import Target
+from jointmatrix.language import cdiv
 from jointmatrix.ops.matmul.costs import tiles
 from jointmatrix.ops.matmul.problem import Problem
 
 _LARGE, _SMALL = 128, 64
 _SCALAR_DEPTH = 16
+_WIDE_GAIN = 1.1  # the speed of float32 in tiles of twice the width
 
 
 class Tiling(NamedTuple):
@@ -34,11 +36,14 @@ def portable_tiling(problem: Problem, target: Target, processors: int, is_sparse
     )
     fills_card = min(problem.m, problem.n) > _SMALL and tiles(problem, _LARGE, _LARGE) >= processors
     side = _LARGE if fills_card and (on_cores or not (is_sparse or problem.sum_type.bits == 64)) else _SMALL
-    if side == _LARGE and target.name == "sm_90" and problem.a_type is problem.b_type and not is_sparse:
-        if problem.a_type is float64:  # two work-groups fit a processor: one runs while the other waits
-            return Tiling((side, side // 2, 16), 3)
-        if problem.a_type is float32:
-            return Tiling((side, side, 32), 3)
+    if (
+        target.name == "sm_90"
+        and problem.a_type is problem.b_type is problem.sum_type is float32
+        and not is_sparse
+    ):
+        waves, wide_waves = (cdiv(tiles(problem, _LARGE, cols), processors) for cols in (_LARGE, 2 * _LARGE))
+        is_wide = side == _LARGE and 2 * wide_waves <= _WIDE_GAIN * waves
+        return Tiling((side, 2 * side, _SCALAR_DEPTH), 3) if is_wide else Tiling((side, side, 32), 3)
 
     # Bytes that are summed in int64 still go through the int32 instruction.
     depth = max(32, PANEL_BYTES // size) if on_cores or size == 1 else _SCALAR_DEPTH

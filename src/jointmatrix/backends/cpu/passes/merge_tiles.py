@@ -16,6 +16,7 @@ from jointmatrix.backends.cpu.isa import InstructionSet
 from jointmatrix.backends.cpu.overlap import ask_disjoint
 from jointmatrix.backends.cpu.packing import THIN_ROWS
 from jointmatrix.backends.cpu.passes.batch_k import resized
+from jointmatrix.backends.cpu.passes.blocks import Side, cdiv, choose_block
 from jointmatrix.backends.cpu.passes.room import Room
 from jointmatrix.backends.cpu.passes.spans import Axis, divisor_of, span_of, starts_of
 from jointmatrix.dtypes import int64
@@ -24,8 +25,7 @@ from jointmatrix.ir.rewriting import Index, Int, Operand, Rewriter
 
 MIN_SIDE = 16  # a shorter side was chosen for a thin product: it ends with the output, but does not grow
 MAX_SIDE, MAX_THIN_SIDE = 1024, 4096
-SPLIT_SIDE = 64  # no block is cut smaller than this, or than a tile, to occupy more threads
-UNIT = 32  # a block is a whole number of register blocks
+ROW_UNIT, COLUMN_UNIT = 8, 32  # a block is whole vectors, and whole bytes of a packed array
 
 
 @dataclass
@@ -37,10 +37,6 @@ class _Merged:
     span: set[Axis]
     factor: int = 1  # the tiles that a block has room for
     extent: Int | None = None  # of the block at hand
-
-
-def _cdiv(x: Int, y: Index) -> Int:
-    return x if isinstance(y, int) and y == 1 else (x - 1) // y + 1
 
 
 class _MergeTiles(Rewriter):
@@ -65,7 +61,8 @@ class _MergeTiles(Rewriter):
             return []
         if not any(op.name == "mad" for op in loop.regions[0].walk()):
             return []
-        for position, side in enumerate(loop.attrs["tile"], len(loop.operands) - len(loop.attrs["tile"])):
+        sides = loop.attrs["tile"][-2:]
+        for position, side in enumerate(sides, len(loop.operands) - len(sides)):
             span = span_of(graph, loop, position, side) if side > 1 else set()
             if span and all(span.isdisjoint(axis.span) for axis in axes):
                 axes.append(_Merged(position, side, span))
@@ -101,21 +98,25 @@ class _MergeTiles(Rewriter):
     def merge(self, loop: ir.Op) -> None:
         body, tile = loop.regions[0], loop.attrs["tile"]
         sides = (1,) * (len(loop.operands) - len(tile)) + tile
-        counts = [_cdiv(self.int(self[x]).max(0).min(2**62), side) for x, side in zip(loop.operands, sides)]
-        lengths = [self.length(loop, axis, counts[axis.position] * axis.side) for axis in self.axes]
-        merged = [axis.position for axis in self.axes]
-        others = reduce(Int.__mul__, (x for i, x in enumerate(counts) if i not in merged), self.int(1))
+        counts = [cdiv(self.int(self[x]).max(0).min(2**62), side) for x, side in zip(loop.operands, sides)]
+        lengths = {i: count * side for i, (count, side) in enumerate(zip(counts, sides))}
+        lengths |= {axis.position: self.length(loop, axis, lengths[axis.position]) for axis in self.axes}
+        plane = [self.side(loop, i, lengths) for i in range(len(sides))[-min(len(tile), 2) :]]
+        batches = reduce(Int.__mul__, counts[: -len(plane)], self.int(1))
+        if len(plane) == 1:  # a loop inside runs along the other axis
+            plane.insert(0, Side(self.int(MAX_SIDE), MAX_SIDE, MAX_SIDE))
+        block = choose_block(self, plane[0], plane[1], batches, self.threads_at_work())
 
         disjoint = ask_disjoint(self, self.in_place(loop))
         steps: list[Index] = [*sides]
-        for axis, length, block in zip(self.axes, lengths, self.split(lengths, others)):
-            steps[axis.position] = disjoint.select(block, axis.side)
-            counts[axis.position] = _cdiv(length, steps[axis.position])
+        for axis in self.axes:
+            steps[axis.position] = disjoint.select(block[axis.position - len(sides)], axis.side)
+            counts[axis.position] = cdiv(lengths[axis.position], steps[axis.position])
 
         def run_block(*indices: ir.Value) -> None:
             corner = [self.int(i) * step for i, step in zip(indices, steps)]
-            for axis, length in zip(self.axes, lengths):
-                axis.extent = (length - corner[axis.position]).min(steps[axis.position])
+            for axis in self.axes:
+                axis.extent = (lengths[axis.position] - corner[axis.position]).min(steps[axis.position])
             self.run(body, *corner)
 
         region = self.build([ir.Scalar(int64)] * len(counts), run_block)
@@ -145,34 +146,17 @@ class _MergeTiles(Rewriter):
             sizes.append(size.min(2**59) * divisor)
         return reduce(Int.max, sizes, self.int(0)).min(covered)
 
-    def split(self, lengths: list[Int], others: Int) -> list[Int]:
-        """The sides of a block. The longest is cut into one more part until the threads are 90% busy."""
+    def side(self, loop: ir.Op, position: int, lengths: dict[int, Int]) -> Side:
+        """Along an axis of the tile that is not merged, a block is one tile."""
+        side = loop.attrs["tile"][position - len(loop.operands)]
+        if not (axis := next((axis for axis in self.axes if axis.position == position), None)):
+            return Side(lengths[position], side, side)
+        is_across = any(self.graph.made_by(x, "mad") and i == 1 for x, i in axis.span)
+        return Side(lengths[position], COLUMN_UNIT if is_across else ROW_UNIT, side * axis.factor)
+
+    def threads_at_work(self) -> Int:
         groups = (self.int(self.make("group_count", ir.Scalar(int64), axis=i)) for i in range(3))
-        threads = reduce(Int.__mul__, groups).min(self.threads)
-        rooms = [axis.side * axis.factor for axis in self.axes]
-        smallest = [max(UNIT, min(axis.side, SPLIT_SIDE)) for axis in self.axes]
-
-        def sides(parts: Sequence[Int]) -> list[Int]:
-            even = (_cdiv(_cdiv(length, count), UNIT).max(1) * UNIT for length, count in zip(lengths, parts))
-            return [side.min(room) for side, room in zip(even, rooms)]
-
-        def refine(*values: ir.Value) -> list[Int]:
-            parts = [*map(self.int, values)]
-            block = sides(parts)
-            blocks = reduce(Int.__mul__, map(_cdiv, lengths, block), others)
-            is_uneven = blocks * 10 < _cdiv(blocks, threads) * threads * 9
-            cuttable = [(side > least).select(side, 0) for side, least in zip(block, smallest)]
-            longest = reduce(Int.max, cuttable)
-            goes_on = pending = is_uneven & (longest > 0)
-            for i, side in enumerate(cuttable):
-                is_cut = pending & side.equals(longest)
-                parts[i], pending = parts[i] + is_cut.to(int64), pending ^ is_cut
-            return [goes_on, *parts]
-
-        fewest = [_cdiv(length, room).max(1) for length, room in zip(lengths, rooms)]
-        types = [ir.Scalar(int64)] * len(fewest)
-        parts = self.emit("while", types, threads > 1, *fewest, regions=[self.build(types, refine)])
-        return sides([*map(self.int, parts)])
+        return reduce(Int.__mul__, groups).min(self.threads)
 
     # The body
 
@@ -182,7 +166,7 @@ class _MergeTiles(Rewriter):
     def enlarged(self, op: ir.Op) -> list[ir.Value]:
         kinds, operands = [*map(self.kind, op.results)], [self[x] for x in op.operands]
         extents = {
-            i: _cdiv(axis.extent, axis.side // op.results[0].type.shape[i])
+            i: cdiv(axis.extent, axis.side // op.results[0].type.shape[i])
             for axis in self.axes
             for i in (0, 1)
             if axis.extent is not None and op.results and (op.results[0], i) in axis.span
