@@ -36,15 +36,13 @@ class Place(NamedTuple):
 
     def load(self, program: ir.Program, facts: Facts | None) -> Loaded:
         """Emulation runs the plain program, but refuses what the chip's passes refuse."""
-        from jointmatrix.backends.pipelines import schedule
-
         if self.device == HOST and not self.check:
             from jointmatrix.backends import cpu
 
             if facts is not None:
-                schedule(program, facts)
+                _scheduled(program, facts)
             return Loaded(cpu.load(program))
-        program = schedule(program, facts)
+        program = _scheduled(program, facts)
         tile_cluster = program.options.cluster if facts and facts.one_each else 0
         if self.check:
             from jointmatrix.backends import checker
@@ -71,14 +69,18 @@ class Place(NamedTuple):
         return WORKSPACE_BYTES
 
 
-def inspect(program: ir.Program, facts: Facts | None) -> Compiled:
+def _scheduled(program: ir.Program, facts: Facts | None) -> ir.Program:
     from jointmatrix.backends.pipelines import schedule
 
+    return schedule(program, facts)
+
+
+def inspect(program: ir.Program, facts: Facts | None) -> Compiled:
     if program.target is CPU:
         from jointmatrix.backends import cpu
 
         return cpu.inspect(program)
-    return devices.inspect(schedule(program, facts))
+    return devices.inspect(_scheduled(program, facts))
 
 
 _NATIVE = Place(HOST, CPU)

@@ -100,7 +100,7 @@ def test_the_portable_kernel_assembles_cleanly(monkeypatch, target):
 @pytest.mark.parametrize(
     ("target", "dtype", "instruction"),
     [
-        ("sm_90", np.float64, "mma.sync.aligned.m16n8k8.row.col.f64"),
+        ("sm_90", np.float64, "mma.sync.aligned.m16n8k16.row.col.f64"),
         ("sm_80", np.float64, "mma.sync.aligned.m8n8k4.row.col.f64"),
         ("sm_90", np.float32, "fma.rn.f32"),
         ("sm_75", np.float64, "fma.rn.f64"),
