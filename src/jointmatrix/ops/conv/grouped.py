@@ -5,7 +5,7 @@ No choice here changes a bit of the result. Arrays have PyTorch's axes: `x` and 
 
 from __future__ import annotations
 
-from math import gcd, prod
+from math import ceil, gcd, prod
 from typing import Any
 
 from jointmatrix.arrays.view import Geometry, View
@@ -14,17 +14,30 @@ from jointmatrix.frontend.capture import Known
 from jointmatrix.ir import Options
 from jointmatrix.isa.layouts import CHUNK_BYTES
 from jointmatrix.language import cdiv
+from jointmatrix.ops import hooks
 from jointmatrix.ops.conv.kernels import depthwise, grouped
 from jointmatrix.ops.conv.kernels.lines import ElementHook, Images, Result
-from jointmatrix.ops.conv.shapes import Shapes
+from jointmatrix.ops.conv.shapes import Pair, Shapes
 from jointmatrix.ops.matmul.types import Types
+from jointmatrix.passes.facts import MemoryLayout
 from jointmatrix.runtime.places import Place
 from jointmatrix.runtime.plan import Kernel, Recorder
 
-_MAX_HELD_TAPS = 81  # their weights stay in registers
-_MAX_UNROLLED_TAPS = 32  # of one row of a larger window
-_MAX_WEIGHT_REGISTERS = 144
+# A depthwise kernel's channels in a lane, outputs in a strip and turns ahead, and the registers that they may
+# take. The first that fits is used. Memory's latency needs about 2 KiB on its way to each sub-group.
+_DEPTHWISE_TILES = (
+    (4, 4, 2, 185),
+    (4, 2, 2, 175),
+    (2, 4, 3, 185),
+    (2, 4, 1, 240),
+    (1, 4, 4, 185),
+    (1, 4, 1, 240),
+)
+_MAX_UNROLLED_TAPS = 32  # of one row of a window that fits none
+_MAX_WEIGHT_REGISTERS = 144  # of the grouped kernel
 _MAX_SHARED_BYTES = 24 << 10
+_REGISTER_FILE, _MAX_REGISTERS = 65536, 255
+_SETUP_LINES = 3  # a band's start takes as long as this many lines, beside those that it loads in advance
 
 
 def launch_depthwise(
@@ -39,7 +52,7 @@ def launch_depthwise(
     on_accumulator: ElementHook | None,
 ) -> None:
     place, index = plan.place, _index_type(shapes, x, y)
-    config = depthwise_config(shapes, types, place, index, x.geometry, on_accumulator is not None)
+    config = depthwise_config(shapes, types, place, index, x, on_accumulator is not None)
     sides = zip(shapes.stride, shapes.dilation, config.shift, config.window)
     spacings = [shift * gap // step if shift < taps else 1 for step, gap, shift, taps in sides]
     axes = [
@@ -50,7 +63,9 @@ def launch_depthwise(
     ]
     strips = shapes.images * _parts(shapes.out[1], config.strip, spacings[1])
     down, across = cdiv(strips, config.tile[0]), cdiv(shapes.groups, config.tile[1])
-    height = _band_height(cdiv(shapes.out[0], spacings[0]), down * across, place)
+    registers = _depthwise_registers(config, prod(config.tile) // place.target.lanes)
+    overlap = (config.window[0] - 1) // config.shift[0]
+    height = _band_height(cdiv(shapes.out[0], spacings[0]), overlap, down * across, registers, place)
     plan.launch(
         Kernel(depthwise.depthwise, Options(work_group=True, for_host=place.runs_cpu_kernels)),
         (across, _parts(shapes.out[0], height, spacings[0]), down),
@@ -65,23 +80,40 @@ def launch_depthwise(
 
 
 def depthwise_config(
-    shapes: Shapes, types: Types, place: Place, index: DType, x: Geometry, has_accumulator_hook: bool
+    shapes: Shapes, types: Types, place: Place, index: DType, x: View, has_accumulator_hook: bool
 ) -> depthwise.Config:
-    window = shapes.taps
-    is_whole = prod(window) <= _MAX_HELD_TAPS and not has_accumulator_hook
-    if not is_whole:
-        window = 1, 1 if has_accumulator_hook or window[1] > _MAX_UNROLLED_TAPS else window[1]
-    shift_r, shift_s = (
-        min(step // gcd(step, gap), taps) for step, gap, taps in zip(shapes.stride, shapes.dilation, window)
+    layout = MemoryLayout.of(x.geometry, x.address)
+    in_vectors = layout.axis == 1 and layout.whole_chunks
+    channels = 1 if layout.axis != 1 else 16 if -shapes.groups % 32 >= max(16, shapes.groups / 5) else 32
+
+    def config(window: Pair, in_lane: int, strip: int, ahead: int) -> depthwise.Config:
+        tile = (2, 64) if place.runs_cpu_kernels else (place.target.lanes * in_lane // channels, channels)
+        sides = zip(shapes.stride, shapes.dilation, window)
+        down, across = (min(step // gcd(step, gap), taps) for step, gap, taps in sides)
+        step = hooks.step_length(types.a, types.b)
+        return depthwise.Config(tile, strip, window, (down, across), ahead, types.a, types.sum, index, step)
+
+    for in_lane, strip, ahead, most in () if has_accumulator_hook else _DEPTHWISE_TILES:
+        whole = config(shapes.taps, in_lane, strip, 1 if place.runs_cpu_kernels else ahead)
+        suits = (in_vectors or in_lane == 1) and (strip > 2 or whole.shift[1] > 1)
+        if suits and _depthwise_registers(whole, in_lane) <= most:
+            return whole
+    is_unrolled = shapes.taps[1] <= _MAX_UNROLLED_TAPS and not has_accumulator_hook
+    row = config((1, shapes.taps[1] if is_unrolled else 1), 1 + in_vectors, 8 if is_unrolled else 2, 0)
+    return (
+        row
+        if _depthwise_registers(row, 1 + in_vectors) <= 168
+        else config(row.window, 1, 8 if row.shift[1] < 4 else 2, 0)
     )
-    if place.runs_cpu_kernels:
-        tile, strip = (4, 64), 2
-    else:
-        words = prod(window) * types.sum.itemsize // 4
-        in_lane, strip = 4 if words <= 12 else 2 if words <= 49 else 1, 4 // min(shift_s, 2)
-        channels = 32 if abs(x.strides[1]) <= abs(x.strides[3]) else 1
-        tile = place.target.lanes * (in_lane if channels > 1 else 1) // channels, channels
-    return depthwise.Config(tile, strip, window, (shift_r, shift_s), is_whole, types.a, types.sum, index, 16)
+
+
+def _depthwise_registers(config: depthwise.Config, in_lane: int) -> int:
+    """About as many as ptxas takes."""
+    columns = (config.strip - 1) * config.shift[1] + config.window[1]
+    inputs, sums = config.shift[0] * columns, cdiv(config.window[0], config.shift[0]) * config.strip
+    size = (prod(config.window) + sums + inputs) * config.acc_type.itemsize
+    size += config.ahead * inputs * config.factor_type.itemsize
+    return int(in_lane * size // 4 + columns + 3 * config.strip + 30)
 
 
 def grouped_config(shapes: Shapes, types: Types, place: Place) -> grouped.Config | None:
@@ -99,18 +131,19 @@ def grouped_config(shapes: Shapes, types: Types, place: Place) -> grouped.Config
         return None
     groups = max(32 >> (max(channels, filters) - 1).bit_length(), grouped.TILE_N // filters, 1)
     per_word = 2 - channels % 2
-    lines = max(shapes.reach[0] + 1, shapes.stride[0])
+    in_turn = 2 if shapes.stride == (1, 1) else 1
+    lines = max(shapes.reach[0] + 1 - shapes.stride[0], 0) + in_turn * shapes.stride[0]
     pixels = (grouped.TILE_M - 1) * shapes.stride[1] + shapes.reach[1] + 1
     words = _padded(groups * channels * dtype.itemsize) // (per_word * dtype.itemsize)
-    ring = 1 << (lines - 1).bit_length(), cdiv(pixels, 8) * 8, words
+    ring = 1 << (lines - 1).bit_length(), cdiv(pixels + 1, 8) * 8, words
     if (
-        cdiv(shapes.depth, 8) * cdiv(groups * filters, grouped.TILE_N) > _MAX_WEIGHT_REGISTERS
+        _weight_registers(shapes, groups) > _MAX_WEIGHT_REGISTERS
         or prod(ring) * per_word * dtype.itemsize > _MAX_SHARED_BYTES
     ):
         return None
     width = _padded(groups * filters * types.result.itemsize) // types.result.itemsize
     sliding = shapes.taps, shapes.stride, shapes.dilation
-    return grouped.Config(groups, channels, filters, *sliding, dtype, per_word, ring, width)
+    return grouped.Config(groups, channels, filters, *sliding, dtype, per_word, ring, width, in_turn)
 
 
 def launch_grouped(
@@ -130,9 +163,13 @@ def launch_grouped(
     words = Geometry(word, (n, c // config.per_word, *size), (image, word.itemsize, *strides))
     pitch = shapes.out[1] + shapes.reach[1] // shapes.stride[1]
     across, down = cdiv(shapes.groups, config.groups), cdiv(shapes.images * pitch, grouped.TILE_M)
-    height = _band_height(shapes.out[0], down * across, plan.place)
+    registers = (
+        168 if _weight_registers(shapes, config.groups) <= _MAX_WEIGHT_REGISTERS // 2 else _MAX_REGISTERS
+    )
+    overlap = shapes.reach[0] // shapes.stride[0]
+    height = _band_height(shapes.out[0], overlap, down * across, registers, plan.place)
     plan.launch(
-        Kernel(grouped.grouped, Options()),
+        Kernel(grouped.grouped, Options(registers=registers)),
         (across, cdiv(shapes.out[0], height), down),
         _images(x._replace(geometry=words), index),
         w._replace(geometry=w.geometry.transposed((1, 0))),
@@ -143,15 +180,24 @@ def launch_grouped(
     )
 
 
+def _weight_registers(shapes: Shapes, groups: int) -> int:
+    return int(cdiv(shapes.depth, 8) * cdiv(groups * shapes.filters, grouped.TILE_N))
+
+
 def _parts(size: int, length: int, spacing: int) -> int:
     """How many parts of `length` outputs, which are `spacing` apart, cover an axis."""
     return int(cdiv(size, length * spacing) * spacing)
 
 
-def _band_height(lines: int, columns: int, place: Place) -> int:
-    """Tall bands read fewer lines twice, but there must be enough of them to fill the device."""
-    bands = cdiv(place.processors() * (4 if place.runs_cpu_kernels else 32), columns)
-    return int(cdiv(lines, bands))
+def _band_height(lines: int, overlap: int, columns: int, registers: int, place: Place) -> int:
+    """Tall bands load fewer lines twice, but a last wave of few leaves the device idle for longer."""
+    resident = 1 if place.runs_cpu_kernels else _REGISTER_FILE // (4 * 32 * cdiv(registers, 8) * 8) * 4
+
+    def time(height: int) -> float:
+        waves = cdiv(lines, height) * columns / (resident * place.processors())
+        return float((waves + ceil(waves)) * (height + overlap + _SETUP_LINES))
+
+    return min((int(cdiv(lines, bands)) for bands in range(1, min(lines, 256) + 1)), key=time)
 
 
 def _padded(size: int) -> int:

@@ -52,13 +52,14 @@ class Config(NamedTuple):
     tile: tuple[int, int]  # strips, and channels
     strip: int  # the outputs in one
     window: tuple[int, int]  # the taps that are unrolled: all, one row of them, or one
-    shift: tuple[int, int]  # how many of those taps lie between the windows of neighbouring outputs, or all
-    is_whole: bool  # `window` has all the taps, and their weights stay in registers
+    shift: tuple[int, int]  # the taps from one output's window to the next one's; at most `window`
+    # How many turns' lines are on their way from memory. With 0, `window` is only a part, and neither lines
+    # nor weights stay in registers.
+    ahead: int
     factor_type: DType
     acc_type: DType
     index_type: DType  # of pixels' coordinates and rows
     hook_step: int  # the taps between two calls of `on_accumulator`
-    ahead: int = 1  # how many turns' lines are on their way from memory
 
 
 def depthwise(
@@ -80,12 +81,17 @@ def depthwise(
     in_line = cdiv(y.width, config.strip * across.spacing) * across.spacing
     n, q0 = strips // in_line, _first_output(strips % in_line, config.strip, across.spacing)
     top, left = p0 * down.stride - down.padding, q0 * across.stride - across.padding
+    columns = [q0 + j * across.spacing for j in outputs]
+    targets = [rows_of(y, n, q) for q in columns]
     zeros, bias = fill(0, config.tile, config.acc_type), load_bias(result, channel, config.tile[1])
 
-    def load_line(h: Scalar, s0: Scalar) -> list[Matrix]:
-        columns = [divmod(i, shift_s) for i in range((config.strip - 1) * shift_s + window_s)]
-        rows = [rows_of(x, n, left + _offset(across, j, s0 + s)) for j, s in columns]
-        return [load(line_of(x, h), (row, channel), config.tile) for row in rows]
+    def find_inputs(s0: Scalar) -> list[Matrix]:
+        places = [divmod(i, shift_s) for i in range((config.strip - 1) * shift_s + window_s)]
+        return [rows_of(x, n, left + _offset(across, j, s0 + s)) for j, s in places]
+
+    def load_line(h: Scalar, inputs: list[Matrix]) -> list[Matrix]:
+        line = line_of(x, h)
+        return [load(line, (rows, channel), config.tile) for rows in inputs]
 
     def load_weights(r: Scalar, s0: Scalar) -> list[Matrix]:
         """Unlike a `load`'s, these elements share the work of finding their addresses."""
@@ -97,23 +103,27 @@ def depthwise(
         return [_factor(m, config) for m in taps]
 
     def add_taps(acc: list[Matrix], line: list[Matrix], weights: list[Matrix]) -> list[Matrix]:
-        for s, weight in enumerate(weights):
-            acc = [fma(line[j * shift_s + s], weight, acc[j]) for j in outputs]
-        return acc
+        def of_channel(*values: Scalar) -> list[Scalar]:
+            sums, pixels = values[: len(acc)], values[len(acc) : -window_s]
+            for s, weight in enumerate(values[-window_s:]):
+                sums = tuple([fma(pixels[j * shift_s + s], weight, sums[j]) for j in outputs])
+            return list(sums)
+
+        return list(apply(of_channel, *acc, *line, *weights))
 
     def write(acc: list[Matrix], p: Scalar) -> None:
-        for j in outputs:
-            q = q0 + j * across.spacing
-            store(y.lines[p], (rows_of(y, n, q), channel), finished(acc[j], bias, result, n, p, q, channel))
+        for total, q, rows in zip(acc, columns, targets):
+            store(y.lines[p], (rows, channel), finished(total, bias, result, n, p, q, channel))
 
-    if config.is_whole:
-        weights = [load_weights(r, 0) for r in range(window_r)]
+    if config.ahead:
+        weights, inputs = [load_weights(r, 0) for r in range(window_r)], find_inputs(0)
         depth, needed = cdiv(window_r, shift_r), (count - 1) * shift_r + window_r
 
         def load_turn(turn: Scalar) -> list[list[Matrix]]:
             is_needed = [turn * shift_r + r < needed for r in range(shift_r)]
             return [
-                load_line(where(is_needed[r], top + _offset(down, turn, r), -1), 0) for r in range(shift_r)
+                load_line(where(is_needed[r], top + _offset(down, turn, r), -1), inputs)
+                for r in range(shift_r)
             ]
 
         # In each turn, `open_sums[i]` is the output line `turn - i`.
@@ -138,13 +148,13 @@ def depthwise(
     for turn in range(count):
         acc, p = [zeros for _ in outputs], p0 + turn * down.spacing
         for r in range(w.shape[0]):
-            for s in range(0, w.shape[1], window_s):
-                line = load_line(top + _offset(down, turn, r), s)
+            for s in [0] if window_s > 1 else range(w.shape[1]):
+                line = load_line(top + _offset(down, turn, r), find_inputs(s))
                 acc = add_taps(acc, [_factor(m, config) for m in line], load_weights(r, s))
                 step, tap = divmod(r * w.shape[1] + s, config.hook_step)
                 is_last = r == w.shape[0] - 1 and s == w.shape[1] - 1
                 if on_accumulator is not None and (tap == config.hook_step - 1 or is_last):
-                    at = [(n, p, q0 + j * across.spacing, channel, step) for j in outputs]
+                    at = [(n, p, q, channel, step) for q in columns]
                     acc = [through_hook(on_accumulator, m, m.dtype, y, *place) for m, place in zip(acc, at)]
         write(acc, p)
 

@@ -4,7 +4,7 @@ Such a layer is bound by memory, and its matrix of patches would read each pixel
 sub-group walks down the lines of a few groups, keeps the last lines in shared memory, and picks each group's
 patches from there. Its filters stay in registers.
 
-The images lie side by side, each with its padding. A product's rows are neighbouring windows of that strip,
+The images lie side by side, each with its padding. A product's rows are neighbouring windows of that row,
 and those that straddle two images are dropped.
 """
 
@@ -23,7 +23,6 @@ from jointmatrix.language import (
     cdiv,
     convert,
     fill,
-    group_count,
     group_id,
     load,
     mad,
@@ -45,10 +44,11 @@ class Config(NamedTuple):
     dilation: tuple[int, int]
     dtype: DType  # of 16 bits
     per_word: int  # the channels in an element of `x`
-    ring: tuple[int, int, int]  # the lines, pixels and words that are kept; the lines are a power of two
+    # The lines, pixels and words in shared memory. A line's last pixel is spare, and pads K with zeros.
+    ring: tuple[int, int, int]
     buffer_width: int  # for the results
+    lines: int  # of the result, in one turn
     index_type: DType = int32  # of pixels' coordinates and rows
-    lines: int = 1  # of the result, in one turn
 
 
 def grouped(
@@ -60,88 +60,86 @@ def grouped(
     height: Scalar,
     config: Const,
 ) -> None:
-    """`w` is (K, filter), and an image takes `pitch` windows of the strip. The grid counts sets of groups,
-    bands of `height` lines, and sub-groups that share the strip."""
+    """`w` is (K, filter), and an image takes `pitch` windows of the row. The grid counts sets of groups,
+    bands of `height` lines, and tiles of windows."""
     y, (stride_h, stride_w) = result.images, config.stride
+    reach_h, reach_w = [(taps - 1) * gap for taps, gap in zip(config.window, config.dilation)]
     words, filters = config.groups * config.channels // config.per_word, config.groups * config.filters
-    depth, reach = (
-        config.window[0] * config.window[1] * config.channels,
-        (config.window[0] - 1) * config.dilation[0],
-    )
-    ring, buffer = shared(config.ring, x.lines.dtype), shared((TILE_M, config.buffer_width), y.lines.dtype)
-    word0, k0, p0 = (
-        group_id(0) * words,
-        group_id(0) * filters,
-        convert(group_id(1), config.index_type) * height,
-    )
+    word0, k0 = group_id(0) * words, group_id(0) * filters
+    p0 = convert(group_id(1), config.index_type) * height
     count, top = min(height, y.height - p0), p0 * stride_h - padding[0]
+    ring, buffer = shared(config.ring, x.lines.dtype), shared((TILE_M, config.buffer_width), y.lines.dtype)
 
-    steps, columns = list(range(0, depth, TILE_K)), list(range(0, filters, TILE_N))
-    blocks = [load(w, (0, k0 + col), (cdiv(depth, 8) * 8, TILE_N), "b") for col in columns]
-    weights = [[block[k : k + TILE_K] for k in steps] for block in blocks]
+    columns = list(range(0, filters, TILE_N))
+    weights = [load(w, (0, k0 + col), (_padded_depth(config), TILE_N), "b") for col in columns]
     biases = [load_bias(result, k0 + col, TILE_N) for col in columns]
 
-    def patches(group: int, k: int, first_line: Scalar) -> Matrix:
-        def element(_: Scalar, i: Scalar, j: Scalar) -> Scalar:
-            index, last = (k + convert(j, int32)) // config.per_word, depth // config.per_word - 1
-            tap, word = divmod(min(index, last), config.channels // config.per_word)
-            r, s = divmod(tap, config.window[1])
-            line = (convert(first_line, int32) + r * config.dilation[0]) % config.ring[0]
-            word += group * config.channels // config.per_word
-            bits = ring[line, convert(i, int32) * stride_w + s * config.dilation[1], word]
-            bits = where(index <= last, bits, 0)
-            return bitcast(convert(bits >> j % config.per_word * 16, uint16), config.dtype)
+    def windows() -> tuple[Matrix, Matrix]:
+        """(n, q) of each row. A matrix has one layout, so products and stores each find their own."""
+        numbers = counting(group_id(2) * TILE_M, TILE_M, config.index_type)
+        return numbers // pitch, numbers % pitch
 
-        return apply(element, fill(0, (TILE_M, _step_length(depth - k)), config.dtype, "a"), coords=True)
+    start = group_id(2) * TILE_M * stride_w
+    pixels, image = counting(start, config.ring[1], config.index_type), pitch * stride_w
+    is_read = pixels <= start + (TILE_M - 1) * stride_w + reach_w
+    sources = rows_of(x, pixels // image, where(is_read, pixels % image - padding[1], -1))
+    (n, q), targets = windows(), rows_of(y, *windows())
 
-    def multiply(first_line: Scalar) -> list[Matrix]:
-        """Where several groups share an instruction's columns, each keeps its own of its own product."""
-        acc = [fill(0, (TILE_M, TILE_N), float32) for _ in columns]
-        for group in list(range(config.groups)):
-            first = group * config.filters
-            mine = list(range(first // TILE_N, cdiv(first + config.filters, TILE_N)))
-            sums = [fill(0, (TILE_M, TILE_N), float32) for _ in mine]
-            for step, k in enumerate(steps):
-                a = patches(group, k, first_line)
-                sums = [mad(a, weights[i][step], total) for i, total in zip(mine, sums)]
-            for i, total in zip(mine, sums):
-                acc[i] = apply(
-                    lambda old, new, _, j: new if j >= first % TILE_N else old, acc[i], total, coords=True
-                )
-        return acc
+    def load_line(i: Scalar) -> Matrix:
+        h = top + i if i <= (count - 1) * stride_h + reach_h else -1
+        return load(line_of(x, h), (sources, word0), (config.ring[1], words))
 
-    for first in range(group_id(2) * TILE_M, y.count * pitch, group_count(2) * TILE_M):
-        inputs, outputs = (
-            counting(first * stride_w, config.ring[1], config.index_type),
-            counting(first, TILE_M, config.index_type),
-        )
-        is_read = inputs <= (first + TILE_M - 1) * stride_w + (config.window[1] - 1) * config.dilation[1]
-        sources = rows_of(
-            x, inputs // (pitch * stride_w), where(is_read, inputs % (pitch * stride_w) - padding[1], -1)
-        )
-        n, q = outputs // pitch, outputs % pitch
-        again = counting(first, TILE_M, config.index_type)
-        targets = rows_of(y, again // pitch, again % pitch)
-
-        def load_line(i: Scalar) -> Matrix:
-            h = top + i if i <= (count - 1) * stride_h + reach else -1
-            return load(line_of(x, h), (sources, word0), (config.ring[1], words))
-
-        # Each turn brings `fresh` lines, and the turn before has left it `kept`.
-        kept, fresh = max(reach + 1 - stride_h, 0), config.lines * stride_h
-        leading, coming = [load_line(i) for i in range(kept)], [load_line(kept + i) for i in range(fresh)]
-        for i, line in enumerate(leading):
-            store(ring[i], (0, 0), line)
-        for done in range(0, count, config.lines):
-            start = kept + convert(done, int32) * stride_h
-            for i, line in enumerate(coming):
-                store(ring[(start + i) % config.ring[0]], (0, 0), line)
-            coming = [load_line(start + fresh + i) for i in range(fresh)]
-            for p in range(done, min(done + config.lines, count)):
-                for col, acc, bias in zip(columns, multiply(p * stride_h), biases):
-                    store(buffer, (0, col), finished(acc, bias, result, n, p0 + p, q, k0 + col))
-                store(y.lines[p0 + p], (targets, k0), load(buffer, (0, 0), (TILE_M, filters)))
+    # Each turn brings `fresh` lines, and the turn before has left it `kept`.
+    kept, fresh = max(reach_h + 1 - stride_h, 0), config.lines * stride_h
+    leading, coming = [load_line(i) for i in range(kept)], [load_line(kept + i) for i in range(fresh)]
+    for i, line in enumerate(leading):
+        store(ring[i], (0, 0), line)
+    for done in range(0, count, config.lines):
+        first = kept + convert(done, config.index_type) * stride_h
+        for i, line in enumerate(coming):
+            store(ring[(first + i) % config.ring[0]], (0, 0), line)
+        coming = [load_line(first + fresh + i) for i in range(fresh)]
+        for p in range(done, min(done + config.lines, count)):
+            for col, acc, bias in zip(columns, _products(ring, p * stride_h, weights, config), biases):
+                store(buffer, (0, col), finished(acc, bias, result, n, p0 + p, q, k0 + col))
+            store(y.lines[p0 + p], (targets, k0), load(buffer, (0, 0), (TILE_M, filters)))
 
 
-def _step_length(left: int) -> int:
-    return TILE_K if left > TILE_K // 2 else TILE_K // 2
+def _products(ring: Array, top: Scalar, weights: list[Matrix], config: Config) -> list[Matrix]:
+    """Groups that share a block of `weights` each multiply all of it, and keep only their own columns. So an
+    infinity in one group reaches no other."""
+    result = [fill(0, (TILE_M, TILE_N), float32) for _ in weights]
+    for group in list(range(config.groups)):
+        first = group * config.filters
+        blocks = list(range(first // TILE_N, cdiv(first + config.filters, TILE_N)))
+        acc = [fill(0, (TILE_M, TILE_N), float32) for _ in blocks]
+        for k in list(range(0, _padded_depth(config), TILE_K)):
+            a = _patches(ring, top, group, k, config)
+            acc = [mad(a, weights[block][k : k + TILE_K], total) for block, total in zip(blocks, acc)]
+        for block, total in zip(blocks, acc):
+            result[block] = _from_column(first % TILE_N, total, result[block])
+    return result
+
+
+def _patches(ring: Array, top: Scalar, group: int, k: int, config: Config) -> Matrix:
+    """One step of K of a group's matrix of patches, whose windows start in line `top`."""
+    taps, words = config.window[0] * config.window[1], config.channels // config.per_word
+
+    def element(_: Scalar, i: Scalar, j: Scalar) -> Scalar:
+        tap, word = divmod(convert(k + j, int32) // config.per_word, words)
+        r, s = divmod(min(tap, taps - 1), config.window[1])
+        line = (convert(top, int32) + r * config.dilation[0]) % config.ring[0]
+        pixel = convert(i, int32) * config.stride[1] + s * config.dilation[1]
+        bits = ring[line, where(tap < taps, pixel, config.ring[1] - 1), group * words + word]
+        return bitcast(convert(bits >> j % config.per_word * 16, uint16), config.dtype)
+
+    shape = TILE_M, min(TILE_K, _padded_depth(config) - k)
+    return apply(element, fill(0, shape, config.dtype, "a"), coords=True)
+
+
+def _from_column(first: int, m: Matrix, before: Matrix) -> Matrix:
+    return apply(lambda new, old, _, j: new if j >= first else old, m, before, coords=True)
+
+
+def _padded_depth(config: Config) -> int:
+    return int(cdiv(config.window[0] * config.window[1] * config.channels, TILE_K // 2) * TILE_K // 2)

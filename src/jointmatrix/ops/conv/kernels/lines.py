@@ -48,8 +48,12 @@ def line_of(images: Images, h: Scalar) -> Array:
 
 def rows_of(images: Images, n: Matrix, w: Matrix) -> Matrix:
     """The rows of `images.lines[h]` that hold these pixels, or -1 outside the images."""
-    inside = (n < images.count) & (w >= 0) & (w < images.width)
-    return where(inside, images.first_row + n * images.image_rows + w * images.pixel_rows, -1)
+
+    def row(n: Scalar, w: Scalar) -> Scalar:
+        inside = (n < images.count) & (w >= 0) & (w < images.width)
+        return where(inside, images.first_row + n * images.image_rows + w * images.pixel_rows, -1)
+
+    return apply(row, n, w)
 
 
 def through_hook(
