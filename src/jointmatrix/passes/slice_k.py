@@ -110,6 +110,7 @@ class _Slices(Rewriter):
         acc, first = self[op.operands[2]], 0
         fmas = 0 if op.attrs["row"] else prod(acc.type.shape) * depth / self.program.target.lanes
         if all(remade) and (depth // step > _MAX_UNROLLED_SLICES or fmas > MAX_UNROLLED_ISSUES):
+            step = max(step, 8)
             first = depth - depth % step
 
             def body(start: ir.Value, acc: ir.Value) -> list[ir.Value]:
