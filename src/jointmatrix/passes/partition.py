@@ -204,6 +204,9 @@ class Partition:
         units = (row.m, row.n) if row else (_UNIT, _UNIT)
         # With few rows, it is B that needs the sub-groups.
         sums = max(kind.shape[ROW], 32) * kind.shape[COL]
+        if row and kind.dtype.bits == 64 and target.vendor == "nvidia":
+            # Eight sub-groups would take all the registers, however small their parts. Four leave half.
+            limit = min(limit, max(limit // 2, cdiv(sums, 2 * lanes * _WORDS_IN_A_LANE)))
         # Long rows need their sub-groups too, however small the products are.
         long = (x.type for x in matrices if not has_short_sides(x.type))
         least = min(limit, cdiv(max((prod(x.shape) for x in long), default=1), lanes * _WORDS_IN_A_LANE))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from jointmatrix.dtypes import float32, int8
+from jointmatrix.dtypes import float32, float64, int8
 from jointmatrix.isa.layouts import PANEL_BYTES
 from jointmatrix.isa.table import fastest
 from jointmatrix.isa.targets import Target
@@ -28,22 +28,21 @@ def _has_instruction(problem: Problem, target: Target, is_sparse: bool) -> bool:
     return fastest(target, (16, 8, 32), (a, b, problem.sum_type), sparse=is_sparse) is not None
 
 
-def portable_tiling(problem: Problem, target: Target, processors: int, is_sparse: bool) -> Tiling:
-    """It changes no bit."""
-    size, on_cores = (
-        max(problem.a_type.itemsize, problem.b_type.itemsize),
-        _has_instruction(problem, target, is_sparse),
-    )
+def portable_tiling(
+    problem: Problem, target: Target, processors: int, is_sparse: bool, is_k_major: bool = False
+) -> Tiling:
+    """It changes no bit. `is_k_major` is of both operands."""
+    size = max(problem.a_type.itemsize, problem.b_type.itemsize)
+    on_cores = _has_instruction(problem, target, is_sparse)
     fills_card = min(problem.m, problem.n) > _SMALL and tiles(problem, _LARGE, _LARGE) >= processors
     side = _LARGE if fills_card and (on_cores or not (is_sparse or problem.sum_type.bits == 64)) else _SMALL
-    if (
-        target.name == "sm_90"
-        and problem.a_type is problem.b_type is problem.sum_type is float32
-        and not is_sparse
-    ):
+    if target.name == "sm_90" and problem.a_type is problem.b_type is problem.sum_type and not is_sparse:
         waves, wide_waves = (cdiv(tiles(problem, _LARGE, cols), processors) for cols in (_LARGE, 2 * _LARGE))
-        is_wide = side == _LARGE and 2 * wide_waves <= _WIDE_GAIN * waves
-        return Tiling((side, 2 * side, _SCALAR_DEPTH), 3) if is_wide else Tiling((side, side, 32), 3)
+        if problem.a_type is float32:
+            is_wide = side == _LARGE and is_k_major and 2 * wide_waves <= _WIDE_GAIN * waves
+            return Tiling((side, 2 * side, 16) if is_wide else (side, side, 32), 3)
+        if problem.a_type is float64 and side == _LARGE:  # one work-group runs while another waits
+            return Tiling((side, side // 2, 16), 3)
 
     # Bytes that are summed in int64 still go through the int32 instruction.
     depth = max(32, PANEL_BYTES // size) if on_cores or size == 1 else _SCALAR_DEPTH

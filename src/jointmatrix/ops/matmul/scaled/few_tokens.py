@@ -32,11 +32,12 @@ def for_gpu(weights: Stored, x: Stored, problem: Problem, target: Target) -> ski
     sizes_fit &= max(problem.m, problem.k) < _MOST_SIDE
     if not (target.vendor == "nvidia" and target.generation >= 80 and types_fit and sizes_fit):
         return None
-    tokens, rows, split_k = 1 << (problem.n - 1).bit_length(), 32, 4
+    # A tile of 8 tokens is swizzled, and so is read faster than one of 4.
+    tokens, rows, split_k = problem.n if problem.n <= 2 else 8 * cdiv(problem.n, 8), 32, 4
     if target.name == "sm_90":
         # Each work-group reads all of x, so they are as few as fill the card.
         bands = cdiv(problem.batches * problem.m, _MMA_ROWS * PROCESSORS)
-        bands = 1 if bands == 2 and tokens <= 4 else bands
+        bands = 1 if bands == 2 and problem.n <= 4 else bands
         rows, split_k = (_MMA_ROWS * bands, 8) if bands <= 3 else (32 if bands <= 6 else 64, 4)
     # Small work-groups that start early would crowd onto the first processors that are free.
     pdl_launch = rows > _MMA_ROWS or problem.batches * problem.m > _MMA_ROWS * PROCESSORS
