@@ -8,7 +8,7 @@ from floats import hard_operands
 from support import random_pattern
 
 import jointmatrix as jm
-from jointmatrix.ops.matmul import config
+from jointmatrix.ops.matmul import hopper_tiles
 from jointmatrix.runtime.plan import Recorder
 
 M, N = 64, 16
@@ -22,7 +22,7 @@ def record(rng, dtype):
     a, b = np.where(keep, a, a.dtype.type(0)), b.swapaxes(1, 2)
     operands = (jm.to_device(x, "cuda") for x in (jm.compress(a, dtype, keep), b.copy(order="K")))
     with (
-        mock.patch.object(config, "_HOPPER_MIN_WORK", 0),
+        mock.patch.object(hopper_tiles, "_MIN_WORK", 0),
         mock.patch.object(Recorder, "launch", autospec=True, side_effect=Recorder.launch) as launch,
     ):
         d = jm.to_device(jm.matmul(*operands, out_dtype=jm.float32), "cpu")

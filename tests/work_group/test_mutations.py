@@ -16,8 +16,8 @@ from jointmatrix.ir.rewriting import Rewriter
 
 # `take_turn` and `pass_turn` are not among them: they order only the issue of products.
 SYNCHRONISATION = {
-    "barrier", "cluster_barrier", "fence_shared", "mbarrier_arrive", "mbarrier_wait", "tma_store_wait",
-    "wgmma_wait",
+    "barrier", "cluster_barrier", "cluster_wait", "fence_shared", "mbarrier_arrive", "mbarrier_wait",
+    "tma_store_wait", "wgmma_wait",
 }  # fmt: skip
 
 
@@ -61,10 +61,23 @@ def column_sums(x, w, out, depth):
         jm.store(out, (row, col), acc - jm.reduce(acc, "sum", axis=0))
 
 
-# Each with its grid, its arrays' shapes and some depths. Every work-group takes three tiles. The depths make
-# loops lap their rings, end on either slot, and have no turn.
+def split_k(x, w, out, depth):
+    for row, col in jm.tiles(out.shape, (64, 32)):
+        total = jm.fill(0, (64, 32), jm.float32)
+        for part in range(3):
+            acc = jm.fill(0, (64, 32), jm.float32)
+            for k in range(part * depth, (part + 1) * depth, 16):
+                a, b = jm.load(x, (row, k), (64, 16), use="a"), jm.load(w, (k, col), (16, 32), use="b")
+                acc = jm.mad(a, b, acc)
+            total = 2 * acc + total
+        jm.store(out, (row, col), total)
+
+
+# Each with its grid, its arrays' shapes and some depths. Every work-group but those of `split_k` takes three
+# tiles. The depths make loops lap their rings, end on either slot, and have no turn.
 KERNELS = {
     gemm: (jm.persistent, [(128, 64), (64, 192), (128, 192)], [48, 64, 0]),
+    split_k: (jm.persistent, [(64, 144), (144, 64), (64, 64)], [48, 0]),
     attention: (1, [(384, 32), (64, 32), (384, 32)], [48, 64]),
     computed_b: (1, [(192, 96), (96, 32), (192, 32)], [96, 64, 0]),
     column_sums: (1, [(192, 16), (16, 32), (192, 32)], [0]),
@@ -100,12 +113,13 @@ def test_removing_any_one_is_reported(rng, function, target):
             kernel[grid](x, w, out := poisoned(shapes[2], np.float32), depth)
             assert_same(out, plain_reading(function, x, w, poisoned(shapes[2], np.float32), depth))
     (program,), arrays = load.call_args.args, (x, w, out)
-    assert (program.options.cluster == 2) == ((function, target) == (gemm, "sm_90"))
+    assert program.options.cluster == {(gemm, "sm_90"): 2, (split_k, "sm_90"): 3}.get((function, target), 1)
 
     def is_reported(site):
         mutant = checker.load(Without(program, site).rewrite())
-        groups = mutant.resident() if grid is jm.persistent else grid
-        launch = mutant.bind((groups, 1, 1), [NUMPY.view(array).geometry for array in arrays])
+        groups = (mutant.resident() if grid is jm.persistent else grid, 1, 1)
+        groups = (program.options.cluster, 1, 2) if function is split_k else groups
+        launch = mutant.bind(groups, [NUMPY.view(array).geometry for array in arrays])
         try:
             for depth in depths:
                 launch([*(array.ctypes.data for array in arrays), depth], 0)
@@ -114,5 +128,7 @@ def test_removing_any_one_is_reported(rng, function, target):
         return False
 
     sites = [op for op in program.body.walk() if op.name in SYNCHRONISATION]
+    if function is split_k and target == "sm_90":  # after a work-group's only tile, no buffer is used again
+        sites = [op for op in sites if op.attrs.get("expect_bytes") != 0 and op.name != "tma_store_wait"]
     assert sites
     assert [(i, op.name, op.location.line) for i, op in enumerate(sites) if not is_reported(op)] == []

@@ -166,7 +166,11 @@ class Probe:
             number = op.attrs["value"]
         elif op and op.name in _OF_SIZES and value.type.dtype is int64:
             x, y = (self._evaluate(operand, geometries) for operand in op.operands)
-            number = None if x is None or not y else _OF_SIZES[op.name](x, y)
+            number = (
+                None
+                if x is None or y is None or (op.name, y) == ("floordiv", 0)
+                else _OF_SIZES[op.name](x, y)
+            )
         return number if number is not None and 0 <= number <= MAX_COORDINATE else None
 
     def _tile_counts(self, loop: ir.Op, geometries: Sequence[Geometry]) -> list[int] | None:

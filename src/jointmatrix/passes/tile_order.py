@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from math import prod
+from typing import Any
 
 from jointmatrix import ir
 from jointmatrix.dtypes import DType, int64, uint32, uint64
@@ -14,6 +15,7 @@ from jointmatrix.ir.rewriting import Int, Operand, Rewriter
 # cache. It is even, so work-groups 2i and 2i + 1 get neighbours in a column if the rows are even in number.
 GROUP_M = 16
 MAX_FEW_TILES = 2**26  # with no more tiles or work-groups, no number here passes 32 bits
+_LONGEST_SIDE = 2**16  # that `_is_tall` tells apart, within 32 bits
 
 Deal = tuple[Int, Callable[[Int], Int]]  # how many tiles a work-group takes, and the number of each
 
@@ -67,16 +69,26 @@ def _indices(number: Int, counts: list[Int], grouped: bool) -> list[Int]:
     return [*batch, first + number % height, number // height]
 
 
+def _is_tall(op: ir.Op, counts: Sequence[Any], cluster: Any) -> Any:
+    """Neighbours should share the larger operand, for which L2 then answers both at once."""
+    rows, cols = (min(side, _LONGEST_SIDE) for side in op.attrs["tile"])
+    return (counts[0] * rows >= counts[1] * (2 * cols)) & (cluster <= 1)
+
+
 class _TileOrder(Rewriter):
     def __init__(self, program: ir.Program, dtype: DType, one_each: bool) -> None:
         super().__init__(program)
         self.graph, self.dtype, self.one_each = Graph(program), dtype, one_each
 
-    def _own_indices(self, counts: list[Int], axis: int) -> list[Int]:
+    def _own_indices(self, op: ir.Op, counts: list[Int]) -> list[Int]:
         """On the grid of `tile_grid`."""
-        row, rest = (self.int(self.make("group_id", ir.Scalar(int64), axis=i)).to(self.dtype) for i in (1, 2))
-        others = _indices(rest, counts[:axis] + counts[axis + 1 :], False) if counts[1:] else []
-        return [*others[:axis], row, *others[axis:]]
+        near, far = (self.int(self.make("group_id", ir.Scalar(int64), axis=i)).to(self.dtype) for i in (1, 2))
+        if len(op.attrs["tile"]) == len(counts) == 2:
+            is_tall = _is_tall(op, counts, self.int(self.make("group_count", ir.Scalar(int64), axis=0)))
+            return [is_tall.select(far, near), is_tall.select(near, far)]
+        axis = row_axis(op)
+        others = _indices(far, counts[:axis] + counts[axis + 1 :], False) if counts[1:] else []
+        return [*others[:axis], near, *others[axis:]]
 
     def _grid(self) -> tuple[Int, Int]:
         """This work-group's number, and how many there are."""
@@ -95,7 +107,7 @@ class _TileOrder(Rewriter):
         counts = [(size + (side - 1)) // side for size, side in zip(sizes, sides)]
         initial, independent = [self[x] for x in op.operands[rank:]], op.attrs.get("independent", False)
         if self.one_each:
-            corner = (i.to(int64) * side for i, side in zip(self._own_indices(counts, row_axis(op)), sides))
+            corner = (i.to(int64) * side for i, side in zip(self._own_indices(op, counts), sides))
             return self.run(op.regions[0], *corner, *initial)
         total = counts[0]
         for count in counts[1:]:
@@ -118,6 +130,8 @@ class _TileOrder(Rewriter):
 def tile_grid(op: ir.Op, counts: Sequence[int], cluster: int) -> tuple[int, int, int]:
     """The grid that has a cluster for each tile, whose corner then takes no division."""
     down = counts[row_axis(op)]
+    if len(op.attrs["tile"]) == len(counts) == 2 and _is_tall(op, counts, cluster):
+        return cluster, counts[1], down
     return cluster, down, prod(counts) // down
 
 

@@ -17,15 +17,12 @@ from support import assert_same, ptxas, random_bits
 
 import jointmatrix as jm
 from jointmatrix.arrays.view import HOST, Geometry
-from jointmatrix.backends import devices, pipelines
+from jointmatrix.backends import checker, devices, pipelines
 from jointmatrix.backends.interface import ClusterRefused
 from jointmatrix.backends.nvidia import driver, ptx
 from jointmatrix.backends.nvidia.hopper.tensor_maps import encode
 from jointmatrix.isa.targets import TARGETS
-from jointmatrix.ops.matmul import config
-from jointmatrix.ops.matmul.problem import MemoryLayout, Problem
 from jointmatrix.runtime import kernel, places
-from jointmatrix.runtime.plan import Recorder
 
 SUCCESS = bindings.CUresult.CUDA_SUCCESS
 
@@ -178,36 +175,30 @@ def test_an_old_driver_gets_the_same_bits(rng):
 
 
 @pytest.mark.usefixtures("fresh_plans")
-def test_smaller_clusters_keep_the_bits(monkeypatch, rng):
-    def launch(plan, function, *args, launch=Recorder.launch):
-        clusters.append(function._options.cluster)
-        launch(plan, function, *args)
-
-    monkeypatch.setattr(Recorder, "launch", launch)
-    (m, n, k), results = (3, 64, 2056), []
-    a, w = (rng.standard_normal((side, k)).astype(np.float16) for side in (m, n))
+def test_smaller_clusters_keep_the_bits(rng):
+    a, w = (rng.standard_normal((side, 2056)).astype(np.float16) for side in (3, 64))
+    results = []
     for most in 8, 2:
-        clusters = []
         with running_as(card(cluster=most)):
             results.append(jm.matmul(a, w.T, out_dtype=jm.float32))
-        assert 2 < max(clusters) <= 8 if most == 8 else max(clusters) == 1
     assert_same(*results)
 
 
 @pytest.mark.usefixtures("fresh_plans")
 def test_a_stream_that_refuses_clusters_gets_the_same_bits(monkeypatch, rng):
-    def record(function, *args, record=kernel.Kernel._record):
-        launch, capture = record(function, *args)
+    def bind(self, grid, geometries, bind=checker.launch._Interpreted.bind):
+        launch, cluster = bind(self, grid, geometries), self.program.options.cluster
 
         def on_stream(values, stream):
-            if function._options.cluster > room:
-                refused.append(function._options.cluster)
+            if cluster > room:
+                refused.append(cluster)
                 raise ClusterRefused
             launch(values, stream)
 
-        return on_stream, capture
+        return on_stream
 
-    monkeypatch.setattr(kernel.Kernel, "_record", record)
+    monkeypatch.setattr(checker.launch._Interpreted, "bind", bind)
+    monkeypatch.setattr(kernel, "_bound", kernel._bound.__wrapped__)
     a, w = (rng.standard_normal((side, 2056)).astype(np.float16) for side in (3, 64))
     results, refused, counts = [], [], []
     with running_as(card()):
@@ -245,12 +236,30 @@ def test_a_small_green_context_gets_the_same_bits():
     assert all(torch.equal(x, expected) for x in results)
 
 
-def test_work_groups_pair_up_only_where_two_fit():
-    problem = Problem(1, 4096, 4096, 4096, jm.float16, jm.float16, jm.float32)
-    layouts = [MemoryLayout(row_major, True, True) for row_major in (True, False, True)]
-    for most in 1, 2:
-        chosen, _ = config.hopper_config(problem, card(cluster=most).target, 132, *layouts, jm.float16)
-        assert chosen.pipeline.cluster == most
+@pytest.mark.parametrize(
+    ("size", "limits", "cluster"),
+    [
+        ((4096, 4096, 256), {"cluster": 2}, 2),
+        ((4096, 4096, 256), {"cluster": 1}, 1),
+        ((16, 1024, 4096), {}, 4),
+        ((16, 1024, 4096), {"cluster": 2}, 1),
+        ((16, 1024, 4096), {"version": 12000}, 1),
+    ],
+)
+def test_clusters_are_used_only_where_the_device_has_them(monkeypatch, size, limits, cluster):
+    (m, n, k), loaded = size, []
+
+    def load(program):
+        loaded.append(program.options.cluster)
+        return SimpleNamespace(bind=lambda *_: lambda *_: None, resident=lambda: 132)
+
+    monkeypatch.setattr(checker, "load", load)
+    monkeypatch.setattr(places.Place, "processors", lambda place: 132)
+    gpu = card(**limits)
+    gpu.target = dataclasses.replace(gpu.target)
+    with running_as(gpu):
+        jm.matmul(np.empty((m, k), np.float16), np.empty((n, k), np.float16).T)
+    assert max(loaded) == cluster
 
 
 def test_the_question_about_clusters_is_valid_ptx():

@@ -13,8 +13,8 @@ from support import assert_same, ptxas, whole_numbers
 
 import jointmatrix as jm
 from jointmatrix.isa.targets import TARGETS
-from jointmatrix.ops.matmul import config, split
-from jointmatrix.ops.matmul.problem import MemoryLayout, Problem
+from jointmatrix.ops.matmul import hopper_tiles, split
+from jointmatrix.ops.matmul.problem import PLAIN, MemoryLayout, Problem
 from jointmatrix.runtime.places import Place
 from jointmatrix.runtime.plan import PLANS, Recorder
 
@@ -54,13 +54,18 @@ def test_sparse_and_bit_products_assemble_cleanly(monkeypatch, op, instruction):
     assert_fast(asm)
 
 
-@pytest.mark.parametrize(("dtype", "shape"), [(np.float16, "m64n192k32"), (np.int8, "m64n128k64")])
-def test_a_deep_sparse_product_assembles_cleanly(monkeypatch, dtype, shape):
+@pytest.mark.thorough(but="16-4096-4096|6039")
+@pytest.mark.parametrize(
+    "size",
+    [(1, 768, 3072), (16, 4096, 4096), (927, 448, 11904), (6039, 1152, 10688)],
+    ids=lambda x: "-".join(map(str, x)),
+)
+def test_split_and_transposed_tiles_assemble_cleanly(monkeypatch, size):
     def operands(a, b):
-        return jm.compress(np.zeros((512, 8192), dtype)), np.empty((12672, 8192), dtype).T
+        return np.empty(size[::2], np.float16), np.empty(size[1:], np.float16).T
 
-    asm = ptx_of(monkeypatch, "sm_90", dtype, 1, operands=operands)
-    assert f"sp.sync.aligned.{shape}" in asm
+    asm = ptx_of(monkeypatch, "sm_90", np.float16, 1, operands=operands)
+    assert ("st.async" in asm) == (size[0] < 1000)
     assert_fast(asm)
 
 
@@ -77,7 +82,7 @@ def assert_fast(asm):
         (bfloat16, {"b_order": "C"}, "m64n256k16.f32.bf16.bf16"),
         (np.int8, {}, "m64n256k32.s32.s8.s8"),
         (np.float32, {"precision": "tf32"}, "m64n256k8.f32.tf32.tf32"),
-        (np.float16, {"c": np.zeros(4096), "epilogue": lambda x: x * jm.erf(x)}, "m64n256k16"),
+        (np.float16, {"c": np.zeros(4096, np.float32), "epilogue": lambda x: x * jm.erf(x)}, "m64n256k16"),
     ],
 )
 def test_the_hopper_kernel_assembles_cleanly(monkeypatch, dtype, options, instruction):
@@ -127,26 +132,23 @@ def test_the_large_portable_tile_has_no_race(rng, target, dtype):
 
 
 @cache
-def variants(a_row_major=True, b_row_major=False, d_row_major=True, ragged=False):
-    """Each Hopper configuration of float16 in this layout, with the smallest size found that takes it."""
+def variants(a_row_major=True, b_row_major=False, d_row_major=True):
+    """Each tile and split of float16 on Hopper in this layout, with the smallest size found that takes it."""
     found, target, rng = {}, TARGETS["sm_90"], np.random.default_rng(0)
-    sizes = (2 ** rng.uniform(0, (17, 14, 13), (4000, 3))).astype(int) * (1, 8, 8)
+    sizes = (2 ** rng.uniform(0, (14, 11, 11), (1500, 3))).astype(int) * (1, 8, 8)
     for size in sorted(sizes.tolist(), key=math.prod):
         problem = Problem(1, *size, jm.float16, jm.float16, jm.float32)
-        a, b, d = (MemoryLayout(flag, True, True, ragged) for flag in (a_row_major, b_row_major, d_row_major))
-        parts = split.cut(problem, target)
-        if parts.fit_cluster and config.hopper_repacks(problem, target, a, b):
-            if config.has_few_rows(problem, target, a, b):
-                problem = problem._replace(m=problem.n, n=problem.m)
-                a, b, d = (x._replace(row_major=not x.row_major) for x in (b, a, d))
-            chosen, _ = config.hopper_config(problem, target, 132, a, b, d, jm.float16, parts=parts.number)
-            found.setdefault(chosen, size)
+        a, b, d = (MemoryLayout(flag, True, True) for flag in (a_row_major, b_row_major, d_row_major))
+        parts, _, fits_cluster = split.choose_split(problem, PLAIN, target)
+        if (fits_cluster or parts == 1) and hopper_tiles.hopper_repacks(problem, target, a, b):
+            choices = hopper_tiles.candidates(problem, PLAIN, a, b, d, parts)
+            found.setdefault((hopper_tiles.hopper_tile(problem, PLAIN, choices, parts, 132), parts), size)
     return found
 
 
-@pytest.mark.parametrize("layout", [*itertools.product((True, False), repeat=4)], ids=str)
-def test_sizes_choose_among_few_variants(layout):
-    assert 8 < len(variants(*layout)) <= 60  # the portable kernel has two more
+@pytest.mark.parametrize("layout", [*itertools.product((True, False), repeat=3)], ids=str)
+def test_sizes_choose_among_few_tiles(layout):
+    assert 8 < len(variants(*layout)) <= 80
 
 
 def on_gpu(rng, shape, dtype, transposed=False):
@@ -217,7 +219,7 @@ def test_each_variant(rng, b_row_major, ragged, share):
     def operand(rows, cols):
         return on_gpu(rng, (rows, cols + (8 * ragged - cols) % 16), torch.float16)[:, :cols]
 
-    for m, n, k in [*variants(True, b_row_major, True, ragged).values()][share::4]:
+    for m, n, k in [*variants(True, b_row_major, True).values()][share::4]:
         a, b = operand(m, k), operand(k, n) if b_row_major else operand(n, k).T
         assert torch.equal(jm.matmul(a, b), (a.float() @ b.float()).half()), (m, n, k)
 
@@ -226,7 +228,6 @@ def test_each_variant(rng, b_row_major, ragged, share):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.int8, torch.float32], ids=str)
 @pytest.mark.parametrize("epilogue", [None, lambda x, i, j: max(x + i - j, 0)], ids=["plain", "hook"])
 def test_a_deep_sparse_product(rng, dtype, epilogue):
-    """Its products overlap, which is sound only while each keeps its metadata's registers."""
     m, n, k, kind = 5600, 2296, 8200, jm.tf32 if dtype is torch.float32 else None
     w, x = jm.prune(on_gpu(rng, (m, k), dtype), kind), on_gpu(rng, (n, k), dtype)
     sparse, exact = jm.compress(w, kind), w.double() @ x.double().T

@@ -16,8 +16,8 @@ from support import (
 import jointmatrix as jm
 from jointmatrix.dtypes import as_dtype
 from jointmatrix.isa.targets import TARGETS
-from jointmatrix.ops.matmul import split
-from jointmatrix.ops.matmul.problem import Problem
+from jointmatrix.ops.matmul.problem import PLAIN, Problem, ProductKind
+from jointmatrix.ops.matmul.split import choose_split
 
 
 @pytest.mark.parametrize(("m", "n"), [(1, 200), (19, 136), (136, 3)])
@@ -32,7 +32,7 @@ def test_few_rows_or_columns_with_a_whole_tail(matmul, rng, m, n):
 def test_k_in_parts(matmul, rng, dtype, k):
     a, b = whole_numbers(rng, (2, 11, k), dtype, 2), whole_numbers(rng, (k, 13), dtype, 2)
     kind = as_dtype(dtype)
-    assert split.cut(Problem(1, 22, 13, k, kind, kind, jm.float32), TARGETS["gfx942"]).number > 8
+    assert choose_split(Problem(1, 22, 13, k, kind, kind, jm.float32), PLAIN, TARGETS["gfx942"]).parts > 8
     c, out = whole_numbers(rng, (11, 1), dtype), poisoned((2, 11, 13), np.float32)
     matmul(a, arranged(b, "column-major"), c, alpha=2, out=out, epilogue=lambda x, t, i, j: x + t * j)
     assert_same(out, 2 * (a.astype(float) @ b) + c + np.arange(2)[:, None, None] * np.arange(13))
@@ -64,15 +64,17 @@ def test_the_parts_do_not_depend_on_strides(matmul, rng):
         ("sm_80", (1, 1, 1024), (1, 1024, False)),
         ("sm_90", (64, 64, 65536), (32, 2048, False)),
         ("sm_90", (2, 320, 8256), (8, 1088, True)),
-        ("sm_90", (64, 64, 65537), (6, 10944, True)),
+        ("sm_90", (64, 64, 65537), (8, 8256, True)),
         ("sm_90", (8, 10, 784), (1, 784, False)),
         ("sm_90", (100, 100, 1001), (1, 1001, False)),
-        ("sm_90", (4096, 4096, 4096), (1, 4096, True)),
+        ("sm_90", (4096, 4096, 4096), (1, 4096, False)),
         ("cpu", (64, 64, 65536), (1, 65536, False)),
     ],
 )
 def test_how_k_is_cut(target, size, parts):
-    assert split.cut(Problem(1, *size, jm.float16, jm.float16, jm.float32), TARGETS[target]) == parts
+    assert (
+        choose_split(Problem(1, *size, jm.float16, jm.float16, jm.float32), PLAIN, TARGETS[target]) == parts
+    )
 
 
 @pytest.mark.parametrize("backend", ["checker", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -82,8 +84,8 @@ def test_how_k_is_cut(target, size, parts):
 )
 def test_parts_in_a_cluster_give_the_bits_of_two_kernels(rng, backend, size, dtype):
     (m, n, k), kind = size, jm.tf32 if dtype is np.float32 else as_dtype(dtype)
-    parts = split.cut(Problem(1, m, n, k, kind, kind, jm.float32), TARGETS["sm_90"])
-    assert parts.fit_cluster and parts.number > 2 and k % parts.length
+    split_k = choose_split(Problem(1, m, n, k, kind, kind, jm.float32), PLAIN, TARGETS["sm_90"])
+    assert split_k.fits_cluster and split_k.parts > 2 and k % split_k.length
     a, w, c = (rng.normal(size=shape).astype(dtype) for shape in ((m, k), (n, k), (m, n)))
     options = {"precision": "tf32", "out_dtype": jm.float32}
     with jm.emulate(card_target() if backend == "gpu" else "sm_90"):
@@ -107,8 +109,10 @@ def test_parts_in_a_cluster_give_the_bits_of_two_kernels(rng, backend, size, dty
 def test_a_sparse_weights_parts_give_the_same_bits_on_every_path(rng, backend, size, dtype):
     (m, n, k), stored = size, np.float32 if dtype is jm.tf32 else dtype.numpy
     total = jm.float32 if dtype.is_float else jm.int32
-    parts = split.cut_sparse(Problem(1, n, m, k, dtype, dtype, total), TARGETS["sm_90"])
-    assert parts.number > 1 and k % parts.length
+    split_k = choose_split(
+        Problem(1, n, m, k, dtype, dtype, total), ProductKind(sparse=True), TARGETS["sm_90"]
+    )
+    assert split_k.parts > 1 and k % split_k.length
     x, w, c = ((8 * rng.normal(size=shape)).astype(stored) for shape in ((m, k), (n, k), (m, n)))
     w, options = jm.compress(jm.prune(w, dtype), dtype), {"precision": "tf32", "out_dtype": total}
     with jm.emulate(card_target() if backend == "gpu" else "sm_90"):

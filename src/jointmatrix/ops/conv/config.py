@@ -26,6 +26,7 @@ from jointmatrix.ops.matmul import config, cpu
 from jointmatrix.ops.matmul.config import HopperConfig, PortableConfig
 from jointmatrix.ops.matmul.costs import tiles
 from jointmatrix.ops.matmul.cpu import CpuConfig
+from jointmatrix.ops.matmul.hopper_tiles import hopper_repacks
 from jointmatrix.ops.matmul.problem import MemoryLayout, Problem
 
 _DENSE = MemoryLayout(row_major=True, aligned=True, tma=True)
@@ -65,7 +66,7 @@ def suits_hopper(shapes: Shapes, problem: Problem, target: Target, x: MemoryLayo
     unit = _INSTRUCTION_BYTES if shapes.groups == 1 else PANEL_BYTES  # no group may read the next one's
     corners = (*(-x for x in shapes.before), *overhang(shapes))
     return (
-        config.hopper_repacks(problem, target, _DENSE, _K_MAJOR_B) is not None
+        hopper_repacks(problem, target, _DENSE, _K_MAJOR_B) is not None
         and x.tma
         and w.tma
         and tap_bytes % unit == 0

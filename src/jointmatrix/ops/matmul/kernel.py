@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from jointmatrix.dtypes import DType
 from jointmatrix.language import Array, Const, Matrix, Scalar, convert, fill, load, mad, store, tiles
-from jointmatrix.language.packed import in_whole_bytes
-from jointmatrix.ops.matmul.tiles import Tail, batch_index, finish, without_negative_zeros
+from jointmatrix.ops.matmul.kernels.epilogue import Epilogue, batch_index, finish, without_negative_zeros
 
 
 class Config(NamedTuple):
@@ -38,7 +37,7 @@ def matmul(
     a: Array,
     b: Array,
     d: Array,
-    epilogue: Tail,
+    epilogue: Epilogue,
     config: Const,
     steps: Scalar = None,
     counts: tuple[Array, Array] | None = None,
@@ -65,4 +64,4 @@ def matmul(
         if counts is not None:
             of_a, of_b = [count[batch_index(count, batch)] for count in counts]
             acc = load(of_a, (row, 0), (rows, 1)) - 2 * acc + load(of_b, (0, col), (1, cols))
-        store(in_whole_bytes(d[batch]), (row, col), finish(acc, d, batch, row, col, epilogue))
+        store(d[batch], (row, col), finish(acc, d, batch, row, col, epilogue))

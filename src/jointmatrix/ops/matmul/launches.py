@@ -1,32 +1,33 @@
-"""Picks the kernel for a checked product, and launches it."""
+"""Launches the product's kernel, in the tile that suits the device."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-from math import prod
 from typing import NamedTuple
 
 from jointmatrix.arrays.view import View
-from jointmatrix.dtypes import DType, uint4
+from jointmatrix.dtypes import DType, bit, uint4, uint16
 from jointmatrix.frontend.compound import Packing
 from jointmatrix.ir import Options
+from jointmatrix.isa.targets import Target
 from jointmatrix.language import Array
 from jointmatrix.language.packed import PackedArray
 from jointmatrix.language.sparse import SparseArray
-from jointmatrix.operands.sparse import by_block
-from jointmatrix.ops.matmul import config, kernel
-from jointmatrix.ops.matmul.costs import tiles
-from jointmatrix.ops.matmul.counts import count_bits
-from jointmatrix.ops.matmul.hopper import hopper_matmul
+from jointmatrix.ops.matmul.costs import Tile, tiles
+from jointmatrix.ops.matmul.counts import launch_counts
+from jointmatrix.ops.matmul.hopper_tiles import candidates, hopper_tile
 from jointmatrix.ops.matmul.host_tiles import host_grid, host_tile
+from jointmatrix.ops.matmul.kernel import Config, matmul
+from jointmatrix.ops.matmul.kernels.epilogue import Epilogue
 from jointmatrix.ops.matmul.operand import Operand
 from jointmatrix.ops.matmul.portable_tiles import portable_tiling
 from jointmatrix.ops.matmul.problem import MemoryLayout, Problem, ProductKind
 from jointmatrix.ops.matmul.repack import swapped
-from jointmatrix.ops.matmul.tiles import Tail, factor_type
-from jointmatrix.runtime.plan import Kernel, Recorder
+from jointmatrix.ops.matmul.split import SplitK
+from jointmatrix.ops.matmul.tiles import factor_type
+from jointmatrix.passes.split_k import uses_clusters
+from jointmatrix.runtime.plan import Kernel, Recorder, persistent
 
-_ON_HOST = Kernel(kernel.matmul, Options(work_group=True, for_host=True))
+_HOPPER_STAGES = 12  # small tiles need so many in flight to keep memory busy
 
 
 class Arrays(NamedTuple):
@@ -42,14 +43,14 @@ class Arrays(NamedTuple):
     def layouts(self) -> tuple[MemoryLayout, MemoryLayout]:
         return MemoryLayout.of(self.a), MemoryLayout.of(self.b)
 
-    def operands(self, problem: Problem) -> tuple[Array, Array]:
-        """A and B as the kernel takes them. The spare bits of a last byte count as elements."""
+    def in_kernel(self, problem: Problem) -> tuple[Array, Array, Array]:
+        """A, B and the result."""
         last = len(self.a.geometry.shape) - 1
         a, b = _elements(self.a, problem.a_type, last), _elements(self.b, problem.b_type, last - 1)
         if self.metadata:
             length, nibbles = problem.k * problem.b_type.per_byte, _elements(self.metadata, uint4, last)
             a = SparseArray(a, nibbles, length, Packing(problem.a_type, last))
-        return a, b
+        return a, b, self.d.in_kernel()
 
     def transposed(self) -> Arrays:
         view, dtype, (*batch, m, n), axis = self.d[:4]
@@ -58,46 +59,64 @@ class Arrays(NamedTuple):
         return Arrays(swapped(self.b), swapped(self.a), d, metadata, c)
 
 
+class Product(NamedTuple):
+    problem: Problem
+    kind: ProductKind
+    arrays: Arrays
+    epilogue: Epilogue
+
+
 def _elements(view: View, dtype: DType, axis: int) -> Array:
+    """The spare bits of a last byte count as elements."""
     if dtype.per_byte == 1:
         return view
     return PackedArray.argument(view, view.geometry.shape[axis] * dtype.per_byte, Packing(dtype, axis))
 
 
-def _config(problem: Problem, form: ProductKind, tile: tuple[int, int, int]) -> kernel.Config:
-    a_type, b_type = (factor_type(dtype, problem.sum_type) for dtype in (problem.a_type, problem.b_type))
-    return kernel.Config(tile, a_type, b_type, problem.sum_type, form.op)
+def kernel_config(product: Product, tile: tuple[int, int, int]) -> Config:
+    *factors, acc_type = product.problem[4:]
+    a_type, b_type = (factor_type(dtype, acc_type) for dtype in factors)
+    return Config(tile, a_type, b_type, acc_type, product.kind.op)
 
 
-def launch_product(
-    plan: Recorder,
-    problem: Problem,
-    form: ProductKind,
-    arrays: Arrays,
-    tail: Tail,
-    on_hopper: bool,
-    parts: int,
-    blocks_offset: int,
-) -> None:
-    (a, b, result, metadata, _), place = arrays, plan.place
-    d, facts = result.in_kernel(), (problem, place.target, place.processors(), *arrays.layouts)
+def launch_anywhere(plan: Recorder, product: Product) -> None:
+    """For any types and strides, on any device."""
+    (problem, kind, arrays, epilogue), place = product, plan.place
     if place.runs_cpu_kernels:
-        chosen = _config(problem, form, host_tile(problem, form.sparse, place))
-        operands, groups = arrays.operands(problem), host_grid(problem, place.processors())
-        plan.launch(_ON_HOST, groups, *operands, d, tail, chosen)
-    elif on_hopper:
-        stored = MemoryLayout.of(result.view)
-        stored = stored._replace(tma=stored.tma and (stored.row_major or len(result.shape) == 2))
-        hopper, grid = config.hopper_config(*facts, stored, result.dtype, form, parts)
-        grid = grid if len(result.shape) == 2 else (prod(grid), 1, 1)
-        counts = count_bits(plan, a, b) if form.op == "xor" else None
-        metadata = metadata and by_block(metadata, problem.a_type, blocks_offset)
-        a, b = a if hopper.a_k_major else swapped(a), swapped(b) if hopper.b_k_major else b
-        d = swapped(d) if hopper.stores_columns else d
-        options = replace(hopper.pipeline.options, pdl_wait=counts is not None)
-        plan.launch(Kernel(hopper_matmul, options), grid, a, b, d, metadata, tail, hopper, counts)
+        tile, options = host_tile(problem, kind.sparse, place), Options(work_group=True, for_host=True)
+        grid = host_grid(problem, place.processors())
     else:
-        tile, stages = portable_tiling(problem, place.target, place.processors(), form.sparse)
-        portable = Kernel(kernel.matmul, Options(work_group=True, portable=True, stages=stages))
-        operands, count = arrays.operands(problem), tiles(problem, *tile[:2])
-        plan.launch(portable, count, *operands, d, tail, _config(problem, form, tile))
+        tile, stages = portable_tiling(problem, place.target, place.processors(), kind.sparse)
+        grid, options = tiles(problem, *tile[:2]), Options(work_group=True, portable=True, stages=stages)
+    config = kernel_config(product, tile)
+    plan.launch(Kernel(matmul, options), grid, *arrays.in_kernel(problem), epilogue, config)
+
+
+def _choices(product: Product, split_k: int) -> list[Tile]:
+    problem, kind, arrays, _ = product
+    stored = MemoryLayout.of(arrays.d.view) if arrays.d.axis is None else None
+    return candidates(problem, kind, *arrays.layouts, stored, split_k)
+
+
+def has_clusters(product: Product, split_k: SplitK, target: Target) -> bool:
+    """Whether the passes will give each part of K to a work-group of its own."""
+    c, d = product.epilogue.c, product.arrays.d.view
+    choices = _choices(product, split_k.parts) if split_k.fits_cluster and not (c and c.overlaps(d)) else []
+    return any(uses_clusters(target, tiles(product.problem, *tile), split_k.parts) for tile in choices)
+
+
+def launch_on_hopper(plan: Recorder, product: Product, split_k: SplitK) -> None:
+    """For operands that TMA and `wgmma` can read."""
+    problem, kind, arrays, epilogue = product
+    choices = _choices(product, split_k.parts)
+    tile = hopper_tile(problem, kind, choices, split_k.parts, plan.place.processors())
+    counts = launch_counts(plan, arrays.a, arrays.b) if kind.op == "xor" else None
+    config = kernel_config(product, tile)._replace(
+        op="mul",  # of bits, that is AND
+        split_k=split_k.parts,
+        signed_zeros=False,
+        held_type=uint16 if problem.a_type is bit and problem.k * bit.per_byte < 2**16 else None,
+    )
+    kernel = Kernel(matmul, Options(work_group=True, stages=_HOPPER_STAGES, pdl_wait=counts is not None))
+    steps = split_k.length // tile[2] if split_k.parts > 1 else None
+    plan.launch(kernel, persistent, *arrays.in_kernel(problem), epilogue, config, steps, counts)

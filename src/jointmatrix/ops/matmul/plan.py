@@ -7,7 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from jointmatrix.arrays.view import Geometry, View
-from jointmatrix.dtypes import DType, as_dtype, bit, boolean, uint8, uint64
+from jointmatrix.dtypes import DType, as_dtype, bit, boolean, sparse_group, uint8, uint64
 from jointmatrix.frontend.capture import Captured, Known
 from jointmatrix.frontend.scalars import container
 from jointmatrix.language import cdiv
@@ -15,14 +15,16 @@ from jointmatrix.language.packed import with_item
 from jointmatrix.ops import hooks
 from jointmatrix.ops.common.copy import copy_into
 from jointmatrix.ops.hook_checks import check_hook
-from jointmatrix.ops.matmul import accumulator, config, split, tf32x3
+from jointmatrix.ops.matmul import accumulator, split, tf32x3
 from jointmatrix.ops.matmul.copies import hooked, k_major, tripled
-from jointmatrix.ops.matmul.launches import Arrays, launch_product
+from jointmatrix.ops.matmul.hopper_tiles import hopper_repacks
+from jointmatrix.ops.matmul.kernels.epilogue import Epilogue
+from jointmatrix.ops.matmul.launches import Arrays, Product, has_clusters, launch_anywhere, launch_on_hopper
 from jointmatrix.ops.matmul.operand import Operand
 from jointmatrix.ops.matmul.problem import Problem, ProductKind
 from jointmatrix.ops.matmul.scaled import launch as scaled
 from jointmatrix.ops.matmul.shapes import Shapes, as_matrix, broadcast, merge_batches, without_repeats
-from jointmatrix.ops.matmul.tiles import Tail, rows_per_metadata_byte
+from jointmatrix.ops.matmul.split import SplitK
 from jointmatrix.ops.matmul.types import (
     Types,
     Wanted,
@@ -67,7 +69,7 @@ class Checked(NamedTuple):
     """What follows from a call's shapes and types."""
 
     shapes: Shapes
-    form: ProductKind
+    kind: ProductKind
     types: Types
     dtype: DType  # of the result
     coordinates: int  # that the epilogue takes
@@ -92,7 +94,7 @@ def record(plan: Recorder, call: Call) -> Result:
 
 
 def _checked(call: Call) -> Checked:
-    shapes, form, epilogue = Shapes.of(call.a.shape, call.b.shape), _form(call), call.epilogue
+    shapes, kind, epilogue = Shapes.of(call.a.shape, call.b.shape), _kind(call), call.epilogue
     coordinates = 0 if epilogue is None else hooks.coordinate_count(epilogue, "epilogue", len(shapes.axes))
     types = _types(call, shapes, coordinates)
     sum_coordinates = accumulator.coordinate_count(call.on_accumulator, types.sum, len(shapes.axes))
@@ -106,7 +108,7 @@ def _checked(call: Call) -> Checked:
             f"only a boolean becomes a bit, but the result is {given}; compare it, as in "
             "epilogue=lambda x: x > 0"
         )
-    return Checked(shapes, form, types, dtype, coordinates, sum_coordinates)
+    return Checked(shapes, kind, types, dtype, coordinates, sum_coordinates)
 
 
 def _reads_from(call: Call, out: View) -> bool:
@@ -129,10 +131,10 @@ def _multiply(
     call: Call,
     checked: Checked,
     d: View,
-    parts: split.Parts | None = None,
+    split_k: SplitK | None = None,
     may_repack: bool = True,
 ) -> None:
-    """The copies that the operands' types call for, and then the product. `parts` settles the split of K."""
+    """The copies that the operands' types call for, and then the product. `split_k` settles K's parts."""
     shapes, is_scaled = checked.shapes, scaled.is_scaled(call.a, call.b)
     c = call.c and call.c._replace(geometry=broadcast(call.c.geometry, shapes.result, "c"))
     if 0 in shapes.result:
@@ -148,8 +150,8 @@ def _multiply(
         count, length = tf32x3.cut(shapes, call.a.shape, call.b.shape)
         a, b = tripled(plan, call.a, False, count, length), tripled(plan, call.b, True, count, length)
         checked = _checked(call := call._replace(a=a, b=b, precision="tf32"))
-        parts = split.Parts(count, 3 * length)
-    _product(plan, call, checked, c, d, parts, may_repack)
+        split_k = SplitK(count, 3 * length)
+    _product(plan, call, checked, c, d, split_k, may_repack)
 
 
 def _product(
@@ -158,51 +160,47 @@ def _product(
     checked: Checked,
     c: View | None,
     d: View,
-    fixed_parts: split.Parts | None,
+    fixed_split: SplitK | None,
     may_repack: bool,
 ) -> None:
-    """Chooses the kernel, the parts of K, and any copies that the kernel needs to read the operands."""
-    (shapes, form, types, _, coordinates, sum_coordinates), place = checked, plan.place
-    arrays = _kernel_arrays(call, checked, c, d, merge=not (coordinates or sum_coordinates))
-    axes, is_hooked = shapes.axes, call.on_accumulator is not None
-    is_plain = call.a.axis is call.b.axis is arrays.d.axis is None and not call.saturate
-    problem = _problem(arrays, types)
-    parts = split.Parts(1, shapes.k)
-    if arrays.d.axis is None:
-        parts = fixed_parts or _parts(call, shapes, types, form, place)
-
-    # The instructions want a sparse operand on the left, and have few columns but never few rows.
-    is_transposed = call.b.metadata is not None or (
-        is_plain
-        and not place.runs_cpu_kernels
-        and config.has_few_rows(problem, place.target, *arrays.layouts)
+    """Chooses how K is split, and any copies that TMA needs to read the operands."""
+    (shapes, kind, types, _, coordinates, sum_coordinates), place = checked, plan.place
+    arrays, axes = (
+        _kernel_arrays(call, checked, c, d, merge=not (coordinates or sum_coordinates)),
+        shapes.axes,
     )
-    if is_transposed:
-        arrays, types, axes = arrays.transposed(), types._replace(a=types.b, b=types.a), _turned_axes(shapes)
-        problem = _problem(arrays, types)
+    split_k = fixed_split or _split_k(call, checked, place)
+    if is_transposed := call.b.metadata is not None:  # the instructions want a sparse operand on the left
+        arrays, types, axes = (
+            arrays.transposed(),
+            types._replace(a=types.b, b=types.a),
+            _transposed_axes(shapes),
+        )
+    *batch, m, n = arrays.d.shape
+    problem = Problem(prod(batch), m, n, arrays.b.geometry.shape[-2], types.a, types.b, types.sum)
+    product = Product(problem, kind, arrays, _epilogue(call, arrays, types, axes[:coordinates]))
+    if hook := call.on_accumulator:
+        accumulator.launch_observed(
+            plan, product, split_k, hook, axes if sum_coordinates else None, shapes.result
+        )
+        return
 
-    blocks_offset = call.a.blocks_offset or call.b.blocks_offset
-    is_portable = place.runs_cpu_kernels or is_hooked or (form.sparse and not blocks_offset)
-    repacks = None if is_portable else config.hopper_repacks(problem, place.target, *arrays.layouts, form)
-    reaches_hopper = repacks is not None and (may_repack or not any(repacks))
-    in_cluster = reaches_hopper and parts.fit_cluster and parts.number <= place.target.cluster
-    tail = _tail(call, arrays, types, axes[:coordinates])
-    if call.on_accumulator is not None:
-        seen = call.on_accumulator, axes if sum_coordinates else None, shapes.result
-        accumulator.launch_hooked(plan, *seen, problem, form, parts, arrays, tail)
-    elif parts.number > 1 and not in_cluster:
-        _in_parts(plan, call, arrays, tail, types, parts)
-    elif repacks and any(repacks) and may_repack:
+    repacks = None if place.runs_cpu_kernels else hopper_repacks(problem, place.target, *arrays.layouts, kind)
+    on_hopper = repacks is not None and (may_repack or not any(repacks))
+    if split_k.parts > 1 and not (on_hopper and has_clusters(product, split_k, place.target)):
+        _in_parts(plan, product, split_k, call.precision)
+    elif on_hopper and repacks and any(repacks):
         x, y = repacks[::-1] if is_transposed else repacks
         widened = [container(z.dtype) if z.dtype.bits == 4 else z.dtype for z in (call.a, call.b)]
         call = _copied(plan, call, (widened[0] if x else None, widened[1] if y else None))
-        _multiply(plan, call, _checked(call), d, fixed_parts, may_repack=False)
+        _multiply(plan, call, _checked(call), d, split_k, may_repack=False)
+    elif on_hopper:
+        launch_on_hopper(plan, product, split_k)
     else:
-        on_hopper = repacks == (False, False)
-        launch_product(plan, problem, form, arrays, tail, on_hopper, parts.number, blocks_offset)
+        launch_anywhere(plan, product)
 
 
-def _turned_axes(shapes: Shapes) -> tuple[int, ...]:
+def _transposed_axes(shapes: Shapes) -> tuple[int, ...]:
     """The result's axes, among those of its transpose."""
     rows = len(shapes.batch)
     return tuple(axis if axis < rows else 2 * rows + 1 - axis for axis in shapes.axes)
@@ -218,14 +216,14 @@ def _scaled(plan: Recorder, call: Call, checked: Checked, c: View | None, d: Vie
         product = scaled.choose(call.a, call.b, problem, place.target, dtype.per_byte > 1)
     arrays = _kernel_arrays(call, checked, c, d, merge=not (coordinates or sum_coordinates or call.a.scaling))
     arrays, axes = (
-        (arrays.transposed(), _turned_axes(shapes)) if product.transposed else (arrays, shapes.axes)
+        (arrays.transposed(), _transposed_axes(shapes)) if product.transposed else (arrays, shapes.axes)
     )
-    tail = _tail(call, arrays, types, axes[:coordinates])
+    epilogue = _epilogue(call, arrays, types, axes[:coordinates])
     if (hook := call.on_accumulator) is None:
-        scaled.launch_product(plan, product, arrays, tail)
+        scaled.launch_product(plan, product, arrays, epilogue)
     else:
         check_hook(plan, hook, types.sum, (*shapes.result, cdiv(shapes.k, scaled.hook_step(product))))
-        scaled.launch_observed(plan, product, arrays, tail, hook, axes if sum_coordinates else None)
+        scaled.launch_observed(plan, product, arrays, epilogue, hook, axes if sum_coordinates else None)
 
 
 def _without_product(call: Call) -> Call:
@@ -247,26 +245,23 @@ def _whole_problem(call: Call, shapes: Shapes, types: Types) -> Problem:
     return Problem(batches, m, shapes.n, shapes.k, *types[:3])
 
 
-def _parts(call: Call, shapes: Shapes, types: Types, form: ProductKind, place: Place) -> split.Parts:
+def _split_k(call: Call, checked: Checked, place: Place) -> SplitK:
+    shapes, kind, types, dtype = checked[:4]
     problem = _whole_problem(call, shapes, types)
-    if call.saturate or any(x.dtype.per_byte > 1 for x in (call.a, call.b)):
-        return split.Parts(1, shapes.k)
+    if call.saturate or any(x.per_byte > 1 for x in (call.a.dtype, call.b.dtype, dtype)):
+        return SplitK(1, shapes.k)
     if call.b.metadata:
         problem = problem._replace(m=problem.n, n=problem.m, a_type=types.b, b_type=types.a)
-    return split.cut_sparse(problem, place.target) if form.sparse else split.cut(problem, place.target)
+    return split.choose_split(problem, kind, place.target)
 
 
-def _problem(arrays: Arrays, types: Types) -> Problem:
-    *batch, m, n = arrays.d.shape
-    return Problem(prod(batch), m, n, arrays.b.geometry.shape[-2], types.a, types.b, types.sum)
-
-
-def _tail(call: Call, arrays: Arrays, types: Types, hook_axes: tuple[int, ...]) -> Tail:
+def _epilogue(call: Call, arrays: Arrays, types: Types, hook_axes: tuple[int, ...]) -> Epilogue:
+    c = None if call.beta == 0 else arrays.c  # as in BLAS, it is then not read
     # A c that may be `out` is never broadcast, so that only the sub-group that writes an element reads it.
     may_be_out = call.c and call.out and call.c.geometry == call.out.view.geometry
-    rows, cols = arrays.c.geometry.shape[-2:] if arrays.c and not may_be_out else (0, 0)
-    flags = rows == 1, call.saturate, hook_axes, cols == 1, call.beta != 0
-    return Tail(arrays.c, call.alpha, call.beta, call.epilogue, types.work, *map(Known, flags))
+    rows, cols = c.geometry.shape[-2:] if c and not may_be_out else (0, 0)
+    flags = rows == 1, call.saturate, hook_axes, cols == 1
+    return Epilogue(c, call.alpha, call.beta, call.epilogue, types.work, *map(Known, flags))
 
 
 def _copied(plan: Recorder, call: Call, types: Copies) -> Call:
@@ -274,26 +269,25 @@ def _copied(plan: Recorder, call: Call, types: Copies) -> Call:
     return call._replace(a=a, b=k_major(plan, call.b, True, types[1]) if types[1] else call.b)
 
 
-def _in_parts(
-    plan: Recorder, call: Call, arrays: Arrays, tail: Tail, types: Types, parts: split.Parts
-) -> None:
+def _in_parts(plan: Recorder, product: Product, split_k: SplitK, precision: object) -> None:
     """K's parts as a batch of products, and a kernel that adds their sums."""
-    shape, k = arrays.d.shape, arrays.b.geometry.shape[-2]
-    stack = plan.scratch(split.stack_of(shape, types.sum, parts.number).shape, types.sum)
+    problem, _, arrays, epilogue = product
+    parts = split.scratch_for_parts(plan, arrays.d.view, problem.sum_type, split_k.parts)
     # Each stored array with its axis of K, and how many of K an element stands for.
     stored = [(arrays.a, -1, 2 if arrays.metadata else 1), (arrays.b, -2, 1)]
-    stored += [(arrays.metadata, -1, rows_per_metadata_byte(types.a))] if arrays.metadata else []
-    for first, count, length in parts.runs(k):
-        views = [split.in_parts(x, shape, axis, first, count, parts.length // n) for x, axis, n in stored]
-        x, y, out = map(Operand.plain, (*views[:2], split.in_stack(stack, shape, first, count)))
+    stored += [(arrays.metadata, -1, 2 * sparse_group(problem.a_type))] if arrays.metadata else []
+    for first, count, length in split_k.runs(problem.k):
+        cut = partial(split.in_parts, shape=arrays.d.shape, first=first, count=count)
+        views = [cut(x, k_axis=axis, length=split_k.length // n) for x, axis, n in stored]
+        x, y, out = map(Operand.plain, (*views[:2], split.some_parts(parts, first, count)))
         if arrays.metadata:
-            x = Operand(x.view, types.a, (*x.shape[:-1], length), -1, views[2])
-        inner = Call(x, y, out=out, precision=call.precision)
-        _multiply(plan, inner, _checked(inner), out.view, split.Parts(1, length))
-    plan.launch(split.ADD_PARTS, split.tile_total(shape), stack, arrays.d.view, tail)
+            x = Operand(x.view, problem.a_type, (*x.shape[:-1], length), -1, views[2])
+        inner = Call(x, y, out=out, precision=precision)
+        _multiply(plan, inner, _checked(inner), out.view, SplitK(1, length))
+    split.launch_sum(plan, parts, arrays.d.view, epilogue)
 
 
-def _form(call: Call) -> ProductKind:
+def _kind(call: Call) -> ProductKind:
     a, b, op = call.a, call.b, call.op
     if op not in ("mul", "and", "xor"):
         raise ValueError(f"op must be 'mul', 'and' or 'xor', not {op!r}")

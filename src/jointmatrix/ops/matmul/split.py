@@ -1,43 +1,42 @@
 """A small result with a long K: parts of K are multiplied apart, and their sums are added in order.
 
-That is done by a batch of products and a second kernel, or with the same bits inside the Hopper kernel.
+The parts fix the bits. So integer rules choose them from the shapes, types and target alone, and neither
+strides nor a card's size nor a timing enters.
 """
 
 from __future__ import annotations
 
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.dtypes import DType
 from jointmatrix.ir import Options
 from jointmatrix.isa.layouts import CHUNK_BYTES, PANEL_BYTES
 from jointmatrix.isa.targets import CPU, PORTABLE_CLUSTER, Target
-from jointmatrix.language import cdiv, fill, group_id, load, store
-from jointmatrix.language.private import unrolled
+from jointmatrix.language import cdiv
 from jointmatrix.ops.matmul import costs
-from jointmatrix.ops.matmul.config import has_wgmma, hopper_repacks
-from jointmatrix.ops.matmul.hopper import SPARSE_PART_STEPS
+from jointmatrix.ops.matmul.hopper_tiles import AT_ONCE, SPARSE_DEPTH, has_wgmma, hopper_repacks
+from jointmatrix.ops.matmul.kernels.add_parts import add_parts
+from jointmatrix.ops.matmul.kernels.epilogue import Epilogue
 from jointmatrix.ops.matmul.problem import MemoryLayout, Problem, ProductKind
+from jointmatrix.ops.matmul.repack import swapped
 from jointmatrix.ops.matmul.shapes import broadcast
-from jointmatrix.ops.matmul.tiles import finish, tile_origin
-from jointmatrix.runtime.kernel import Kernel
+from jointmatrix.runtime.plan import Kernel, Recorder
 
-SIDE = 8  # of the second kernel's tiles
-_IN_FLIGHT = 8  # parts that it loads at once
-
-# These fix the order of summation, so they do not follow the card's size.
-_GROUPS, _TILE, _MAX_PARTS = 132, 64, 32
-_STEP = 16  # parts start on a whole instruction, and on 16 bytes
+_TILE, _MAX_PARTS = 64, 32
+_STEP = 16  # equal parts start on a whole instruction, and on 16 bytes
 _MIN_PART, _MIN_SAVED = 256, 1792  # values of K: what is worth a work-group, and what is worth a launch
-_MIN_SPARSE_STEPS = 8  # of a part
 _CLUSTER_STEPS = 384  # how much of K the largest cluster sums before a second kernel pays
+_ADDED, _ADDED_SIDE = 1024, 256  # the elements of `add_parts`'s tile, and the most along a run
+_LOADED = 4096  # of all its parts, which are in flight at once
+_ADD_PARTS = Kernel(add_parts, Options(work_group=True, pdl_wait=True))
 
 
-class Parts(NamedTuple):
-    number: int
+class SplitK(NamedTuple):
+    parts: int
     length: int  # of all but the last
-    fit_cluster: bool = False  # the Hopper kernel can add them itself, if the device has clusters that large
+    fits_cluster: bool = False  # on Hopper, one kernel can add them
 
     def runs(self, k: int) -> list[tuple[int, int, int]]:
         """The parts of each length: the first of them, their number, and that length."""
@@ -45,44 +44,39 @@ class Parts(NamedTuple):
         return [(0, whole, self.length), (whole, 1, rest)][: 2 if rest else 1]
 
 
-def cut(problem: Problem, target: Target) -> Parts:
-    """How a target cuts the K of plain operands."""
-    number, k = 1 if target is CPU else _equal_parts(problem), problem.k
-    equal = Parts(number, k // number)
-    if not has_wgmma(problem, target) or (
-        number >= PORTABLE_CLUSTER and costs.steps(problem) > _CLUSTER_STEPS
+def choose_split(problem: Problem, kind: ProductKind, target: Target) -> SplitK:
+    """For operands that are not packed."""
+    k, parts = problem.k, 1 if target is CPU or kind.sparse else _equal_parts(problem)
+    is_long = parts >= PORTABLE_CLUSTER and costs.steps(problem) > _CLUSTER_STEPS
+    if not has_wgmma(problem, target, kind) or is_long:
+        return SplitK(parts, k // parts)
+    # Strides may not decide, so the guess is that the operands are dense. Without TMA, a cluster's parts
+    # take up to three launches.
+    is_aligned = k * problem.a_type.itemsize % CHUNK_BYTES == 0
+    a, b = (MemoryLayout(row_major, is_aligned, is_aligned) for row_major in (True, False))
+    if hopper_repacks(problem, target, a, b, kind) is None and (
+        kind.sparse or parts > 1 or k < 2 * _MIN_SAVED
     ):
-        return equal
-    # Off the Hopper kernel, a cluster's parts take up to three launches.
-    if hopper_repacks(problem, target, *_k_major(problem)) is None and (number > 1 or k < 2 * _MIN_SAVED):
-        return equal
-    number = costs.best_parts(problem)
-    return Parts(number, costs.steps(problem, number) * PANEL_BYTES // problem.a_type.itemsize, True)
-
-
-def cut_sparse(problem: Problem, target: Target) -> Parts:
-    """For a sparse A. Its steps do not overlap, so it gains from as many work-groups as run at once."""
-    if hopper_repacks(problem, target, *_k_major(problem), ProductKind(sparse=True)) is None:
-        return Parts(1, problem.k)
-    most = _GROUPS // costs.tiles(problem, _TILE, _TILE)
-    for number in (n for n in (8, 4, 2) if n <= most):
-        steps = costs.steps(problem, number * SPARSE_PART_STEPS) * SPARSE_PART_STEPS
-        if steps >= _MIN_SPARSE_STEPS and (number - 1) * steps < costs.steps(problem):
-            return Parts(number, steps * PANEL_BYTES // problem.a_type.itemsize, True)
-    return Parts(1, problem.k)
-
-
-def _k_major(problem: Problem) -> tuple[MemoryLayout, MemoryLayout]:
-    """Strides may not decide the parts, so the guess is that the operands are dense."""
-    is_aligned = problem.k * problem.a_type.itemsize % CHUNK_BYTES == 0
-    return MemoryLayout(True, is_aligned, is_aligned), MemoryLayout(False, is_aligned, is_aligned)
+        return SplitK(parts, k // parts)
+    return _among_cluster(problem, SPARSE_DEPTH if kind.sparse else PANEL_BYTES // problem.a_type.itemsize)
 
 
 def _equal_parts(problem: Problem) -> int:
     k = problem.k
-    most = min(_MAX_PARTS, _GROUPS // costs.tiles(problem, _TILE, _TILE), k // _MIN_PART)
+    most = min(_MAX_PARTS, AT_ONCE[1] // costs.tiles(problem, _TILE, _TILE), k // _MIN_PART)
     fitting = (n for n in range(most, 2, -1) if k % (n * _STEP) == 0 and k - k // n >= _MIN_SAVED)
     return next(fitting, 1)
+
+
+def _among_cluster(problem: Problem, unit: int) -> SplitK:
+    """The most parts, of whole `unit`s, that run in one wave and are each long enough to repay their sums."""
+    is_narrow = min(problem.m, problem.n) <= _TILE
+    count, steps = costs.tiles(problem, _TILE if is_narrow else 2 * _TILE, _TILE), costs.steps(problem)
+    for parts, least_steps in [(8, 64)] * is_narrow + [(4, max(12, count)), (2, 24)]:
+        length = cdiv(problem.k, parts * unit) * unit
+        if count * parts <= AT_ONCE[parts] and steps >= least_steps and (parts - 1) * length < problem.k:
+            return SplitK(parts, length, fits_cluster=True)
+    return SplitK(1, problem.k)
 
 
 def in_parts(operand: View, shape: tuple[int, ...], k_axis: int, first: int, count: int, length: int) -> View:
@@ -97,31 +91,27 @@ def in_parts(operand: View, shape: tuple[int, ...], k_axis: int, first: int, cou
     return operand._replace(address=operand.address + first * length * step, geometry=geometry)
 
 
-def stack_of(shape: tuple[int, ...], dtype: DType, count: int) -> Geometry:
-    """The parts' sums, each padded to whole tiles, one below the other."""
-    *batch, m, n = shape
-    return Geometry.dense(dtype, (*batch, count * (m + -m % SIDE), n + -n % SIDE))
+def scratch_for_parts(plan: Recorder, d: View, dtype: DType, parts: int) -> View:
+    """(*batch, part, rows, columns), with the result's contiguous axis, in runs that start on 16 bytes."""
+    (*batch, m, n), is_row_major = d.geometry.shape, MemoryLayout.of(d).row_major
+    runs, length = (m, n) if is_row_major else (n, m)
+    padded = plan.scratch((*batch, parts, runs, length + -length % 4), dtype)
+    view = padded._replace(geometry=padded.geometry._replace(shape=(*batch, parts, runs, length)))
+    return view if is_row_major else swapped(view)
 
 
-def in_stack(stack: View, shape: tuple[int, ...], first: int, count: int) -> View:
-    """Where `count` parts, from number `first` on, put their sums."""
-    (*batch, m, n), (*outer, down, across) = shape, stack.geometry.strides
-    step = (m + -m % SIDE) * down
-    geometry = Geometry(stack.geometry.dtype, (*batch, count, m, n), (*outer, step, down, across))
-    return stack._replace(address=stack.address + first * step, geometry=geometry)
+def some_parts(parts: View, first: int, count: int) -> View:
+    *batch, _, m, n = parts.geometry.shape
+    address = parts.address + first * parts.geometry.strides[-3]
+    return parts._replace(address=address, geometry=parts.geometry._replace(shape=(*batch, count, m, n)))
 
 
-def tile_total(shape: tuple[int, ...]) -> int:
-    return int(prod(shape[:-2]) * cdiv(shape[-2], SIDE) * cdiv(shape[-1], SIDE))
-
-
-def _add_parts(stack: Any, d: Any, tail: Any) -> None:
-    batch, row, col = tile_origin(group_id(0), d, (SIDE, SIDE), 1)
-    parts, rows = stack[batch], cdiv(d.shape[-2], SIDE) * SIDE
-    sums = fill(0, (SIDE, SIDE), stack.dtype)
-    for top in range(row, parts.shape[0], _IN_FLIGHT * rows):
-        sums = sum([load(parts, (top + i * rows, col), (SIDE, SIDE)) for i in unrolled(_IN_FLIGHT)], sums)
-    store(d[batch], (row, col), finish(sums, d, batch, row, col, tail))
-
-
-ADD_PARTS = Kernel(_add_parts, Options(unchecked=True, pdl_wait=True))
+def launch_sum(plan: Recorder, parts: View, d: View, epilogue: Epilogue) -> None:
+    """Adds up what `scratch_for_parts` gave."""
+    (*batch, count, m, n), is_row_major = parts.geometry.shape, MemoryLayout.of(d).row_major
+    size = min(_ADDED, _LOADED >> (count - 1).bit_length())
+    side = min(_ADDED_SIDE, size, 1 << ((n if is_row_major else m) - 1).bit_length())
+    tile = (size // side, side)[:: 1 if is_row_major else -1]
+    plan.launch(
+        _ADD_PARTS, prod(batch) * cdiv(m, tile[0]) * cdiv(n, tile[1]), parts, d, epilogue, count, tile
+    )

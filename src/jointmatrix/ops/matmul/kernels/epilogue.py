@@ -24,7 +24,6 @@ class Epilogue(NamedTuple):
     saturate: Const
     hook_axes: Const
     c_is_column: Const = False
-    reads_c: Const = True  # as in BLAS, not if beta is 0
 
 
 def batch_index(operand: Array, batch: Index) -> Index:
@@ -50,7 +49,7 @@ def finish(acc: Matrix, d: Array, batch: Index, row: Scalar, col: Scalar, epilog
     x = convert(acc, epilogue.work_type)
     if epilogue.alpha is not None:
         x = x * epilogue.alpha
-    if epilogue.c is not None and epilogue.reads_c:
+    if epilogue.c is not None:
         corner = 0 if epilogue.c_is_row else row, 0 if epilogue.c_is_column else col
         shape = 1 if epilogue.c_is_row else rows, 1 if epilogue.c_is_column else cols
         c = load(epilogue.c[batch_index(epilogue.c, batch)], corner, shape, dtype=epilogue.work_type)

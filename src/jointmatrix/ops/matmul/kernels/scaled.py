@@ -263,14 +263,6 @@ def scaled_matmul(
         store(d[batch], (row, col), result)
 
 
-def add_parts(partials: Array, d: Array, epilogue: Epilogue, split_k: Const, tile: Const) -> None:
-    """`partials` is the `d` of a `scaled_matmul` without an epilogue."""
-    for corner in tiles(d.shape, tile):
-        batch, row, col = corner[:-2], corner[-2], corner[-1]
-        total = sum([load(partials[(*batch, i)], (row, col), tile) for i in list(range(split_k))])
-        store(d[batch], (row, col), finish(total, d, batch, row, col, epilogue))
-
-
 def observed_matmul(
     a: Factor, b: Factor, d: Array, plain: Array, epilogue: Epilogue, observer: Observer, config: Const
 ) -> None:

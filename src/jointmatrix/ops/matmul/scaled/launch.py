@@ -23,7 +23,6 @@ from jointmatrix.ops.matmul.kernels.scaled import (
     Config,
     Factor,
     Observer,
-    add_parts,
     observed_matmul,
     scaled_matmul,
 )
@@ -34,11 +33,11 @@ from jointmatrix.ops.matmul.repack import swapped
 from jointmatrix.ops.matmul.scaled import config, few_tokens
 from jointmatrix.ops.matmul.scaled.config import Schedule, Stored
 from jointmatrix.ops.matmul.shapes import as_matrix
+from jointmatrix.ops.matmul.split import launch_sum, scratch_for_parts
 from jointmatrix.runtime.places import Place
 from jointmatrix.runtime.plan import Kernel, Recorder, persistent
 
 _OBSERVED_SIDE = 64
-_ADDED, _ADDED_SIDE = 1024, 256  # the elements of `add_parts`'s tile, and the most along a run
 
 
 class Product(NamedTuple):
@@ -186,28 +185,11 @@ def _launch_split_k(
     plan: Recorder, schedule: Schedule, left: Factor, right: Factor, d: View, k: int, epilogue: Epilogue
 ) -> None:
     """A second kernel adds the parts' sums."""
-    chosen, split_k = schedule.config, cdiv(k, schedule.part)
-    *batch, m, n = d.geometry.shape
-    # The sums have the result's contiguous axis, in runs that start on 16 bytes.
-    is_row_major = MemoryLayout.of(d).row_major
-    runs, length = (m, n) if is_row_major else (n, m)
-    partials = plan.scratch((*batch, split_k, runs, length + -length % 4), chosen.total_type)
-    partials = partials._replace(geometry=partials.geometry._replace(shape=(*batch, split_k, runs, length)))
-    partials = partials if is_row_major else swapped(partials)
+    chosen = schedule.config
+    parts = scratch_for_parts(plan, d, chosen.total_type, cdiv(k, schedule.part))
     kernel = Kernel(scaled_matmul, Options(work_group=True, pdl_wait=True, pdl_launch=True))
-    plan.launch(kernel, persistent, left, right, partials, schedule.part // chosen.tile[2], None, chosen)
-    side = min(_ADDED_SIDE, 1 << (length - 1).bit_length())
-    tile = (_ADDED // side, side)[:: 1 if is_row_major else -1]
-    groups = prod(batch) * cdiv(m, tile[0]) * cdiv(n, tile[1])
-    plan.launch(
-        Kernel(add_parts, Options(work_group=True, pdl_wait=True)),
-        groups,
-        partials,
-        d,
-        epilogue,
-        split_k,
-        tile,
-    )
+    plan.launch(kernel, persistent, left, right, parts, schedule.part // chosen.tile[2], None, chosen)
+    launch_sum(plan, parts, d, epilogue)
 
 
 def hook_step(product: Product) -> int:

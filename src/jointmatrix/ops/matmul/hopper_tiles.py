@@ -1,0 +1,102 @@
+"""The product's tile where Hopper's TMA and `wgmma` can do it. No choice here changes a bit."""
+
+from __future__ import annotations
+
+from jointmatrix.frontend.scalars import container
+from jointmatrix.isa.layouts import PANEL_BYTES
+from jointmatrix.isa.table import fastest
+from jointmatrix.isa.targets import Target
+from jointmatrix.ops.matmul import costs
+from jointmatrix.ops.matmul.costs import WARPGROUP_M, Tile, tiles
+from jointmatrix.ops.matmul.problem import PLAIN, MemoryLayout, Problem, ProductKind
+
+# How many work-groups an H100 runs at once, by the size of their clusters.
+AT_ONCE = {1: 132, 2: 132, 4: 120, 8: 112}
+SPARSE_DEPTH = 256  # the longest step of a sparse product, in elements
+
+# Below this many multiplications in whole tiles, tensor maps and a pipeline cost more than they gain.
+_MIN_WORK = 2**22
+# An operand is repacked for TMA only if each of its elements is then used this many times.
+_REPACK_MIN_USES = 256
+_NARROW = 32  # the most columns of a tile for few tokens
+
+_PLAIN_TILES = [(64, 64), (64, 128), (128, 64), (128, 128), (128, 192), (128, 256)]
+_FEW_COLUMNS = [(rows, cols) for rows in (64, 128) for cols in (8, 16, 32)]
+_FEW_ROWS = [(rows, cols) for rows in (8, 16, 32, 48) for cols in (64, 128)]
+_USUAL_TILES = [(64, 256), (96, 128), (160, 128), (192, 128), (192, 192), (128, 96), (128, 160), (128, 224)]
+# Each tile is one more kernel to compile. Only a long K repays these, by filling the last wave.
+_FINE_TILES = [(rows, 128) for rows in range(72, 256, 8)] + [(128, cols) for cols in range(80, 256, 16)]
+_FINE_TILES += [(rows, 192) for rows in (144, 160, 176)] + [(192, cols) for cols in (144, 160, 176)]
+_FINE_STEPS, _FINE_GAIN = 48, 1.03
+_SPLIT_TILES = [(8, 64), (16, 64), (32, 64), (64, 8), (64, 16), (64, 32), (64, 64), (128, 64), (128, 128)]
+
+
+def has_wgmma(problem: Problem, target: Target, kind: ProductKind = PLAIN) -> bool:
+    """On this device, whose driver may be older than some forms. 4-bit values are widened to bytes."""
+    a, b = (container(dtype) if dtype.per_byte > 1 else dtype for dtype in (problem.a_type, problem.b_type))
+    types, shape = (a, b, problem.sum_type), (WARPGROUP_M, 8, 32)
+    return fastest(target, shape, types, sparse=kind.sparse, subgroups=4) is not None
+
+
+def hopper_repacks(
+    problem: Problem, target: Target, a: MemoryLayout, b: MemoryLayout, kind: ProductKind = PLAIN
+) -> tuple[bool, bool] | None:
+    """Whether A and B must be repacked for TMA and `wgmma`. None if the product is better without those."""
+    m, n, k = problem[1:4]
+    if not has_wgmma(problem, target, kind):
+        return None
+    count = tiles(problem, WARPGROUP_M, WARPGROUP_M)
+    if (
+        count * WARPGROUP_M * WARPGROUP_M * k < _MIN_WORK
+        or max(m, n, k * problem.a_type.per_byte, count) > 2**29
+    ):
+        return None
+    if problem.a_type.bits == 4:  # there is no such `wgmma`, so both are widened
+        return None if kind.sparse or min(m, n) < _REPACK_MIN_USES else (True, True)
+    transposes = problem.a_type.bits == 16  # `wgmma` reads all other types along K only
+    repack_a = not (a.tma and (a.row_major or (transposes and not kind.sparse)))
+    repack_b = not (b.tma and (not b.row_major or transposes))
+    if (repack_a and n < _REPACK_MIN_USES) or (repack_b and m < _REPACK_MIN_USES):
+        return None
+    return repack_a, repack_b
+
+
+def candidates(
+    problem: Problem,
+    kind: ProductKind,
+    a: MemoryLayout,
+    b: MemoryLayout,
+    d: MemoryLayout | None,
+    split_k: int,
+) -> list[Tile]:
+    """`d` is None for a packed result. A tile whose rows are no multiple of 64 is multiplied transposed."""
+    is_usual = d is not None and d.tma and d.row_major and not kind.sparse
+    found = _PLAIN_TILES + _FEW_COLUMNS * (problem.n <= _NARROW) + _FEW_ROWS * (problem.m < 64 or is_usual)
+    found += _USUAL_TILES * is_usual + _FINE_TILES * (is_usual and costs.steps(problem) >= _FINE_STEPS)
+
+    def suits(rows: int, cols: int) -> bool:
+        if split_k > 1 and (
+            (rows, cols) not in _SPLIT_TILES or tiles(problem, rows, cols) * split_k > AT_ONCE[split_k]
+        ):
+            return False
+        if rows % WARPGROUP_M == 0:
+            return cols % WARPGROUP_M == 0 or not b.row_major
+        has_instruction = rows % 16 == 0 or rows < _NARROW or problem.a_type.is_float
+        return a.row_major and d is not None and not kind.sparse and has_instruction
+
+    return [tile for tile in dict.fromkeys(found) if suits(*tile)]
+
+
+def hopper_tile(
+    problem: Problem, kind: ProductKind, choices: list[Tile], split_k: int, processors: int
+) -> tuple[int, int, int]:
+    """The fastest of `choices`, with the K of one step."""
+
+    def time(tile: Tile) -> float:
+        is_fine = tile in _FINE_TILES and tile not in _PLAIN_TILES + _USUAL_TILES
+        return costs.nanoseconds(problem, tile, split_k, processors) * (_FINE_GAIN if is_fine else 1)
+
+    rows, cols = min(choices, key=time)
+    depth = PANEL_BYTES // problem.a_type.itemsize * problem.a_type.per_byte
+    # TMA takes as long for a short row of metadata as for a long row of values.
+    return rows, cols, min(SPARSE_DEPTH, depth * (4 if cols <= _NARROW else 2)) if kind.sparse else depth
