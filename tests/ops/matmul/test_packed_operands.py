@@ -163,6 +163,13 @@ def test_bad_arguments(call, error, message):
         call(jm.pack(ONES, jm.bit))
 
 
+def test_a_packed_result_of_few_columns_has_zeros_in_its_spare_bits():
+    for n in 1, 3, 7:
+        out = jm.Packed(np.full((20, 1), 255, np.uint8), jm.bit, (20, n))
+        jm.matmul(np.ones((20, 5), np.int8), np.ones((5, n), np.int8), epilogue=lambda x: x > 0, out=out)
+        assert_same(out.data, 2**n - 1)
+
+
 def test_a_packed_results_spare_bits_are_zero_whatever_is_added(matmul):
     a, w, ones = np.zeros((128, 512), np.int8), np.zeros((65, 512), np.int8), np.ones((128, 1), np.int32)
     assert_same(matmul(a, w.T, ones, out_dtype=jm.int4).data[:, -1], 1)

@@ -14,7 +14,7 @@ _PACK_COST = 24  # of an operand's element, in multiply-adds
 _THREAD_COST, _FEWEST_THREADS = 2**25, 4  # in bits of sums that are multiplied and added
 
 
-def host_tile(problem: Problem, is_sparse: bool, place: Place) -> tuple[int, int, int]:
+def host_tile(problem: Problem, is_sparse: bool, packs_result: bool, place: Place) -> tuple[int, int, int]:
     """It changes no bit, but that bfloat16 in a thin tile is always summed by FMAs."""
     if place.check:
         return _CHECKED_SIDE, _CHECKED_SIDE, _CHECKED_SIDE * problem.a_type.per_byte
@@ -23,7 +23,8 @@ def host_tile(problem: Problem, is_sparse: bool, place: Place) -> tuple[int, int
     thin = next((side for side in _THIN_SIDES if side >= min(problem.m, problem.n)), None)
     if thin is None or is_sparse:
         return _SIDE, _SIDE, depth
-    if place.target is not CPU:  # a chip's rule costs more than packing does, so one variant is enough
+    # A packed result needs whole bytes. A chip's rule costs more than packing does, so one variant is enough.
+    if packs_result or place.target is not CPU:
         return _SIDE, _THIN_SIDES[-1] if problem.n < problem.m else _SIDE, depth
     return (_SIDE, thin, depth) if problem.n < problem.m else (thin, _SIDE, depth)
 

@@ -83,10 +83,11 @@ def launch_anywhere(plan: Recorder, product: Product) -> None:
     """For any types and strides, on any device."""
     (problem, kind, arrays, epilogue), place = product, plan.place
     if place.runs_cpu_kernels:
-        tile, options = host_tile(problem, kind.sparse, place), Options(work_group=True, for_host=True)
-        grid = host_grid(problem, place.processors())
+        tile = host_tile(problem, kind.sparse, arrays.d.axis is not None, place)
+        grid, options = host_grid(problem, place.processors()), Options(work_group=True, for_host=True)
     else:
-        tile, stages = portable_tiling(problem, place.target, place.processors(), kind.sparse)
+        is_k_major = [layout.row_major for layout in arrays.layouts] == [True, False]
+        tile, stages = portable_tiling(problem, place.target, place.processors(), kind.sparse, is_k_major)
         grid, options = tiles(problem, *tile[:2]), Options(work_group=True, portable=True, stages=stages)
     config = kernel_config(product, tile)
     plan.launch(Kernel(matmul, options), grid, *arrays.in_kernel(problem), epilogue, config)

@@ -29,7 +29,7 @@ def _has_instruction(problem: Problem, target: Target, is_sparse: bool) -> bool:
 
 
 def portable_tiling(
-    problem: Problem, target: Target, processors: int, is_sparse: bool, is_k_major: bool = False
+    problem: Problem, target: Target, processors: int, is_sparse: bool, is_k_major: bool
 ) -> Tiling:
     """It changes no bit. `is_k_major` is of both operands."""
     size = max(problem.a_type.itemsize, problem.b_type.itemsize)
