@@ -23,9 +23,9 @@ def host_tile(problem: Problem, is_sparse: bool, packs_result: bool, place: Plac
     thin = next((side for side in _THIN_SIDES if side >= min(problem.m, problem.n)), None)
     if thin is None or is_sparse:
         return _SIDE, _SIDE, depth
-    # A packed result needs whole bytes. A chip's rule costs more than packing does, so one variant is enough.
-    if packs_result or place.target is not CPU:
+    if place.target is not CPU:  # a chip's rule costs more than packing does, so one variant is enough
         return _SIDE, _THIN_SIDES[-1] if problem.n < problem.m else _SIDE, depth
+    thin = _THIN_SIDES[-1] if packs_result else thin  # whole bytes
     return (_SIDE, thin, depth) if problem.n < problem.m else (thin, _SIDE, depth)
 
 
