@@ -107,11 +107,11 @@ def test_the_metadata_cannot_be_changed(library):
     assert sparse.to_dense().tolist() == [[0, 0, 1, 1] * 2]
 
 
-def test_a_float16_array_takes_nine_sixteenths_and_ten_in_memory():
+def test_a_float16_array_takes_nine_sixteenths_also_in_memory():
     w = np.zeros((64, 512), np.float16)
     sparse = jm.compress(w)
     assert 16 * (sparse.values.nbytes + sparse.metadata.nbytes) == 9 * w.nbytes
-    assert 16 * (sparse.values.nbytes + sparse._metadata.owner.nbytes) == 10 * w.nbytes
+    assert 16 * (sparse.values.nbytes + sparse._metadata.owner.nbytes) == 9 * w.nbytes
 
 
 @pytest.mark.parametrize(("dtype", "valid"), [(jm.int8, {4, 8, 9, 12, 13, 14}), (jm.tf32, {4, 14})])

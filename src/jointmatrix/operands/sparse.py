@@ -8,17 +8,12 @@ from typing import Any
 import numpy as np
 
 from jointmatrix.arrays.libraries import as_view
-from jointmatrix.arrays.view import Geometry, View
+from jointmatrix.arrays.view import View
 from jointmatrix.dtypes import (
     DType,
     as_dtype,
-    bfloat16,
     bit,
     boolean,
-    float16,
-    float32,
-    float64,
-    int8,
     sparse_group,
     tf32,
     uint4,
@@ -36,10 +31,7 @@ from jointmatrix.operands.packed import Packed, as_shape
 from jointmatrix.runtime.array import scratch, to_device
 
 _NIBBLES = {2: (0x4, 0xE), 4: (0x4, 0x8, 0x9, 0xC, 0xD, 0xE)}  # the valid ones, by the slots of a group
-_ROW_ALIGNMENT = 16
-# The types that keep a second copy of their metadata, with the bytes of it that 128 bytes of K have.
-# Wider floats keep float16's, so that values can change their float type beside the same metadata.
-_BLOCK_BYTES = {float16: 8, bfloat16: 8, float32: 8, float64: 8, tf32: 8, int8: 16, uint8: 16}
+_ROW_ALIGNMENT = 16  # of the kept metadata, so that TMA can read it
 
 
 class Sparse:
@@ -129,8 +121,7 @@ class Sparse:
     def _stored(self) -> tuple[Any, Hashable]:
         """The array of the values, and a key for all else but the metadata's address."""
         values, packing = self._values._stored() if self._dtype.bits == 4 else (self._values, None)
-        kept = self._metadata
-        return values, (self._shape, self._dtype, self._transposed, packing, kept.device, has_blocks(kept))
+        return values, (self._shape, self._dtype, self._transposed, packing, self._metadata.device)
 
     def _views(self) -> list[Any]:
         """Of the values and the metadata, with the axes in the order of `shape`.
@@ -186,10 +177,8 @@ def _kept(metadata: Any, shape: tuple[int, ...], dtype: DType, like: View) -> Vi
             f"a Sparse of {dtype} and shape {shape} has metadata of shape {wanted}, "
             f"not {given.geometry.shape}"
         )
-    # An even number of rows keeps each matrix of the second copy aligned.
-    *outer, rows, pitch = (1, *wanted[:-1], wanted[-1] + -wanted[-1] % _ROW_ALIGNMENT)[-max(len(shape), 2) :]
-    memory = scratch((1 + (dtype in _BLOCK_BYTES), *outer, rows + rows % 2, pitch), uint8, like)
-    kept: Any = first_copy(memory, shape, dtype)
+    memory = scratch((*wanted[:-1], wanted[-1] + -wanted[-1] % _ROW_ALIGNMENT), uint8, like)
+    kept: Any = without_padding(memory, shape, dtype)
     groups, valid = cdiv(shape[-1], group), _NIBBLES[group // dtype.per_byte]
     is_odd = groups % 2
 
@@ -201,9 +190,6 @@ def _kept(metadata: Any, shape: tuple[int, ...], dtype: DType, like: View) -> Vi
         return (kept[(*index[:-1], index[-1] // 2)] ^ FIRST_SLOTS) >> index[-1] % 2 * 4 & 15
 
     for_each(like, wanted, keep)
-    if dtype in _BLOCK_BYTES and pitch:
-        matrices = Geometry(uint8, (*outer, rows, wanted[-1]), memory.geometry.strides[1:])
-        _copy_to_blocks(memory._replace(geometry=matrices), dtype, like)
     if index := first_where(like, (*shape[:-1], groups), lambda index: nibble(index) not in valid):
         *row, number = index
         found = to_device(metadata, "cpu")[(*row, number // 2)] >> number % 2 * 4 & 15
@@ -214,42 +200,9 @@ def _kept(metadata: Any, shape: tuple[int, ...], dtype: DType, like: View) -> Vi
     return kept  # type: ignore[no-any-return]
 
 
-def first_copy(memory: View, shape: tuple[int, ...], dtype: DType) -> View:
+def without_padding(memory: View, shape: tuple[int, ...], dtype: DType) -> View:
     """A `Sparse`'s `_metadata`, given the whole of the array that owns it."""
-    strides = memory.geometry.strides[-len(shape) :]
-    return memory._replace(geometry=Geometry(uint8, metadata_shape(shape, dtype), strides))
-
-
-def has_blocks(metadata: View) -> bool:
-    """Whether it has its second copy. A quantised layer, whose kernels do not read that, leaves it out."""
-    return bool(metadata.owner.shape[0] > 1)
-
-
-def blocks_offset(metadata: View) -> int:
-    """The bytes from the metadata to its second copy; 0 if it has none."""
-    return as_view(metadata.owner, "metadata").geometry.strides[0] if has_blocks(metadata) else 0
-
-
-def by_block(metadata: View, dtype: DType, offset: int) -> View:
-    """The second copy of the metadata that a view shows: (*batch, block of K, row, byte).
-
-    In it, one block's rows touch, so that a copy engine moves them at once.
-    """
-    width, (_, (*batch, rows, size), strides) = _BLOCK_BYTES[dtype], metadata.geometry
-    pitch = size + -size % _ROW_ALIGNMENT
-    shape = (*batch, cdiv(size, width), rows, width)
-    steps = (*(stride // pitch * width for stride in strides[:-2]), offset // pitch * width, width, 1)
-    return metadata._replace(address=metadata.address + offset, geometry=Geometry(uint8, shape, steps))
-
-
-def _copy_to_blocks(kept: Any, dtype: DType, like: View) -> None:
-    blocks: Any = by_block(kept, dtype, blocks_offset(kept))
-
-    def move(index: Index) -> None:
-        col = index[-3] * blocks.shape[-1] + index[-1]
-        blocks[index] = kept[(*index[:-3], index[-2], col)] if col < kept.shape[-1] else 0
-
-    for_each(like, blocks.geometry.shape, move)
+    return memory._replace(geometry=memory.geometry._replace(shape=metadata_shape(shape, dtype)))
 
 
 def place(index: Index, group: int, shape: tuple[int, ...]) -> str:

@@ -382,15 +382,15 @@ def make_sparse(layer: Product, values: nn.Parameter, kept: Tensor) -> None:
 
 
 def locate_kept(kept: Tensor, row: int, k: int) -> StoredBits | None:
-    nibble = (int(kept[0, row, k // 8]) ^ FIRST_SLOTS) >> (k & 4)
+    nibble = (int(kept[row, k // 8]) ^ FIRST_SLOTS) >> (k & 4)
     slots = nibble & 3, nibble >> 2 & 3
     return StoredBits((row, k // 4 * 2 + slots.index(k % 4))) if k % 4 in slots else None
 
 
 def public_form(layer: Product, values: Tensor) -> Any:
     """Of a layer's metadata. Unlike `Sparse.metadata`, this works on the meta device and in an export."""
-    rows, cols = metadata_shape(layer._shape, as_dtype(values.dtype))
-    return layer.get_buffer("_kept")[0, :rows, :cols] ^ FIRST_SLOTS
+    _, cols = metadata_shape(layer._shape, as_dtype(values.dtype))
+    return layer.get_buffer("_kept")[:, :cols] ^ FIRST_SLOTS
 
 
 def beside(values: Tensor, kept: Any) -> Any:
@@ -398,7 +398,7 @@ def beside(values: Tensor, kept: Any) -> Any:
     loading the values and metadata of one leaves none with an old pattern."""
     kept = torch.zeros_like(kept, device=values.device) if kept.is_meta else kept.to(values.device)
     known, (rows, stored) = _patterns.get(values), values.shape
-    used = 0, slice(rows), slice(metadata_shape((rows, 2 * stored), as_dtype(values.dtype))[1])  # not padding
+    used = slice(None), slice(metadata_shape((rows, 2 * stored), as_dtype(values.dtype))[1])  # not padding
     if known is None or known.device != kept.device or not (kept.is_meta or known[used].equal(kept[used])):
         known = _patterns[values] = kept
     return known

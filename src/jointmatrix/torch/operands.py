@@ -12,7 +12,7 @@ from jointmatrix.dtypes import BY_NAME
 from jointmatrix.frontend.compound import Packing
 from jointmatrix.operands.packed import Packed
 from jointmatrix.operands.quantized import Block, Quantized
-from jointmatrix.operands.sparse import Sparse, first_copy
+from jointmatrix.operands.sparse import Sparse, without_padding
 
 
 class TracedSparse(Sparse):
@@ -31,7 +31,7 @@ class TracedSparse(Sparse):
 
 
 def _metadata_view(x: Sparse, kept: Tensor) -> View:
-    return first_copy(as_view(kept, "metadata"), x._shape, x._dtype)
+    return without_padding(as_view(kept, "metadata"), x._shape, x._dtype)
 
 
 def sparse_parts(x: Sparse) -> tuple[Any, Any, tuple[int, ...], str, bool]:

@@ -224,10 +224,7 @@ def _form(weights: Weights) -> tuple[Any, ...]:
 
 
 def _kept(layer: Product, data: Tensor, metadata: Tensor | None) -> Any:
-    """Only the first of its copies."""
-    return (
-        None if metadata is None else layers.kept_form(layer, data, metadata)[:1].to(data.device, copy=True)
-    )
+    return None if metadata is None else layers.kept_form(layer, data, metadata).to(data.device)
 
 
 def _buffers(layer: Product, weights: Weights) -> Buffers:

@@ -18,8 +18,9 @@ from jointmatrix.operands.sparse import Sparse
 from jointmatrix.ops.bitmask import BitMask
 from jointmatrix.ops.common.identify import identify
 from jointmatrix.ops.hooks import captured
+from jointmatrix.ops.matmul.call import Call
 from jointmatrix.ops.matmul.operand import Operand
-from jointmatrix.ops.matmul.plan import Call, Result, record
+from jointmatrix.ops.matmul.plan import Result, record
 from jointmatrix.ops.matmul.types import largest_sum
 from jointmatrix.runtime.places import host_place
 from jointmatrix.runtime.plan import PLANS, ClusterRefused, PlannedCall, Recorder, keep

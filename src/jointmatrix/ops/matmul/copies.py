@@ -17,8 +17,7 @@ from jointmatrix.ops.common.copy import copy_into, tripled_copy
 from jointmatrix.ops.hook_checks import check_hook
 from jointmatrix.ops.matmul.kernels import sparse_values
 from jointmatrix.ops.matmul.operand import Operand
-from jointmatrix.ops.matmul.repack import swapped
-from jointmatrix.ops.matmul.shapes import as_matrix, without_repeats
+from jointmatrix.ops.matmul.shapes import as_matrix, swapped, without_repeats
 from jointmatrix.runtime.plan import Kernel, Recorder
 
 _LINE_BYTES = 128  # TMA is fastest on runs that start on a line of L2

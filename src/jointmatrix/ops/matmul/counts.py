@@ -6,7 +6,7 @@ from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.dtypes import int32, uint64
 from jointmatrix.ir import Options
 from jointmatrix.ops.matmul.kernels.counts import Rows, count_bits
-from jointmatrix.ops.matmul.repack import swapped
+from jointmatrix.ops.matmul.shapes import swapped
 from jointmatrix.runtime.plan import Kernel, Recorder, persistent
 
 _KERNEL = Kernel(count_bits, Options(work_group=True, pdl_launch=True))

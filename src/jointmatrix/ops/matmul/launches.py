@@ -21,7 +21,7 @@ from jointmatrix.ops.matmul.kernels.epilogue import Epilogue
 from jointmatrix.ops.matmul.operand import Operand
 from jointmatrix.ops.matmul.portable_tiles import portable_tiling
 from jointmatrix.ops.matmul.problem import MemoryLayout, Problem, ProductKind
-from jointmatrix.ops.matmul.repack import swapped
+from jointmatrix.ops.matmul.shapes import swapped
 from jointmatrix.ops.matmul.split import SplitK
 from jointmatrix.ops.matmul.tiles import factor_type
 from jointmatrix.passes.split_k import uses_clusters

@@ -11,7 +11,7 @@ from jointmatrix.frontend.compound import Packing
 from jointmatrix.language.packed import PackedArray
 from jointmatrix.operands.packed import Packed
 from jointmatrix.operands.quantized import Block, Quantized
-from jointmatrix.operands.sparse import Sparse, blocks_offset
+from jointmatrix.operands.sparse import Sparse
 
 
 class Scaling(NamedTuple):
@@ -28,7 +28,6 @@ class Operand(NamedTuple):
     metadata: View | None = None
     clean: bool = False  # its spare bits are known to be zero
     scaling: Scaling | None = None
-    blocks_offset: int = 0  # from the metadata to its second copy, if it has one
 
     @staticmethod
     def of(x: Any, name: str) -> Operand:
@@ -39,7 +38,7 @@ class Operand(NamedTuple):
         if isinstance(x, Sparse):
             values, metadata = x._views()
             axis = -len(x.shape) if x._transposed else -1
-            return Operand(values, x.dtype, x.shape, axis, metadata, blocks_offset=blocks_offset(metadata))
+            return Operand(values, x.dtype, x.shape, axis, metadata)
         return Operand.plain(as_view(x, name))
 
     @staticmethod

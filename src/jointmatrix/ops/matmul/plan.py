@@ -1,4 +1,4 @@
-"""Checks a call and records its launches, for all calls that differ from it only in addresses and numbers."""
+"""Records a call's launches: copies of the operands, the product, and any sum of K's parts."""
 
 from __future__ import annotations
 
@@ -7,57 +7,33 @@ from math import prod
 from typing import NamedTuple
 
 from jointmatrix.arrays.view import Geometry, View
-from jointmatrix.dtypes import DType, as_dtype, bit, boolean, sparse_group, uint8, uint64
-from jointmatrix.frontend.capture import Captured, Known
+from jointmatrix.dtypes import DType, sparse_group
+from jointmatrix.frontend.capture import Known
 from jointmatrix.frontend.scalars import container
 from jointmatrix.language import cdiv
 from jointmatrix.language.packed import with_item
-from jointmatrix.ops import hooks
 from jointmatrix.ops.common.copy import copy_into
 from jointmatrix.ops.hook_checks import check_hook
 from jointmatrix.ops.matmul import accumulator, split, tf32x3
+from jointmatrix.ops.matmul.arrays import kernel_arrays, transposed_axes
+from jointmatrix.ops.matmul.call import Call, Checked, check, multiplied_types, stored_result
 from jointmatrix.ops.matmul.copies import hooked, k_major, tripled
 from jointmatrix.ops.matmul.hopper_tiles import hopper_repacks
 from jointmatrix.ops.matmul.kernels.epilogue import Epilogue
 from jointmatrix.ops.matmul.launches import Arrays, Product, has_clusters, launch_anywhere, launch_on_hopper
 from jointmatrix.ops.matmul.operand import Operand
-from jointmatrix.ops.matmul.problem import Problem, ProductKind
+from jointmatrix.ops.matmul.problem import Problem
 from jointmatrix.ops.matmul.scaled import launch as scaled
-from jointmatrix.ops.matmul.shapes import Shapes, as_matrix, broadcast, merge_batches, without_repeats
+from jointmatrix.ops.matmul.shapes import Shapes, as_matrix, broadcast
 from jointmatrix.ops.matmul.split import SplitK
 from jointmatrix.ops.matmul.types import (
     Types,
-    Wanted,
-    choose_types,
     is_tripled,
-    largest_value,
-    operand_types,
-    types_with_epilogue,
 )
 from jointmatrix.runtime.places import Place
 from jointmatrix.runtime.plan import Recorder
 
 Copies = tuple[DType | None, DType | None]  # for each operand, the type of the K-major copy that it needs
-Factor = Captured | float | None  # alpha or beta: a 0 is kept as it is, and one that changes nothing is None
-
-
-class Call(NamedTuple):
-    """`matmul`'s arguments. The arrays come in the order of `identify`'s addresses."""
-
-    a: Operand
-    b: Operand
-    c: View | None = None
-    out: Operand | None = None
-    alpha: Factor = None
-    beta: Factor = None
-    on_a: Captured | None = None
-    on_b: Captured | None = None
-    on_accumulator: Captured | None = None
-    epilogue: Captured | None = None
-    out_dtype: object = None
-    precision: object = None
-    saturate: bool = False
-    op: str = "mul"
 
 
 class Result(NamedTuple):
@@ -65,22 +41,11 @@ class Result(NamedTuple):
     shape: tuple[int, ...]
 
 
-class Checked(NamedTuple):
-    """What follows from a call's shapes and types."""
-
-    shapes: Shapes
-    kind: ProductKind
-    types: Types
-    dtype: DType  # of the result
-    coordinates: int  # that the epilogue takes
-    sum_coordinates: int  # that `on_accumulator` takes
-
-
 def record(plan: Recorder, call: Call) -> Result:
     call = call._replace(a=hooked(plan, call.a, False, call.on_a), b=hooked(plan, call.b, True, call.on_b))
-    checked = _checked(call)
+    checked = check(call)
     dtype, shape, out = checked.dtype, checked.shapes.result, call.out
-    stored = _stored(dtype, shape)
+    stored = stored_result(dtype, shape)
     check_hook(plan, call.epilogue, checked.types.epilogue, shape, dtype)
     if out is None:
         _multiply(plan, call, checked, plan.result(stored.shape, stored.dtype))
@@ -91,24 +56,6 @@ def record(plan: Recorder, call: Call) -> Result:
     else:
         _multiply(plan, call, checked, out.view)
     return Result(dtype, shape)
-
-
-def _checked(call: Call) -> Checked:
-    shapes, kind, epilogue = Shapes.of(call.a.shape, call.b.shape), _kind(call), call.epilogue
-    coordinates = 0 if epilogue is None else hooks.coordinate_count(epilogue, "epilogue", len(shapes.axes))
-    types = _types(call, shapes, coordinates)
-    sum_coordinates = accumulator.coordinate_count(call.on_accumulator, types.sum, len(shapes.axes))
-    dtype = types.result if types.result.per_byte > 1 else container(types.result)
-    given = types.epilogue
-    if epilogue is not None:
-        given = hooks.result_type(epilogue, given, coordinates).dtype
-    _stored(dtype, shapes.result)
-    if dtype is bit and given not in (bit, boolean):
-        raise TypeError(
-            f"only a boolean becomes a bit, but the result is {given}; compare it, as in "
-            "epilogue=lambda x: x > 0"
-        )
-    return Checked(shapes, kind, types, dtype, coordinates, sum_coordinates)
 
 
 def _reads_from(call: Call, out: View) -> bool:
@@ -140,16 +87,16 @@ def _multiply(
     if 0 in shapes.result:
         return
     if (call.alpha == 0 and shapes.k) or (is_scaled and not shapes.k):
-        checked = _checked(call := _without_product(call))
+        checked = check(call := _without_product(call))
     elif is_scaled:
         _scaled(plan, call, checked, c, d)
         return
     if any(copies := _needed_copies(call, checked.types)):
-        checked = _checked(call := _copied(plan, call, copies))
+        checked = check(call := _copied(plan, call, copies))
     if checked.shapes.k and is_tripled(checked.types, call.precision):
         count, length = tf32x3.cut(shapes, call.a.shape, call.b.shape)
         a, b = tripled(plan, call.a, False, count, length), tripled(plan, call.b, True, count, length)
-        checked = _checked(call := call._replace(a=a, b=b, precision="tf32"))
+        checked = check(call := call._replace(a=a, b=b, precision="tf32"))
         split_k = SplitK(count, 3 * length)
     _product(plan, call, checked, c, d, split_k, may_repack)
 
@@ -164,24 +111,18 @@ def _product(
     may_repack: bool,
 ) -> None:
     """Chooses how K is split, and any copies that TMA needs to read the operands."""
-    (shapes, kind, types, _, coordinates, sum_coordinates), place = checked, plan.place
-    arrays, axes = (
-        _kernel_arrays(call, checked, c, d, merge=not (coordinates or sum_coordinates)),
-        shapes.axes,
-    )
-    split_k = fixed_split or _split_k(call, checked, place)
+    (shapes, kind, types, _, coordinates, acc_coordinates), place = checked, plan.place
+    arrays = kernel_arrays(call, checked, c, d, merge=not (coordinates or acc_coordinates))
+    axes, split_k = shapes.axes, fixed_split or _split_k(call, checked, place)
     if is_transposed := call.b.metadata is not None:  # the instructions want a sparse operand on the left
-        arrays, types, axes = (
-            arrays.transposed(),
-            types._replace(a=types.b, b=types.a),
-            _transposed_axes(shapes),
-        )
+        arrays, axes = arrays.transposed(), transposed_axes(shapes)
+        types = types._replace(a=types.b, b=types.a)
     *batch, m, n = arrays.d.shape
     problem = Problem(prod(batch), m, n, arrays.b.geometry.shape[-2], types.a, types.b, types.sum)
     product = Product(problem, kind, arrays, _epilogue(call, arrays, types, axes[:coordinates]))
     if hook := call.on_accumulator:
         accumulator.launch_observed(
-            plan, product, split_k, hook, axes if sum_coordinates else None, shapes.result
+            plan, product, split_k, hook, axes if acc_coordinates else None, shapes.result
         )
         return
 
@@ -193,42 +134,36 @@ def _product(
         x, y = repacks[::-1] if is_transposed else repacks
         widened = [container(z.dtype) if z.dtype.bits == 4 else z.dtype for z in (call.a, call.b)]
         call = _copied(plan, call, (widened[0] if x else None, widened[1] if y else None))
-        _multiply(plan, call, _checked(call), d, split_k, may_repack=False)
+        _multiply(plan, call, check(call), d, split_k, may_repack=False)
     elif on_hopper:
         launch_on_hopper(plan, product, split_k)
     else:
         launch_anywhere(plan, product)
 
 
-def _transposed_axes(shapes: Shapes) -> tuple[int, ...]:
-    """The result's axes, among those of its transpose."""
-    rows = len(shapes.batch)
-    return tuple(axis if axis < rows else 2 * rows + 1 - axis for axis in shapes.axes)
-
-
 def _scaled(plan: Recorder, call: Call, checked: Checked, c: View | None, d: View) -> None:
     """For 8-bit floats or a `Quantized`."""
-    shapes, _, types, dtype, coordinates, sum_coordinates = checked
+    shapes, _, types, dtype, coordinates, acc_coordinates = checked
     problem, place = _whole_problem(call, shapes, types), plan.place
     product = scaled.choose(call.a, call.b, problem, place.target, dtype.per_byte > 1)
     if any(wanted := scaled.wanted_copies(product, place)):
         call = _copied(plan, call, (call.a.dtype if wanted[0] else None, call.b.dtype if wanted[1] else None))
         product = scaled.choose(call.a, call.b, problem, place.target, dtype.per_byte > 1)
-    arrays = _kernel_arrays(call, checked, c, d, merge=not (coordinates or sum_coordinates or call.a.scaling))
+    arrays = kernel_arrays(call, checked, c, d, merge=not (coordinates or acc_coordinates or call.a.scaling))
     arrays, axes = (
-        (arrays.transposed(), _transposed_axes(shapes)) if product.transposed else (arrays, shapes.axes)
+        (arrays.transposed(), transposed_axes(shapes)) if product.transposed else (arrays, shapes.axes)
     )
     epilogue = _epilogue(call, arrays, types, axes[:coordinates])
     if (hook := call.on_accumulator) is None:
         scaled.launch_product(plan, product, arrays, epilogue)
     else:
         check_hook(plan, hook, types.sum, (*shapes.result, cdiv(shapes.k, scaled.hook_step(product))))
-        scaled.launch_observed(plan, product, arrays, epilogue, hook, axes if sum_coordinates else None)
+        scaled.launch_observed(plan, product, arrays, epilogue, hook, axes if acc_coordinates else None)
 
 
 def _without_product(call: Call) -> Call:
     """As in BLAS, an alpha of 0 reads neither operand: K becomes 0."""
-    types = _operand_types(call) if scaled.is_scaled(call.a, call.b) else (call.a.dtype, call.b.dtype)
+    types = multiplied_types(call) if scaled.is_scaled(call.a, call.b) else (call.a.dtype, call.b.dtype)
 
     def empty(x: Operand, is_b: bool) -> Operand:
         shape = with_item(x.shape, len(x.shape) + x.k_axis(is_b), 0)
@@ -283,49 +218,8 @@ def _in_parts(plan: Recorder, product: Product, split_k: SplitK, precision: obje
         if arrays.metadata:
             x = Operand(x.view, problem.a_type, (*x.shape[:-1], length), -1, views[2])
         inner = Call(x, y, out=out, precision=precision)
-        _multiply(plan, inner, _checked(inner), out.view, SplitK(1, length))
+        _multiply(plan, inner, check(inner), out.view, SplitK(1, length))
     split.launch_sum(plan, parts, arrays.d.view, epilogue)
-
-
-def _kind(call: Call) -> ProductKind:
-    a, b, op = call.a, call.b, call.op
-    if op not in ("mul", "and", "xor"):
-        raise ValueError(f"op must be 'mul', 'and' or 'xor', not {op!r}")
-    if op != "mul" and (a.dtype, b.dtype) != (bit, bit):
-        raise ValueError(
-            f"op must be 'mul' for {a.dtype} by {b.dtype}, not {op!r}, which is for bits; see jm.pack"
-        )
-    if a.metadata and b.metadata:
-        raise TypeError("only one operand can be sparse, but both a and b are; use .to_dense() on one")
-    for x, name, remedy in (a, "a", "compress a itself"), (b, "b", "pass jm.compress(b.T).T"):
-        if x.metadata and x.axis != x.k_axis(name == "b"):
-            raise ValueError(
-                f"a sparse {name} must have its groups along K, but this one of shape {x.shape} has them "
-                f"along axis {x.axis}; {remedy}"
-            )
-    return ProductKind("xor" if op == "xor" else "mul", bool(a.metadata or b.metadata))
-
-
-def _operand_types(call: Call) -> tuple[DType, DType]:
-    sparse = call.a if call.a.metadata else call.b if call.b.metadata else None
-    if not scaled.is_scaled(call.a, call.b):
-        return operand_types(call.a.dtype, call.b.dtype, sparse and sparse.dtype, call.precision)
-    if sparse and not sparse.scaling:  # its pattern may not suit the other's type, or the precision
-        operand_types(call.a.dtype, call.b.dtype, sparse.dtype, call.precision)
-    return scaled.float_types(call.a, call.b)
-
-
-def _types(call: Call, shapes: Shapes, coordinates: int) -> Types:
-    a, b = _operand_types(call)
-    c = call.c and call.c.geometry.dtype
-    factors = [x.value if isinstance(x, Captured) else x for x in (call.alpha, call.beta)]
-    float_tail = float in map(type, factors) or bool(c and c.is_float)
-    alpha, beta = (1 if factor is None else largest_value(uint64) for factor in factors)
-    wanted = Wanted(
-        _asked_type(call, shapes.result), c, alpha, beta, on_accumulator=call.on_accumulator is not None
-    )
-    choose = partial(choose_types, a, b, shapes.k, call.precision, call.saturate, float_tail)
-    return types_with_epilogue(choose, wanted, call.epilogue.value if call.epilogue else None, coordinates)
 
 
 def _needed_copies(call: Call, types: Types) -> Copies:
@@ -342,75 +236,3 @@ def _needed_copies(call: Call, types: Types) -> Copies:
         return None if dtype is x.dtype and x.axis == x.k_axis(is_b) and is_tidy else dtype
 
     return needed(call.a, types.a, False), needed(call.b, types.b, True)
-
-
-def _stored(dtype: DType, shape: tuple[int, ...]) -> Geometry:
-    if dtype.per_byte == 1:
-        return Geometry.dense(dtype, shape)
-    if not shape:
-        raise ValueError(
-            f"a result of {dtype} is packed along its last axis, but that of two vectors has none"
-        )
-    return Geometry.dense(uint8, (*shape[:-1], cdiv(shape[-1], dtype.per_byte)))
-
-
-def _kernel_arrays(call: Call, checked: Checked, c: View | None, d: View, merge: bool) -> Arrays:
-    """Each as (*batch, rows, columns)."""
-    shapes, batch, dtype = checked.shapes, checked.shapes.batch, checked.dtype
-
-    def batched(view: View, vector_axis: int) -> Geometry:
-        matrix = as_matrix(view.geometry, vector_axis)
-        return broadcast(matrix, (*batch, *matrix.shape[-2:]), "an operand")
-
-    a, b = call.a, call.b
-    packed_axis = None if dtype.per_byte == 1 else shapes.axes[-1] - len(batch) - 2
-    if packed_axis not in (None, -1, -2):
-        raise ValueError(
-            f"a result of {dtype} cannot be packed along a batch axis; give b an axis of length 1"
-        )
-    by_row = [batched(a.view, 1), shapes.with_both_axes(d.geometry)]
-    by_row += [shapes.with_both_axes(c.geometry)] if c else []
-    by_row += [batched(a.metadata, 1)] if a.metadata else []
-    found = [batched(b.view, 0), *by_row]
-    found = merge_batches(*found) if merge and packed_axis != -2 else found
-    y, x, result, *rest = found
-
-    c = c and c._replace(geometry=without_repeats(rest[0], own_axes=0))
-    metadata = a.metadata and a.metadata._replace(geometry=without_repeats(rest[-1]))
-    if b.metadata:  # it has no batch axes of its own
-        matrix = as_matrix(b.metadata.geometry, 0)
-        metadata = b.metadata._replace(
-            geometry=broadcast(matrix, (1,) * (len(y.shape) - 2) + matrix.shape, "b")
-        )
-    sizes = [*result.shape]
-    sizes[packed_axis or -1] = cdiv(sizes[packed_axis or -1], dtype.per_byte)
-    stored = result._replace(shape=tuple(sizes))
-    return Arrays(
-        a.view._replace(geometry=without_repeats(x)),
-        b.view._replace(geometry=without_repeats(y)),
-        Operand(d._replace(geometry=stored), dtype, result.shape, packed_axis),
-        metadata,
-        c,
-    )
-
-
-def _asked_type(call: Call, shape: tuple[int, ...]) -> DType | None:
-    asked = None if call.out_dtype is None else as_dtype(call.out_dtype)
-    asked = container(asked) if asked and asked.per_byte == 1 else asked
-    if (out := call.out) is None:
-        return asked
-    if out.metadata or out.scaling or out.axis not in (None, -1):
-        raise TypeError("out must be a plain array, or a Packed that is packed along its last axis")
-    if out.shape != shape:
-        raise ValueError(f"out has shape {out.shape}, but the result has shape {shape}")
-    if asked not in (None, out.dtype):
-        raise TypeError(f"out holds {out.dtype}, but out_dtype is {asked}; leave out_dtype out")
-    stored, sizes, strides = out.view.geometry
-    reach = stored.itemsize
-    for stride, size in sorted((abs(stride), size) for stride, size in zip(strides, sizes) if size > 1):
-        if stride < reach and 0 not in shape:
-            raise ValueError(
-                f"elements of out may share memory (its strides are {strides} bytes); pass a copy"
-            )
-        reach += stride * (size - 1)
-    return out.dtype

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from math import prod
 from typing import Any
 
-from jointmatrix.arrays.view import Geometry, View
+from jointmatrix.arrays.view import View
 from jointmatrix.backends.interface import Launch
 from jointmatrix.frontend.capture import Hook
 from jointmatrix.ir import Options
@@ -53,14 +53,6 @@ def repack(target: Any, source: Any, hook: Any, axes: Const, along: Const) -> No
 
 
 _KERNEL = Kernel(repack, Options(unchecked=True))
-
-
-def swapped(view: View) -> View:
-    """With the last two axes exchanged."""
-    dtype, shape, strides = view.geometry
-    return view._replace(
-        geometry=Geometry(dtype, (*shape[:-2], *shape[:-3:-1]), (*strides[:-2], *strides[:-3:-1]))
-    )
 
 
 def _call(target: Any, source: Any, hook: Any, axes: tuple[int, ...]) -> tuple[Any, ...]:

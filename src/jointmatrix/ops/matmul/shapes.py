@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import zip_longest
 from typing import NamedTuple
 
-from jointmatrix.arrays.view import Geometry
+from jointmatrix.arrays.view import Geometry, View
 
 Shape = tuple[int, ...]
 
@@ -53,6 +53,14 @@ def as_matrix(array: Geometry, vector_axis: int) -> Geometry:
         return array
     order = 1 if vector_axis else -1
     return Geometry(array.dtype, (1, *array.shape)[::order], (0, *array.strides)[::order])
+
+
+def swapped(view: View) -> View:
+    """With the last two axes exchanged."""
+    dtype, shape, strides = view.geometry
+    return view._replace(
+        geometry=Geometry(dtype, (*shape[:-2], *shape[:-3:-1]), (*strides[:-2], *strides[:-3:-1]))
+    )
 
 
 def broadcast(array: Geometry, shape: Shape, name: str) -> Geometry:

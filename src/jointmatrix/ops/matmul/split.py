@@ -20,8 +20,7 @@ from jointmatrix.ops.matmul.hopper_tiles import AT_ONCE, SPARSE_DEPTH, has_wgmma
 from jointmatrix.ops.matmul.kernels.add_parts import add_parts
 from jointmatrix.ops.matmul.kernels.epilogue import Epilogue
 from jointmatrix.ops.matmul.problem import MemoryLayout, Problem, ProductKind
-from jointmatrix.ops.matmul.repack import swapped
-from jointmatrix.ops.matmul.shapes import broadcast
+from jointmatrix.ops.matmul.shapes import broadcast, swapped
 from jointmatrix.runtime.plan import Kernel, Recorder
 
 _TILE, _MAX_PARTS = 64, 32

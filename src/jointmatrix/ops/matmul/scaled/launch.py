@@ -29,10 +29,9 @@ from jointmatrix.ops.matmul.kernels.scaled import (
 from jointmatrix.ops.matmul.launches import Arrays
 from jointmatrix.ops.matmul.operand import Operand
 from jointmatrix.ops.matmul.problem import MemoryLayout, Problem
-from jointmatrix.ops.matmul.repack import swapped
 from jointmatrix.ops.matmul.scaled import config, few_tokens
 from jointmatrix.ops.matmul.scaled.config import Schedule, Stored
-from jointmatrix.ops.matmul.shapes import as_matrix
+from jointmatrix.ops.matmul.shapes import as_matrix, swapped
 from jointmatrix.ops.matmul.split import launch_sum, scratch_for_parts
 from jointmatrix.runtime.places import Place
 from jointmatrix.runtime.plan import Kernel, Recorder, persistent
