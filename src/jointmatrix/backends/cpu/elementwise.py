@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from jointmatrix import ir
@@ -48,6 +49,12 @@ def window_steps(op: ir.Op) -> list[Step] | None:
     return None
 
 
+def _array_rows(x: Matrix) -> list[ArrayRows]:
+    if isinstance(x, Formula):
+        return [leaf for operand in x.operands for leaf in _array_rows(operand)]
+    return [x] if isinstance(x, ArrayRows) else []
+
+
 def apply(lowering: Lowering, code: VectorBuilder, formula: Formula, outs: Sequence[Rows]) -> None:
     """The formula's leaves are tiles. An output may overwrite one of its shape and element size."""
     op, (rows, cols) = formula.op, formula.extent
@@ -55,16 +62,21 @@ def apply(lowering: Lowering, code: VectorBuilder, formula: Formula, outs: Seque
 
     with code.range(0, rows) as row, code.range(0, cols, width) as col:
         lanes = Lanes(lowering, code, width)
+        for leaf in _array_rows(formula):
+            code.prefetch(leaf.address(row + _ROWS_AHEAD, col), level=2)
         run, position = (lanes.run, lanes.ramp(col)) if width > 1 else (lowering.run, col)
+
+        def element(x: Matrix) -> Val:
+            return elements(x)[0]
 
         def elements(x: Matrix) -> list[Val]:
             if isinstance(x, Formula):
-                return run(x.op.regions[0], *(elements(y)[0] for y in x.operands), row, position)
+                # A vector that is loaded before a branch, and used after it, may be spilled.
+                operands: list[Any] = [partial(element, y) if width > 1 else element(y) for y in x.operands]
+                return run(x.op.regions[0], *operands, row, position)
             assert isinstance(x, Tile)
             type = llvm_type(x.dtype)
             address = x.address(row if x.shape[0] > 1 else 0, col if x.shape[1] > 1 else 0)
-            if isinstance(x, ArrayRows):
-                code.prefetch(code.offset(address, _ROWS_AHEAD * x.pitch), level=2)
             return [code.load(vector(width, type) if min(width, x.shape[1]) > 1 else type, address)]
 
         for (base, pitch), value, result in zip(outs, op.results, elements(formula), strict=True):

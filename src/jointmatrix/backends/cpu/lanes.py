@@ -7,6 +7,7 @@ picks the result. A value that is the same in all lanes stays a scalar.
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from jointmatrix import ir
@@ -55,12 +56,19 @@ class Lanes:
         self.starts[result] = start
         return result
 
-    def run(self, region: ir.Region, *arguments: Val) -> list[Val]:
+    def run(self, region: ir.Region, *arguments: Val | partial[Val]) -> list[Val]:
+        """An argument may be a function, which is called where the value is first used."""
         values = self.lowering.values
+
+        def value(x: ir.Value) -> Any:
+            if isinstance(values[x], partial):
+                values[x] = values[x]()
+            return values[x]
+
         values.update(zip(region.params, arguments, strict=True))
         for op in region.ops:
-            values.update(zip(op.results, self._lower(op, [values[x] for x in op.operands]), strict=True))
-        return [values[value] for value in region.yields]
+            values.update(zip(op.results, self._lower(op, [*map(value, op.operands)]), strict=True))
+        return [*map(value, region.yields)]
 
     def _lower(self, op: ir.Op, operands: list[Any]) -> list[Any]:
         code = self.code

@@ -33,4 +33,6 @@ def host_grid(problem: Problem, threads: int) -> int | Persistent:
     """A small product is not worth all the threads, or any but the caller's."""
     batches, m, n, k = problem[:4]
     worth = batches * (m * n + _PACK_COST * (m + n)) * max(k, 1) * problem.sum_type.bits // _THREAD_COST
-    return 1 if worth < _FEWEST_THREADS else worth if worth < threads else persistent
+    if worth < _FEWEST_THREADS:
+        return 1
+    return min(worth, threads) if worth < _FEWEST_THREADS * threads else persistent

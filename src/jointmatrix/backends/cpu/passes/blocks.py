@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from jointmatrix import ir
+from jointmatrix.dtypes import float32, int64
 from jointmatrix.ir.rewriting import Builder, Index, Int
 
 PACK_COST = 24  # of an element of an operand, in multiply-adds
 STRAGGLE = 1  # the tenths of a block by which the last thread ends late
-MORE_ROUNDS = 2  # that are tried, beyond the fewest
 
 
 def cdiv(x: Int, y: Index) -> Int:
@@ -33,19 +33,23 @@ def choose_block(code: Builder, rows: Side, cols: Side, batches: Int, threads: I
     fewest_down, fewest_across = rows.parts(rows.room), cols.parts(cols.room)
 
     def try_rounds(rounds: ir.Value, *best: ir.Value) -> list[ir.Value]:
+        """Each way to write the blocks of one batch as a product of two counts."""
         blocks = code.int(rounds) * threads // batches
+        root = code.int(code.make("sqrt", ir.Scalar(float32), blocks.to(float32))).to(int64)
+        least = fewest_down.min(fewest_across)
 
-        def try_cut(down: ir.Value, *best: ir.Value) -> list[Int]:
-            height, width = rows.cut(code.int(down)), cols.cut(blocks // code.int(down))
+        def try_cut(number: ir.Value, *best: ir.Value) -> list[Int]:
+            fewer, is_down = code.int(number) // 2, (code.int(number) & 1).equals(0)
+            more = blocks // fewer
+            height, width = rows.cut(is_down.select(fewer, more)), cols.cut(is_down.select(more, fewer))
             needed = cdiv(batches * rows.parts(height) * cols.parts(width), threads)
             cost = (10 * needed + STRAGGLE) * (height * width + PACK_COST * (height + width))
             is_better = cost <= code.int(best[0])  # on a tie, threads share fewer lines of the result
             return [is_better.select(x, code.int(y)) for x, y in zip((cost, height, width), best)]
 
-        most = (blocks // fewest_across).min(rows.parts(rows.unit)).min(fewest_down + 2 * threads)
-        return code.loop((fewest_down, most + 1, 1), best, try_cut)
+        return code.loop((2 * least, 2 * root.min(least + threads) + 2, 1), best, try_cut)
 
     first = cdiv(batches * fewest_down * fewest_across, threads)
-    stop = (threads > 1).select(first + MORE_ROUNDS + 1, first)
+    stop = (threads > 1).select(first + 2, first)
     start = 2**63 - 1, rows.cut(fewest_down), cols.cut(fewest_across)
     return [*map(code.int, code.loop((first, stop, 1), start, try_rounds)[1:])]
