@@ -1,5 +1,6 @@
-"""`jm.conv2d` beside PyTorch's: python benchmarks/conv.py cuda, or cpu"""
+"""`jm.conv2d` beside PyTorch's: python benchmarks/conv.py cuda, or cpu, or timm SEED"""
 
+import random
 import statistics
 import sys
 import time
@@ -86,6 +87,64 @@ def on_gpu():
     table("Depthwise and grouped layers", GROUPED, half, "cuDNN")
 
 
+class Convolutions(torch.overrides.TorchFunctionMode):
+    """Lists each call's shapes of an image and of the weights, and its stride, padding, dilation and groups."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.conv2d:
+            self.add(*args, **kwargs or {})
+        return function(*args, **kwargs or {})
+
+    def add(self, x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1):
+        self.layers.append((tuple(x.shape[1:]), tuple(weight.shape), stride, padding, dilation, groups))
+
+
+def timm_layers(seed, count=40):
+    """Each is one layer of one model, at that model's resolution, and at a batch of 32, 64 or 128."""
+    import timm
+
+    rng = random.Random(seed)
+    for name in rng.sample(names := timm.list_models(), len(names)):
+        try:
+            with torch.device("meta"):
+                model = timm.create_model(name).eval()
+                with Convolutions() as found:
+                    model(torch.empty(1, *model.pretrained_cfg["input_size"]))
+        except (RuntimeError, NotImplementedError, AssertionError):  # it needs real tensors
+            continue
+        if found.layers:
+            image, weights, *options = rng.choice(found.layers)
+            yield name, (rng.choice([32, 64, 128]), *image), weights, options
+            if not (count := count - 1):
+                return
+
+
+def from_timm(seed):
+    print(torch.cuda.get_device_name(), "cuDNN", torch.backends.cudnn.version())
+    torch.backends.cudnn.benchmark = True
+    ratios = {"dense": [], "grouped": []}
+    for name, image, weights, options in timm_layers(int(seed)):
+        x, w = torch.randn(image, device="cuda"), torch.randn(weights, device="cuda") / weights[2]
+        arguments = *(t.to(torch.float16, memory_format=torch.channels_last) for t in (x, w)), None, *options
+        check(jm.conv2d(*arguments), *arguments)
+        ours, _, ratio = compare(
+            partial(jm.conv2d, *arguments), partial(torch.conv2d, *arguments), device_seconds
+        )
+        print(
+            f"{name:40} {image!s:22} {weights!s:22} {options!s:30} {ours * 1e6:7.1f} us   ratio {ratio:.2f}"
+        )
+        ratios["grouped" if options[-1] > 1 else "dense"].append(ratio)
+    for kind, values in (*ratios.items(), ("all", sum(ratios.values(), []))):
+        if values:
+            print(
+                f"{len(values)} {kind}: geometric mean {statistics.geometric_mean(values):.2f}, least {min(values):.2f}"
+            )
+
+
 def on_cpu():
     def after_pause(function):
         time.sleep(0.02)  # the other library's threads stop spinning
@@ -99,4 +158,4 @@ def on_cpu():
 
 
 if __name__ == "__main__":
-    {"cuda": on_gpu, "cpu": on_cpu}[sys.argv[1]]()
+    {"cuda": on_gpu, "cpu": on_cpu, "timm": from_timm}[sys.argv[1]](*sys.argv[2:])
