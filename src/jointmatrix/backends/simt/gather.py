@@ -1,10 +1,15 @@
-"""`gather`: each lane fills the same 16-byte chunks of a few rows, so it locates few rows and few columns."""
+"""`gather`: each lane fills the same 16-byte chunks of a few rows.
+
+Locating a row or a column takes divisions, so lanes that need the same ones share that work.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from math import gcd
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from jointmatrix import ir
 from jointmatrix.backends.llvm.builder import Condition, Val
@@ -13,56 +18,95 @@ from jointmatrix.backends.simt.copies import Unit
 from jointmatrix.backends.simt.part import Part
 from jointmatrix.backends.simt.shared import SharedArray
 from jointmatrix.backends.simt.tiles import Cursor
+from jointmatrix.ir.analysis import defined_in, inputs
 from jointmatrix.ir.patches import SMALL_REACH
-from jointmatrix.isa.layouts import CHUNK_BYTES, LEAST_COPIED_BYTES, PANEL_BYTES
+from jointmatrix.isa.layouts import CHUNK_BYTES, COL, LEAST_COPIED_BYTES, PANEL_BYTES, ROW
+
+if TYPE_CHECKING:
+    from jointmatrix.backends.simt.lowering import GpuLowering
 
 _LOADS_IN_FLIGHT = 32
 _HALF = 16  # bits of a mask, for each axis of the image
 _NEVER = 1 << SMALL_REACH + 1  # every row's mask has this bit
 
+# What a row or a column adds to the address, and then to each index; or in a small window, its mask.
+Place = Sequence[Val]
 
-class _Place(NamedTuple):
-    """What a row or a column adds to the indices and to the address."""
 
-    indices: list[Val]
-    offset: Val
-    mask: Val | None = None
+class _Lanes(NamedTuple):
+    """How they cover the tile: `pitch` rows of `across` chunks at a time."""
+
+    top: Val
+    left: Val
+    pitch: int
+    across: int
+    run: int  # the elements that are read at once
+    is_copied: bool  # a run goes to shared memory without passing through registers
 
 
 class Gather(Part):
-    def op_gather(self, op: ir.Op, target: SharedArray, source: Strided) -> None:
-        code, gpu, (rows, cols), run = self.code, self.gpu, target.fixed_shape, op.attrs["run"]
+    def __init__(self, gpu: GpuLowering) -> None:
+        super().__init__(gpu)
+        self.found_rows: dict[ir.Op, list[Place]] = {}
+
+    def _lanes(self, op: ir.Op) -> _Lanes:
         workers = self.program.options.workers if op.attrs.get("by_producers") else 0
-        first = (workers or 0) * self.program.target.lanes
-        thread, threads, size = gpu.thread - first, gpu.threads - first, source.dtype.itemsize
-        run = run if run * size >= LEAST_COPIED_BYTES else 1
-        width, by_units = CHUNK_BYTES // size, run * size >= LEAST_COPIED_BYTES
-        across = gcd(cols // width, threads, PANEL_BYTES // CHUNK_BYTES)
+        first, tile = (workers or 0) * self.program.target.lanes, op.operands[0].type
+        thread, threads, width = (
+            self.gpu.thread - first,
+            self.gpu.threads - first,
+            CHUNK_BYTES // tile.dtype.itemsize,
+        )
+        across = gcd(tile.shape[COL] // width, threads, PANEL_BYTES // CHUNK_BYTES)
         pitch = threads // across
-        # Neighbours in a row are read at once only by whole chunks. Otherwise neighbouring pixels are nearer.
-        top, left = (thread // across, thread % across) if run == width else (thread % pitch, thread // pitch)
-        left *= width
+        if op.attrs["run"] * tile.dtype.itemsize >= LEAST_COPIED_BYTES:
+            return _Lanes(thread // across, thread % across * width, pitch, across, op.attrs["run"], True)
+        # With so few channels, the same tap of neighbouring pixels lies in few cache lines.
+        return _Lanes(thread % pitch, thread // pitch * width, pitch, across, 1, False)
 
-        is_inside = self._by_masks if op.attrs.get("small") else self._by_indices(source)
-        writer, chunks = Cursor(target, (0, 0), (top, left)), []
-        places = {down: self._row(op, source, top + down) for down in range(0, rows, pitch)}
-        gpu.sync_lanes()
-        for right in range(0, cols, across * width):
-            columns = [(j, self._column(op, source, left + (right + j))) for j in range(0, width, run)]
-            for down, row in places.items():
-                exists = down + pitch <= rows or code.compare("ult", top + down, rows)
-                start, chunk = code.offset(source.base, row.offset), writer.address(down, right)
-                ends = ((code.offset(chunk, j * size), code.offset(start, x.offset), x) for j, x in columns)
-                chunks.append([Unit(to, of, is_inside(row, x), exists) for to, of, x in ends])
-                if len(chunks) * width // run >= _LOADS_IN_FLIGHT:
-                    self._fill(chunks, source, run * size, by_units)
-        self._fill(chunks, source, run * size, by_units)
+    @contextmanager
+    def rows_found_before(self, loop: ir.Op) -> Iterator[None]:
+        """Those that do not change in the loop. LLVM would not move their shuffles out of it."""
+        outer, self.found_rows = self.found_rows, dict(self.found_rows)
+        for op in (op for op in loop.regions[0].walk() if op.name == "gather" and op not in outer):
+            if (needed := _invariant_inputs(loop, op)) is not None:
+                self.gpu.run(ir.Region(ops=needed))
+                self.found_rows[op] = self._rows(op, self.gpu.values[op.operands[1]])
+        yield
+        self.found_rows = outer
 
-    def _fill(self, chunks: list[list[Unit]], source: Strided, unit: int, by_units: bool) -> None:
+    def op_gather(self, op: ir.Op, target: SharedArray, source: Strided) -> None:
+        code, lanes, (rows, cols), size = (
+            self.code,
+            self._lanes(op),
+            target.fixed_shape,
+            source.dtype.itemsize,
+        )
+        writer, places = Cursor(target, (0, 0), lanes[:2]), self.found_rows.get(op) or self._rows(op, source)
+        width, chunks = CHUNK_BYTES // size, []
+        self.gpu.sync_lanes()
+        for right in range(0, cols, lanes.across * width):
+            sharers = 1 if lanes.is_copied else gcd(lanes.pitch, width)
+            locate = partial(self._column, op, source)
+            columns = self._shared_out(locate, lanes.left + right, range(0, width, lanes.run), sharers)
+            for down, row in zip(range(0, rows, lanes.pitch), places):
+                exists = down + lanes.pitch <= rows or code.compare("ult", lanes.top + down, rows)
+                start, chunk = code.offset(source.base, row[0]), writer.address(down, right)
+                chunks.append(pieces := list[Unit]())
+                for j, column in zip(range(0, CHUNK_BYTES, lanes.run * size), columns):
+                    address = code.offset(start, code.resize(column[0], "i64", signed=True))
+                    pieces.append(
+                        Unit(code.offset(chunk, j), address, self._inside(op, source, row, column), exists)
+                    )
+                if len(chunks) * len(columns) >= _LOADS_IN_FLIGHT:
+                    self._fill(chunks, source, lanes)
+        self._fill(chunks, source, lanes)
+
+    def _fill(self, chunks: list[list[Unit]], source: Strided, lanes: _Lanes) -> None:
         """Empties the list. All its loads precede its stores."""
         code, gpu = self.code, self.gpu
-        if by_units:
-            gpu.copies.copy_units([piece for chunk in chunks for piece in chunk], unit)
+        if lanes.is_copied:
+            gpu.copies.copy_units([x for chunk in chunks for x in chunk], lanes.run * source.dtype.itemsize)
         else:
             loaded = [[gpu.read_element(source.dtype, x.source, x.inside) for x in chunk] for chunk in chunks]
             for (piece, *_), elements in zip(chunks, loaded):
@@ -70,45 +114,64 @@ class Gather(Part):
                     code.store(code.pack(gpu.words(elements)), piece.target, CHUNK_BYTES)
         chunks.clear()
 
-    def _by_indices(self, source: Strided) -> Callable[[_Place, _Place], Val]:
-        code = self.code
-        sizes = [code.resize(size, "i32") for size in source.shape]
+    def _shared_out(
+        self, locate: Callable[[Val], Place], first: Val, steps: range, sharers: int
+    ) -> list[Place]:
+        """The places at these steps from `first`, which is the same in so many neighbouring lanes."""
+        if min(sharers, len(steps)) == 1:
+            return [locate(first + step) for step in steps]
+        gpu, places = self.gpu, list[Place]()
+        for done in range(0, len(steps), sharers):
+            mine = locate(first + (gpu.lane % sharers + done) * steps.step)
+            for lane in ((gpu.lane & -sharers) + i for i in range(min(sharers, len(steps) - done))):
+                places.append([x if x.text == "0" else gpu.shuffle(x, lane) for x in mine])
+        return places
 
-        def is_inside(row: _Place, column: _Place) -> Val:
-            tests = (code.compare("ult", i + j, n) for i, j, n in zip(row.indices, column.indices, sizes))
-            return code.value(code.all(*tests), "i1")
-
-        return is_inside
+    def _rows(self, op: ir.Op, source: Strided) -> list[Place]:
+        lanes = self._lanes(op)
+        steps = range(0, op.operands[0].type.shape[ROW], lanes.pitch)
+        return self._shared_out(
+            partial(self._row, op, source), lanes.top, steps, lanes.across if lanes.is_copied else 1
+        )
 
     # In a small window, a row's mask has a bit for each line and each column of the window that is outside
     # the image. A column's has the two bits of its own tap. So one instruction tests an element.
 
-    def _by_masks(self, row: _Place, column: _Place) -> Val:
-        assert row.mask is not None and column.mask is not None
-        return self.code.value(self.code.compare("eq", row.mask & column.mask, 0), "i1")
+    def _inside(self, op: ir.Op, source: Strided, row: Place, column: Place) -> Val:
+        if op.attrs.get("small"):
+            return self.code.value(self.code.compare("eq", row[1] & column[1], 0), "i1")
+        tests = (self._has(source, axis, i + j) for axis, (i, j) in enumerate(zip(row[1:], column[1:])))
+        return self.code.value(self.code.all(*tests), "i1")
 
     def _has(self, source: Strided, axis: int, index: Val) -> Condition:
         return self.code.compare("ult", index, self.code.resize(source.shape[axis], "i32"))
 
-    def _row(self, op: ir.Op, source: Strided, position: Val) -> _Place:
+    def _row(self, op: ir.Op, source: Strided, position: Val) -> Place:
         code, (indices, offset) = self.code, self.gpu.locate(op.regions[0], source, position)
         if not op.attrs.get("small"):
-            return _Place(indices, offset)
+            return offset, *indices
 
         def inside(axis: int) -> Val:
             ends = 0 - indices[axis], code.resize(source.shape[axis], "i32") - indices[axis]
             low, high = (code.const("i32", 1) << code.clamp(x, 0, SMALL_REACH + 1) for x in ends)
             return high - low
 
-        mask = code.select(self._has(source, 0, indices[0]), inside(1) | inside(2) << _HALF, 0) ^ -1
-        return _Place(indices, offset, mask)
+        return offset, code.select(self._has(source, 0, indices[0]), inside(1) | inside(2) << _HALF, 0) ^ -1
 
-    def _column(self, op: ir.Op, source: Strided, position: Val) -> _Place:
-        code = self.code
+    def _column(self, op: ir.Op, source: Strided, position: Val) -> Place:
+        code, (indices, offset) = self.code, self.gpu.locate(op.regions[1], source, position)
         if not op.attrs.get("small"):
-            return _Place(*self.gpu.locate(op.regions[1], source, position))
-        indices = self.gpu.run(op.regions[1], position)
-        offset = sum(i * code.resize(stride, "i32") for i, stride in zip(indices[1:], source.strides[1:]))
+            return offset, *indices
         bits = code.const("i32", 1) << indices[1] | code.const("i32", 1 << _HALF) << indices[2]
-        mask = code.select(self._has(source, 3, indices[3]), bits, _NEVER)
-        return _Place(indices, code.value(code.resize(offset, "i64", signed=True)), mask)
+        return code.cast("trunc", offset, "i32"), code.select(self._has(source, 3, indices[3]), bits, _NEVER)
+
+
+def _invariant_inputs(loop: ir.Op, gather: ir.Op) -> list[ir.Op] | None:
+    """The loop's operations that a gather's rows need, if all are arithmetic on values from outside it."""
+    region, within = gather.regions[0], defined_in(loop) - defined_in(gather)
+    wanted, needed = {gather.operands[1], *region.yields, *(x for op in region.ops for x in inputs(op))}, []
+    for op in reversed([*loop.regions[0].walk()]):
+        if op.name in (*ir.ARITHMETIC, "size") and not (within & wanted).isdisjoint(op.results):
+            wanted = wanted - {*op.results} | {*op.operands}
+            needed.append(op)
+    return None if wanted & within else needed[::-1]

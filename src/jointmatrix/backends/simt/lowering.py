@@ -45,12 +45,12 @@ class GpuLowering(Lowering):
     def __init__(self, program: ir.Program) -> None:
         super().__init__(program)
         self.threads = program.options.subgroups * program.target.lanes
-        self.by_lane = False
+        self.by_lane, self.gather = False, Gather(self)
         self._may_warn = self.is_users = program.options.work_group or not program.options.unchecked
         self._sources: dict[str, tuple[Val, int]] = {}  # the word and place that an element was taken from
 
     def parts(self) -> list[object]:
-        return [self, self.matrices, Reductions(self), self.products, self.tiles, self.copies, Gather(self)]
+        return [self, self.matrices, Reductions(self), self.products, self.tiles, self.copies, self.gather]
 
     @abstractmethod
     def opaque(self, x: Val) -> Val:
@@ -208,7 +208,7 @@ class GpuLowering(Lowering):
         return MatrixVariable(self.matrices, self.layouts.variable_fragment(value))
 
     def op_for(self, op: ir.Op, start: Val, stop: Val, step: Val, *carried: Any) -> list[Any]:
-        with self.copies.rows_found_before(op):
+        with self.copies.rows_found_before(op), self.gather.rows_found_before(op):
             return super().op_for(op, start, stop, step, *carried)
 
 
