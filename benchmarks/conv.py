@@ -88,7 +88,7 @@ def on_gpu():
 
 
 class Convolutions(torch.overrides.TorchFunctionMode):
-    """Lists each call's shapes of an image and of the weights, and its stride, padding, dilation and groups."""
+    """Lists the shapes of each call's image and weights, and its stride, padding, dilation and groups."""
 
     def __init__(self):
         super().__init__()
@@ -138,11 +138,10 @@ def from_timm(seed):
             f"{name:40} {image!s:22} {weights!s:22} {options!s:30} {ours * 1e6:7.1f} us   ratio {ratio:.2f}"
         )
         ratios["grouped" if options[-1] > 1 else "dense"].append(ratio)
-    for kind, values in (*ratios.items(), ("all", sum(ratios.values(), []))):
+    for kind, values in (ratios | {"in all": ratios["dense"] + ratios["grouped"]}).items():
         if values:
-            print(
-                f"{len(values)} {kind}: geometric mean {statistics.geometric_mean(values):.2f}, least {min(values):.2f}"
-            )
+            mean = statistics.geometric_mean(values)
+            print(f"{len(values)} {kind}: geometric mean {mean:.2f}, least {min(values):.2f}")
 
 
 def on_cpu():

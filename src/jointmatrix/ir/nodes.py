@@ -54,7 +54,8 @@ dropped; for `index`, `get`, `set` and `atomic` the checker reports it.
     gather(shared, array) of_row, of_column [run]           a `copy` whose element (i, j) has the int32
                                     indices `of_row(i) + of_column(j)`. So many columns at a time are aligned
                                     neighbours along the last axis, all inside the array or all outside it.
-                                    [small] promises the rows and columns of `patches` with a small window
+                                    [small] promises the rows and columns of `patches` with a small window;
+                                    [through_l1] is a hint
     prefetch(array, row, col) [shape]
 
 Matrices.
@@ -224,6 +225,7 @@ class Options:
     # threads keep to the ops' workspace.
     for_host: bool = False
     stages: int | None = None  # how many turns of a loop have their tiles in shared memory at once
+    row_major: bool = False  # `tiles` go across before they go down, which suits few columns of short tiles
     registers: int = 0  # the most that a lane should use; 0 leaves it to the assembler
     pdl_wait: bool = False  # it may be set up while the kernel before it still runs
     pdl_launch: bool = False  # a kernel that follows this one should be set up at once

@@ -49,3 +49,4 @@ class WindowFacts(NamedTuple):
     run_bytes: int  # of neighbours in memory: a power of two, up to 128, that divides a group's channels
     fits_tma: bool  # its corners, strides and offsets are within the limits above
     is_small: bool  # it reaches at most `SMALL_REACH` pixels each way, and under 2**31 bytes
+    fits_l1: bool  # the whole image does, as a few filters do

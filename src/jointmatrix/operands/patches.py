@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from functools import lru_cache
-from math import gcd
+from math import gcd, prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ from jointmatrix.isa.layouts import PANEL_BYTES
 from jointmatrix.language.patches import PatchesArray
 
 Pair = tuple[int, int]  # down, then across
+_L1_BYTES = 32 << 10  # of what shared memory leaves
 
 
 class _Axis(NamedTuple):
@@ -172,5 +173,6 @@ def _describe(image: Geometry, sliding: Any, groups: int) -> tuple[Geometry, Win
         and all(x.stride in BOX_STRIDES and x.reach in PIXEL_OFFSETS for x in axes),
         max(extents[:2]) <= SMALL_REACH
         and sum(count * abs(stride) for count, stride in zip(extents, image.strides[1:])) < 2**31,
+        prod(image.shape) * itemsize <= _L1_BYTES,
     )
     return image, windows, facts

@@ -111,12 +111,14 @@ def _width(value: int) -> int:
     return max(value.bit_length(), 1) if value >= 0 else (~value).bit_length() + 1
 
 
-def check(hook: Any, name: str, dtype: DType, shape: tuple[int, ...]) -> bool:
-    """Refuses a `BitMask` that does not fit the tensor; any other hook passes.
+def is_settled(hook: Any, dtype: DType) -> bool:
+    """Whether `check` reads no array's elements."""
+    views = (find_view(getattr(hook, part)) for part in _PARTS if type(hook) is BitMask)
+    return all(view is None or view.geometry.dtype.bits <= dtype.bits for view in views)
 
-    Returns whether that was settled without reading an array's elements.
-    """
-    settled = True
+
+def check(hook: Any, name: str, dtype: DType, shape: tuple[int, ...]) -> None:
+    """Refuses a `BitMask` that does not fit the tensor; any other hook passes."""
     for part in _PARTS if type(hook) is BitMask else ():
         mask = getattr(hook, part)
         extremes = [mask]
@@ -129,7 +131,7 @@ def check(hook: Any, name: str, dtype: DType, shape: tuple[int, ...]) -> bool:
                 )
             extremes = []
             if kind.bits > dtype.bits and 0 not in sizes:
-                values, settled = to_device(mask, "cpu"), False
+                values = to_device(mask, "cpu")
                 extremes = [int(values.max()), int(values.min())]
         for value in extremes:
             if (width := _width(value)) > dtype.bits:
@@ -138,4 +140,3 @@ def check(hook: Any, name: str, dtype: DType, shape: tuple[int, ...]) -> bool:
                     f"{name}'s mask `{part}` has {shown}, which needs {width} bits, but {dtype} has "
                     f"{dtype.bits}; a mask covers one element, so keep it within {(1 << dtype.bits) - 1:#x}"
                 )
-    return settled

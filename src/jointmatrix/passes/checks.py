@@ -8,7 +8,7 @@ from jointmatrix.ir.analysis import CONTROL, carried, deciders, nested, reach
 from jointmatrix.passes import divisibility, shared_memory, simplify
 
 MAX_LANES = 1024  # of a work-group, on every GPU
-_OF_THE_GROUP = ("barrier", "parallel", "copy", "gather")
+_OF_THE_GROUP = ("barrier", "parallel", "copy")
 
 
 def complete(program: ir.Program) -> None:

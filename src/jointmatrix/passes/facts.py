@@ -203,6 +203,8 @@ class Probe:
         if not is_persistent or len(self.loops) != 1 or not counts[0]:
             return facts
         loop, total, turns = self.loops[0], prod(counts[0]), len(self.split_k.turns) if self.split_k else 1
+        if self.graph.program.options.row_major:  # such short tiles are slower in pairs, or if evicted first
+            return facts._replace(one_each=self.is_only_tiles and 0 < total <= groups)
         is_hopper = self.graph.program.target.name == "sm_90"
         facts = facts._replace(streamed=self._streamed(counts[0], geometries) if is_hopper else None)
         if is_hopper and uses_clusters(self.graph.program.target, total, turns):

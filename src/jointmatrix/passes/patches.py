@@ -104,6 +104,7 @@ class _Patches(Rewriter):
         tile = self.transpose(self[op.operands[0]]) if im2col.transposed else self[op.operands[0]]
         size = tile.type.dtype.itemsize
         attrs = op.attrs | {"run": (op.attrs["unit"] or size) // size, "small": im2col.facts.is_small}
+        attrs["through_l1"] = im2col.facts.fits_l1
         return self.emit(
             "gather", [], tile, im2col.image, regions=im2col.regions(row, col), writes=tile, **attrs
         )

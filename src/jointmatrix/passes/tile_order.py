@@ -98,6 +98,26 @@ class _TileOrder(Rewriter):
         )
         return ids[0] + counts[0] * (ids[1] + counts[1] * ids[2]), counts[0] * counts[1] * counts[2]
 
+    def _row_by_row(self, op: ir.Op, counts: list[Int], sides: Sequence[int], total: Int) -> list[ir.Value]:
+        """Each turn adds the grid's size to the indices, with carries, and so takes no division."""
+        (group, groups), rank = self._grid(), len(counts)
+        steps = _indices(groups, counts, False)
+
+        def body(_: ir.Value, *carried: ir.Value) -> list[Operand]:
+            indices, carry = [*map(self.int, carried[:rank])], self.int(0, self.dtype)
+            results = self.run(
+                op.regions[0], *(i.to(int64) * x for i, x in zip(indices, sides)), *carried[rank:]
+            )
+            for axis in reversed(range(rank)):
+                moved = indices[axis] + steps[axis] + carry
+                wraps = moved >= counts[axis]
+                indices[axis], carry = wraps.select(moved - counts[axis], moved), wraps.to(self.dtype)
+            return [*indices, *results]
+
+        turns, first = (total + groups - 1 - group) // groups, _indices(group, counts, False)
+        initial, independent = [self[x] for x in op.operands[rank:]], op.attrs.get("independent", False)
+        return self.loop((0, turns.to(int64), 1), [*first, *initial], body, independent=independent)[rank:]
+
     def visit(self, op: ir.Op) -> Sequence[Operand]:
         if op.name != "tiles":
             return self.copy(op)
@@ -112,6 +132,8 @@ class _TileOrder(Rewriter):
         total = counts[0]
         for count in counts[1:]:
             total = total * count
+        if self.program.options.row_major:
+            return self._row_by_row(op, counts, sides, total)
         turns, number = (_in_pairs if uneven else _in_waves)(total, *self._grid())
 
         def body(turn: ir.Value, *carried: ir.Value) -> list[ir.Value]:

@@ -11,7 +11,6 @@ from support import c_library
 
 from jointmatrix.backends.cpu import isa
 from jointmatrix.backends.llvm.codegen import Machine
-from jointmatrix.ops.conv import api as conv
 from jointmatrix.runtime import kernel
 from jointmatrix.runtime.plan import PLANS
 
@@ -117,8 +116,7 @@ class Modelled(isa.InstructionSet):
 def forget_code():
     kernel._executable.cache_clear()
     kernel._bound.cache_clear()
-    for table in PLANS, conv._plans, conv._repeats:
-        table.clear()
+    PLANS.clear()
 
 
 @pytest.fixture(params=isa.BY_NAME)

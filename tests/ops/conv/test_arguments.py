@@ -8,8 +8,8 @@ import torch
 from support import assert_same, whole_numbers
 
 import jointmatrix as jm
-from jointmatrix.ops.conv.shapes import MAX_COUNT
-from jointmatrix.ops.conv.windows import Divisor
+from jointmatrix.ir.patches import MAX_COUNT
+from jointmatrix.operands.patches import _divisor
 
 X, W = np.ones((2, 4, 5, 5), np.float16), np.ones((6, 4, 3, 3), np.float16)
 
@@ -67,7 +67,7 @@ def test_empty_arrays(conv):
 
 def test_division_by_a_product_is_exact(rng):
     for value in [1, 2, 3, 7, 2**16 + 1, 2**30 + 1, MAX_COUNT, *rng.integers(1, 10**4, 50).tolist()]:
-        _, factor, shift = map(int, Divisor.of(value))
+        _, factor, shift = map(int, _divisor(value))
         last = (2**31 - 1) // value * value
         for x in 0, value - 1, value, last - 1, last, 2**31 - 1:
             assert x * factor >> shift == x // value

@@ -14,7 +14,7 @@ from jointmatrix.dtypes import as_dtype, unsigned
 from jointmatrix.isa.table import fastest
 from jointmatrix.isa.targets import TARGETS
 from jointmatrix.language.product import TF32_BITS
-from jointmatrix.ops.conv.config import step_length
+from jointmatrix.ops.hooks import step_length
 from jointmatrix.ops.matmul.types import Wanted, choose_types
 
 ROOT = Path(__file__).parents[3]

@@ -1,4 +1,4 @@
-"""Which GPU kernel a layer gets, its code, and each Hopper tile."""
+"""How a GPU reads a layer's operands, its code, and each Hopper tile."""
 
 import re
 
@@ -8,50 +8,69 @@ import torch
 from support import assert_same, ptxas, whole_numbers
 
 import jointmatrix as jm
-from jointmatrix.ops.conv import api, config, plan
+from jointmatrix.ops.conv import config
 from jointmatrix.runtime.places import Place
+from jointmatrix.runtime.plan import Recorder
+
+pytestmark = pytest.mark.usefixtures("fresh_plans")
+TMA, COPIED = "TMA", "copied ahead"
 
 
-@pytest.fixture(autouse=True)
-def fresh_plans(monkeypatch):
-    monkeypatch.setattr(api, "_plans", {})
-    monkeypatch.setattr(api, "_repeats", {})
-
-
+@pytest.mark.thorough(but="-3-64-7|-96-96-3|sm_75")
 @pytest.mark.parametrize(
-    ("target", "channels", "filters", "groups", "kernel", "instructions"),
+    ("target", "channels", "filters", "side", "kernels", "paths", "instructions"),
     [
-        ("sm_90", 64, 64, 1, "hopper_conv", ["global.im2col", "wgmma.mma_async", "bulk_group"]),
-        ("sm_90", 256, 256, 1, "hopper_conv", ["global.im2col", "wgmma.mma_async"]),
-        ("sm_90", 128, 32, 1, "hopper_conv", ["global.im2col", "m64n32k16"]),
-        ("sm_90", 3, 64, 1, "thin_conv", ["m16n8k16"]),
-        ("sm_90", 96, 96, 96, "staged_depthwise", ["cp.async", "ldmatrix", "fma.rn.f32"]),
-        ("sm_75", 24, 64, 1, "portable_conv", ["m16n8k8", "ldmatrix"]),
-        ("sm_120", 256, 256, 1, "portable_conv", ["m16n8k16", "ldmatrix", "cp.async"]),
+        ("sm_90", 64, 64, 3, ["conv"], [TMA, TMA], ["global.im2col", "m64n64k16", "bulk_group"]),
+        ("sm_90", 256, 256, 1, ["conv"], [TMA, TMA], ["wgmma.mma_async"]),
+        ("sm_90", 128, 32, 3, ["conv"], [TMA, TMA], ["global.im2col", "m64n32k16"]),
+        ("sm_90", 96, 96, 3, ["pad", "conv"], [COPIED, TMA], ["cp.async.cg", "m64n96k16"]),
+        ("sm_90", 24, 96, 1, ["conv"], [COPIED, COPIED], ["cp.async.ca", "wgmma.mma_async"]),
+        ("sm_90", 3, 64, 7, ["pad", "conv"], [COPIED, TMA], ["m64n64k16", ".minnctapersm 2"]),
+        ("sm_75", 24, 64, 3, ["conv"], [COPIED, COPIED], ["m16n8k8", "ldmatrix"]),
+        ("sm_120", 256, 256, 3, ["conv"], [COPIED, COPIED], ["m16n8k16", "ldmatrix", "cp.async"]),
     ],
 )
-def test_the_kernels_assemble_cleanly(monkeypatch, target, channels, filters, groups, kernel, instructions):
+def test_the_kernels_assemble_cleanly(
+    monkeypatch, target, channels, filters, side, kernels, paths, instructions
+):
     compiled = {}
     monkeypatch.setattr(
-        plan,
-        "prepare",
-        lambda f, _, *args: compiled.update({f.__name__: f.compile(*args, target=target).asm}),
+        Recorder,
+        "launch",
+        lambda _, f, grid, *args: compiled.update({f.__name__: f.compile(*args, target=target)}),
     )
     monkeypatch.setattr(Place, "processors", lambda place: 132)
-    shapes = (32, 28, 28, channels), (filters, 3, 3, channels // groups)
+    shapes = (128, 56, 56, channels), (filters, side, side, channels)
     with jm.emulate(target, check=True):
-        jm.conv2d(*(np.empty(shape, np.float16).transpose(0, 3, 1, 2) for shape in shapes), groups=groups)
-    assert [*compiled] == [kernel] and all(text in compiled[kernel] for text in instructions)
-    report = ptxas(compiled[kernel])
+        jm.conv2d(*(np.empty(shape, np.float16).transpose(0, 3, 1, 2) for shape in shapes))
+    assert [*compiled] == kernels and [load.path for load in compiled["conv"].report.loads] == paths
+    assert all(text in compiled["conv"].asm for text in instructions)
+    report = ptxas(compiled["conv"].asm)
     assert "C75" not in report and re.search(r"\b0 bytes spill stores", report), report
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("tile", config._HOPPER_RATES, ids=str)
-def test_each_hopper_tile(monkeypatch, convolve, exact, channels_last, rng, tile):
-    monkeypatch.setattr(config, "_HOPPER_RATES", {tile: 1})
-    x, w = whole_numbers(rng, (50, 96, 27, 29), np.float16), whole_numbers(rng, (264, 96, 2, 3), np.float16)
-    assert_same(convolve("gpu", channels_last(x), channels_last(w), padding=1), exact(x, w, padding=1))
+@pytest.mark.parametrize(
+    "where", [pytest.param("checker", marks=pytest.mark.thorough), pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("channels", [64, 72])
+@pytest.mark.parametrize("tile", config._TILES, ids=str)
+def test_each_hopper_tile(monkeypatch, convolve, exact, channels_last, rng, tile, channels, where):
+    monkeypatch.setattr(config, "_TILES", [tile])
+    size = (50, channels, 27, 29) if where == "gpu" else (2, channels, 11, 9)
+    x, w = whole_numbers(rng, size, np.float16), whole_numbers(rng, (264, channels, 2, 3), np.float16)
+    assert_same(convolve(where, channels_last(x), channels_last(w), padding=1), exact(x, w, padding=1))
+
+
+@pytest.mark.thorough(but="checker-24")
+@pytest.mark.parametrize(("channels", "side"), [(24, 1), (26, 1), (3, 3), (6, 2), (64, 3)])
+@pytest.mark.parametrize("where", ["checker", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_a_work_group_takes_many_tiles(
+    monkeypatch, convolve, exact, channels_last, rng, where, channels, side
+):
+    monkeypatch.setattr(Place, "processors", lambda place: 1)
+    size = (64, channels, 57, 55) if where == "gpu" else (3, channels, 17, 15)
+    x, w = whole_numbers(rng, size, np.float16), whole_numbers(rng, (40, channels, side, side), np.float16)
+    assert_same(convolve(where, channels_last(x), channels_last(w)), exact(x, w) + 0.0)
 
 
 @pytest.mark.gpu

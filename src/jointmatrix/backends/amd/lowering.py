@@ -48,7 +48,7 @@ class AmdScalars(Scalars):
 
 
 class AmdCopies(Copies):
-    def copy_units(self, pieces: list[Unit], size: int) -> None:
+    def copy_units(self, pieces: list[Unit], size: int, through_l1: bool = False) -> None:
         """As in `read_element`, no branch comes between the loads."""
         if size < CHUNK_BYTES:
             return super().copy_units(pieces, size)

@@ -93,7 +93,7 @@ def _gather(sub: SubGroup, op: ir.Op, destination: View, source: View) -> Suspen
         indices = yield from run_lanes(sub, lanes, region, np.arange(count, dtype=np.int32))
         parts.append(np.stack([np.broadcast_to(index, count) for index in indices]))
     grids = parts[0][:, :, None] + parts[1][:, None, :]
-    if op.attrs.get("small") and not all(0 <= x <= SMALL_REACH for x in parts[1][1:3].flat):
+    if op.attrs["small"] and not all(0 <= x <= SMALL_REACH for x in parts[1][1:3].flat):
         raise KernelFault(f"this gather's window reaches over {SMALL_REACH} pixels", op.location)
     if op.attrs["run"] > 1:
         _check_runs(sub, op, source, grids.reshape(len(grids), -1, op.attrs["run"]))

@@ -239,13 +239,12 @@ class CpuLowering(Lowering):
         extent = self.code.clamp(rows, 0, kind.shape[0]), self.code.clamp(cols, 0, kind.shape[1])
         return self.storage.new(kind.dtype, kind.shape, extent)
 
-    def op_gather_part(self, op: ir.Op, array: Strided, rows: Val, cols: Val, *inside: Val) -> Matrix:
-        """Columns from `inside` on are zeros, which a product can skip."""
-        tile = self.op_empty_part(op, rows, cols)
-        gather.fill(self, self.code, op, array, tile)
-        window, (height, width) = tile.window(), tile.extent
-        shape = height, self.code.clamp(inside[0], 0, width) if inside else width
-        return replace(window, array=replace(window.array, shape=shape))
+    def op_gather_part(self, op: ir.Op, array: Strided, rows: Val, cols: Val, inside: Val) -> Matrix:
+        """Columns from `inside` on are left outside the tile, and so read as zeros."""
+        code, extent = self.code, self.code.clamp(cols, 0, op.results[0].type.shape[1])
+        tile = self.op_empty_part(op, rows, code.least(inside, extent))
+        gather.fill(self, code, op, array, tile)
+        return replace(tile.window(), extent=(tile.extent[0], extent))
 
     def op_part(self, op: ir.Op, matrix: Matrix, count: Val) -> Window:
         axis = op.attrs["axis"]

@@ -105,7 +105,7 @@ def _is_packed(code: VectorBuilder, plan: Plan, a: Window, size: Extent) -> Cond
     is_alike = a.buffer and array.strides == (layout.pitch, layout.step) and a.corner == (0, 0)
     is_plain = not (layout.toggle or layout.swapped) and all(x is array.dtype for x in a.steps)
     return bool(is_alike and is_plain) and code.all(
-        *(code.compare("sle", needed, held) for needed, held in zip(size, a.extent))
+        *(code.compare("sle", needed, held) for needed, held in zip(2 * size, a.extent + array.shape))
     )
 
 

@@ -34,8 +34,8 @@ class CpAsync(Copies):
         is_simple = self.gpu.async_copies and code.compare("eq", size % CHUNK_BYTES, 0)
         code.choose(is_simple, whole_or_zeros, partial(super().copy_chunk, target, source, size))
 
-    def copy_units(self, pieces: list[Unit], size: int) -> None:
-        if not self.gpu.async_copies or size not in (4, 8):
+    def copy_units(self, pieces: list[Unit], size: int, through_l1: bool = False) -> None:
+        if not self.gpu.async_copies or not (size in (4, 8) or through_l1):
             super().copy_units(pieces, size)
             return
         for target, source, inside, exists in pieces:

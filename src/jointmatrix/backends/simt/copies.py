@@ -216,7 +216,7 @@ class Copies(Part):
                 pieces.append(Unit(*ends, code.value(code.all(*tests)), exists))
         self.copy_units(pieces, op.attrs["unit"])
 
-    def copy_units(self, pieces: list[Unit], size: int) -> None:
+    def copy_units(self, pieces: list[Unit], size: int, through_l1: bool = False) -> None:
         """Copies `size` bytes for each piece, or writes zeros. A batch's loads precede its stores."""
         code = self.code
         if size == CHUNK_BYTES:

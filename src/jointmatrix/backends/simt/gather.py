@@ -99,14 +99,18 @@ class Gather(Part):
                         Unit(code.offset(chunk, j), address, self._inside(op, source, row, column), exists)
                     )
                 if len(chunks) * len(columns) >= _LOADS_IN_FLIGHT:
-                    self._fill(chunks, source, lanes)
-        self._fill(chunks, source, lanes)
+                    self._fill(op, chunks, source, lanes)
+        self._fill(op, chunks, source, lanes)
 
-    def _fill(self, chunks: list[list[Unit]], source: Strided, lanes: _Lanes) -> None:
+    def _fill(self, op: ir.Op, chunks: list[list[Unit]], source: Strided, lanes: _Lanes) -> None:
         """Empties the list. All its loads precede its stores."""
         code, gpu = self.code, self.gpu
         if lanes.is_copied:
-            gpu.copies.copy_units([x for chunk in chunks for x in chunk], lanes.run * source.dtype.itemsize)
+            gpu.copies.copy_units(
+                [x for chunk in chunks for x in chunk],
+                lanes.run * source.dtype.itemsize,
+                op.attrs["through_l1"],
+            )
         else:
             loaded = [[gpu.read_element(source.dtype, x.source, x.inside) for x in chunk] for chunk in chunks]
             for (piece, *_), elements in zip(chunks, loaded):
@@ -138,7 +142,7 @@ class Gather(Part):
     # the image. A column's has the two bits of its own tap. So one instruction tests an element.
 
     def _inside(self, op: ir.Op, source: Strided, row: Place, column: Place) -> Val:
-        if op.attrs.get("small"):
+        if op.attrs["small"]:
             return self.code.value(self.code.compare("eq", row[1] & column[1], 0), "i1")
         tests = (self._has(source, axis, i + j) for axis, (i, j) in enumerate(zip(row[1:], column[1:])))
         return self.code.value(self.code.all(*tests), "i1")
@@ -148,7 +152,7 @@ class Gather(Part):
 
     def _row(self, op: ir.Op, source: Strided, position: Val) -> Place:
         code, (indices, offset) = self.code, self.gpu.locate(op.regions[0], source, position)
-        if not op.attrs.get("small"):
+        if not op.attrs["small"]:
             return offset, *indices
 
         def inside(axis: int) -> Val:
@@ -160,7 +164,7 @@ class Gather(Part):
 
     def _column(self, op: ir.Op, source: Strided, position: Val) -> Place:
         code, (indices, offset) = self.code, self.gpu.locate(op.regions[1], source, position)
-        if not op.attrs.get("small"):
+        if not op.attrs["small"]:
             return offset, *indices
         bits = code.const("i32", 1) << indices[1] | code.const("i32", 1 << _HALF) << indices[2]
         return code.cast("trunc", offset, "i32"), code.select(self._has(source, 3, indices[3]), bits, _NEVER)

@@ -6,6 +6,7 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 from jointmatrix import ir
@@ -45,9 +46,13 @@ class GpuLowering(Lowering):
     def __init__(self, program: ir.Program) -> None:
         super().__init__(program)
         self.threads = program.options.subgroups * program.target.lanes
-        self.by_lane, self.gather = False, Gather(self)
+        self.by_lane = False
         self._may_warn = self.is_users = program.options.work_group or not program.options.unchecked
         self._sources: dict[str, tuple[Val, int]] = {}  # the word and place that an element was taken from
+
+    @cached_property
+    def gather(self) -> Gather:
+        return Gather(self)
 
     def parts(self) -> list[object]:
         return [self, self.matrices, Reductions(self), self.products, self.tiles, self.copies, self.gather]

@@ -1,66 +1,54 @@
-"""The input and the filters as the kernels read them: in place, or through a copy that also runs a hook."""
+"""The input and the filters as the kernels read them: in place, or through a copy that also runs a hook.
+
+Unless a docstring says otherwise, an array has PyTorch's axes.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from itertools import pairwise
 from math import prod
-from typing import Any, NamedTuple
+
+import numpy as np
 
 from jointmatrix.arrays.view import Geometry, View
-from jointmatrix.backends.interface import Launch
 from jointmatrix.dtypes import DType
+from jointmatrix.frontend.capture import Captured
 from jointmatrix.ir import Options
-from jointmatrix.isa.layouts import CHUNK_BYTES
+from jointmatrix.ir.patches import MAX_COUNT
+from jointmatrix.isa.layouts import CHUNK_BYTES, PANEL_BYTES
+from jointmatrix.language import cdiv
 from jointmatrix.ops import hooks
-from jointmatrix.ops.conv.cpu import reorder_filters
-from jointmatrix.ops.conv.rewrite import prepare_rewrite
-from jointmatrix.ops.conv.shapes import MAX_COUNT
+from jointmatrix.ops.common.copy import copy_into, tripled_copy
+from jointmatrix.ops.conv.kernels import copies
 from jointmatrix.ops.matmul.problem import MemoryLayout
-from jointmatrix.ops.matmul.repack import prepare_copy
-from jointmatrix.ops.matmul.tf32x3 import prepare_tripled
-from jointmatrix.runtime.kernel import Kernel, prepare
-from jointmatrix.runtime.places import Place
+from jointmatrix.runtime.plan import Kernel, Recorder
 
 Order = tuple[int, ...]
-_CHANNELS_LAST, _UNMOVED, _TAPS_FIRST = (0, 2, 3, 1), (0, 1, 2, 3), (2, 3, 0, 1)
+CHANNELS_LAST, _UNMOVED, _TAPS_FIRST = (0, 2, 3, 1), (0, 1, 2, 3), (2, 3, 0, 1)
 _AXES = {"on_input": "n, c, h, w", "on_weight": "k, c, r, s"}
+_SMALL_ROWS = 32
 
 
-class Operand(NamedTuple):
-    view: View  # what the kernel reads; a copy has no address yet
-    copy: Launch | None = None  # takes the copy's address, the caller's, the hook's values and `sizes`
-    sizes: tuple[Any, ...] = ()
-
-
-def on_cpu(place: Place) -> bool:
-    """The checker has no `gather_part`, so it runs the portable kernels even for the CPU."""
-    return place.runs_cpu_kernels and not place.check
-
-
-def merged(array: Geometry, start: int, stop: int) -> Geometry | None:
+def merged(view: View, start: int, stop: int) -> View | None:
     """With the axes from `start` up to `stop` as one, if the strides allow."""
-    dtype, shape, strides = array
+    dtype, shape, strides = view.geometry
     moving = [axis for axis in range(start, stop) if shape[axis] > 1]
     if any(strides[outer] != strides[inner] * shape[inner] for outer, inner in pairwise(moving)):
         return None
     size, stride = prod(shape[start:stop]), strides[moving[-1]] if moving else dtype.itemsize
-    return Geometry(dtype, (*shape[:start], size, *shape[stop:]), (*strides[:start], stride, *strides[stop:]))
+    sizes, steps = (*shape[:start], size, *shape[stop:]), (*strides[:start], stride, *strides[stop:])
+    return view._replace(geometry=Geometry(dtype, sizes, steps))
 
 
-def split(array: Geometry, axis: int, outer: int, inner: int) -> Geometry:
-    dtype, shape, strides = array
+def split(view: View, axis: int, outer: int, inner: int) -> View:
+    dtype, shape, strides = view.geometry
     sizes = (*shape[:axis], outer, inner, *shape[axis + 1 :])
-    return Geometry(dtype, sizes, (*strides[:axis], strides[axis] * inner, *strides[axis:]))
+    return view._replace(
+        geometry=Geometry(dtype, sizes, (*strides[:axis], strides[axis] * inner, *strides[axis:]))
+    )
 
 
-def in_whole_vectors(array: Geometry) -> Geometry:
-    """With the padding that a copy has at the end of its last axis."""
-    *others, last = array.shape
-    return array._replace(shape=(*others, last + -last % (CHUNK_BYTES // array.dtype.itemsize)))
-
-
-def _transposed(view: View, order: Order) -> View:
+def transposed(view: View, order: Order) -> View:
     return view._replace(geometry=view.geometry.transposed(order))
 
 
@@ -68,96 +56,103 @@ def _inverse(order: Order) -> Order:
     return tuple(map(order.index, range(len(order))))
 
 
-def _is_aligned(view: View) -> bool:
-    storage = MemoryLayout.of(view)
-    return storage.row_major and storage.aligned
+def is_aligned(view: View) -> bool:
+    """Whether its last axis is contiguous, in runs that start on 16 bytes."""
+    layout = MemoryLayout.of(view)
+    return layout.row_major and layout.aligned
 
 
-def image(x: View, hook: Callable[..., Any] | None, in_runs: bool, place: Place) -> Operand:
-    """`x` as (n, h, w, c). `in_runs` says that its channels are to be read by vectors."""
+def image(plan: Recorder, x: View, hook: Captured | None, in_runs: bool) -> View:
+    """`in_runs` says that its channels are to be read by vectors."""
     dtype, _, strides = x.geometry
-    in_place = _transposed(x, _CHANNELS_LAST)
-    readable = not in_runs or (strides[1] == dtype.itemsize if on_cpu(place) else _is_aligned(in_place))
-    if hook is None and readable:
-        return Operand(in_place)
-    copy = copied(x, hook, "on_input", in_runs, place)
-    return copy._replace(view=_transposed(copy.view, _CHANNELS_LAST))
+    on_cpu = plan.place.runs_cpu_kernels
+    is_readable = strides[1] == dtype.itemsize if on_cpu else is_aligned(transposed(x, CHANNELS_LAST))
+    return x if hook is None and (is_readable or not in_runs) else copied(plan, x, hook, in_runs)
 
 
-def filters(w: View, hook: Callable[..., Any] | None, by_vectors: bool, place: Place) -> Operand:
-    """`w` as (filter, K), where K runs through (r, s, c). `by_vectors` makes each filter whole vectors."""
+def filters(plan: Recorder, w: View, hook: Captured | None) -> View:
+    """`w` as (filter, K), where K runs through (r, s, c)."""
     dtype, (count, channels, rows, cols), _ = w.geometry
-    flat = merged(w.geometry.transposed(_CHANNELS_LAST), 1, 4)
+    flat, on_cpu = merged(transposed(w, CHANNELS_LAST), 1, 4), plan.place.runs_cpu_kernels
+    if hook is None and flat:
+        return flat
     size, depth = dtype.itemsize, rows * cols * channels
-    pitch = depth * size + -depth * size % CHUNK_BYTES
-    in_vectors = flat and pitch == depth * size and _is_aligned(w._replace(geometry=flat))
-    if hook is None and flat and (in_vectors or not by_vectors):
-        return Operand(w._replace(geometry=flat))
-    strides = (pitch, size, cols * channels * size, channels * size)
-    target = w._replace(address=0, geometry=w.geometry._replace(strides=strides), writable=True)
-    view = target._replace(geometry=Geometry(dtype, (count, depth), (pitch, size)))
-    if hook is None and on_cpu(place):
-        views = (_transposed(x, _CHANNELS_LAST) for x in (target, w))
-        return Operand(view, prepare(Kernel(reorder_filters, Options()), count, *views))
-    return Operand(view, *_copy(target, w, hook, "on_weight", place, [(1, 4), (1, 3)], _TAPS_FIRST))
+    copy = plan.scratch((count, depth + -depth % (CHUNK_BYTES // size)), dtype)
+    strides = copy.geometry.strides[0], size, cols * channels * size, channels * size
+    target = copy._replace(geometry=w.geometry._replace(strides=strides))
+    if hook is None and on_cpu:
+        views = (transposed(x, CHANNELS_LAST) for x in (target, w))
+        plan.launch(Kernel(copies.reorder_filters, Options()), count, *views)
+    else:
+        _copy(plan, target, w, hook, [(1, 4), (1, 3)], _TAPS_FIRST)
+    return copy._replace(geometry=copy.geometry._replace(shape=(count, depth)))
 
 
-def tripled(view: View, is_filters: bool, groups: int) -> Operand:
-    """For tf32x3: a channels-last copy of an (n, c, h, w) array, with each group's channels tripled."""
-    array = view.geometry.transposed(_CHANNELS_LAST)
-    source = view._replace(geometry=merged(array, 0, 3) or merged(array, 1, 3) or array)
-    copy, launch = prepare_tripled(source, is_filters, groups, array.shape[3] // groups)
-    stored = Geometry.dense(array.dtype, (*array.shape[:3], 3 * array.shape[3]))
-    return Operand(copy._replace(geometry=stored.transposed(_inverse(_CHANNELS_LAST))), launch)
+def padded(plan: Recorder, source: View, tile: tuple[int, int]) -> View:
+    """A copy of a (group, filter, K) array, with zeros up to whole tiles."""
+    dtype, (groups, *sizes), _ = source.geometry
+    rows, cols = (size + -size % side for size, side in zip(sizes, tile))
+    target, part = plan.scratch((groups, rows, cols), dtype), _small_tile(dtype)
+    grid = cdiv(rows, part[0]), cdiv(cols, part[1]), groups
+    plan.launch(Kernel(copies.pad, Options(work_group=True)), grid, target, source, part)
+    return target
+
+
+def _small_tile(dtype: DType) -> tuple[int, int]:
+    return _SMALL_ROWS, PANEL_BYTES // dtype.itemsize
+
+
+def tripled(plan: Recorder, view: View, is_filters: bool, groups: int) -> View:
+    """For tf32x3: a channels-last copy, with each group's channels tripled."""
+    pixels = transposed(view, CHANNELS_LAST)
+    dtype, (*outer, channels), _ = pixels.geometry
+    source = merged(pixels, 0, 3) or merged(pixels, 1, 3) or pixels
+    copy = tripled_copy(plan, source, is_filters, groups, channels // groups)
+    return transposed(
+        copy._replace(geometry=Geometry.dense(dtype, (*outer, 3 * channels))), _inverse(CHANNELS_LAST)
+    )
 
 
 def copied(
-    view: View,
-    hook: Callable[..., Any] | None,
-    name: str,
-    channels_last: bool,
-    place: Place,
-    dtype: DType | None = None,
-) -> Operand:
-    """A dense copy with the axes of `view`. One without a hook may have another type."""
-    order = _CHANNELS_LAST if channels_last else _UNMOVED
-    stored = Geometry.dense(dtype or view.geometry.dtype, view.geometry.transposed(order).shape)
-    target = view._replace(address=0, geometry=stored.transposed(_inverse(order)), writable=True)
-    return Operand(target, *_copy(target, view, hook, name, place, [(1, 3)] * channels_last, order))
-
-
-def _is_words(view: View) -> bool:
-    """Whether `rewrite` can take this (outer, down, across, channel) array."""
-    (dtype, shape, _), flat = view.geometry, merged(view.geometry, 0, 4)
-    in_chunks = view.address % CHUNK_BYTES == shape[3] * dtype.itemsize % CHUNK_BYTES == 0
-    is_dense = flat is not None and flat.strides[0] == dtype.itemsize
-    return (
-        in_chunks
-        and is_dense
-        and prod(shape) * dtype.itemsize % (2 * CHUNK_BYTES) == 0 < prod(shape) < MAX_COUNT
+    plan: Recorder, view: View, hook: Captured | None, channels_last: bool, dtype: DType | None = None
+) -> View:
+    """A dense copy. One without a hook may have another type."""
+    order = CHANNELS_LAST if channels_last else _UNMOVED
+    target = plan.scratch(
+        view.geometry.transposed(order).shape, dtype or view.geometry.dtype, _inverse(order)
     )
+    _copy(plan, target, view, hook, [(1, 3)] * channels_last, order)
+    return target
 
 
 def _copy(
+    plan: Recorder,
     target: View,
     source: View,
-    hook: Callable[..., Any] | None,
-    name: str,
-    place: Place,
+    hook: Captured | None,
     merges: list[tuple[int, int]],
     otherwise: Order,
-) -> tuple[Launch | None, tuple[Any, ...]]:
-    """`repack`'s tiles span the last two axes, which should be long. So it takes the axes channels-last,
+) -> None:
+    """A copy's tiles span the last two axes, which should be long. So it takes the axes channels-last,
     with the first of `merges` that the strides and the hook allow, or else in the order `otherwise`."""
-    count = (
-        0 if hook is None else hooks.operand_coordinates(hook, name, source.geometry.dtype, 4, _AXES[name])
-    )
-    views = [_transposed(x, _CHANNELS_LAST) for x in (target, source)]
-    if hook is not None and not on_cpu(place) and all(map(_is_words, views)):
-        return prepare_rewrite(views[1], hook, count, place.target.lanes)
+    dtype = source.geometry.dtype
+    count = 0 if hook is None else hooks.operand_coordinates(hook, hook.name, dtype, 4, _AXES[hook.name])
+    views = [transposed(x, CHANNELS_LAST) for x in (target, source)]
+    to, of = (merged(x, 0, 3) for x in views)
+    if hook and to and of and is_aligned(to) and is_aligned(of) and not plan.place.runs_cpu_kernels:
+        (pixels, channels), tile = of.geometry.shape, _small_tile(dtype)
+        if 0 < pixels < MAX_COUNT:
+            kernel, size = (
+                Kernel(copies.apply_to_pixels, Options(work_group=True)),
+                views[1].geometry.shape[1:3],
+            )
+            grid = cdiv(pixels, tile[0]), cdiv(channels, tile[1])
+            plan.launch(kernel, grid, to, of, hook, (*map(np.uint32, size),), tile, count)
+            return
     for merge in [] if count else merges:
-        to, of = (merged(x.geometry, *merge) for x in views)
+        to, of = (merged(x, *merge) for x in views)
         if to and of:
-            return prepare_copy(target._replace(geometry=to), source._replace(geometry=of), hook), ()
-    target, source = (_transposed(x, otherwise) for x in (target, source))
-    return prepare_copy(target, source, hook, _inverse(otherwise)[:count]), ()
+            copy_into(plan, to, of, hook)
+            return
+    target, source = (transposed(x, otherwise) for x in (target, source))
+    copy_into(plan, target, source, hook, _inverse(otherwise)[:count])

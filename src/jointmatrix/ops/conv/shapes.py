@@ -5,23 +5,11 @@ from __future__ import annotations
 import operator
 from typing import Any, NamedTuple
 
+from jointmatrix.ir.patches import MAX_COUNT
+from jointmatrix.operands.patches import as_pair
+
 Shape = tuple[int, ...]
 Pair = tuple[int, int]  # down, then across
-
-# Kernels count pixels and taps in int32, and a last tile may reach past the end.
-MAX_COUNT = 2**31 - 2**16
-
-
-def as_pair(value: Any, name: str, least: int) -> Pair:
-    if type(value) is int and value >= least:
-        return value, value
-    try:
-        numbers = [*map(operator.index, value if isinstance(value, tuple | list) else [value])]
-    except TypeError:
-        raise TypeError(f"{name} must be an integer or a pair of integers, not {value!r}") from None
-    if len(numbers) not in (1, 2) or min(numbers) < least:
-        raise ValueError(f"{name} must be one or two integers of at least {least}, not {value!r}")
-    return numbers[0], numbers[-1]
 
 
 class Sliding(NamedTuple):

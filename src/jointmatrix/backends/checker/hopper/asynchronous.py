@@ -209,7 +209,7 @@ def _tma_load_pixels(
     actor = _loader(sub, barrier)
     channels = channel + np.arange(gcd(tile.shape[1], PANEL_BYTES // array.storage.data.itemsize))
     elements = read_scattered(sub, op, actor, array, [images, h, w, channels])
-    write_tile(sub, op, actor, tile, (0, op.attrs.get("left", 0)), elements)
+    write_tile(sub, op, actor, tile, (0, op.attrs["left"]), elements)
     barrier.receive(sub, op, sub.release(), elements.nbytes)
 
 

@@ -3,6 +3,13 @@
 They change no result. They add these operations to the IR, beside those of `language.py`:
 
     fill_part(value, rows, cols, skip)  if `skip` holds, its elements are unspecified
+    empty_part(rows, cols)              as `fill_part`, but its elements are unspecified
+    gather_part(array, rows, cols, inside) of_row, of_column [run]
+                                        what `gather` would copy, of which the columns from `inside` on are
+                                        zeros. A run need not be aligned
+    mad_step(a, b, c, is_first, is_last, array, row, col)
+                                        one step of a long product. The first takes `c` as zeros; the last is
+                                        stored in the array, if there is one, and its result is unspecified
     part(matrix, count) [axis]          only its first `count` rows or columns exist
     append(matrix, more, start) [axis]  the first `start` rows or columns of `matrix`, and then `more`
     disjoint(*arrays) [written, alike]  true only if no byte of the arrays at the positions `written` belongs

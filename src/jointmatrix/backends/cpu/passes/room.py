@@ -20,8 +20,10 @@ from jointmatrix.backends.cpu.passes.batch_k import BYTE_DEPTH, DEPTH
 from jointmatrix.dtypes import DType
 from jointmatrix.ir.analysis import Graph, is_matrix
 from jointmatrix.isa.targets import CPU
+from jointmatrix.passes.patches import patches_of
 
 AMX_BYTES = 2 << 20  # the second-level cache of the processors that have it
+GATHERED_BYTES = 256 << 10  # of a tile of patches, which must stay in the cache until it is multiplied
 SPARE_BYTES = 64 << 10  # for the padding of a block of B
 
 
@@ -36,6 +38,9 @@ class Room:
         self.products = [op for op in body.walk() if op.name == "mad"]
         deferred = self.liveness.deferrable
         self.unread = {x for x in deferred if graph.made_by(x, "load", "part", "relabel", "flip")}
+        loads = (op for op in body.walk() if op.name == "load")
+        self.gathered = {op.results[0] for op in loads if patches_of(graph, op.operands[0])}
+        self.unread -= self.gathered
         self.cached = [self._cached(op) for op in body.walk()]
         self.stored = [self._stored(op) for op in body.walk()]
 
@@ -84,6 +89,7 @@ class Room:
         counts = [self._tile_bytes(op.results[0]) for op in self.products if op.attrs["op"] != "mul"]
         size = max(sum(prod(self.kind(x).shape) * x.type.dtype.itemsize for x in xs) for xs in self.cached)
         fits = size <= min(map(self._cache_bytes, self.products))
+        fits &= all(prod(self.kind(x).shape) * x.type.dtype.itemsize <= GATHERED_BYTES for x in self.gathered)
         return fits and max(counts, default=0) <= 2 * self.isa.b_block_bytes
 
     def fits_workspace(self, threads: int) -> bool:

@@ -14,7 +14,11 @@ The passes emit the same operations, in some more forms:
     tma_store_wait [written]        the stores have also reached global memory
     fence_shared [everywhere]       also for writes to global memory
                  [after_wait]       for the copies that this sub-group has waited for at an mbarrier
-    tma_load_pixels [left]          it fills only the panel that starts at this column
+    tma_load_pixels(tile, array, barriers, index, n, h, w, c, down, across) [box, left]
+                                    `tma_load` in im2col mode, of the tile's panel from column `left`. Its
+                                    rows walk from (n, h, w) across, down, and then through the images, and
+                                    are read `down` and `across` from there. `box` has three (h, w) pairs of
+                                    parameters: the walk's start, its overhang and its strides
     copy_rows, gather [by_producers]                    by the warpgroup after the workers
     mbarrier_arrive_after_copies(barriers, index)       one arrival, once this sub-group's copies have landed.
                                     With [stores], some of them went through registers
@@ -134,26 +138,6 @@ def tma_load(
         whole_rows=whole_rows,
         evict_first=evict_first,
     )
-
-
-@intrinsic
-def tma_load_pixels(
-    tile: Any,
-    array: Any,
-    box: tuple[Any, ...],
-    first: tuple[Any, ...],
-    offset: Any,
-    barriers: Any,
-    index: Any,
-) -> None:
-    """`tma_load` in im2col mode: each row of the tile is channels of one pixel of an (n, h, w, c) array.
-
-    The rows walk from `first` across, then down, then through the images, within a box. `box` has three
-    (h, w) pairs of kernel parameters: its first corner; its last, counted from the array's last pixel; and
-    the walk's strides. Each pixel is read at `offset` = (h, w) from the walk.
-    """
-    _check_tile(tile)
-    _emit("tma_load_pixels", tile, array, barriers, index, *first, *offset, writes=tile, box=box)
 
 
 @intrinsic

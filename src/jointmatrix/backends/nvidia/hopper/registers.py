@@ -25,6 +25,8 @@ _BESIDE_SUMS = 30  # what ptxas wants for one wgmma, a register A included
 
 def shares(program: ir.Program) -> tuple[int, int]:
     """The registers of a producer's lane and of a consumer's, for a program that has only the consumers."""
+    if count := program.options.registers:  # so that several work-groups share a processor
+        return count, count
     return (_GATHERING if program.options.gathers else REGISTERS)[program.options.subgroups // WARPGROUP]
 
 

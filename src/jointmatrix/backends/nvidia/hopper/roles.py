@@ -66,7 +66,7 @@ class _Roles(Rewriter):
         self.effect("mbarrier_init", self.memory[ring].empty, slot, arrivals=arrivals)
 
     def _start(self, is_consumer: bool) -> None:
-        if self.workers > WARPGROUP:
+        if self.workers > WARPGROUP and not self.program.options.registers:
             count = shares(self.program)[is_consumer]
             self.effect("set_registers", count=count, grow=is_consumer)
         self.next = {ring: self.value(0, uint32) for ring in self.memory}

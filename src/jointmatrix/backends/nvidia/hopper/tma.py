@@ -112,7 +112,7 @@ class Tma(Part):
         text = "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes "
         text += f"[$2], [$0, {registers(3, 4)}], [$1], {registers(7, 2)};"
         tensor_map, offsets = self._tensor_map(op), [self.code.cast("trunc", x, "i16") for x in place[:3:-1]]
-        start = tile.base + tile.offset(COL, op.attrs.get("left", 0))
+        start = tile.base + tile.offset(COL, op.attrs["left"])
         box = (self.code.cast("trunc", x, "i32") for x in place[3::-1])
         inputs = self._map_address(tensor_map), barriers.word([index]), start, *box, *offsets
         self.gpu.asm(elected(text), *inputs)

@@ -1,0 +1,98 @@
+"""Launches the kernel that multiplies patches by filters."""
+
+from __future__ import annotations
+
+from math import prod
+
+import numpy as np
+
+from jointmatrix.arrays.view import View
+from jointmatrix.dtypes import DType, bfloat16, float32
+from jointmatrix.isa.targets import CPU
+from jointmatrix.operands.patches import Patches
+from jointmatrix.ops import hooks
+from jointmatrix.ops.conv import config
+from jointmatrix.ops.conv.kernels import dense
+from jointmatrix.ops.conv.kernels.lines import ElementHook
+from jointmatrix.ops.conv.operands import CHANNELS_LAST, is_aligned, merged, padded, split, transposed
+from jointmatrix.ops.conv.shapes import Shapes
+from jointmatrix.ops.matmul.problem import Problem
+from jointmatrix.ops.matmul.tiles import factor_type
+from jointmatrix.ops.matmul.types import Types
+from jointmatrix.runtime.plan import Kernel, Recorder
+
+
+def launch_dense(
+    plan: Recorder,
+    shapes: Shapes,
+    types: Types,
+    x: View,
+    w: View,
+    y: View,
+    bias: View | None,
+    epilogue: ElementHook | None,
+    on_accumulator: ElementHook | None,
+) -> None:
+    """`x` and `y` have PyTorch's axes, and `w` is (filter, K)."""
+    place, by_group = plan.place, (shapes.groups, shapes.filters)
+    problem = Problem(shapes.groups, shapes.pixels, shapes.filters, shapes.depth, types.a, types.b, types.sum)
+    pixels, result = _as_matrix(x, shapes, place.runs_cpu_kernels), _by_group(y, shapes)
+    patches, filters = _patches(x, shapes), split(w, 0, *by_group)
+    facts = patches._parts()[2]
+    layer = config.Layer(
+        problem,
+        config.Source.MATRIX if pixels else config.source_of(facts.run_bytes, facts.fits_tma),
+        prod(shapes.stride) * shapes.channels * types.a.itemsize,
+        is_aligned(filters),
+        len(result.geometry.shape) == 4,
+        hooks.step_length(types.a, types.b) if on_accumulator else None,
+    )
+    choice = config.choose(layer, place)
+    factors: tuple[View | Patches, View | Patches] = pixels or patches, filters
+    if choice.filters == "padded":
+        factors = factors[0], padded(plan, filters, choice.tile[1:])
+    elif choice.filters == "gathered":  # as the pixels of one line
+        factors = patches, Patches(split(filters, 0, 1, 1), 1, groups=1)
+
+    def factor(dtype: DType) -> DType:
+        """A CPU's instruction for bfloat16 sums several steps at once, so a hook would change its bits."""
+        return float32 if dtype is bfloat16 and place.target is CPU else factor_type(dtype, types.sum)
+
+    bias = bias and split(split(bias, 0, *by_group), 1, 1, shapes.filters)
+    size = np.uint32(shapes.out[0]), np.uint32(shapes.out[1])
+    counts = [hook.coordinates if hook else 0 for hook in (on_accumulator, epilogue)]
+    plan.launch(
+        Kernel(dense.conv, choice.options),
+        choice.grid,
+        *factors,
+        dense.Output(result, size, bias, epilogue and epilogue.function),
+        on_accumulator and hooks.step_hook(on_accumulator.function),
+        dense.Config(
+            choice.tile, factor(types.a), factor(types.b), types.sum, types.work, (counts[0], counts[1])
+        ),
+    )
+
+
+def _by_group(view: View, shapes: Shapes) -> View:
+    """As (group, pixel, channel) if the strides allow, or else as (group, image, pixel, channel)."""
+    grouped = split(
+        transposed(view, CHANNELS_LAST), 3, shapes.groups, view.geometry.shape[1] // shapes.groups
+    )
+    pixels = transposed(grouped, (3, 0, 1, 2, 4))
+    return merged(pixels, 1, 4) or merged(pixels, 2, 4) or pixels
+
+
+def _as_matrix(x: View, shapes: Shapes, on_cpu: bool) -> View | None:
+    """The patches of a pointwise layer may be the image itself."""
+    if shapes.taps != (1, 1) or shapes.stride != (1, 1) or any(shapes.before + shapes.after):
+        return None
+    pixels = _by_group(x, shapes)
+    return pixels if len(pixels.geometry.shape) == 3 and (on_cpu or is_aligned(pixels)) else None
+
+
+def _patches(x: View, shapes: Shapes) -> Patches:
+    image, padding = (
+        transposed(x, CHANNELS_LAST),
+        ((shapes.before[0], shapes.after[0]), (shapes.before[1], shapes.after[1])),
+    )
+    return Patches(image, shapes.taps, shapes.stride, padding, shapes.dilation, shapes.groups)
