@@ -45,7 +45,7 @@ def portable_tiling(
             return Tiling((side, side // 2, 16), 3)
 
     # Bytes that are summed in int64 still go through the int32 instruction.
-    depth = max(32, PANEL_BYTES // size) if on_cores or size == 1 else _SCALAR_DEPTH
+    depth = max(32, PANEL_BYTES // size) if on_cores or (size == 1 and not is_sparse) else _SCALAR_DEPTH
     # AMD's chips copy through registers, so a deep ring hides nothing. A second work-group does.
     stages, rings = (2, 4) if target.vendor == "amd" else (3, 3) if on_cores else (4, 4)
     while rings * 2 * side * depth * size > target.shared_bytes and depth * size > PANEL_BYTES // 2:
