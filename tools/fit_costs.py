@@ -1,4 +1,4 @@
-"""Fits `ops/matmul/costs.py` to a card. It needs PyTorch with CUDA, and SciPy.
+"""Fits `ops/common/costs.py` to a card. It needs PyTorch with CUDA, and SciPy.
 
 python tools/fit_costs.py measure times.jsonl FIRST_SEED LAST_SEED
 python tools/fit_costs.py fit times.jsonl
@@ -17,9 +17,10 @@ import numpy as np
 import jointmatrix as jm
 from jointmatrix.cli.timing import device_seconds
 from jointmatrix.isa.targets import as_target
-from jointmatrix.ops.matmul import costs, launches
-from jointmatrix.ops.matmul.hopper_tiles import AT_ONCE, candidates
-from jointmatrix.ops.matmul.problem import PLAIN, MemoryLayout, Problem
+from jointmatrix.ops.common import costs
+from jointmatrix.ops.common.hopper_tiles import AT_ONCE, candidates
+from jointmatrix.ops.common.problem import PLAIN, MemoryLayout, Problem
+from jointmatrix.ops.matmul import launches
 from jointmatrix.ops.matmul.split import choose_split
 from jointmatrix.runtime.plan import PLANS
 

@@ -8,7 +8,7 @@ from floats import hard_operands
 from support import random_pattern
 
 import jointmatrix as jm
-from jointmatrix.ops.matmul import hopper_tiles
+from jointmatrix.ops.common import hopper_tiles
 from jointmatrix.runtime.plan import Recorder
 
 M, N = 64, 16

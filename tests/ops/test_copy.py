@@ -5,7 +5,7 @@ import pytest
 
 import jointmatrix as jm
 from jointmatrix.language.packed import PackedArray
-from jointmatrix.ops import hooks
+from jointmatrix.ops.common import hooks
 from jointmatrix.ops.common.copy import copy_into
 from jointmatrix.ops.matmul.operand import Operand
 from jointmatrix.runtime.plan import PlannedCall

@@ -17,8 +17,8 @@ from jointmatrix.cli import files, terminal
 from jointmatrix.cli.options import Device, Json
 from jointmatrix.dtypes import BY_NAME, DType, as_dtype, bfloat16, find_dtype, float8_e5m2
 from jointmatrix.isa.targets import TARGETS
+from jointmatrix.ops.common.types import PRECISIONS
 from jointmatrix.ops.matmul import api
-from jointmatrix.ops.matmul.types import PRECISIONS
 from jointmatrix.runtime import places
 from jointmatrix.runtime.array import to_device
 

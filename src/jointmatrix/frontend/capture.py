@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import dataclasses
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from copy import copy
 from enum import Enum
 from functools import partial
@@ -31,12 +31,6 @@ _BUILTINS = dict(vars(builtins))  # a copy, since `torch.export` replaces `max` 
 _PLAIN = {type(None), str, DType, Instruction, Packing}
 
 
-class Hook(NamedTuple):
-    """A function whose captured numbers are run-time values."""
-
-    function: Callable[..., Any]
-
-
 class Known(NamedTuple):
     """A value whose numbers are compile-time constants."""
 
@@ -44,7 +38,8 @@ class Known(NamedTuple):
 
 
 class Captured:
-    """A hook or a number, taken apart once. A `Capture` that meets it takes over its key and its values."""
+    """A number, or a hook whose captured numbers are run-time values. It is taken apart once, and a `Capture`
+    that meets it takes over its key and its values."""
 
     __slots__ = ("key", "name", "names", "source", "value", "values", "view_slots", "views")
 
@@ -100,8 +95,6 @@ class Capture:
             self.names.append(name)
             self.views.append(view)
             return "array", view.geometry.dtype, len(view.geometry.shape)
-        if kind is Hook:
-            return self._captured(x.function, name, True, attributes)
         if kind is Known:
             return self.freeze(x.value, name, False)
         if len(self.open) > MAX_NESTING or (id(x) in self.open and not attributes):

@@ -40,7 +40,7 @@ REGISTERS = {2: (40, 232), 3: (32, 160), 4: (32, 112)}
 class Pipeline(NamedTuple):
     rows: int  # of a work-group's tile
     cols: int
-    sum_type: DType
+    acc_type: DType
     stages: int
     cluster: int = 1  # how many work-groups take each tile number together
     # Each `wgmma` runs on while the next is issued. A sparse one reads its metadata from registers until it
@@ -140,7 +140,7 @@ def main_loop(
         (spot, matrices), holds = held, convert(False, boolean)
         spacing = convert(steps // len(matrices), int32)
         while tile < tiles:
-            sums = tuple(fill(0, (WARP_M, shape.cols), shape.sum_type) for _ in range(slabs))
+            sums = tuple(fill(0, (WARP_M, shape.cols), shape.acc_type) for _ in range(slabs))
             previous = stage
 
             def release_one(step: Any) -> None:

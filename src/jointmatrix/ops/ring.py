@@ -7,7 +7,8 @@ from typing import Any
 from jointmatrix.dtypes import int32, uint8
 from jointmatrix.language import cdiv, convert, fill, load, mad, subgroup_id
 from jointmatrix.language.private import as_operand, pipelined_barrier, unrolled
-from jointmatrix.ops.matmul.tiles import factor_type, rows_per_metadata_byte, stage_tiles
+from jointmatrix.ops.common.types import factor_type
+from jointmatrix.ops.matmul.tiles import rows_per_metadata_byte, stage_tiles
 
 
 def ring(stages: int, steps: Any, fetch: Any, multiply: Any, sums: Any) -> Any:
@@ -47,7 +48,7 @@ def ring_product(config: Any, depth: Any, fetch: Any, watch: Any = None) -> Any:
     a_tiles = stage_tiles((config.stages,), tile_m, tile_k >> sparse, config.a_type, config.a_k_major)
     b_tiles = stage_tiles((config.stages,), tile_n, tile_k, config.b_type, config.b_k_major)
     top, left = my_part(config)
-    a_type, b_type = (factor_type(dtype, config.sum_type) for dtype in (config.a_type, config.b_type))
+    a_type, b_type = (factor_type(dtype, config.acc_type) for dtype in (config.a_type, config.b_type))
     span = rows_per_metadata_byte(config.a_type)
     metadata: Any = stage_tiles((config.stages,), tile_m, tile_k // span, uint8, True) if sparse else None
 
@@ -71,5 +72,5 @@ def ring_product(config: Any, depth: Any, fetch: Any, watch: Any = None) -> Any:
     def fetch_stage(step: Any, stage: Any) -> None:
         fetch(*tiles(stage), step * tile_k, *([metadata[stage]] if sparse else []))
 
-    zeros = fill(0, (part_m, part_n), config.sum_type)
+    zeros = fill(0, (part_m, part_n), config.acc_type)
     return ring(config.stages, cdiv(depth, tile_k), fetch_stage, multiply, zeros)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from jointmatrix.dtypes import DType, as_dtype, float32
 from jointmatrix.ops.bitmask import BitMask
-from jointmatrix.ops.matmul.types import Wanted, choose_types
+from jointmatrix.ops.common.types import Wanted, choose_types
 from jointmatrix.torch.dispatch import autocast_type
 
 Hook = Callable[..., Any] | BitMask | None
@@ -51,7 +51,7 @@ def _has_own_operations(x: Any) -> bool:
 @cache
 def _sum_type(a: DType, b: DType, depth: int, addend: DType | None) -> DType:
     wanted = Wanted(addend=addend, on_accumulator=True)
-    return choose_types(a, b, depth, None, False, bool(addend and addend.is_float), wanted).sum
+    return choose_types(a, b, depth, None, False, bool(addend and addend.is_float), wanted).acc
 
 
 class StoredBits(NamedTuple):

@@ -16,7 +16,7 @@ from jointmatrix.dtypes import boolean, find_dtype
 from jointmatrix.operands import quantization
 from jointmatrix.operands.pruning import compress
 from jointmatrix.operands.sparse import Sparse
-from jointmatrix.ops.matmul.types import PRECISIONS
+from jointmatrix.ops.common.types import PRECISIONS
 from jointmatrix.torch import layers
 from jointmatrix.torch.base import HOOKS, Layer, check_attribute
 from jointmatrix.torch.emulation import MARK, Conversion

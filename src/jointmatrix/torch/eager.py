@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from jointmatrix.dtypes import DType, as_dtype
-from jointmatrix.ops import bitmask, hooks
+from jointmatrix.ops import bitmask
+from jointmatrix.ops.common import hooks
+from jointmatrix.ops.common.types import Wanted, choose_types, types_with_epilogue
 from jointmatrix.ops.conv.api import conv2d
 from jointmatrix.ops.conv.shapes import Sliding, conv_shapes
 from jointmatrix.ops.conv.weight_gradient import weight_gradient
 from jointmatrix.ops.matmul.api import matmul
 from jointmatrix.ops.matmul.shapes import Shapes
-from jointmatrix.ops.matmul.types import Wanted, choose_types, types_with_epilogue
 from jointmatrix.torch.quantized_product import quantized_product, through
 
 

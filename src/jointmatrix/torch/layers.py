@@ -15,8 +15,9 @@ from jointmatrix.dtypes import as_dtype, uint64
 from jointmatrix.ir import FIRST_SLOTS
 from jointmatrix.operands.pruning import compress
 from jointmatrix.operands.sparse import Sparse, metadata_shape, stored_shape
-from jointmatrix.ops import bitmask, hooks
+from jointmatrix.ops import bitmask
 from jointmatrix.ops.bitmask import BitMask
+from jointmatrix.ops.common import hooks
 from jointmatrix.ops.conv.api import conv2d
 from jointmatrix.ops.conv.plan import MAX_TRIPLED_DEPTH
 from jointmatrix.ops.matmul import tf32x3

@@ -13,7 +13,7 @@ from jointmatrix.dtypes import BY_NAME, DType, float32, float64
 from jointmatrix.operands.pruning import compress
 from jointmatrix.operands.quantization import quantize
 from jointmatrix.operands.quantized import Block, Quantized
-from jointmatrix.ops import hooks
+from jointmatrix.ops.common import hooks
 from jointmatrix.torch import dispatch, layers, pretrained, quantized_keys
 from jointmatrix.torch.base import Hook, Index, StoredBits
 from jointmatrix.torch.layers import Product

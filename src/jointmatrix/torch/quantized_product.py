@@ -14,7 +14,8 @@ from torch import Tensor
 from jointmatrix.arrays.libraries import as_view
 from jointmatrix.dtypes import float32, float64
 from jointmatrix.operands.quantized import Quantized
-from jointmatrix.ops import bitmask, hooks
+from jointmatrix.ops import bitmask
+from jointmatrix.ops.common import hooks
 from jointmatrix.ops.matmul import api
 from jointmatrix.ops.matmul.copies import hooked_array
 from jointmatrix.ops.matmul.operand import Operand

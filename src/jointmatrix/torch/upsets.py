@@ -12,7 +12,8 @@ from torch import Tensor
 
 from jointmatrix.dtypes import DType, as_dtype, wrap
 from jointmatrix.language import bitcast, convert
-from jointmatrix.ops import bitmask, hooks
+from jointmatrix.ops import bitmask
+from jointmatrix.ops.common import hooks
 from jointmatrix.ops.common.kernels.hooks import between_steps
 from jointmatrix.torch.base import Hook, Index
 

@@ -14,8 +14,8 @@ from jointmatrix.dtypes import as_dtype, unsigned
 from jointmatrix.isa.table import fastest
 from jointmatrix.isa.targets import TARGETS
 from jointmatrix.language.product import TF32_BITS
-from jointmatrix.ops.hooks import step_length
-from jointmatrix.ops.matmul.types import Wanted, choose_types
+from jointmatrix.ops.common.hooks import step_length
+from jointmatrix.ops.common.types import Wanted, choose_types
 
 ROOT = Path(__file__).parents[3]
 
@@ -32,7 +32,7 @@ def table(second_heading):
 
 
 def sum_type(dtype):
-    return choose_types(dtype, dtype, 1, None, False, False, Wanted()).sum
+    return choose_types(dtype, dtype, 1, None, False, False, Wanted()).acc
 
 
 def test_the_table_of_bits():

@@ -13,8 +13,9 @@ from support import assert_same, ptxas, whole_numbers
 
 import jointmatrix as jm
 from jointmatrix.isa.targets import TARGETS
-from jointmatrix.ops.matmul import hopper_tiles, split
-from jointmatrix.ops.matmul.problem import PLAIN, MemoryLayout, Problem
+from jointmatrix.ops.common import hopper_tiles
+from jointmatrix.ops.common.problem import PLAIN, MemoryLayout, Problem
+from jointmatrix.ops.matmul import split
 from jointmatrix.runtime.places import Place
 from jointmatrix.runtime.plan import PLANS, Recorder
 

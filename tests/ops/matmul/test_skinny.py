@@ -16,7 +16,7 @@ from support import (
 import jointmatrix as jm
 from jointmatrix.dtypes import as_dtype
 from jointmatrix.isa.targets import TARGETS
-from jointmatrix.ops.matmul.problem import PLAIN, Problem, ProductKind
+from jointmatrix.ops.common.problem import PLAIN, Problem, ProductKind
 from jointmatrix.ops.matmul.split import choose_split
 
 

@@ -10,6 +10,7 @@ import torch
 from support import arranged, assert_margin_intact, assert_same, poisoned, ptxas, random_bits
 
 import jointmatrix as jm
+from jointmatrix.ops.common.kernels.copy import split_into_tf32
 from jointmatrix.ops.matmul import api, tf32x3
 from jointmatrix.ops.matmul.shapes import Shapes
 
@@ -157,10 +158,10 @@ def test_gradients_in_compiled_code(rng):
 
 
 @pytest.mark.thorough(but="sm_90")
-@pytest.mark.parametrize(("target", "along"), [("sm_80", -1), ("sm_90", -2)])
-def test_the_copy_assembles(target, along):
-    source = np.zeros((32, 32), np.float32)
-    compiled = tf32x3._KERNEL.compile(source[None, None], source, 0, along, target=target)
+@pytest.mark.parametrize(("target", "order"), [("sm_80", "C"), ("sm_90", "F")])
+def test_the_copy_assembles(target, order):
+    source, kernel = np.zeros((32, 64), np.float32, order), jm.kernel(scope="work_group")(split_into_tf32)
+    compiled = kernel.compile(np.zeros((3, 1, 32, 64), np.float32), source, 0, (32, 64), target=target)
     assert " 0 bytes spill stores" in ptxas(compiled.asm)
 
 

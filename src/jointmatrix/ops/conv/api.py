@@ -9,10 +9,10 @@ from jointmatrix.arrays.interception import interceptable
 from jointmatrix.arrays.libraries import as_view
 from jointmatrix.ops import bitmask
 from jointmatrix.ops.bitmask import BitMask
+from jointmatrix.ops.common.hooks import captured
 from jointmatrix.ops.common.identify import identify
 from jointmatrix.ops.conv.plan import Call, record
 from jointmatrix.ops.conv.shapes import Sliding
-from jointmatrix.ops.hooks import captured
 from jointmatrix.runtime.plan import PLANS, ClusterRefused, PlannedCall, keep
 
 _HOOKS = ("on_input", "on_weight", "on_accumulator", "epilogue")

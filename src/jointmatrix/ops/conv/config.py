@@ -9,12 +9,12 @@ from typing import Literal, NamedTuple
 from jointmatrix.ir import Options
 from jointmatrix.isa.layouts import CHUNK_BYTES, LEAST_COPIED_BYTES, PANEL_BYTES
 from jointmatrix.language import cdiv
-from jointmatrix.ops.matmul import costs
-from jointmatrix.ops.matmul.costs import Tile, steps, tiles
-from jointmatrix.ops.matmul.hopper_tiles import has_wgmma
-from jointmatrix.ops.matmul.host_tiles import host_grid
-from jointmatrix.ops.matmul.portable_tiles import portable_tiling
-from jointmatrix.ops.matmul.problem import Problem
+from jointmatrix.ops.common import costs
+from jointmatrix.ops.common.costs import Tile, steps, tiles
+from jointmatrix.ops.common.hopper_tiles import has_wgmma
+from jointmatrix.ops.common.host_tiles import host_grid
+from jointmatrix.ops.common.portable_tiles import portable_tiling
+from jointmatrix.ops.common.problem import Problem
 from jointmatrix.runtime.kernel import Persistent, persistent
 from jointmatrix.runtime.places import Place
 
@@ -92,7 +92,7 @@ def _for_any_gpu(layer: Layer, place: Place) -> Choice:
     """The product's tile, but narrower for few filters: gathering the patches is the greater cost."""
     problem = layer.problem
     (rows, cols, depth), stages = portable_tiling(problem, place.target, place.processors(), False, True)
-    if problem.n <= _NARROW and problem.sum_type.bits == 32:
+    if problem.n <= _NARROW and problem.acc_type.bits == 32:
         rows, cols = 128, max(16, 1 << (problem.n - 1).bit_length())
     if rows > cols or layer.source is Source.ELEMENTS:
         depth = min(depth, PANEL_BYTES // 2 // problem.a_type.itemsize)

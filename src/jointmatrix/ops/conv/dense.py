@@ -10,15 +10,14 @@ from jointmatrix.arrays.view import View
 from jointmatrix.dtypes import DType, bfloat16, float32
 from jointmatrix.isa.targets import CPU
 from jointmatrix.operands.patches import Patches
-from jointmatrix.ops import hooks
+from jointmatrix.ops.common import hooks
+from jointmatrix.ops.common.problem import Problem
+from jointmatrix.ops.common.types import Types, factor_type
 from jointmatrix.ops.conv import config
 from jointmatrix.ops.conv.kernels import dense
 from jointmatrix.ops.conv.kernels.lines import ElementHook
 from jointmatrix.ops.conv.operands import CHANNELS_LAST, is_aligned, merged, padded, split, transposed
 from jointmatrix.ops.conv.shapes import Shapes
-from jointmatrix.ops.matmul.problem import Problem
-from jointmatrix.ops.matmul.tiles import factor_type
-from jointmatrix.ops.matmul.types import Types
 from jointmatrix.runtime.plan import Kernel, Recorder
 
 
@@ -35,7 +34,7 @@ def launch_dense(
 ) -> None:
     """`x` and `y` have PyTorch's axes, and `w` is (filter, K)."""
     place, by_group = plan.place, (shapes.groups, shapes.filters)
-    problem = Problem(shapes.groups, shapes.pixels, shapes.filters, shapes.depth, types.a, types.b, types.sum)
+    problem = Problem(shapes.groups, shapes.pixels, shapes.filters, shapes.depth, types.a, types.b, types.acc)
     pixels, result = _as_matrix(x, shapes, place.runs_cpu_kernels), _by_group(y, shapes)
     patches, filters = _patches(x, shapes), split(w, 0, *by_group)
     facts = patches._parts()[2]
@@ -56,7 +55,7 @@ def launch_dense(
 
     def factor(dtype: DType) -> DType:
         """A CPU's instruction for bfloat16 sums several steps at once, so a hook would change its bits."""
-        return float32 if dtype is bfloat16 and place.target is CPU else factor_type(dtype, types.sum)
+        return float32 if dtype is bfloat16 and place.target is CPU else factor_type(dtype, types.acc)
 
     bias = bias and split(split(bias, 0, *by_group), 1, 1, shapes.filters)
     size = np.uint32(shapes.out[0]), np.uint32(shapes.out[1])
@@ -68,7 +67,7 @@ def launch_dense(
         dense.Output(result, size, bias, epilogue and epilogue.function),
         on_accumulator and hooks.step_hook(on_accumulator.function),
         dense.Config(
-            choice.tile, factor(types.a), factor(types.b), types.sum, types.work, (counts[0], counts[1])
+            choice.tile, factor(types.a), factor(types.b), types.acc, types.work, (counts[0], counts[1])
         ),
     )
 

@@ -14,11 +14,11 @@ from jointmatrix.frontend.capture import Known
 from jointmatrix.ir import Options
 from jointmatrix.isa.layouts import CHUNK_BYTES
 from jointmatrix.language import cdiv
-from jointmatrix.ops import hooks
+from jointmatrix.ops.common import hooks
+from jointmatrix.ops.common.types import Types
 from jointmatrix.ops.conv.kernels import depthwise, grouped
 from jointmatrix.ops.conv.kernels.lines import ElementHook, Images, Result
 from jointmatrix.ops.conv.shapes import Pair, Shapes
-from jointmatrix.ops.matmul.types import Types
 from jointmatrix.passes.facts import MemoryLayout
 from jointmatrix.runtime.places import Place
 from jointmatrix.runtime.plan import Kernel, Recorder
@@ -91,7 +91,7 @@ def depthwise_config(
         sides = zip(shapes.stride, shapes.dilation, window)
         down, across = (min(step // gcd(step, gap), taps) for step, gap, taps in sides)
         step = hooks.step_length(types.a, types.b)
-        return depthwise.Config(tile, strip, window, (down, across), ahead, types.a, types.sum, index, step)
+        return depthwise.Config(tile, strip, window, (down, across), ahead, types.a, types.acc, index, step)
 
     for in_lane, strip, ahead, most in () if has_accumulator_hook else _DEPTHWISE_TILES:
         whole = config(shapes.taps, in_lane, strip, 1 if place.runs_cpu_kernels else ahead)
@@ -123,7 +123,7 @@ def grouped_config(shapes: Shapes, types: Types, place: Place) -> grouped.Config
         place.runs_cpu_kernels
         or place.target.vendor != "nvidia"
         or dtype not in (float16, bfloat16)[: 1 + (place.target.generation >= 80)]
-        or (types.b, types.sum) != (dtype, float32)
+        or (types.b, types.acc) != (dtype, float32)
         or shapes.groups == 1
         or shapes.depthwise
         or (filters % grouped.TILE_N and grouped.TILE_N % filters)

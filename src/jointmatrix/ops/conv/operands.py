@@ -17,10 +17,10 @@ from jointmatrix.ir import Options
 from jointmatrix.ir.patches import MAX_COUNT
 from jointmatrix.isa.layouts import CHUNK_BYTES, PANEL_BYTES
 from jointmatrix.language import cdiv
-from jointmatrix.ops import hooks
+from jointmatrix.ops.common import hooks
 from jointmatrix.ops.common.copy import copy_into, tripled_copy
+from jointmatrix.ops.common.problem import MemoryLayout
 from jointmatrix.ops.conv.kernels import copies
-from jointmatrix.ops.matmul.problem import MemoryLayout
 from jointmatrix.runtime.plan import Kernel, Recorder
 
 Order = tuple[int, ...]

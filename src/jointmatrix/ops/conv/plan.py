@@ -12,14 +12,14 @@ from jointmatrix.frontend.scalars import container
 from jointmatrix.isa.layouts import CHUNK_BYTES
 from jointmatrix.language import cdiv
 from jointmatrix.language.float8 import widened_type
-from jointmatrix.ops import hooks
+from jointmatrix.ops.common import hooks
+from jointmatrix.ops.common.hook_checks import check_hook
+from jointmatrix.ops.common.types import Types, Wanted, choose_types, is_tripled, types_with_epilogue
 from jointmatrix.ops.conv import grouped, operands
 from jointmatrix.ops.conv.dense import launch_dense
 from jointmatrix.ops.conv.kernels.lines import ElementHook
 from jointmatrix.ops.conv.operands import split
 from jointmatrix.ops.conv.shapes import Shapes, Sliding, conv_shapes
-from jointmatrix.ops.hook_checks import check_hook
-from jointmatrix.ops.matmul.types import Types, Wanted, choose_types, is_tripled, types_with_epilogue
 from jointmatrix.runtime.plan import Recorder
 
 # Tensor cores' error grows as a sum's length, and this sum is never split. Past 3 x 3 x 512 products,
@@ -58,14 +58,14 @@ def record(plan: Recorder, call: Call) -> list[DType]:
     on_accumulator = None
     if call.on_accumulator:
         count = hooks.operand_coordinates(
-            call.on_accumulator, "on_accumulator", types.sum, 5, "n, k, p, q, step"
+            call.on_accumulator, "on_accumulator", types.acc, 5, "n, k, p, q, step"
         )
         on_accumulator = ElementHook(call.on_accumulator, count)
     if 0 not in shapes.result:
         _launch(plan, call._replace(x=x), shapes, types, y, on_accumulator, triples)
 
     steps = cdiv(shapes.depth, hooks.step_length(types.a, types.b))
-    seen += (types.sum, (*shapes.result, steps)), (types.work, shapes.result)
+    seen += (types.acc, (*shapes.result, steps)), (types.work, shapes.result)
     check_hook(plan, call.on_input, *seen[0])
     check_hook(plan, call.on_weight, *seen[1])
     check_hook(plan, call.on_accumulator, *seen[2])

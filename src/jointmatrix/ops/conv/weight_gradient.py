@@ -13,9 +13,9 @@ from jointmatrix.dtypes import DType, as_dtype
 from jointmatrix.ir import Options
 from jointmatrix.language import cdiv
 from jointmatrix.operands.patches import Patches
+from jointmatrix.ops.common.types import Types, Wanted, choose_types
 from jointmatrix.ops.conv.kernels import weight_gradient as kernels
 from jointmatrix.ops.conv.shapes import Pair, Shapes, Sliding, conv_shapes
-from jointmatrix.ops.matmul.types import Types, Wanted, choose_types
 from jointmatrix.runtime.plan import Kernel, PlannedCall, Recorder, persistent
 
 # These decide the bits, so they are the same for every device.
@@ -48,7 +48,7 @@ def _record(
     tiles = shapes.groups * cdiv(shapes.filters, tile[0]) * cdiv(shapes.depth, tile[1])
     steps = max(cdiv(cdiv(shapes.pixels, _STEP), max(_BUSY_TILES // tiles, 1)), _LEAST_STEPS)
     shape = max(cdiv(shapes.pixels, steps * _STEP), 1), shapes.groups, shapes.filters, shapes.depth
-    parts = plan.scratch(shape, types.sum) if shape[0] > 1 else _dense(result, shape)
+    parts = plan.scratch(shape, types.acc) if shape[0] > 1 else _dense(result, shape)
     by_pixel = Geometry.dense(operands[0], (shapes.pixels, shapes.groups, shapes.filters))
     image = x._replace(geometry=x.geometry.transposed((0, 2, 3, 1)))
     options = Options(work_group=True, for_host=plan.place.runs_cpu_kernels)
@@ -59,7 +59,7 @@ def _record(
         Patches(image, window, sliding.stride, shapes.before, sliding.dilation, sliding.groups),
         parts,
         np.uint32(steps * _STEP),  # unsigned, as TMA's corners must be
-        kernels.Config(tile, types.a, types.b, types.sum),
+        kernels.Config(tile, types.a, types.b, types.acc),
     )
     if shape[0] > 1:
         arrays = _dense(parts, (shape[0], count)), _dense(result, (1, count))
@@ -67,7 +67,7 @@ def _record(
 
 
 def _tile(shapes: Shapes, types: Types) -> tuple[int, int, int]:
-    if max(types.a.bits, types.b.bits, types.sum.bits // 2) > 16:
+    if max(types.a.bits, types.b.bits, types.acc.bits // 2) > 16:
         return 64, 64, _STEP // 2
     cols = min((256, 192, 128, 64), key=lambda cols: cdiv(shapes.depth, cols) * (cols + 32))
     return 128 if shapes.filters > 64 else 64, cols, _STEP

@@ -6,8 +6,8 @@ from jointmatrix.dtypes import DType, unsigned
 from jointmatrix.frontend.capture import Captured
 from jointmatrix.ir import Options
 from jointmatrix.language import cdiv
-from jointmatrix.ops import hooks
-from jointmatrix.ops.hook_checks import check_hook
+from jointmatrix.ops.common import hooks
+from jointmatrix.ops.common.hook_checks import check_hook
 from jointmatrix.ops.matmul.kernels.observed import observed_matmul
 from jointmatrix.ops.matmul.launches import Product, kernel_config
 from jointmatrix.ops.matmul.split import SplitK
@@ -32,7 +32,7 @@ def launch_observed(
 ) -> None:
     """`shape` is the result's, as the caller knows it, and `axes` picks the hook's coordinates."""
     problem, kind, arrays, epilogue = product
-    dtype, step = problem.sum_type, hooks.step_length(problem.a_type, problem.b_type) << kind.sparse
+    dtype, step = problem.acc_type, hooks.step_length(problem.a_type, problem.b_type) << kind.sparse
     is_split = split_k.parts > 1 and dtype.is_float
     runs = split_k.runs(problem.k) if is_split else [(0, 1, problem.k)]
     if steps := sum(count * cdiv(length, step) for _, count, length in runs):

@@ -16,12 +16,12 @@ from jointmatrix.operands.packed import Packed
 from jointmatrix.operands.quantized import Quantized
 from jointmatrix.operands.sparse import Sparse
 from jointmatrix.ops.bitmask import BitMask
+from jointmatrix.ops.common.hooks import captured
 from jointmatrix.ops.common.identify import identify
-from jointmatrix.ops.hooks import captured
+from jointmatrix.ops.common.types import largest_sum
 from jointmatrix.ops.matmul.call import Call
 from jointmatrix.ops.matmul.operand import Operand
 from jointmatrix.ops.matmul.plan import Result, record
-from jointmatrix.ops.matmul.types import largest_sum
 from jointmatrix.runtime.places import host_place
 from jointmatrix.runtime.plan import PLANS, ClusterRefused, PlannedCall, Recorder, keep
 

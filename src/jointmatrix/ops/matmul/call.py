@@ -10,13 +10,9 @@ from jointmatrix.dtypes import DType, as_dtype, bit, boolean, uint8, uint64
 from jointmatrix.frontend.capture import Captured
 from jointmatrix.frontend.scalars import container
 from jointmatrix.language import cdiv
-from jointmatrix.ops import hooks
-from jointmatrix.ops.matmul import accumulator
-from jointmatrix.ops.matmul.operand import Operand
-from jointmatrix.ops.matmul.problem import ProductKind
-from jointmatrix.ops.matmul.scaled import launch as scaled
-from jointmatrix.ops.matmul.shapes import Shapes
-from jointmatrix.ops.matmul.types import (
+from jointmatrix.ops.common import hooks
+from jointmatrix.ops.common.problem import ProductKind
+from jointmatrix.ops.common.types import (
     Types,
     Wanted,
     choose_types,
@@ -24,6 +20,10 @@ from jointmatrix.ops.matmul.types import (
     operand_types,
     types_with_epilogue,
 )
+from jointmatrix.ops.matmul import accumulator
+from jointmatrix.ops.matmul.operand import Operand
+from jointmatrix.ops.matmul.scaled import launch as scaled
+from jointmatrix.ops.matmul.shapes import Shapes
 
 Factor = Captured | float | None  # alpha or beta: a 0 is kept as it is, and one that changes nothing is None
 
@@ -62,7 +62,7 @@ def check(call: Call) -> Checked:
     shapes, kind, epilogue = Shapes.of(call.a.shape, call.b.shape), _kind(call), call.epilogue
     coordinates = 0 if epilogue is None else hooks.coordinate_count(epilogue, "epilogue", len(shapes.axes))
     types = _types(call, shapes, coordinates)
-    acc_coordinates = accumulator.coordinate_count(call.on_accumulator, types.sum, len(shapes.axes))
+    acc_coordinates = accumulator.coordinate_count(call.on_accumulator, types.acc, len(shapes.axes))
     dtype = types.result if types.result.per_byte > 1 else container(types.result)
     given = types.epilogue
     if epilogue is not None:

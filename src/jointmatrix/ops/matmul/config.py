@@ -13,9 +13,9 @@ from jointmatrix.ir import Options
 from jointmatrix.isa.layouts import PANEL_BYTES
 from jointmatrix.isa.table import fastest
 from jointmatrix.isa.targets import Target
+from jointmatrix.ops.common.costs import tiles
+from jointmatrix.ops.common.problem import PLAIN, MemoryLayout, Problem, ProductKind
 from jointmatrix.ops.hopper import Pipeline
-from jointmatrix.ops.matmul.costs import tiles
-from jointmatrix.ops.matmul.problem import PLAIN, MemoryLayout, Problem, ProductKind
 
 
 class HopperConfig(NamedTuple):
@@ -40,7 +40,7 @@ class PortableConfig(NamedTuple):
     group_m: int
     a_type: DType
     b_type: DType
-    sum_type: DType
+    acc_type: DType
     a_k_major: bool
     b_k_major: bool
     aligned: bool  # both are; otherwise each copy finds out for itself
@@ -54,7 +54,7 @@ class PortableConfig(NamedTuple):
 def _has_instruction(problem: Problem, target: Target, form: ProductKind = PLAIN) -> bool:
     """Bits and 4-bit values have one wherever bytes do."""
     a, b = (int8 if dtype.per_byte > 1 else dtype for dtype in (problem.a_type, problem.b_type))
-    return fastest(target, (16, 8, 32), (a, b, problem.sum_type), sparse=form.sparse) is not None
+    return fastest(target, (16, 8, 32), (a, b, problem.acc_type), sparse=form.sparse) is not None
 
 
 def portable_config(
@@ -68,7 +68,7 @@ def portable_config(
     """The configuration, and the number of work-groups."""
     size = max(problem.a_type.itemsize, problem.b_type.itemsize)
     on_cores = _has_instruction(problem, target, form)
-    roomy = on_cores or problem.sum_type not in (int64, float64)
+    roomy = on_cores or problem.acc_type not in (int64, float64)
     large = roomy and min(problem.m, problem.n) > 64 and tiles(problem, 128, 128) >= processors
     side, part = (128, (64, 32)) if large else (64, (32, 32))
     if on_cores or size == 1:  # bytes that are summed in int64 still go through the int32 instruction

@@ -12,9 +12,9 @@ from jointmatrix.frontend.compound import Packing
 from jointmatrix.ir import FIRST_SLOTS, Options
 from jointmatrix.language import cdiv
 from jointmatrix.language.packed import PackedArray, with_item
-from jointmatrix.ops import hooks
+from jointmatrix.ops.common import hooks
 from jointmatrix.ops.common.copy import copy_into, tripled_copy
-from jointmatrix.ops.hook_checks import check_hook
+from jointmatrix.ops.common.hook_checks import check_hook
 from jointmatrix.ops.matmul.kernels import sparse_values
 from jointmatrix.ops.matmul.operand import Operand
 from jointmatrix.ops.matmul.shapes import as_matrix, swapped, without_repeats

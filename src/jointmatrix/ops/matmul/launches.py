@@ -12,18 +12,18 @@ from jointmatrix.isa.targets import Target
 from jointmatrix.language import Array
 from jointmatrix.language.packed import PackedArray
 from jointmatrix.language.sparse import SparseArray
-from jointmatrix.ops.matmul.costs import Tile, tiles
+from jointmatrix.ops.common.costs import Tile, tiles
+from jointmatrix.ops.common.hopper_tiles import candidates, hopper_tile
+from jointmatrix.ops.common.host_tiles import host_grid, host_tile
+from jointmatrix.ops.common.portable_tiles import portable_tiling
+from jointmatrix.ops.common.problem import MemoryLayout, Problem, ProductKind
+from jointmatrix.ops.common.types import factor_type
 from jointmatrix.ops.matmul.counts import launch_counts
-from jointmatrix.ops.matmul.hopper_tiles import candidates, hopper_tile
-from jointmatrix.ops.matmul.host_tiles import host_grid, host_tile
 from jointmatrix.ops.matmul.kernel import Config, matmul
 from jointmatrix.ops.matmul.kernels.epilogue import Epilogue
 from jointmatrix.ops.matmul.operand import Operand
-from jointmatrix.ops.matmul.portable_tiles import portable_tiling
-from jointmatrix.ops.matmul.problem import MemoryLayout, Problem, ProductKind
 from jointmatrix.ops.matmul.shapes import swapped
 from jointmatrix.ops.matmul.split import SplitK
-from jointmatrix.ops.matmul.tiles import factor_type
 from jointmatrix.passes.split_k import uses_clusters
 from jointmatrix.runtime.plan import Kernel, Recorder, persistent
 

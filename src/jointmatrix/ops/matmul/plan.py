@@ -13,23 +13,23 @@ from jointmatrix.frontend.scalars import container
 from jointmatrix.language import cdiv
 from jointmatrix.language.packed import with_item
 from jointmatrix.ops.common.copy import copy_into
-from jointmatrix.ops.hook_checks import check_hook
+from jointmatrix.ops.common.hook_checks import check_hook
+from jointmatrix.ops.common.hopper_tiles import hopper_repacks
+from jointmatrix.ops.common.problem import Problem
+from jointmatrix.ops.common.types import (
+    Types,
+    is_tripled,
+)
 from jointmatrix.ops.matmul import accumulator, split, tf32x3
 from jointmatrix.ops.matmul.arrays import kernel_arrays, transposed_axes
 from jointmatrix.ops.matmul.call import Call, Checked, check, multiplied_types, stored_result
 from jointmatrix.ops.matmul.copies import hooked, k_major, tripled
-from jointmatrix.ops.matmul.hopper_tiles import hopper_repacks
 from jointmatrix.ops.matmul.kernels.epilogue import Epilogue
 from jointmatrix.ops.matmul.launches import Arrays, Product, has_clusters, launch_anywhere, launch_on_hopper
 from jointmatrix.ops.matmul.operand import Operand
-from jointmatrix.ops.matmul.problem import Problem
 from jointmatrix.ops.matmul.scaled import launch as scaled
 from jointmatrix.ops.matmul.shapes import Shapes, as_matrix, broadcast
 from jointmatrix.ops.matmul.split import SplitK
-from jointmatrix.ops.matmul.types import (
-    Types,
-    is_tripled,
-)
 from jointmatrix.runtime.places import Place
 from jointmatrix.runtime.plan import Recorder
 
@@ -118,7 +118,7 @@ def _product(
         arrays, axes = arrays.transposed(), transposed_axes(shapes)
         types = types._replace(a=types.b, b=types.a)
     *batch, m, n = arrays.d.shape
-    problem = Problem(prod(batch), m, n, arrays.b.geometry.shape[-2], types.a, types.b, types.sum)
+    problem = Problem(prod(batch), m, n, arrays.b.geometry.shape[-2], types.a, types.b, types.acc)
     product = Product(problem, kind, arrays, _epilogue(call, arrays, types, axes[:coordinates]))
     if hook := call.on_accumulator:
         accumulator.launch_observed(
@@ -157,7 +157,7 @@ def _scaled(plan: Recorder, call: Call, checked: Checked, c: View | None, d: Vie
     if (hook := call.on_accumulator) is None:
         scaled.launch_product(plan, product, arrays, epilogue)
     else:
-        check_hook(plan, hook, types.sum, (*shapes.result, cdiv(shapes.k, scaled.hook_step(product))))
+        check_hook(plan, hook, types.acc, (*shapes.result, cdiv(shapes.k, scaled.hook_step(product))))
         scaled.launch_observed(plan, product, arrays, epilogue, hook, axes if acc_coordinates else None)
 
 
@@ -207,7 +207,7 @@ def _copied(plan: Recorder, call: Call, types: Copies) -> Call:
 def _in_parts(plan: Recorder, product: Product, split_k: SplitK, precision: object) -> None:
     """K's parts as a batch of products, and a kernel that adds their sums."""
     problem, _, arrays, epilogue = product
-    parts = split.scratch_for_parts(plan, arrays.d.view, problem.sum_type, split_k.parts)
+    parts = split.scratch_for_parts(plan, arrays.d.view, problem.acc_type, split_k.parts)
     # Each stored array with its axis of K, and how many of K an element stands for.
     stored = [(arrays.a, -1, 2 if arrays.metadata else 1), (arrays.b, -2, 1)]
     stored += [(arrays.metadata, -1, 2 * sparse_group(problem.a_type))] if arrays.metadata else []

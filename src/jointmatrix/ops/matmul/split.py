@@ -15,11 +15,11 @@ from jointmatrix.ir import Options
 from jointmatrix.isa.layouts import CHUNK_BYTES, PANEL_BYTES
 from jointmatrix.isa.targets import CPU, PORTABLE_CLUSTER, Target
 from jointmatrix.language import cdiv
-from jointmatrix.ops.matmul import costs
-from jointmatrix.ops.matmul.hopper_tiles import AT_ONCE, SPARSE_DEPTH, has_wgmma, hopper_repacks
+from jointmatrix.ops.common import costs
+from jointmatrix.ops.common.hopper_tiles import AT_ONCE, SPARSE_DEPTH, has_wgmma, hopper_repacks
+from jointmatrix.ops.common.problem import MemoryLayout, Problem, ProductKind
 from jointmatrix.ops.matmul.kernels.add_parts import add_parts
 from jointmatrix.ops.matmul.kernels.epilogue import Epilogue
-from jointmatrix.ops.matmul.problem import MemoryLayout, Problem, ProductKind
 from jointmatrix.ops.matmul.shapes import broadcast, swapped
 from jointmatrix.runtime.plan import Kernel, Recorder
 

@@ -51,11 +51,6 @@ def stage_tiles(stages: tuple[int, ...], side: int, depth: int, dtype: DType, k_
     return shared(shape, uint8 if dtype.per_byte > 1 else dtype)
 
 
-def factor_type(dtype: DType, sum_type: DType) -> DType:
-    """As `mad` takes an operand. Integers whose sum could pass int64 may be summed as floats."""
-    return sum_type if sum_type.is_float and not dtype.is_float else dtype
-
-
 def rows_per_metadata_byte(dtype: DType) -> int:
     """Of B, as it is stored."""
     return 4 if dtype is tf32 else 8

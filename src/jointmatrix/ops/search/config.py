@@ -12,9 +12,9 @@ from jointmatrix.dtypes import DType, bit, float32, int32, int64, uint32, uint64
 from jointmatrix.ir import Options
 from jointmatrix.isa.layouts import PANEL_BYTES
 from jointmatrix.language import cdiv
+from jointmatrix.ops.common.problem import ProductKind
 from jointmatrix.ops.hopper import MAX_STAGES, Pipeline, consumers, stage_count
 from jointmatrix.ops.matmul.config import PortableConfig
-from jointmatrix.ops.matmul.problem import ProductKind
 from jointmatrix.ops.search import hopper, scan
 from jointmatrix.ops.search.metrics import Metric, Threshold
 from jointmatrix.ops.search.order import RUN, Blocks

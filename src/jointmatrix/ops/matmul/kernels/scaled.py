@@ -54,7 +54,7 @@ class Config(NamedTuple):
     a: Widening
     b: Widening
     scaling: Scaling
-    sum_type: DType  # of `mad`
+    acc_type: DType  # of `mad`
     total_type: DType  # of scaled sums
     tile: tuple[int, int, int]  # of the result, and the K of one turn
     step: int  # the K of one product
@@ -228,13 +228,13 @@ def _add_turn(
         if scales is None:
             acc = mad(x, y.T, acc)
         else:
-            partial = mad(x, y.T, fill(0, (rows, cols), config.sum_type))
+            partial = mad(x, y.T, fill(0, (rows, cols), config.acc_type))
             acc = apply(_add_scaled, acc, partial, *scales[offset // step])
     return acc
 
 
 def _zeros(config: Config) -> Matrix:
-    return fill(0, config.tile[:2], config.total_type if config.scaling == "steps" else config.sum_type)
+    return fill(0, config.tile[:2], config.total_type if config.scaling == "steps" else config.acc_type)
 
 
 def _total(acc: Matrix, a: Factor, b: Factor, row: Scalar, col: Scalar, config: Config) -> Matrix:

@@ -10,9 +10,9 @@ from jointmatrix.isa.arithmetic import PROMOTION_STEP
 from jointmatrix.isa.targets import CPU, Target
 from jointmatrix.language import cdiv
 from jointmatrix.operands.quantized import Block
+from jointmatrix.ops.common.problem import Problem
+from jointmatrix.ops.common.types import largest_sum
 from jointmatrix.ops.matmul.kernels.scaled import Config, Scaling, Widening
-from jointmatrix.ops.matmul.problem import Problem
-from jointmatrix.ops.matmul.types import largest_sum
 
 PART_UNIT = 256  # parts of K are multiples of this, and so of every turn
 _LEAST_STEP = 16
@@ -43,8 +43,8 @@ def is_8_bit_product(a: Stored, b: Stored) -> bool:
 
 def _wide_type(a: Stored, b: Stored, problem: Problem, target: Target) -> DType:
     """That of the product of an operand that is widened."""
-    if problem.sum_type is not float32:
-        return problem.sum_type
+    if problem.acc_type is not float32:
+        return problem.acc_type
     plain = [x.dtype for x in (a, b) if x.scales is None and x.dtype.bits > 8]
     if plain and plain[0].bits > 16:
         return problem.a_type  # float32, or tf32
@@ -55,15 +55,15 @@ def _wide_type(a: Stored, b: Stored, problem: Problem, target: Target) -> DType:
 
 def _arithmetic(a: Stored, b: Stored, problem: Problem, target: Target) -> Config:
     """All that fixes the bits, but for the parts of K."""
-    width, total = a.block[1] or b.block[1], problem.sum_type
+    width, total = a.block[1] or b.block[1], problem.acc_type
     most = PROMOTION_STEP << a.sparse
     step = gcd(width, most) if width else most
     if is_8_bit_product(a, b):
         left, right = (Widening(x.dtype, x.dtype, x.block) for x in (a, b))
         may_wrap = a.dtype.is_integer and largest_sum(a.dtype, b.dtype, problem.k) >= 2**31
-        sum_type = total if a.dtype.is_float else int32
+        acc_type = total if a.dtype.is_float else int32
         return Config(
-            left, right, "steps" if width or may_wrap else "total", sum_type, total, (0, 0, 0), step
+            left, right, "steps" if width or may_wrap else "total", acc_type, total, (0, 0, 0), step
         )
 
     wide = _wide_type(a, b, problem, target)
@@ -113,7 +113,7 @@ def choose(a: Stored, b: Stored, problem: Problem, target: Target) -> Schedule:
     config, depth = _arithmetic(a, b, problem, target), PROMOTION_STEP << a.sparse
     if target is CPU:
         return Schedule(config._replace(tile=(256, _columns(problem.n, 256), depth)), problem.k)
-    if config.a.dtype.bits > 16 or problem.sum_type.bits > 32:
+    if config.a.dtype.bits > 16 or problem.acc_type.bits > 32:
         depth = config.step if config.scaling == "steps" else 0
         config = config._replace(tile=(64, _columns(problem.n, 64), max(32, depth)))
     elif target.name != "sm_90":

@@ -8,8 +8,8 @@ from jointmatrix.arrays.view import Geometry, View
 from jointmatrix.dtypes import DType, float32, tf32, uint32
 from jointmatrix.isa.targets import Target
 from jointmatrix.language import cdiv
+from jointmatrix.ops.common.problem import Problem
 from jointmatrix.ops.matmul.kernels import gemv, skinny
-from jointmatrix.ops.matmul.problem import Problem
 from jointmatrix.ops.matmul.scaled.config import PROCESSORS, Stored
 
 _MOST_TOKENS, _MOST_CPU_TOKENS = 16, 4
@@ -27,7 +27,7 @@ def for_gpu(weights: Stored, x: Stored, problem: Problem, target: Target) -> ski
     """None if the product is not of this kind. `problem` has the weights on the left."""
     step = gcd(weights.block[1] or skinny.RUN, skinny.RUN)
     zeros_fit = weights.zeros is x.dtype or _has_byte_zeros(weights)
-    types_fit = weights.dtype.bits == 4 and x.dtype.bits == 16 and problem.sum_type is float32 and zeros_fit
+    types_fit = weights.dtype.bits == 4 and x.dtype.bits == 16 and problem.acc_type is float32 and zeros_fit
     sizes_fit = problem.n <= _MOST_TOKENS and step >= _LEAST_GROUP and problem.k % _LEAST_GROUP == 0
     sizes_fit &= max(problem.m, problem.k) < _MOST_SIDE
     if not (target.vendor == "nvidia" and target.generation >= 80 and types_fit and sizes_fit):
@@ -59,7 +59,7 @@ def for_cpu(weights: Stored, x: Stored, problem: Problem) -> gemv.Config | None:
     turns = problem.k // (run * runs)
     is_plain = weights.dtype.is_integer and not weights.sparse and not x.scales and problem.a_type is not tf32
     fits = run >= _LEAST_GROUP and turns <= _MOST_TURNS and problem.batches * problem.n <= _MOST_CPU_TOKENS
-    if not (is_plain and _has_byte_zeros(weights) and fits and problem.sum_type is float32):
+    if not (is_plain and _has_byte_zeros(weights) and fits and problem.acc_type is float32):
         return None
     return gemv.Config(weights.dtype, run, runs, turns, height or problem.m, width)
 

@@ -16,6 +16,7 @@ from jointmatrix.language import cdiv
 from jointmatrix.language.packed import PackedArray
 from jointmatrix.language.sparse import SparseArray
 from jointmatrix.operands.quantized import Block
+from jointmatrix.ops.common.problem import MemoryLayout, Problem
 from jointmatrix.ops.matmul.kernels import gemv, skinny
 from jointmatrix.ops.matmul.kernels.epilogue import Epilogue
 from jointmatrix.ops.matmul.kernels.scaled import (
@@ -28,7 +29,6 @@ from jointmatrix.ops.matmul.kernels.scaled import (
 )
 from jointmatrix.ops.matmul.launches import Arrays
 from jointmatrix.ops.matmul.operand import Operand
-from jointmatrix.ops.matmul.problem import MemoryLayout, Problem
 from jointmatrix.ops.matmul.scaled import config, few_tokens
 from jointmatrix.ops.matmul.scaled.config import Schedule, Stored
 from jointmatrix.ops.matmul.shapes import as_matrix, swapped

@@ -16,7 +16,6 @@ from jointmatrix.frontend.tracing import current, describe, intrinsic
 from jointmatrix.isa.arithmetic import PROMOTION_STEP
 from jointmatrix.ops.bitmask import as_function
 from jointmatrix.ops.common.kernels.hooks import StepHook, between_steps
-from jointmatrix.ops.common.kernels.hooks import apply_hook as apply_hook
 
 Function = Callable[..., Any] | Captured
 KEPT = 1024
@@ -118,17 +117,3 @@ def step_hook(hook: Captured) -> StepHook:
         return StepHook(hook, None)
     steps = Captured(hook.value.args[:2], "steps").holding(hook.values[:2])
     return StepHook(hook, steps)  # type: ignore[arg-type]
-
-
-@intrinsic
-def _steps_of(hook: Any) -> Any:
-    """While it is compiled, a `partial` has the function as its first argument."""
-    function, *rest = hook.args if isinstance(hook, partial) else [None]
-    origin = getattr(function, "name", None), getattr(function, "file", None)
-    return tuple(rest[:2]) if origin == (between_steps.__name__, between_steps.__code__.co_filename) else None
-
-
-def is_due(hook: Any, step: Any) -> Any:
-    """In a kernel: whether `on_accumulator` may change a sum at this step."""
-    steps = _steps_of(hook)
-    return True if steps is None else steps[0] <= step <= steps[1]

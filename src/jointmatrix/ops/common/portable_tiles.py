@@ -9,8 +9,8 @@ from jointmatrix.isa.layouts import PANEL_BYTES
 from jointmatrix.isa.table import fastest
 from jointmatrix.isa.targets import Target
 from jointmatrix.language import cdiv
-from jointmatrix.ops.matmul.costs import tiles
-from jointmatrix.ops.matmul.problem import Problem
+from jointmatrix.ops.common.costs import tiles
+from jointmatrix.ops.common.problem import Problem
 
 _LARGE, _SMALL = 128, 64
 _SCALAR_DEPTH = 16
@@ -25,7 +25,7 @@ class Tiling(NamedTuple):
 def _has_instruction(problem: Problem, target: Target, is_sparse: bool) -> bool:
     """Bits and 4-bit values have one wherever bytes do."""
     a, b = (int8 if dtype.per_byte > 1 else dtype for dtype in (problem.a_type, problem.b_type))
-    return fastest(target, (16, 8, 32), (a, b, problem.sum_type), sparse=is_sparse) is not None
+    return fastest(target, (16, 8, 32), (a, b, problem.acc_type), sparse=is_sparse) is not None
 
 
 def portable_tiling(
@@ -35,8 +35,8 @@ def portable_tiling(
     size = max(problem.a_type.itemsize, problem.b_type.itemsize)
     on_cores = _has_instruction(problem, target, is_sparse)
     fills_card = min(problem.m, problem.n) > _SMALL and tiles(problem, _LARGE, _LARGE) >= processors
-    side = _LARGE if fills_card and (on_cores or not (is_sparse or problem.sum_type.bits == 64)) else _SMALL
-    if target.name == "sm_90" and problem.a_type is problem.b_type is problem.sum_type and not is_sparse:
+    side = _LARGE if fills_card and (on_cores or not (is_sparse or problem.acc_type.bits == 64)) else _SMALL
+    if target.name == "sm_90" and problem.a_type is problem.b_type is problem.acc_type and not is_sparse:
         waves, wide_waves = (cdiv(tiles(problem, _LARGE, cols), processors) for cols in (_LARGE, 2 * _LARGE))
         if problem.a_type is float32:
             is_wide = side == _LARGE and is_k_major and 2 * wide_waves <= _WIDE_GAIN * waves

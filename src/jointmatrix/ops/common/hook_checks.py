@@ -6,23 +6,21 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 from jointmatrix import ir
 from jointmatrix.arrays.view import View
 from jointmatrix.dtypes import DType, bit, wrap
 from jointmatrix.errors import CompileError
 from jointmatrix.frontend import scalars
-from jointmatrix.frontend.capture import Capture, Captured, Hook
+from jointmatrix.frontend.capture import Captured
 from jointmatrix.frontend.tracing import Tracer, tracing
 from jointmatrix.isa.targets import CPU
-from jointmatrix.ops import bitmask, hooks
-from jointmatrix.ops.hook_trace import Known, Trace, in_hook, traced
+from jointmatrix.ops import bitmask
+from jointmatrix.ops.common import hooks
+from jointmatrix.ops.common.hook_trace import Known, Trace, in_hook, traced
 from jointmatrix.runtime.array import _on_host
 from jointmatrix.runtime.plan import Recorder
 
-# It takes a capture that ends with a hook of the same compile key, whose arrays have the same shapes.
-Check = Callable[[Capture | Captured], None]
 _Test = Callable[[Known, Sequence[View]], None]  # takes what the hook captures
 
 _BITWISE = ("and", "or", "xor")
@@ -37,28 +35,20 @@ def check_hook(
         return
     if type(hook.source) is bitmask.BitMask:
         plan.check(hook, lambda given: bitmask.check(given.source, given.name, dtype, shape))
-    elif check := prepare_check(hook.value, hook.name, dtype, shape, stored or dtype):
-        plan.check(hook, check)
+        return
+    if bitmask.is_its_function(hook.value) or 0 in shape:
+        return
+    stored, dtype = stored or dtype, scalars.container(dtype) if dtype.is_float else dtype
+    trace = traced(hook.key, tuple(hook.names), dtype, hooks.coordinate_count(hook, hook.name, len(shape)))
+    tests = [*_index_tests(trace, hook.name, shape, hook.views), *_mask_tests(trace, stored)]
 
-
-def prepare_check(hook: Any, name: str, dtype: DType, shape: tuple[int, ...], stored: DType) -> Check | None:
-    """What each call must check, if anything. The hook sees a tensor of `dtype` and `shape`, has been
-    compiled for it, and its result is converted to `stored`."""
-    if hook is None or bitmask.is_its_function(hook) or 0 in shape:
-        return None
-    dtype = scalars.container(dtype) if dtype.is_float else dtype
-    capture = Capture()
-    key = capture.freeze(Hook(hook), name, vary=True)
-    trace = traced(key, tuple(capture.names), dtype, hooks.coordinate_count(hook, name, len(shape)))
-    tests = [*_index_tests(trace, name, shape, capture.views), *_mask_tests(trace, stored)]
-
-    def check(capture: Capture | Captured) -> None:
-        given = dict(zip(reversed(trace.params), reversed(capture.values)))
-        views = capture.views[len(capture.views) - len(trace.captured) :]
+    def check(given: Captured) -> None:
+        values = dict(zip(trace.params, given.values))
         for test in tests:
-            test(given, views)
+            test(values, given.views)
 
-    return check if tests else None
+    if tests:
+        plan.check(hook, check)
 
 
 def _choices(trace: Trace, value: ir.Value, looks_through: Callable[[ir.Op], bool]) -> list[ir.Value]:

@@ -6,9 +6,9 @@ from jointmatrix.frontend.scalars import container
 from jointmatrix.isa.layouts import PANEL_BYTES
 from jointmatrix.isa.table import fastest
 from jointmatrix.isa.targets import Target
-from jointmatrix.ops.matmul import costs
-from jointmatrix.ops.matmul.costs import WARPGROUP_M, Tile, tiles
-from jointmatrix.ops.matmul.problem import PLAIN, MemoryLayout, Problem, ProductKind
+from jointmatrix.ops.common import costs
+from jointmatrix.ops.common.costs import WARPGROUP_M, Tile, tiles
+from jointmatrix.ops.common.problem import PLAIN, MemoryLayout, Problem, ProductKind
 
 # How many work-groups an H100 runs at once, by the size of their clusters.
 AT_ONCE = {1: 132, 2: 132, 4: 120, 8: 112}
@@ -34,7 +34,7 @@ _SPLIT_TILES = [(8, 64), (16, 64), (32, 64), (64, 8), (64, 16), (64, 32), (64, 6
 def has_wgmma(problem: Problem, target: Target, kind: ProductKind = PLAIN) -> bool:
     """On this device, whose driver may be older than some forms. 4-bit values are widened to bytes."""
     a, b = (container(dtype) if dtype.per_byte > 1 else dtype for dtype in (problem.a_type, problem.b_type))
-    types, shape = (a, b, problem.sum_type), (WARPGROUP_M, 8, 32)
+    types, shape = (a, b, problem.acc_type), (WARPGROUP_M, 8, 32)
     return fastest(target, shape, types, sparse=kind.sparse, subgroups=4) is not None
 
 

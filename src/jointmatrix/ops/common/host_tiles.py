@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from jointmatrix.dtypes import int64
 from jointmatrix.isa.targets import CPU
-from jointmatrix.ops.matmul.problem import Problem
+from jointmatrix.ops.common.problem import Problem
 from jointmatrix.runtime.kernel import Persistent, persistent
 from jointmatrix.runtime.places import Place
 
@@ -19,7 +19,7 @@ def host_tile(problem: Problem, is_sparse: bool, packs_result: bool, place: Plac
     if place.check:
         return _CHECKED_SIDE, _CHECKED_SIDE, _CHECKED_SIDE * problem.a_type.per_byte
     # Bytes are summed in int32 for one step, and then added to an int64.
-    depth = _LONGEST_DEPTH if problem.a_type.bits == 1 or problem.sum_type is int64 else _DEPTH
+    depth = _LONGEST_DEPTH if problem.a_type.bits == 1 or problem.acc_type is int64 else _DEPTH
     thin = next((side for side in _THIN_SIDES if side >= min(problem.m, problem.n)), None)
     if thin is None or is_sparse:
         return _SIDE, _SIDE, depth
@@ -32,7 +32,7 @@ def host_tile(problem: Problem, is_sparse: bool, packs_result: bool, place: Plac
 def host_grid(problem: Problem, threads: int) -> int | Persistent:
     """A small product is not worth all the threads, or any but the caller's."""
     batches, m, n, k = problem[:4]
-    worth = batches * (m * n + _PACK_COST * (m + n)) * max(k, 1) * problem.sum_type.bits // _THREAD_COST
+    worth = batches * (m * n + _PACK_COST * (m + n)) * max(k, 1) * problem.acc_type.bits // _THREAD_COST
     if worth < _FEWEST_THREADS:
         return 1
     return min(worth, threads) if worth < _FEWEST_THREADS * threads else persistent

@@ -15,7 +15,7 @@ from jointmatrix.frontend import entry, operators
 from jointmatrix.frontend.capture import Capture, Key
 from jointmatrix.frontend.tracing import emit_effect, intrinsic
 from jointmatrix.isa.targets import CPU
-from jointmatrix.ops import hooks
+from jointmatrix.ops.common import hooks
 
 Known = dict[ir.Value, Any]  # the values that have been worked out, as Python numbers
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jointmatrix.dtypes import DType, boolean, float32, float64, int32, int64, limits, promote, tf32, uint64
 from jointmatrix.frontend.scalars import container
-from jointmatrix.ops import hooks
+from jointmatrix.ops.common import hooks
 
 PRECISIONS = (None, "tf32", "tf32x3")
 
@@ -15,7 +15,7 @@ PRECISIONS = (None, "tf32", "tf32x3")
 class Types(NamedTuple):
     a: DType
     b: DType
-    sum: DType
+    acc: DType
     work: DType  # of `alpha * (a @ b) + beta * c`
     epilogue: DType  # what the epilogue is given
     result: DType
@@ -34,7 +34,7 @@ class Wanted(NamedTuple):
 
 def is_tripled(types: Types, precision: object) -> bool:
     """Whether the operands are to be copied as three tf32 terms each."""
-    return precision == "tf32x3" and types.a is types.b is types.sum is float32
+    return precision == "tf32x3" and types.a is types.b is types.acc is float32
 
 
 def largest_value(dtype: DType) -> int:
@@ -44,6 +44,11 @@ def largest_value(dtype: DType) -> int:
 
 def largest_sum(a: DType, b: DType, k: int) -> int:
     return k * largest_value(a) * largest_value(b)
+
+
+def factor_type(dtype: DType, acc_type: DType) -> DType:
+    """As `mad` takes an operand. Integers whose sum could pass int64 may be summed as floats."""
+    return acc_type if acc_type.is_float and not dtype.is_float else dtype
 
 
 def operand_types(a: DType, b: DType, sparse: DType | None, precision: object) -> tuple[DType, DType]:
@@ -67,17 +72,17 @@ def operand_types(a: DType, b: DType, sparse: DType | None, precision: object) -
 
 
 def choose_types(
-    a: DType, b: DType, k: int, precision: object, saturate: bool, float_tail: bool, wanted: Wanted
+    a: DType, b: DType, k: int, precision: object, saturate: bool, has_float: bool, wanted: Wanted
 ) -> Types:
-    """`float_tail` says whether alpha, beta or c is a float. No step is narrower than the result."""
+    """`has_float` says whether alpha, beta or c is a float. No step is narrower than the result."""
     if precision not in PRECISIONS:
         raise ValueError(f"precision must be None, 'tf32' or 'tf32x3', not {precision!r}")
     if a.is_float != b.is_float or boolean in (a, b):
         raise TypeError(
             f"cannot multiply {a} by {b}: both must be floats, or both integers; convert one first"
         )
-    if saturate and (max(a.bits, b.bits) > 8 or float_tail):
-        what = "a float alpha, beta or c" if float_tail and a.bits <= 8 else f"{a} by {b}"
+    if saturate and (max(a.bits, b.bits) > 8 or has_float):
+        what = "a float alpha, beta or c" if has_float and a.bits <= 8 else f"{a} by {b}"
         raise ValueError(f"saturate=True is for 8-bit integers with an integer alpha, beta and c, not {what}")
     if a.is_float:
         result = wanted.result or (float32 if a is b and a.is_float8 else promote(a, b))
@@ -86,8 +91,8 @@ def choose_types(
         return Types(*operands, total, total, total, result)
     if saturate:
         return Types(a, b, _holding(largest_sum(a, b, k)), int64, int32, wanted.result or int32)
-    result = wanted.result or (float32 if float_tail else _default_integer(a, b, wanted.addend))
-    total, work = _integer_steps(a, b, k, float_tail, wanted._replace(result=result))
+    result = wanted.result or (float32 if has_float else _default_integer(a, b, wanted.addend))
+    total, work = _integer_steps(a, b, k, has_float, wanted._replace(result=result))
     return Types(a, b, total, work, work, result)
 
 
@@ -123,14 +128,14 @@ def _default_integer(*given: DType | None) -> DType:
     raise TypeError(f"no one integer type holds {names}; choose the result's with out_dtype")
 
 
-def _integer_steps(a: DType, b: DType, k: int, float_tail: bool, wanted: Wanted) -> tuple[DType, DType]:
+def _integer_steps(a: DType, b: DType, k: int, has_float: bool, wanted: Wanted) -> tuple[DType, DType]:
     """The types of the sum, and of `alpha * (a @ b) + beta * c`.
 
     An integer result is right modulo its range, so its steps may wrap. Those that end in a float must not.
     A sum that cannot pass int32 stays there, where the matrix instructions are.
     """
     result, largest = wanted.result or int32, largest_sum(a, b, max(k, 1))
-    if float_tail:
+    if has_float:
         total = _holding(largest, may_round=not wanted.on_accumulator)
         return total, float64 if total is float64 else _float_for(result)
     widest = uint64 if a.kind == b.kind == "uint" and uint64 in (a, b, result) else int64

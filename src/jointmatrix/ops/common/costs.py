@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from jointmatrix.isa.layouts import PANEL_BYTES
 from jointmatrix.language import cdiv
-from jointmatrix.ops.matmul.problem import Problem
+from jointmatrix.ops.common.problem import Problem
 
 Tile = tuple[int, int]
 WARPGROUP_M = 64  # the rows of one `wgmma`

@@ -18,7 +18,7 @@ class Problem(NamedTuple):
     k: int
     a_type: DType
     b_type: DType
-    sum_type: DType
+    acc_type: DType
 
 
 class ProductKind(NamedTuple):
