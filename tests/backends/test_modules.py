@@ -8,7 +8,6 @@ from harness.backend import stand_in
 
 import jointmatrix as jm
 from jointmatrix.backends import devices, modules
-from jointmatrix.runtime import kernel
 
 
 @jm.kernel
@@ -25,10 +24,10 @@ def test_only_modules_that_nothing_holds_are_unloaded_after_their_work():
     runtime, stream = stand_in(), 77
     out = jm.to_device(np.zeros(1, np.int32), "hip:0")
     before, values = {*runtime.functions}, [out._address]
-    held = kernel.prepare(add, 1, out, 100)
+    held = add._record(1, (out, 100), None)[0]
     runtime.capturing[stream] = []
     try:
-        kernel.prepare(add, 1, out, 1000)(values, stream)
+        add._record(1, (out, 1000), None)[0](values, stream)
     finally:
         graph = runtime.capturing.pop(stream)
     kept = {*runtime.functions} - before

@@ -263,3 +263,15 @@ def test_the_checker_reports_an_index_among_the_spare_bits():
     assert d[0] == 0
     with jm.emulate("cpu", check=True), pytest.raises(jm.KernelFault, match=r"x\[5\] is out of range"):
         peek[1](x, d)
+
+
+@pytest.mark.parametrize(("dtype", "value"), [(jm.bit, 1), (jm.int4, -3), (jm.uint4, 9)])
+def test_a_constant_is_packed_at_compile_time(dtype, value):
+    @jm.kernel
+    def constant(out):
+        jm.store(out, (0, 0), jm.fill(value, (8, 32), dtype))
+
+    out = jm.pack(np.zeros((8, 32), np.int8), dtype)
+    constant[1](out)
+    assert (out.unpack() == value).all()
+    assert "pack(" not in constant.compile(out, target="sm_80").ir

@@ -161,3 +161,48 @@ def test_sums_that_exceed_the_registers_at_launch_assemble(rng):
 
     args = halves(rng, 192, 64), halves(rng, 64, 256), poisoned((192, 256), np.float32)
     assert "C75" not in ptxas(tall.compile(*args, target="sm_90").asm)
+
+
+def test_two_products_of_one_packed_tile_load_it_once():
+    @jm.kernel(scope="work_group")
+    def twice(x, y, out):
+        b, zeros = jm.load(y.T, (0, 0), (256, 64), use="b"), jm.fill(0, (64, 64), jm.int32)
+        first, second = [jm.mad(jm.load(x, (i, 0), (64, 256), use="a"), b, zeros, op="and") for i in (0, 64)]
+        jm.store(out, (0, 0), first - second)
+
+    x, y = (jm.Packed(np.zeros((rows, 32), np.uint8), jm.bit, (rows, 256)) for rows in (128, 64))
+    assert twice.compile(x, y, np.zeros((64, 64), np.int32), target="sm_90").ir.count("tma_load(") == 3
+
+
+@pytest.mark.parametrize(("is_last", "fences"), [(True, 1), (False, 0)])
+def test_a_slot_is_not_released_while_loads_from_it_are_pending(is_last, fences):
+    """On the card, the arrival overtook them, and TMA overwrote the row."""
+
+    @jm.kernel(scope="work_group")
+    def scaled(x, w, scales, out):
+        acc = jm.fill(0, (128, 64), jm.float32)
+        for k in range(0, x.shape[1], 64):
+            a, b = jm.load(x, (0, k), (128, 64), use="a"), jm.load(w, (k, 0), (64, 64), use="b")
+            first = None if is_last else jm.load(scales, (k, 0), (1, 64))
+            acc = jm.mad(a, b, acc) * (jm.load(scales, (k, 0), (1, 64)) if is_last else first)
+        jm.store(out, (0, 0), acc)
+
+    x, out = np.zeros((128, 128), np.float16), np.zeros((128, 128), np.float32)
+    compiled = scaled.compile(x, x.copy(), out.copy(), out, target="sm_90")
+    assert {load.path for load in compiled.report.loads} == {"TMA"}
+    assert compiled.ir.count("after_loads=True") == fences
+    assert compiled.asm.count("fence.proxy.async") == compiled.ir.count("fence_shared(") + fences
+
+
+def test_a_lone_warpgroup_that_reduces_its_products_leaves_room_for_a_second_work_group():
+    @jm.kernel(scope="work_group")
+    def peaks(x, w, out):
+        a = jm.load(x, (0, 0), (64, 64), use="a")
+        for col in range(0, w.shape[1], 128):
+            acc = jm.mad(a, jm.load(w, (0, col), (64, 128), use="b"), jm.fill(0, (64, 128), jm.float32))
+            jm.store(out, (0, col // 128), jm.reduce(acc, "max", axis=1))
+
+    x = np.zeros((64, 1024), np.float16)
+    report = peaks.compile(x, x.copy(), np.zeros((64, 8), np.float32), target="sm_90").report
+    assert report.shared_bytes <= 113 << 10 and report.stages >= 3
+    assert report.registers in (None, 128)  # with fewer, its consumers would wait for more for ever

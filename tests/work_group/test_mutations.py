@@ -73,6 +73,16 @@ def split_k(x, w, out, depth):
         jm.store(out, (row, col), total)
 
 
+def row_minima(x, w, out, depth):
+    """The warpgroups take turns, and a row that is loaded after the product shares its slot."""
+    for (row,) in jm.tiles(out.shape[:1], (128,)):
+        queries, least = jm.load(x, (row, 0), (128, 16), use="a"), jm.fill(0, (128, 1), jm.float32)
+        for k in range(0, depth, 16):
+            scores = jm.mad(queries, jm.load(w, (0, k), (16, 16), use="b"), jm.fill(0, (128, 16), jm.float32))
+            least = min(least, jm.reduce(scores - jm.load(w, (1, k), (1, 16)), "min", axis=1))
+        jm.store(out, (row, 0), least)
+
+
 # Each with its grid, its arrays' shapes and some depths. Every work-group but those of `split_k` takes three
 # tiles. The depths make loops lap their rings, end on either slot, and have no turn.
 KERNELS = {
@@ -81,6 +91,7 @@ KERNELS = {
     attention: (1, [(384, 32), (64, 32), (384, 32)], [48, 64]),
     computed_b: (1, [(192, 96), (96, 32), (192, 32)], [96, 64, 0]),
     column_sums: (1, [(192, 16), (16, 32), (192, 32)], [0]),
+    row_minima: (1, [(384, 16), (16, 64), (384, 1)], [48, 0]),
 }
 
 
@@ -114,6 +125,8 @@ def test_removing_any_one_is_reported(rng, function, target):
             assert_same(out, plain_reading(function, x, w, poisoned(shapes[2], np.float32), depth))
     (program,), arrays = load.call_args.args, (x, w, out)
     assert program.options.cluster == {(gemm, "sm_90"): 2, (split_k, "sm_90"): 3}.get((function, target), 1)
+    takes_turns = any(op.name == "take_turn" for op in program.body.walk())
+    assert takes_turns == (function in (attention, row_minima) and target == "sm_90")
 
     def is_reported(site):
         mutant = checker.load(Without(program, site).rewrite())

@@ -18,8 +18,8 @@ import numpy as np
 from rich.progress import Progress
 
 from jointmatrix.cli.files import map_npy
-from jointmatrix.ops.search.metrics import MAX_BITS
-from jointmatrix.ops.search.rows import row_bits
+from jointmatrix.ops.search.arguments import row_bits
+from jointmatrix.ops.search.kernels.scores import MAX_BITS
 
 _MAX_LINE = MAX_BITS // 2  # characters: twice the hex of the widest row
 

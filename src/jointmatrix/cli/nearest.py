@@ -20,9 +20,9 @@ from jointmatrix.cli.fingerprints import Fingerprints
 from jointmatrix.cli.options import Device, Json
 from jointmatrix.cli.searching import Alpha, Beta, Metric, MetricOption, Output, counted, id_cell
 from jointmatrix.ops.search.api import count_within, nearest_with_progress, within_with_progress
+from jointmatrix.ops.search.arguments import check_kinds, check_widths
 from jointmatrix.ops.search.metrics import Tversky
-from jointmatrix.ops.search.rows import check_kinds, check_widths
-from jointmatrix.ops.search.scanner import Progress
+from jointmatrix.ops.search.request import Progress
 from jointmatrix.ops.search.within import offsets_of
 from jointmatrix.runtime.array import to_device
 

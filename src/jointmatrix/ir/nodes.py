@@ -219,6 +219,7 @@ class Options:
     work_group: bool = False  # its matrices belong to the whole work-group
     workers: int | None = None  # if only the first so many sub-groups take part in barriers
     gathers: bool = False  # those after the workers gather patches
+    halved: bool = False  # Hopper's pipeline, with half of a processor's registers and shared memory
     # Hints, which change no result.
     portable: bool = False  # the passes use none of Hopper's instructions
     # An op chose its tiles for the CPU, whatever the target. No GPU's passes see it under emulation, and its

@@ -148,18 +148,6 @@ def without_leading(packing: Packing, count: int, array: Compound) -> Packing:
 
 
 @intrinsic
-def in_whole_bytes(array: Any) -> Any:
-    """A packed array with its spare bits as elements, so that tiles of whole bytes are plain stores."""
-    if not isinstance(array, PackedArray):
-        return array
-    return replace(
-        array,
-        length=scalars.binary("mul", arrays.shape(array.data)[array.packing.axis], array.dtype.per_byte),
-        fills_bytes=True,
-    )
-
-
-@intrinsic
 def _bytes_at(data: Any, row: Any, col: Any, shape: tuple[int, int], use: str) -> Any:
     return arrays.load(data, (row, col), ir.Matrix(uint8, shape, use))
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from jointmatrix.dtypes import uint32, uint64
 from jointmatrix.language.matrices import convert
-from jointmatrix.language.private import unrolled
 
 ROUNDS = 10
 MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
@@ -21,7 +20,7 @@ def halves(x: Any) -> Any:
 def philox(counter: Any, key: Any) -> Any:
     """Four uint32 from four and two."""
     (a, b, c, d), (first, second) = counter, key
-    for _ in unrolled(ROUNDS):
+    for _ in list(range(ROUNDS)):
         low_a, high_a = halves(convert(a, uint64) * MULTIPLIERS[0])
         low_c, high_c = halves(convert(c, uint64) * MULTIPLIERS[1])
         a, b, c, d = high_c ^ b ^ first, low_c, high_a ^ d ^ second, low_a

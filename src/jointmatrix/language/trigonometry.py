@@ -14,7 +14,6 @@ from jointmatrix.dtypes import float32, float64, int32, int64, uint64
 from jointmatrix.frontend.flow import rarely
 from jointmatrix.language.elementary import ROUNDER32, ROUNDER64, polynomial
 from jointmatrix.language.matrices import convert
-from jointmatrix.language.private import unrolled
 from jointmatrix.language.scalars import bitcast, fma
 
 # The fit's own error is at most 0.07 ulp.
@@ -66,7 +65,7 @@ def window(exponent: Any, count: int, words: tuple[int, ...]) -> Any:
     start = exponent + (LEADING_ZEROS - 2)
     first, shift = start >> 6, convert(start & 63, uint64)
     chosen = [convert(word, uint64) for word in words[: count + 1]]
-    for i in unrolled(len(words) - count)[1:]:
+    for i in list(range(1, len(words) - count)):
         chosen = [convert(new, uint64) if first >= i else old for new, old in zip(words[i:], chosen)]
     return [(chosen[i] << shift) | (chosen[i + 1] >> (64 - shift)) for i in range(count)]
 

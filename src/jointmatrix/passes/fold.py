@@ -9,9 +9,9 @@ from dataclasses import replace
 from jointmatrix import ir
 from jointmatrix.dtypes import boolean, tf32
 from jointmatrix.frontend.matrices import flipped
-from jointmatrix.ir.analysis import Graph, is_matrix
+from jointmatrix.ir.analysis import Graph, is_matrix, nested
 from jointmatrix.ir.rewriting import Operand, Rewriter
-from jointmatrix.isa.layouts import CHUNK_BYTES, COL
+from jointmatrix.isa.layouts import CHUNK_BYTES
 from jointmatrix.passes.dead_code import remove_dead_code
 from jointmatrix.passes.divisibility import ALL_ZEROS, trailing_zeros
 from jointmatrix.passes.facts import Facts
@@ -78,15 +78,30 @@ class _Transposes(Rewriter):
         return self._loop(op) if op.name == "for" else self.copy(op)
 
     def _load(self, old: ir.Value, array: ir.Value, row: ir.Value, col: ir.Value) -> ir.Value:
-        for user in self.graph.users[old]:
-            if user.name == "flip":
-                self.folded[user] = self._load(user.results[0], self.transpose(array), col, row)
-            elif user.name == "relabel" or _is_view_as_tf32(user):
-                self.folded[user] = self._load(user.results[0], array, row, col)
-            elif user.name == "columns" and old.type.shape[COL] * old.type.dtype.itemsize > CHUNK_BYTES:
-                start = (self.int(col) + user.attrs["start"]).value
-                self.folded[user] = self._load(user.results[0], array, row, start)
-        return self.make("load", old.type, array, row, col)
+        """Users that want the same tile, such as two products of one packed operand, share a load."""
+        views, loads = (array, self.transpose(array)), dict[tuple[object, ...], ir.Value]()
+
+        def load(old: ir.Value, is_flipped: bool, row: ir.Value, col: ir.Value) -> ir.Value:
+            for user in self.graph.users[old]:
+                if user.name == "flip":
+                    self.folded[user] = load(user.results[0], not is_flipped, col, row)
+                elif user.name == "relabel" or _is_view_as_tf32(user):
+                    self.folded[user] = load(user.results[0], is_flipped, row, col)
+                elif user.name == "columns" and self._is_cut(old):
+                    start = (self.int(col) + user.attrs["start"]).value
+                    self.folded[user] = load(user.results[0], is_flipped, row, start)
+            if (key := (old.type, is_flipped, row, col)) not in loads:
+                loads[key] = self.make("load", old.type, views[is_flipped], row, col)
+            return loads[key]
+
+        return load(old, False, row, col)
+
+    def _is_cut(self, matrix: ir.Value) -> bool:
+        """A row that a loop loads beside its products is staged, and so had better be one copy."""
+        graph, (rows, cols) = self.graph, matrix.type.shape
+        loops = [op for op in graph.around(graph.maker[matrix])[:1] if op.name == "for"]
+        is_step_vector = rows == 1 and any(op.name == "mad" for loop in loops for op in nested(loop))
+        return cols * matrix.type.dtype.itemsize > CHUNK_BYTES and not is_step_vector
 
     def _flip(self, matrix: ir.Value) -> ir.Value:
         if matrix in self.unflipped:

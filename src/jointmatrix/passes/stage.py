@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 from math import gcd
 
 from jointmatrix import ir
@@ -184,7 +185,8 @@ class Accesses:
         """The rows and columns, such as scales, that a loop loads in each turn beside its products."""
         graph = self.graph
         products = (op for op in graph.ops if op.name == "mad")
-        steps = {graph.home[op] for op in products if [x.name for x in graph.around(op)[:1]] == ["for"]}
+        loops = (x for op in products for x in takewhile(lambda x: x.name == "for", graph.around(op)))
+        steps = {loop.regions[0] for loop in loops}
         loads = (op.results[0] for region in steps for op in region.ops if op.name == "load")
         return {x for x in loads if 1 in x.type.shape and tile_bytes(x) <= _SMALL_BYTES}
 

@@ -190,29 +190,6 @@ class Kernel:
         return _bound(program, place, grid, geometries, probe, call), writes
 
 
-def prepare(
-    kernel: Kernel, grid: int | Grid | Persistent, *args: Any, settled: bool = False
-) -> Launch | None:
-    """A launch for an op to keep. It takes the run-time values of `args`, in order. If they are `settled`,
-    they will be aligned as those of `args` are, and overlap alike."""
-    capture, groups = Capture(), grid if grid is persistent else _as_grid(grid)
-    if settled or not kernel._options.work_group:
-        return kernel._prepare(capture, groups, args, {})[0]
-    if groups is not persistent and 0 in groups:
-        return None
-    keys = kernel._freeze(capture, args, {})
-    place, geometries = place_of(capture.views), tuple(x.geometry for x in capture.views)
-    program, _, probe = _program(keys, place.target, kernel._options)
-
-    def launch(values: Sequence[Any], stream: int) -> None:
-        """The code depends on how the addresses and numbers are aligned, and on which arrays overlap."""
-        _bound(program, place, groups, geometries, probe, probe and probe.call(values, geometries))(
-            values, stream
-        )
-
-    return launch
-
-
 def _is_const(annotation: object) -> bool:
     return annotation.rpartition(".")[2] == "Const" if isinstance(annotation, str) else annotation is Const
 

@@ -131,6 +131,9 @@ def standing_in(place: Place) -> Iterator[None]:
         _HOST_PLACE.reset(token)
 
 
+gpu_of = devices.gpu  # for an op that copies to a device on streams of its own
+
+
 @cache
 def _gpu(device: str) -> Place:
     return Place(device, devices.gpu(device).target)

@@ -17,6 +17,7 @@ from jointmatrix.arrays.view import HOST, Geometry, View
 from jointmatrix.backends.interface import ClusterRefused, Grid, Launch
 from jointmatrix.dtypes import DType, uint8
 from jointmatrix.frontend.capture import Captured
+from jointmatrix.ir import Options
 from jointmatrix.isa.targets import limited
 from jointmatrix.runtime.array import allocator
 from jointmatrix.runtime.kernel import Kernel, Persistent, persistent
@@ -25,9 +26,11 @@ from jointmatrix.runtime.streams import submit
 
 __all__ = [
     "PLANS",
+    "Captured",
     "ClusterRefused",
     "Grid",
     "Kernel",
+    "Options",
     "Plan",
     "PlannedCall",
     "Recorder",

@@ -4,10 +4,10 @@ import linecache
 
 import numpy as np
 import pytest
+from harness.hopper import aligned
 
 import jointmatrix as jm
 from jointmatrix import ir
-from jointmatrix.language.private import aligned
 from jointmatrix.runtime.kernel import Kernel
 
 

@@ -2,11 +2,7 @@
 
 import numpy as np
 import pytest
-from support import arranged, whole_numbers
-
-import jointmatrix as jm
-from jointmatrix import ir
-from jointmatrix.backends.nvidia.hopper.language import (
+from harness.hopper import (
     cluster_barrier,
     fence_shared,
     mbarrier_arrive,
@@ -18,6 +14,10 @@ from jointmatrix.backends.nvidia.hopper.language import (
     wgmma,
     wgmma_wait,
 )
+from support import arranged, whole_numbers
+
+import jointmatrix as jm
+from jointmatrix import ir
 from jointmatrix.runtime.kernel import Kernel
 
 TILE_BYTES = 64 * 64 * 2

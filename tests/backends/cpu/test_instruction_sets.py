@@ -9,7 +9,6 @@ from support import arranged, assert_margin_intact, assert_same, poisoned, rando
 
 import jointmatrix as jm
 from jointmatrix.backends.cpu import isa
-from jointmatrix.language.private import mad_bits
 
 LAYOUT_PAIRS = [("row-major", "column-major"), ("column-major", "misaligned"), ("strided", "strided")]
 SIZES_AND_CORNERS = [((56, 72, 88), (0, 0)), ((53, 67, 75), (-3, -5)), ((41, 70, 71), (2, 33))]
@@ -64,11 +63,14 @@ def test_matmul_spans_blocks_of_b_and_steps_of_k(instruction_set, rng):
         assert_same(actual, expected)
 
 
-@jm.kernel
+@jm.kernel(scope="work_group")
 def counts(a, b, both, differing):
-    x, y = jm.load(a, (0, 0), (24, 304), use="a"), jm.load(b, (0, 0), (304, 40), use="b")
     for d, op in (both, "and"), (differing, "xor"):
-        jm.store(d, (0, 0), mad_bits(x, y, jm.fill(7, (24, 40), jm.int32), op))
+        acc = jm.fill(7, (24, 40), jm.int32)
+        for k in range(0, a.shape[1], 1024):
+            x, y = jm.load(a, (0, k), (24, 1024), use="a"), jm.load(b, (k, 0), (1024, 40), use="b")
+            acc = jm.mad(x, y, acc, op=op)
+        jm.store(d, (0, 0), acc)
 
 
 @pytest.mark.thorough(but="^(?!avx512bf16|neon.)")
@@ -77,7 +79,8 @@ def test_population_counts(instruction_set, rng):
         a, b = random_bits(rng, (23, k), np.uint8), random_bits(rng, (k, 37), np.uint8)
         a[0], b[:, 0], b[:, 1] = 255, 255, 0  # the largest counts, which would overflow a byte
         both, differing = poisoned((23, 37), np.int32), poisoned((23, 37), np.int32)
-        counts[1](arranged(a, first), arranged(b, second), both, differing)
+        x = jm.Packed(arranged(a, first), jm.bit, (23, 8 * k))
+        counts[1](x, jm.Packed(arranged(b, second), jm.bit, (8 * k, 37), axis=0), both, differing)
         assert_same(both, np.bitwise_count(a[:, :, None] & b).sum(1) + 7)
         assert_same(differing, np.bitwise_count(a[:, :, None] ^ b).sum(1) + 7)
 
@@ -93,7 +96,8 @@ def test_population_counts(instruction_set, rng):
 )
 def test_population_counts_use_the_vector_instruction(monkeypatch, name, pattern):
     monkeypatch.setenv("JOINTMATRIX_CPU", name)
-    asm = counts.compile(*(np.zeros((8, 8), dtype) for dtype in "BBii"), target="cpu").asm
+    bits, out = jm.Packed(np.zeros((8, 8), np.uint8), jm.bit, (8, 64)), np.zeros((8, 8), np.int32)
+    asm = counts.compile(bits, bits.T, out, out, target="cpu").asm
     assert len(re.findall(pattern, asm)) >= 24
 
 

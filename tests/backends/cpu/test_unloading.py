@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import jointmatrix as jm
-from jointmatrix.runtime import kernel
 
 
 @jm.kernel
@@ -24,7 +23,7 @@ def mappings():
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_more_variants_than_are_kept_leave_memory_flat(small_caches):
     out = np.zeros(2)
-    held = kernel.prepare(put, 2, out, -1.0)
+    held = put._record(2, (out, -1.0), None)[0]
 
     def cycle(turns):
         for turn in range(turns):

@@ -5,13 +5,14 @@ import pytest
 import support
 
 import jointmatrix as jm
-from jointmatrix.ops.search import config, repeats
+from jointmatrix.ops.search import config
+from jointmatrix.runtime.plan import PLANS
 
 
 @pytest.fixture(autouse=True)
 def no_earlier_calls():
     """Some tests change the configuration."""
-    repeats._replays.clear()
+    PLANS.clear()
 
 
 @pytest.fixture(params=["hamming", "tanimoto"])
@@ -52,9 +53,8 @@ def nearest(run):
 
 @pytest.fixture
 def small_workspace(monkeypatch):
-    """A few thousand rows make several pieces, and a few hundred queries several batches."""
-    for name in "WORKSPACE_BYTES", "_CPU_WORKSPACE_BYTES":
-        monkeypatch.setattr(config, name, 600_000)
-    monkeypatch.setattr(config, "_COPIED_BYTES", 48_000)
-    for name in "_SCANNED_ROWS", "_MAX_PIECE_ROWS":
-        monkeypatch.setattr(config, name, 3000)
+    """A few thousand rows make several plans and pieces, and a few hundred queries several batches."""
+    monkeypatch.setattr(config, "WORKSPACE_BYTES", 600_000)
+    monkeypatch.setattr(config, "COPIED_BYTES", 48_000)
+    monkeypatch.setattr(config, "_SCANNED_ROWS", 3000)
+    monkeypatch.setattr(config, "_PLANNED_ROWS", 6500)

@@ -8,15 +8,15 @@ from search_reference import assert_clusters, assert_nearest, assert_within, exa
 from support import BACKENDS, assert_same, ptxas
 
 import jointmatrix as jm
-from jointmatrix.ir import Options
-from jointmatrix.operands.array import _on_host
-from jointmatrix.ops.search import config, items, nearest, rows, scanner, selection, within
+from jointmatrix.ops.search import config, scanner, within
+from jointmatrix.ops.search.arguments import read_rows
+from jointmatrix.ops.search.kernels import selection
+from jointmatrix.ops.search.kernels.order import Blocks, position_of
+from jointmatrix.ops.search.kernels.scores import ABSENT, WORST, Items
 from jointmatrix.ops.search.metrics import read_metric
-from jointmatrix.ops.search.order import Blocks, position_of
-from jointmatrix.ops.search.ranks import ABSENT, WORST
-from jointmatrix.ops.search.rows import read_rows
-from jointmatrix.runtime.kernel import Kernel
+from jointmatrix.ops.search.request import Request
 from jointmatrix.runtime.places import Place
+from jointmatrix.runtime.plan import PlannedCall, Recorder
 
 
 @pytest.mark.parametrize(
@@ -55,6 +55,11 @@ def test_the_checker_on_clusters_a_second_pass_and_a_large_k(monkeypatch, rng, t
         assert_nearest(jm.nearest(some[:24], None, 20), some[:24], None, 20, "hamming")
 
 
+def _copy(target, source):
+    for row, col in jm.tiles(source.shape, (32, 32)):
+        jm.store(target, (row, col), jm.load(source, (row, col), (32, 32)))
+
+
 @pytest.mark.thorough(but="^99")
 @pytest.mark.parametrize(
     ("most", "queries", "width"),
@@ -63,18 +68,24 @@ def test_the_checker_on_clusters_a_second_pass_and_a_large_k(monkeypatch, rng, t
 def test_hoppers_scans_gather_ranks_over_several_tiles(monkeypatch, rng, most, queries, width):
     """The rows are dense, so those past the end would be the nearest to the first query."""
     monkeypatch.setattr(config, "_SCAN_COUNTS", most)
-    monkeypatch.setattr(config, "MIN_BLOCK", 64)
+    monkeypatch.setattr(config, "_MIN_BLOCK", 64)
     monkeypatch.setattr(config, "_HOPPER_BLOCK", 64)
     monkeypatch.setattr(Place, "processors", lambda place: 1)
     wanted, database = random_rows(rng, queries, width), random_rows(rng, 1100, width) | 1
     wanted[0] = 0
+
+    def record(plan, request):
+        own = scanner.Scanner(plan, request, 1)
+        [step] = own.steps()
+        plan.launch(jm.kernel(_copy), 1, plan.result(step.table.geometry.shape, jm.int32), step.table)
+        return step.config.blocks
+
     with jm.emulate("sm_90", check=True):
-        request = scanner.Request(
-            read_rows(wanted, "x"), read_rows(database, "y"), read_metric("hamming", 8 * width)
-        )
-        [step] = scanner.Scanner(request, 1).steps()
+        given = read_rows(wanted, "x").rows, read_rows(database, "y").rows
+        call = PlannedCall(record, Request(*given, read_metric("hamming", 8 * width)))
+        found = call.run()
     distances = exact_scores(wanted, database, "hamming") - np.bitwise_count(wanted).sum(1, np.int32)[:, None]
-    blocks, found = position_of(np.arange(1100), step.config.blocks.period) // 64, _on_host(step.table)
+    blocks = position_of(np.arange(1100), call.plan.notes) // 64
     for block, column in enumerate(found.T):
         if (blocks == block).any():
             assert_same(column, distances[:, blocks == block].min(1))
@@ -125,9 +136,8 @@ def test_selection_survives_a_list_that_overflows_its_slots(backend, rng):
     best[:, :2] = 0
     expected = np.hstack([best, listed])
     order = np.argsort(expected, axis=1, kind="stable")[:, :k]
-    kernel = Kernel(selection.select, Options(2, unchecked=True))
-    padded = np.pad(listed, ((0, 0), (0, 3)))[:, :-3]  # each row starts on 16 bytes
-    backend.run(kernel, 2, padded, None, (best, indices), None, k, k, config.Selection(slots, Blocks(1), 2))
+    kernel = jm.kernel(selection.select, subgroups=2)
+    backend.run(kernel, 2, listed, None, Items(best, indices), None, k, selection.Config(slots, Blocks(1)))
     assert indices.tolist() == order.tolist()
     assert best.tolist() == np.take_along_axis(expected, order, 1).tolist()
 
@@ -145,20 +155,17 @@ def test_selection_survives_a_list_that_overflows_its_slots(backend, rng):
 def test_the_kernels_assemble_cleanly(monkeypatch, target, metric, queries, instruction):
     sources = {}
 
-    def compile_instead(function, grid, *args, config):
-        if (function, config) not in sources:
-            sources[function, config] = (
-                Kernel(function, config.options).compile(*args, config, target=target).asm
-            )
+    def compile_instead(plan, kernel, grid, *args):
+        key = kernel.__name__, args[-1], *(x is None for x in args)
+        sources[key] = sources.get(key) or kernel.compile(*args, target=target).asm
 
-    for module in items, nearest, rows, scanner:
-        monkeypatch.setattr(module, "launch", compile_instead)
+    monkeypatch.setattr(Recorder, "launch", compile_instead)
     monkeypatch.setattr(Place, "processors", lambda place: 132)
     with jm.emulate(target, check=True):
         jm.nearest(np.empty((queries, 128), np.uint8), np.empty((2**20, 128), np.uint8), 10, metric)
-    [scanning] = [asm for (function, _), asm in sources.items() if "scan" in function.__name__.split("_")]
-    assert instruction in scanning
-    for asm in sources.values() if target == "sm_90" else [scanning]:
+    scans = [asm for (name, *_), asm in sources.items() if name.startswith("scan")]
+    assert scans and all(instruction in asm for asm in scans)
+    for asm in sources.values() if target == "sm_90" else scans:
         report = ptxas(asm)
         assert "C75" not in report and re.search(r"\b0 bytes spill stores", report), report
 
@@ -215,3 +222,11 @@ def test_each_width_in_each_of_hoppers_scans(rng, metric, width):
         wanted[-1] = 0  # nearest to the rows past the end
         found = jm.nearest(jm.to_device(wanted, "cuda"), placed, k, metric)
         assert_nearest([jm.to_device(x, "cpu")[sample] for x in found], wanted[sample], database, k, metric)
+
+
+@pytest.mark.gpu
+def test_a_busy_scan_gives_the_same_each_time(rng, database):
+    """Its slots are refilled as soon as they are released, while products keep shared memory busy."""
+    placed = [jm.to_device(x, "cuda") for x in (random_rows(rng, 768, 128), database)]
+    first, *others = (jm.to_device(jm.nearest(*placed, 10)[1], "cpu") for _ in range(100))
+    assert all(np.array_equal(first, x) for x in others)

@@ -4,7 +4,7 @@ from search_reference import exact_scores, random_rows, rounded
 from support import arranged
 
 import jointmatrix as jm
-from jointmatrix.ops.search.ranks import small_quotient
+from jointmatrix.ops.search.kernels.scores import small_quotient
 
 
 def assert_scores(found, x, y, metric):

@@ -8,8 +8,10 @@ import pytest
 from search_reference import assert_nearest, assert_within, random_rows
 
 import jointmatrix as jm
+from jointmatrix.dtypes import int32
 from jointmatrix.isa.targets import as_target
 from jointmatrix.ops.search import config, within
+from jointmatrix.ops.search.kernels.scores import Scoring
 from jointmatrix.ops.search.metrics import read_metric, read_threshold
 from jointmatrix.runtime.places import Place
 
@@ -55,9 +57,13 @@ def test_the_workspace_is_bounded():
             config.Skewed(16, width + 16, width - 1) if way == 3 else None,
         )
         if k <= length and not (skewed and width > 1024):
-            scoring = config.choose_scoring(metric, None if k else read_threshold(1, metric, 8 * width))
-            problem = config.Problem(count, length, width, k, scoring, way % 3, skewed)
-            size = sum(config.workspace(problem, config.choose_sizes(problem, place), place))
+            scoring = Scoring(metric, not k, int32 if k else read_threshold(1, metric, 8 * width).dtype)
+            reserved = config.COPIED_BYTES * (way == 2)
+            rows = config.planned_shape(count, length, width, "cuda", way == 2)[1]
+            problem = config.Problem(count, rows, width, k, scoring, way == 1, skewed, reserved=reserved)
+            size = reserved + sum(
+                config.workspace(problem, config.choose_sizes(problem, place), place).values()
+            )
             assert size <= LIMIT + 48 * k * (k > 10**4)
 
 
@@ -141,3 +147,11 @@ def test_a_bad_dask_array_is_refused_before_it_is_computed(dask_array):
         jm.nearest(wanted, dask_array.zeros((10**9, 4)), 1)
     with pytest.raises(ValueError, match=r"32 bits.* 40"):
         jm.nearest(wanted, dask_array.zeros((10**9, 5), dtype=np.uint8), 1)
+
+
+def test_each_plan_takes_a_part_of_the_queries_and_of_the_rows(monkeypatch, run, rng):
+    for name, value in ("_PLANNED_PAIRS", 1), ("_PLANNED_CPU_PAIRS", 1), ("_SCANNED_ROWS", 200):
+        monkeypatch.setattr(config, name, value)
+    rows, where = random_rows(rng, 300, 16), rng.random(300) < 0.5
+    assert_nearest(run(jm.nearest, rows, None, 3, where=where), rows, None, 3, "hamming", where)
+    assert_within(run(jm.within, rows, None, 52, where=where), rows, None, 52, "hamming", where)

@@ -72,7 +72,7 @@ def test_pieces_a_filter_and_a_second_pass(monkeypatch, run, rng, queries):
 @pytest.mark.usefixtures("small_workspace")
 def test_rows_among_themselves(monkeypatch, run, rng):
     """An empty row is not as similar as that to itself, and equal rows are each other's hits."""
-    monkeypatch.setattr(config, "_MAX_PIECE_ROWS", 700)
+    monkeypatch.setattr(config, "_PLANNED_ROWS", 700)
     rows = random_rows(rng, 1100, 2)
     check(run, rows, None, 0.8, "tanimoto", rng.random(1100) < 0.9)
 

@@ -39,8 +39,7 @@ class CpuExecutable:
         self.pack = pack_values(program).pack
         self.scratch_bytes = scratch_bytes
         within_workspace = max(1, WORKSPACE_BYTES // max(1, scratch_bytes))
-        is_ours = program.options.unchecked or program.options.for_host
-        self.max_threads = within_workspace if is_ours else sys.maxsize
+        self.max_threads = within_workspace if program.options.for_host else sys.maxsize
         self.ignores_grid = _ignores_grid(program)
 
     def resident(self) -> int:

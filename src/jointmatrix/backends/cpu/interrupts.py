@@ -111,6 +111,6 @@ def _costs(program: ir.Program) -> dict[ir.Region, int]:
         elements = sum(prod(x.type.shape) for y in inner for x in y.results if isinstance(x.type, ir.Matrix))
         start, stop = (known.get(x) for x in op.operands[:2]) if op.name == "for" else (None, None)
         is_short = start is not None and stop is not None and abs(stop - start) <= FEW_TURNS
-        if any(x.name in ("mad", "mad_step") for x in inner) or not (program.options.unchecked or is_short):
+        if any(x.name in ("mad", "mad_step") for x in inner) or not (program.options.for_host or is_short):
             costs[op.regions[0]] = 1 + elements // 16
     return costs

@@ -80,7 +80,7 @@ class NvidiaLowering(GpuLowering):
         is_full = any(
             prod(x.type.shape) > _MOST_ELEMENTS * program.target.lanes for x in self.layouts.coalesced
         )
-        if is_full or not self.is_users or any(op.name in ("mad", "wgmma") for op in program.body.walk()):
+        if is_full or any(op.name in ("mad", "wgmma") for op in program.body.walk()):
             attributes += f' "nvvm.minctasm"="{resident}"'
         if program.options.cluster > 1:
             attributes += f' "nvvm.cluster_dim"="{program.options.cluster},1,1"'
@@ -98,7 +98,7 @@ class NvidiaLowering(GpuLowering):
         register that it has just overwritten. So a user's kernel hides that source, unless it is Hopper's
         pipeline, whose registers the passes have counted."""
         number = self.special("tid.x")
-        if not self.is_users or self.program.options.workers:
+        if self.program.options.workers:
             return number
         return number & self.all_ones() & (1 << (self.threads - 1).bit_length()) - 1
 

@@ -25,7 +25,7 @@ class Layouts(Part):
     def __init__(self, gpu: GpuLowering) -> None:
         super().__init__(gpu)
         self.wanted: dict[ir.Value, Layout] = {}
-        self.coalesced = coalesced_layouts(self.program) if gpu.is_users else {}
+        self.coalesced = coalesced_layouts(self.program)
         self._kept = {*self.coalesced}  # the results of branches and loops that have no default layout
         self._follow_back(self.program.body)
         self.wanted |= self.coalesced
@@ -45,7 +45,7 @@ class Layouts(Part):
             self._look_back(op)
             for inner in op.regions:
                 self._follow_back(inner)
-            if op.name == "for" and self.gpu.is_users:
+            if op.name == "for":
                 self._keep_loads(op)
 
     def _keep_loads(self, loop: ir.Op) -> None:
@@ -61,7 +61,7 @@ class Layouts(Part):
         """Lets a load make its matrix in the layout of the product that it ends in."""
         if op.name == "mad":
             self.wanted.update(zip(op.operands, self.product_layouts(op)))
-        elif op.name == "if" and self.gpu.is_users:
+        elif op.name == "if":
             self.wanted.update((x, self.wanted[y]) for x, y in carried(op) if y in self.wanted)
             self._kept.update(x for x in op.results if x in self.wanted)
         elif op.name in _KEEP_LAYOUT and (layouts := [*filter(None, map(self.wanted.get, op.results))]):

@@ -47,7 +47,7 @@ class GpuLowering(Lowering):
         super().__init__(program)
         self.threads = program.options.subgroups * program.target.lanes
         self.by_lane = False
-        self._may_warn = self.is_users = program.options.work_group or not program.options.unchecked
+        self._may_warn = True
         self._sources: dict[str, tuple[Val, int]] = {}  # the word and place that an element was taken from
 
     @cached_property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, partial, reduce
 
 from jointmatrix import dtypes, ir
 from jointmatrix.backends.llvm.builder import Index, Val
@@ -17,6 +17,13 @@ Line = dict[int, Val]  # a lane's elements of one row or column, by their offset
 
 def _place(at: tuple[Index, Index], axis: int, i: int) -> tuple[Index, Index]:
     return (i, at[COL]) if axis == ROW else (at[ROW], i)
+
+
+def _in_threes(combine: Callable[[Val, Val], Val], values: list[Val]) -> Val:
+    """One instruction of newer chips takes the least or greatest of three integers."""
+    while len(values) > 1:
+        values = [*values[3:], reduce(combine, values[:3])]
+    return values[0]
 
 
 class Reductions(Part):
@@ -35,6 +42,8 @@ class Reductions(Part):
                 )
                 for i in layout.offsets(axis, matrix.shape[axis])
             }
+            if kind != "add" and not dtype.is_float:
+                line = {0: _in_threes(partial(self.scalars.compute, kind, dtype), [*line.values()])}
             for bit in bits:
                 if (axis, bit) in layout.lane_bits:
                     partner = self.gpu.lane ^ 1 << layout.lane_bits.index((axis, bit))

@@ -149,7 +149,7 @@ class Tiles(Part):
         if not isinstance(array, SharedArray) and not array.aligned:
             # The first lanes are neighbours along the axis that the layout was chosen for.
             first = layout.lane_bits[0]
-            axis = first[0] if first and self.gpu.is_users else ROW if runs[ROW] > runs[COL] else COL
+            axis = first[0] if first else ROW if runs[ROW] > runs[COL] else COL
             return axis, runs[axis]
         axis = ROW if array.strides[ROW] == size else COL
         in_runs = array.aligned or (array.unchecked and array.shape[axis] % runs[axis] == 0)
@@ -230,7 +230,6 @@ class Tiles(Part):
         low, width = run.bit_length() - 1, 16 * run
         if (
             isinstance(array, SharedArray)
-            or not self.gpu.is_users
             or (self.program.options.work_group and not array.aligned)
             or not (run and layout.lane_bits[:2] == ((axis, low), (axis, low + 1)))
             or (layout.period(axis) != 4 * run or None in layout.lane_bits or matrix.rolled)

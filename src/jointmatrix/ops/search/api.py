@@ -9,18 +9,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jointmatrix.arrays.libraries import as_view, find_view
-from jointmatrix.arrays.view import HOST, Geometry
+from jointmatrix.arrays.view import HOST
 from jointmatrix.dtypes import DType, as_dtype, bit, boolean, int32, uint8
-from jointmatrix.operands.array import _on_host, scratch, to_device
 from jointmatrix.operands.packed import Packed
 from jointmatrix.ops.matmul.api import matmul
 from jointmatrix.ops.search import dask
+from jointmatrix.ops.search.arguments import (
+    Given,
+    check_kinds,
+    check_packed,
+    check_widths,
+    read_rows,
+    row_bits,
+)
 from jointmatrix.ops.search.butina import find_clusters
 from jointmatrix.ops.search.config import MAX_K
-from jointmatrix.ops.search.items import with_scores
-from jointmatrix.ops.search.launch import as_table, table
+from jointmatrix.ops.search.kernels.scores import NO_ROW, Metric
 from jointmatrix.ops.search.metrics import (
-    Metric,
     Number,
     Tversky,
     check_metric,
@@ -29,21 +34,16 @@ from jointmatrix.ops.search.metrics import (
     read_threshold,
 )
 from jointmatrix.ops.search.nearest import find_nearest
-from jointmatrix.ops.search.pairwise import fill_scores
-from jointmatrix.ops.search.ranks import NO_ROW
-from jointmatrix.ops.search.rows import (
-    Rows,
-    check_kinds,
-    check_packed,
-    check_widths,
-    kind_of,
-    read_rows,
-    row_bits,
-)
-from jointmatrix.ops.search.scanner import Progress, Request
+from jointmatrix.ops.search.pairwise import record_scores
+from jointmatrix.ops.search.request import Progress, Request
+from jointmatrix.ops.search.results import with_scores
+from jointmatrix.ops.search.rows import Rows
 from jointmatrix.ops.search.streaming import upload
+from jointmatrix.ops.search.views import as_table, table
 from jointmatrix.ops.search.within import HitSearch, find_within
+from jointmatrix.runtime.array import _on_host, to_device
 from jointmatrix.runtime.places import place_of
+from jointmatrix.runtime.plan import PlannedCall
 
 
 def pairwise(x: Any, y: Any, metric: str | Tversky = "hamming", *, out_dtype: Any = None) -> Any:
@@ -53,13 +53,13 @@ def pairwise(x: Any, y: Any, metric: str | Tversky = "hamming", *, out_dtype: An
     float32 similarities, which are 0 for an empty row.
     """
     check_metric(metric)
-    left, right = _read(x, "x", metric, one_row=True), _read(y, "y", metric, one_row=True)
-    kinds = kind_of(x), kind_of(y)
+    first, second = _read(x, "x", metric, one_row=True), _read(y, "y", metric, one_row=True)
+    left, right, kinds = first.rows, second.rows, (first.kind, second.kind)
     check_kinds(("x", "y"), kinds)
     check_widths(("x", "y"), left.bits, right.bits)
     place_of([left.view, right.view])
     exact, like = read_metric(metric, left.bits), left.view
-    dtype, shape = _score_type(out_dtype, exact, left.bits), (*_leading(x), *_leading(y))
+    dtype, shape = _score_type(out_dtype, exact, left.bits), (*first.leading, *second.leading)
     is_product = exact.is_distance and dtype is int32 and set(kinds) in ({"uint8"}, {"Packed"})
     if is_product and len(shape) == 2:
         if not isinstance(x, Packed):
@@ -68,13 +68,7 @@ def pairwise(x: Any, y: Any, metric: str | Tversky = "hamming", *, out_dtype: An
             y = to_device(y, right.view.device)
         return matmul(x, y.T, op="xor")
 
-    def scores() -> tuple[Any]:
-        out, dense = scratch(shape, dtype, like), Geometry.dense(dtype, (left.length, right.length))
-        if left.length and right.length:
-            fill_scores(left, right, exact, out._replace(geometry=dense))
-        return (out.owner,)
-
-    return like.library.adopt(Request(left, right, exact).replayed(scores, shape, dtype)[0], like)
+    return like.library.adopt(PlannedCall(record_scores, left, right, exact, shape, dtype).run(), like)
 
 
 def nearest(
@@ -123,6 +117,7 @@ class _Call(NamedTuple):
     """The checked arguments of `nearest` or `within`."""
 
     queries: Rows
+    leading: tuple[int, ...]
     rows: Rows | None  # None for a Dask array
     database: Any
     length: float  # NaN if Dask does not know it
@@ -152,13 +147,13 @@ def _read_call(queries: Any, database: Any, metric: str | Tversky, where: Any) -
         rows, length, kind = None, database.shape[0], str(database.dtype)
         bits = row_bits("database", database.dtype, database.shape)
     else:
-        rows = wanted if database is None else _read(database, "database", metric)
-        length, bits, kind = rows.length, rows.bits, kind_of(queries if database is None else database)
-    check_kinds(names, (kind_of(queries), kind))
-    check_widths(names, wanted.bits, bits)
+        rows, kind, _ = wanted if database is None else _read(database, "database", metric)
+        length, bits = rows.length, rows.bits
+    check_kinds(names, (wanted.kind, kind))
+    check_widths(names, wanted.rows.bits, bits)
     if where is not None:
         where = _checked_where(where, length)
-    return _Call(wanted, rows, database, length, ranked_metric(metric, bits), where)
+    return _Call(wanted.rows, wanted.leading, rows, database, length, ranked_metric(metric, bits), where)
 
 
 def _checked_where(where: Any, length: float) -> Any:
@@ -185,7 +180,7 @@ def nearest_with_progress(
 ) -> tuple[Any, Any]:
     call = _read_call(queries, database, metric, where)
     like, count = call.queries.view, _checked_k(k)
-    shape = *_leading(queries), count
+    shape = *call.leading, count
     _check_enough(call, count, call.length, is_filtered=False)
     if call.rows is None:
         items, counted = dask.nearest_in_chunks(queries, *call.chunked, shape, like)
@@ -200,7 +195,7 @@ def nearest_with_progress(
     if chosen and not is_deferred:
         _check_enough(call, count, int(np.count_nonzero(_on_host(chosen))), is_filtered=True)
 
-    scores, indices = request.replayed(lambda: with_scores(find_nearest(request, shape), call.metric), shape)
+    scores, indices = with_scores(find_nearest(request, shape), call.metric)
     if chosen and is_deferred:
         found = as_table(as_view(indices, "indices"))
         if _on_host(table(found, found.geometry.dtype, 1, 1, 0, 8 * (count - 1))).item() == NO_ROW:
@@ -236,7 +231,7 @@ def butina_with_progress(
     rows: Any, threshold: Number, metric: str | Tversky, progress: Progress | None
 ) -> tuple[Any, Any]:
     check_metric(metric)
-    given = _read(rows, "rows", metric)
+    given = _read(rows, "rows", metric).rows
     check_widths(("rows", "rows"), given.bits, given.bits)
     like, exact = given.view, ranked_metric(metric, given.bits)
     found = find_clusters(given, exact, read_threshold(threshold, exact, given.bits), progress)
@@ -244,19 +239,14 @@ def butina_with_progress(
     return labels, centroids
 
 
-def _read(x: Any, name: str, metric: str | Tversky, one_row: bool = False) -> Rows:
+def _read(x: Any, name: str, metric: str | Tversky, one_row: bool = False) -> Given:
     if dask.is_dask_array(x):
         raise TypeError(f"only a database may be a Dask array, not {name}; pass {name}.compute()")
     if name == "database" and isinstance(x, int | float):
         raise TypeError(f"database must be an array, not {x}; to search the queries themselves, pass None")
     rows = read_rows(x, name, metric == "hamming", one_row)
-    check_packed(x, name, metric == "hamming")
+    check_packed(rows, name, metric == "hamming")
     return rows
-
-
-def _leading(x: Any) -> tuple[int, ...]:
-    """The number of rows, or nothing for one row that is 1-D."""
-    return tuple(x.shape if isinstance(x, Packed) else as_view(x, "rows").geometry.shape)[:-1]
 
 
 def _score_type(out_dtype: Any, metric: Metric, bits: int) -> DType:

@@ -6,60 +6,44 @@ batches, and only those that are still free search for neighbours, among the row
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
-from jointmatrix.arrays.libraries import as_view
 from jointmatrix.arrays.view import HOST
 from jointmatrix.dtypes import uint8, uint64
-from jointmatrix.language import Const, group_id, parallel
-from jointmatrix.language.private import aligned
-from jointmatrix.operands.array import scratch, to_device
-from jointmatrix.ops.search.items import Each
-from jointmatrix.ops.search.launch import launch, retyped
-from jointmatrix.ops.search.metrics import Metric, Threshold
-from jointmatrix.ops.search.rows import Rows
-from jointmatrix.ops.search.scanner import Progress, Request
+from jointmatrix.ops.search.kernels.lists import FREE, assign, take_rows
+from jointmatrix.ops.search.kernels.scores import Metric
+from jointmatrix.ops.search.metrics import Threshold
+from jointmatrix.ops.search.request import Progress, Request
+from jointmatrix.ops.search.rows import Rows, copy_rows
 from jointmatrix.ops.search.streaming import upload
+from jointmatrix.ops.search.views import retyped
 from jointmatrix.ops.search.within import Found, HitSearch
+from jointmatrix.runtime.array import scratch, to_device
+from jointmatrix.runtime.kernel import kernel
+from jointmatrix.runtime.plan import PlannedCall
 
-_FREE = -1
 _BATCH_HITS = 1 << 19  # the most neighbours that a batch of several candidates had at first
 _BATCH_BYTES = 16 << 20  # the most in their rows
 Indices = NDArray[np.int64]
 
 
-def _take(taken: Any, rows: Any, indices: Any, config: Const) -> None:
-    row = aligned(rows, 1)[indices[group_id(0)]]
-    for word in parallel(rows.shape[1]):
-        taken[group_id(0), word] = row[word]
-
-
-def _assign(labels: Any, candidates: Any, lists: Any, offsets: Any, neighbours: Any, config: Const) -> None:
-    """Each candidate that is still free takes its free neighbours. A label is the centroid's row, for now."""
-    for i in range(candidates.shape[0]):
-        row = candidates[i]
-        if labels[row] == _FREE:
-            labels[row] = row
-            for place in range(offsets[lists[i]], offsets[lists[i] + 1]):
-                if labels[neighbours[place]] == _FREE:
-                    labels[neighbours[place]] = row
-
-
 def _cluster(labels: Indices, candidates: Indices, lists: Indices, found: Found) -> None:
     fetched = (to_device(x.owner, HOST) for x in (found.offsets, found.items.indices))
-    launch(_assign, 1, *(as_view(x, "list") for x in (labels, candidates, lists, *fetched)), config=Each())
+    kernel(assign)[1](labels, candidates, lists, *fetched)
 
 
 def find_clusters(
     rows: Rows, metric: Metric, threshold: Threshold, progress: Progress | None = None
 ) -> tuple[Indices, Indices]:
     """`progress` counts up to twice the number of pairs."""
-    rows, like, length = rows.cleaned(), rows.view, rows.length
+    like, length = rows.view, rows.length
+    if not rows.is_clean:
+        clean = scratch((length, rows.clean_bytes), uint8, like)
+        PlannedCall(copy_rows, rows, clean, written=[clean]).run()
+        rows = Rows(clean, 8 * rows.clean_bytes)
     search = HitSearch(Request(rows, rows, metric, skips_self=True, progress=progress), threshold)
-    counts, labels = search.counts, np.full(length, _FREE)
+    counts, labels = search.counts, np.full(length, FREE)
     order = np.argsort(counts, kind="stable")[::-1]  # RDKit takes the higher index first on a tie
     waiting = order[: np.count_nonzero(counts)]
     if search.is_listed:
@@ -68,7 +52,7 @@ def find_clusters(
     del search
     done = 0
     while True:
-        waiting = waiting[labels[waiting] == _FREE]
+        waiting = waiting[labels[waiting] == FREE]
         if progress:
             progress((length - len(waiting) - done) * length)
             done = length - len(waiting)
@@ -78,12 +62,12 @@ def find_clusters(
         batch = batch[: max(np.searchsorted(np.cumsum(counts[batch]), _BATCH_HITS), 1)]
         taken = scratch((len(batch), rows.clean_bytes), uint8, like)
         words = (retyped(x, uint64) for x in (taken, rows.view))
-        launch(_take, len(batch), *words, upload(batch, like), config=Each())
-        request = Request(Rows(taken, rows.bits), rows, metric, upload(labels == _FREE, like))
+        kernel(take_rows)[len(batch)](*words, upload(batch, like))
+        request = Request(Rows(taken, rows.bits), rows, metric, upload(labels == FREE, like))
         _cluster(labels, batch, np.arange(len(batch)), HitSearch(request, threshold).grouped())
 
     everyone = np.arange(length)
-    labels = np.where(labels == _FREE, everyone, labels)
+    labels = np.where(labels == FREE, everyone, labels)
     centroids, numbers = order[labels[order] == order], np.empty(length, np.int64)
     numbers[centroids] = everyone[: len(centroids)]
     return numbers[labels], centroids

@@ -10,14 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jointmatrix.arrays.view import HOST, View
-from jointmatrix.operands.array import to_device
 from jointmatrix.ops.search import within
-from jointmatrix.ops.search.items import Items, as_ranks, stored_type
-from jointmatrix.ops.search.metrics import Metric, Threshold
+from jointmatrix.ops.search.arguments import read_rows
+from jointmatrix.ops.search.kernels.scores import Items, Metric
+from jointmatrix.ops.search.metrics import Threshold
 from jointmatrix.ops.search.nearest import find_nearest
-from jointmatrix.ops.search.rows import read_rows
-from jointmatrix.ops.search.scanner import Request
+from jointmatrix.ops.search.request import Request
+from jointmatrix.ops.search.results import as_ranks, stored_type
 from jointmatrix.ops.search.streaming import upload
+from jointmatrix.runtime.array import to_device
 
 _FAN_IN = 8
 
@@ -66,8 +67,8 @@ def _tasks(queries: _Queries, database: Any, where: Any) -> Iterator[tuple[Any, 
 
 def _request(queries: _Queries, chunk: Any, where: Any) -> Request:
     is_distance = queries.metric.is_distance
-    wanted = read_rows(to_device(queries.rows, queries.device), "queries", is_distance, one_row=True)
-    rows = read_rows(chunk, "a chunk of database", is_distance)
+    wanted = read_rows(to_device(queries.rows, queries.device), "queries", is_distance, one_row=True).rows
+    rows = read_rows(chunk, "a chunk of database", is_distance).rows
     return Request(wanted, rows, queries.metric, None if where is None else upload(where, wanted.view))
 
 

@@ -11,8 +11,8 @@ from numbers import Real
 from typing import NamedTuple
 
 from jointmatrix.dtypes import DType, float32, float64, int32, int64
+from jointmatrix.ops.search.kernels.scores import Metric, Test
 
-MAX_BITS = 2**24  # counts up to this are exact in float32
 MAX_WEIGHT = 10**6
 NAMES = ("hamming", "tanimoto", "dice", "cosine")
 Number = float | Fraction | Decimal
@@ -50,26 +50,6 @@ def _weight(x: Number) -> Fraction:
     return Fraction(max(round(typed * 10**12), 1), 10**12)
 
 
-class Metric(NamedTuple):
-    """Tanimoto and Dice are of the kind "tversky". Its score is the quotient of `shared * both` and
-    `shared * both + alpha * only in the query + beta * only in the row`."""
-
-    kind: str
-    score_type: DType  # in which equal scores are equal, and no others are. For cosine it holds the square.
-    rank_type: DType
-    alpha: int = 0
-    beta: int = 0
-    shared: int = 0
-
-    @property
-    def is_distance(self) -> bool:
-        return self.kind == "hamming"
-
-    @property
-    def result_type(self) -> DType:
-        return int32 if self.is_distance else float32
-
-
 def check_metric(metric: object) -> None:
     if not isinstance(metric, Tversky) and not (isinstance(metric, str) and metric in NAMES):
         raise ValueError(f"metric must be {', '.join(map(repr, NAMES))} or a jm.Tversky, not {metric!r}")
@@ -97,17 +77,6 @@ def ranked_metric(metric: str | Tversky, bits: int) -> Metric:
             f"the weights of {metric} have too many digits to rank rows of {bits:,} bits exactly; round them"
         )
     return exact
-
-
-class Test(NamedTuple):
-    """A row is a hit if `scale * both >= query * its bits + row * its bits + offset`; for cosine, if
-    `scale * both ** 2 >= the query's bits * row * its bits`. No hit has `absent` for `row * its bits`."""
-
-    scale: float
-    query: float
-    row: float
-    offset: float
-    absent: float
 
 
 class Threshold(NamedTuple):

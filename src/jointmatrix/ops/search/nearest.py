@@ -9,59 +9,49 @@ No step depends on the order of the rows.
 
 from __future__ import annotations
 
-from contextlib import closing
-from typing import Any
-
-from jointmatrix.language import Const, cdiv, parallel
-from jointmatrix.ops.search import config, direct
-from jointmatrix.ops.search.items import Each, Items, groups_for, my_share, new_items
-from jointmatrix.ops.search.launch import as_table, launch, rows_of
-from jointmatrix.ops.search.order import Blocks
-from jointmatrix.ops.search.scanner import Request, Scanner, Step
+from jointmatrix.arrays.libraries import as_view
+from jointmatrix.language import cdiv
+from jointmatrix.ops.search import config
+from jointmatrix.ops.search.kernels import direct, lists
+from jointmatrix.ops.search.kernels.order import Blocks
+from jointmatrix.ops.search.kernels.scores import Items, Metric
+from jointmatrix.ops.search.request import Arrays, Request
+from jointmatrix.ops.search.results import as_ranks, for_each, new_items
+from jointmatrix.ops.search.scanner import Scanner, Step
+from jointmatrix.ops.search.views import as_table, sliced
+from jointmatrix.runtime.plan import PlannedCall, Recorder
 
 
 def find_nearest(request: Request, shape: tuple[int, ...]) -> Items:
     """`shape` ends in k. If fewer rows count, each list ends in `WORST` and `NO_ROW`."""
-    k, like = shape[-1] + request.skips_self, request.queries.view
-    best = new_items((*shape[:-1], k), request.metric, like)
+    ranks, indices = request.run(_record, (), (*shape[:-1], shape[-1] + request.skips_self))
+    if request.skips_self:
+        best = Items(as_ranks(ranks, request.metric), indices)
+        ranks, indices = (
+            as_view(x, "results") for x in PlannedCall(_without_self, best, shape, request.metric).run()
+        )
+    return Items(as_ranks(ranks, request.metric), indices)
+
+
+def _record(plan: Recorder, request: Request, arrays: Arrays, shape: tuple[int, ...]) -> None:
+    ranks, indices = arrays or new_items(plan.result, shape, request.metric)
     if request.queries.length:
-        scanner = Scanner(request, k)
-        with closing(scanner.steps()) as steps:
-            for step in steps:
-                lists = (rows_of(as_table(x), step.first_query, scanner.sizes.batch) for x in best)
-                _merge(scanner, step, Items(*lists))
-    if not request.skips_self:
-        return best
-    others = new_items(shape, request.metric, like)
-    launch(_without_self, groups_for(shape[0]), others, best, config=Each())
-    return others
+        scanner, best = Scanner(plan, request, shape[-1]), (as_ranks(ranks, request.metric), indices)
+        for step in scanner.steps():
+            _merge(scanner, step, Items(*(sliced(as_table(x), step.first_query, step.queries) for x in best)))
 
 
 def _merge(scanner: Scanner, step: Step, best: Items) -> None:
-    (count, k), rank_type, blocks = best.ranks.geometry.shape, best.ranks.geometry.dtype, step.config.blocks
-    picked, length = None, config.round_up(step.inputs[2].length, blocks.size)
+    (rank_type, (count, k), _), blocks = best.ranks.geometry, step.config.blocks
+    picked, length = None, config.round_up(step.operands.rows.length, blocks.size)
     if step.table is not None:
         most = k + blocks.period - 1
         picked, length = scanner.best_blocks(step.table, blocks, most), most * blocks.size
-    ranks = scanner.lists("ranks", rank_type, count, length)
-    launch(
-        direct.rescan,
-        (cdiv(length, step.config.share), count),
-        *step.inputs,
-        picked,
-        k,
-        ranks,
-        config=step.config,
-    )
+    ranks, grid = scanner.lists("ranks", rank_type, count, length), (cdiv(length, step.config.share), count)
+    kernel = config.direct_kernel(direct.rescan, step.config, scanner.place)
+    scanner.plan.launch(kernel, grid, step.operands, picked, k, ranks, step.config)
     scanner.select(ranks, picked and picked.indices, blocks if picked else Blocks(1), best, step.first_row)
 
 
-def _without_self(others: Any, best: Any, config: Const) -> None:
-    """Leaves out each query's own row, or else its last."""
-    first, count = my_share(best.ranks.shape[0])
-    for i in parallel(count):
-        query, skipped = first + i, 0
-        for place in range(others.ranks.shape[1]):
-            skipped = 1 if best.indices[query, place] == query else skipped
-            others.ranks[query, place] = best.ranks[query, place + skipped]
-            others.indices[query, place] = best.indices[query, place + skipped]
+def _without_self(plan: Recorder, best: Items, shape: tuple[int, ...], metric: Metric) -> None:
+    for_each(plan, shape[0], lists.without_self, new_items(plan.result, shape, metric), best)

@@ -8,32 +8,32 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jointmatrix.arrays.libraries import as_view
+from jointmatrix.arrays.libraries import NUMPY, as_view
 from jointmatrix.arrays.view import HOST, View
-from jointmatrix.backends import devices
-from jointmatrix.operands.array import scratch, to_device
-from jointmatrix.ops.search.launch import rows_of
-from jointmatrix.ops.search.rows import Rows
+from jointmatrix.dtypes import uint8
+from jointmatrix.ops.search.rows import Rows, copy_rows
+from jointmatrix.ops.search.views import sliced
+from jointmatrix.runtime.array import scratch, to_device
+from jointmatrix.runtime.places import gpu_of
+from jointmatrix.runtime.plan import PlannedCall
 
 
-def copied(pieces: Iterable[Rows], buffers: list[View]) -> Generator[Rows, None, None]:
-    """Clean copies, if there is a buffer for them."""
-    for piece in pieces:
-        yield piece.copy_to(rows_of(buffers[0], 0, piece.length)) if buffers else piece
+def uploaded(pieces: Iterable[Rows], rows: int, row_bytes: int, like: View) -> Generator[Rows, None, None]:
+    """Two lanes take turns. So the host fills one while the other's piece is copied and searched.
 
-
-def uploaded(pieces: Iterable[Rows], buffers: list[View]) -> Generator[Rows, None, None]:
-    """Two lanes take turns. So the host fills one while the other's piece is copied and searched."""
-    device, (rows, row_bytes) = buffers[0].device, buffers[0].geometry.shape
-    gpu, work = devices.gpu(device), buffers[0].library.stream(device)
+    Close the generator: it holds page-locked memory.
+    """
+    gpu, work = gpu_of(like.device), like.library.stream(like.device)
+    buffers = [scratch((rows, row_bytes), uint8, like) for _ in range(2)]
     with gpu.upload_lane(rows * row_bytes) as first, gpu.upload_lane(rows * row_bytes) as second:
         for turn, piece in enumerate(pieces):
-            (pinned, stream), target = (first, second)[turn % 2], rows_of(buffers[turn % 2], 0, piece.length)
+            (pinned, stream), target = (first, second)[turn % 2], sliced(buffers[turn % 2], 0, piece.length)
             if turn < 2:  # earlier work may still use the memory that the buffer was given
                 gpu.order(first=work, then=stream)
             else:
                 gpu.finish(stream)
-            piece.copy_to(View(pinned, target.geometry, HOST, True, piece.view.library, None))
+            staged = View(pinned, target.geometry, HOST, True, NUMPY, None)
+            PlannedCall(copy_rows, piece, staged, written=[staged]).run()
             gpu.start_copy(target.address, pinned, piece.length * row_bytes, stream)
             gpu.order(first=stream, then=work)
             yield Rows(target, 8 * row_bytes)
@@ -47,7 +47,7 @@ def upload(array: NDArray[Any], like: View) -> View:
     if like.device == HOST:
         to_device(result.owner, HOST)[...] = array
     elif array.size:
-        devices.gpu(like.device).copy(
+        gpu_of(like.device).copy(
             result.address, source.address, array.nbytes, like.library.stream(like.device)
         )
     return result

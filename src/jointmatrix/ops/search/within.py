@@ -8,28 +8,29 @@ overflowed, by a second pass. Each query's hits are then sorted.
 from __future__ import annotations
 
 import os
-from contextlib import closing, suppress
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jointmatrix.arrays.libraries import as_view
 from jointmatrix.arrays.view import HOST, View
 from jointmatrix.dtypes import int64
 from jointmatrix.errors import DeviceError
-from jointmatrix.ir import Options
-from jointmatrix.language import Const, cdiv, parallel
-from jointmatrix.operands.array import _on_host, scratch
-from jointmatrix.ops.search import direct, heap, selection
-from jointmatrix.ops.search.direct import TALLIED, Hits, next_slot
-from jointmatrix.ops.search.items import Each, Items, as_ranks, groups_for, my_share, new_items
-from jointmatrix.ops.search.launch import launch
-from jointmatrix.ops.search.metrics import Metric, Threshold
-from jointmatrix.ops.search.scanner import Request, Scanner
+from jointmatrix.language import cdiv
+from jointmatrix.ops.search import config
+from jointmatrix.ops.search.kernels import direct, lists
+from jointmatrix.ops.search.kernels.direct import TALLIED, Hits
+from jointmatrix.ops.search.kernels.scores import Items, Metric
+from jointmatrix.ops.search.metrics import Threshold
+from jointmatrix.ops.search.request import Arrays, Request
+from jointmatrix.ops.search.results import as_ranks, for_each, new_items
+from jointmatrix.ops.search.scanner import Scanner
 from jointmatrix.ops.search.streaming import upload
-from jointmatrix.runtime.places import place_of
+from jointmatrix.runtime.array import _on_host, scratch
+from jointmatrix.runtime.plan import PlannedCall, Recorder
 
 LISTED_HITS = 1 << 21
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -44,28 +45,18 @@ class HitSearch:
     """Counts the hits when it is made, and lists up to `listed` of them."""
 
     def __init__(self, request: Request, threshold: Threshold, listed: int | None = None) -> None:
-        like, queries, rows = request.queries.view, request.queries.length, request.database.length
         self.request, self.threshold = request, threshold
-        room = max(min(LISTED_HITS if listed is None else listed, queries * rows), 1)
-
-        def count() -> tuple[Any, ...]:
-            arrays = *new_items((room,), request.metric, like), scratch((room,), int64, like)
-            counts = scratch((1 + queries,), int64, like)
-            launch(_clear, groups_for(1 + queries), counts, config=Each())
-            _collect(request, threshold, Hits(*arrays, None, counts))
-            return tuple(x.owner for x in (*arrays, counts))
-
-        ranks, indices, owners, counts = (
-            as_view(x, "hits") for x in request.replayed(count, threshold, room)
-        )
-        self.listed = Hits(as_ranks(ranks, request.metric), indices, owners, None, counts)
+        pairs = request.queries.length * request.database.length
+        room = self.room = max(min(LISTED_HITS if listed is None else listed, pairs), 1)
+        ranks, indices, queries, counts = request.run(_list_hits, (), threshold, room, request.queries.length)
+        self.listed = Hits(as_ranks(ranks, request.metric), indices, queries, None, counts)
         found = _on_host(counts)
         self.total = int(found[0])
         self.counts: NDArray[np.int64] = found[1:].copy()
 
     @property
     def is_listed(self) -> bool:
-        return self.total <= self.listed.ranks.geometry.shape[0]
+        return self.total <= self.room
 
     def grouped(self) -> Found:
         """Each query's hits, in any order. Call it only once."""
@@ -76,57 +67,69 @@ class HitSearch:
         )
         hits = Hits(*items, None, offsets, self.listed.counts)
         if self.is_listed:
-            launch(_place, groups_for(self.total), hits, self.listed, config=Each())
+            PlannedCall(_group, hits, self.listed, written=[*items, hits.counts]).run()
         else:
-            _collect(self.request._replace(progress=None), self.threshold, hits)
+            self.request._replace(progress=None).run(
+                _write_hits, (*items, offsets, hits.counts), self.threshold
+            )
         return Found(offsets, items)
 
 
-def _collect(request: Request, threshold: Threshold, hits: Hits) -> None:
+def _group(plan: Recorder, hits: Hits, listed: Hits) -> None:
+    for_each(plan, *hits.ranks.geometry.shape, lists.group_by_query, hits, listed)
+
+
+def _list_hits(
+    plan: Recorder, request: Request, arrays: Arrays, threshold: Threshold, room: int, queries: int
+) -> None:
+    if not arrays:
+        arrays = (
+            *new_items(plan.result, (room,), request.metric),
+            plan.result((room,), int64),
+            plan.result((1 + queries,), int64),
+        )
+        for_each(plan, 1 + queries, lists.clear, arrays[-1])
+    ranks, indices, owners, counts = arrays
+    _collect(plan, request, threshold, Hits(as_ranks(ranks, request.metric), indices, owners, None, counts))
+
+
+def _write_hits(plan: Recorder, request: Request, arrays: Arrays, threshold: Threshold) -> None:
+    ranks, indices, offsets, counts = arrays
+    _collect(plan, request, threshold, Hits(ranks, indices, None, offsets, counts))
+
+
+def _collect(plan: Recorder, request: Request, threshold: Threshold, hits: Hits) -> None:
     if not (request.queries.length and request.database.length):
         return
-    with closing(Scanner(request, threshold=threshold).steps()) as steps:
-        for first_query, first_row, inputs, shape, table in steps:
-            assert table is not None
-            queries, blocks = table.geometry.shape
-            grid, test = (cdiv(blocks, TALLIED[1]), cdiv(queries, TALLIED[0])), threshold.test
-            shape = shape._replace(subgroups=1, skips_self=request.skips_self)
-            launch(direct.collect, grid, *inputs, test, table, hits, first_query, first_row, config=shape)
+    for step in Scanner(plan, request, threshold=threshold).steps():
+        assert step.table is not None
+        grid = cdiv(step.table.geometry.shape[1], TALLIED[1]), cdiv(step.queries, TALLIED[0])
+        shape = step.config._replace(subgroups=1, skips_self=request.skips_self)
+        corner = step.first_query, step.first_row
+        plan.launch(
+            config.subgroup_kernel(direct.collect, plan.place),
+            grid,
+            step.operands,
+            threshold.test,
+            step.table,
+            hits,
+            *corner,
+            shape,
+        )
 
 
 def offsets_of(counts: NDArray[np.int64]) -> NDArray[np.int64]:
     return np.cumulative_sum(counts, include_initial=True)
 
 
-def _clear(counts: Any, config: Const) -> None:
-    first, count = my_share(counts.shape[0])
-    for i in parallel(count):
-        counts[first + i] = 0
-
-
-def _place(hits: Any, listed: Any, config: Const) -> None:
-    first, count = my_share(hits.ranks.shape[0])
-    for i in parallel(count):
-        slot = next_slot(hits, listed.queries[first + i])
-        hits.ranks[slot], hits.indices[slot] = listed.ranks[first + i], listed.indices[first + i]
+def _sort(plan: Recorder, found: Found, longest: int) -> None:
+    queries = found.offsets.geometry.shape[0] - 1
+    plan.launch(config.sorting(longest, plan.place), queries, *found.items, found.offsets)
 
 
 def sort_hits(found: Found, longest: int) -> None:
-    place, subgroups = place_of([found.offsets]), 1
     if longest > 1:
-        if not place.runs_cpu_kernels and longest > 128:
-            subgroups = (256 if longest <= 4096 else 1024) // place.target.lanes
-        kernel, queries = (
-            (heap if place.runs_cpu_kernels else selection).sort,
-            found.offsets.geometry.shape[0] - 1,
-        )
-        launch(
-            kernel,
-            queries,
-            *found.items,
-            found.offsets,
-            config=Each(None, Options(subgroups, unchecked=True)),
-        )
+        PlannedCall(_sort, found, longest, written=found.items).run()
 
 
 def host_memory() -> int:
@@ -163,7 +166,7 @@ def room_for(total: int, metric: Metric, like: View) -> Items:
     if like.device == HOST:
         check_host_room(total, result_bytes(total, metric))
     try:
-        return new_items((total,), metric, like)
+        return new_items(partial(scratch, like=like), (total,), metric)
     except (MemoryError, RuntimeError, DeviceError) as error:  # each library has its own
         if not isinstance(error, MemoryError) and "out of memory" not in str(error).lower():
             raise

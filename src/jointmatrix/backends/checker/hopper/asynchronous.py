@@ -117,14 +117,6 @@ def _fence_shared(sub: SubGroup, op: ir.Op) -> None:
 
 def _check_tensor(sub: SubGroup, op: ir.Op, array: View, corner: Sequence[Any]) -> None:
     name, (dtype, shape, strides) = array.storage.name, array.storage.geometry
-    if op.attrs.get("whole_rows"):
-        width = op.operands[0].type.shape[-1]
-        if (shape[-1], corner[-1], strides[-2]) != (width, 0, width * dtype.itemsize):
-            raise KernelFault(f"the tile's rows must be whole rows of {name}, which touch", op.location)
-        array, corner = (
-            array._replace(axes=(*array.axes[:-2], array.axes[-1])),
-            (*corner[:-2], corner[-2] * width),
-        )
     check_aligned(sub, op, array, len(array.axes) - 1)
     low, high = limits(int32)
     if 0 in shape or any(stride < 0 and size > 1 for size, stride in zip(shape, strides)):
@@ -168,10 +160,6 @@ def _tma_load(
     sub: SubGroup, op: ir.Op, tile: View, array: View, barriers: View, index: Any, *corner: Any
 ) -> None:
     array, (*batch, row, col) = _in_order(sub, op, array, corner)
-    if len(tile.shape) == 3:
-        for i in range(tile.shape[0]):
-            _tma_load(sub, op, tile.at(i), array, barriers, index, *batch, row + i * tile.shape[1], col)
-        return
     groups = sub.cluster.groups if op.attrs["multicast"] else [sub.group]
     rows, cols = tile.shape[0] // len(groups), tile.shape[1]
     top = groups.index(sub.group) * rows

@@ -61,6 +61,8 @@ class Barriers(Part):
     def op_mbarrier_arrive(self, op: ir.Op, barriers: SharedArray, index: Val) -> None:
         address, size = barriers.word([index]), op.attrs["expect_bytes"]
         expect, count = (".expect_tx", f", {size}") if size else ("", "")
+        if op.attrs.get("after_loads"):
+            self.gpu.asm("fence.proxy.async.shared::cta;")
         self.gpu.sync_lanes()
         if not op.attrs["cluster"]:
             self.gpu.asm(elected(f"mbarrier.arrive{expect}.shared::cta.b64 _, [$0]{count};"), address)

@@ -19,12 +19,16 @@ _GATHERING = {
     3: (80, 144),
     4: (64, 104),
 }  # a producer keeps rows of patches
+# A lane's at launch where two work-groups of one consumer share a processor, and then as above.
+HALF_AT_LAUNCH, _HALVED = 128, (24, 232)
 _SPARE = 16  # for addresses and counters
 _BESIDE_SUMS = 30  # what ptxas wants for one wgmma, a register A included
 
 
 def shares(program: ir.Program) -> tuple[int, int]:
     """The registers of a producer's lane and of a consumer's, for a program that has only the consumers."""
+    if program.options.halved:
+        return _HALVED
     if count := program.options.registers:  # so that several work-groups share a processor
         return count, count
     return (_GATHERING if program.options.gathers else REGISTERS)[program.options.subgroups // WARPGROUP]

@@ -6,6 +6,7 @@ ring_fill(ticket, *(array, row, col)) [ring, sites]
 ring_wait(ticket) [ring]                    the consumers wait until it is full
 ring_tile(ticket) [ring, member]            one of its tiles
 ring_release(ticket) [ring, by_product]     they have read it; with `by_product`, once `wgmma` has ended
+                     [after_loads]          as for `mbarrier_arrive`
 """
 
 from __future__ import annotations
@@ -92,13 +93,23 @@ def mark_multicast(program: ir.Program) -> bool:
     return any(op.attrs["multicast"] for op in stages)
 
 
+def _next_product(graph: Graph, op: ir.Op) -> ir.Op | None:
+    """The first that is sure to run from `op` on, in the same turn. A load has ended once that has."""
+    ops = graph.home[op].ops
+    return next((x for x in ops[ops.index(op) :] if x.name == "wgmma"), None)
+
+
 def _lifetime(graph: Graph, sites: Sequence[ir.Op]) -> tuple[ir.Op, ir.Op]:
     firsts, lasts = zip(*(lifetime(graph, op) for op in sites))
     return min(firsts, key=graph.position.__getitem__), max(lasts, key=graph.position.__getitem__)
 
 
-def _is_read_by_wgmma(graph: Graph, sites: Sequence[ir.Op]) -> bool:
-    return any(x.name == "wgmma" for site in sites for x in uses(graph, site.results[0]))
+def _release(graph: Graph, sites: Sequence[ir.Op]) -> dict[str, bool]:
+    """What it waits for."""
+    end = span(graph, *_lifetime(graph, sites)).stop
+    products = [_next_product(graph, op) for site in sites for op in uses(graph, site.results[0])]
+    are_covered = [op is not None and graph.position[op] < end for op in products]
+    return {"by_product": any(are_covered), "after_loads": not all(are_covered)}
 
 
 def _groups(graph: Graph) -> list[list[ir.Op]]:
@@ -201,9 +212,8 @@ class _Slots(Rewriter):
         self.location = op.location
         results = self.copy(op)
         for ring, sites in self.closing[op]:
-            by_product = _is_read_by_wgmma(self.graph, sites)
             self.location = sites[0].location
-            self.effect("ring_release", self.tickets[sites[0]], ring=ring, by_product=by_product)
+            self.effect("ring_release", self.tickets[sites[0]], ring=ring, **_release(self.graph, sites))
         return results
 
 

@@ -66,7 +66,7 @@ class _Roles(Rewriter):
         self.effect("mbarrier_init", self.memory[ring].empty, slot, arrivals=arrivals)
 
     def _start(self, is_consumer: bool) -> None:
-        if self.workers > WARPGROUP and not self.program.options.registers:
+        if self.program.options.halved or (self.workers > WARPGROUP and not self.program.options.registers):
             count = shares(self.program)[is_consumer]
             self.effect("set_registers", count=count, grow=is_consumer)
         self.next = {ring: self.value(0, uint32) for ring in self.memory}
@@ -128,9 +128,8 @@ class _Roles(Rewriter):
             if ring.gathers:  # `wgmma` is to read what ordinary copies wrote
                 self.effect("fence_shared", after_wait=True)
         elif op.name == "ring_release":
-            self.effect(
-                "mbarrier_arrive", memory.empty, _slot(ticket), expect_bytes=0, cluster=ring.multicast
-            )
+            attrs = {"cluster": ring.multicast, "after_loads": op.attrs["after_loads"]}
+            self.effect("mbarrier_arrive", memory.empty, _slot(ticket), expect_bytes=0, **attrs)
         elif ring.gathers:
             self._wait_until_free(ring, ticket)
             self._by_first(partial(self._load, op, ring, ticket))

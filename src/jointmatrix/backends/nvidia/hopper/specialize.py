@@ -14,6 +14,7 @@ from jointmatrix.backends.nvidia.hopper.overlap import overlap
 from jointmatrix.backends.nvidia.hopper.products import choose_wgmma, needs_wgmma
 from jointmatrix.backends.nvidia.hopper.rings import deepen, find_rings, stage_count, use_rings
 from jointmatrix.backends.nvidia.hopper.stores import store_buffers, store_by_tma, stores_by_bands
+from jointmatrix.backends.nvidia.hopper.turns import early_vectors, room_for_two, shared_room, take_turns
 from jointmatrix.backends.nvidia.hopper.waits import place_waits
 from jointmatrix.ir.analysis import Graph, is_array
 from jointmatrix.ir.rewriting import Operand, Rewriter
@@ -42,6 +43,11 @@ class _Fences(Rewriter):
         return results
 
 
+def _stays_in_its_lanes(columns: ir.Op) -> bool:
+    kind = columns.results[0].type
+    return bool(kind.use == "accumulator" and columns.attrs["start"] % 8 == kind.shape[1] % 8 == 0)
+
+
 class _Columns(Rewriter):
     """Columns of a staged tile are read from it where the whole was, and so need no shuffles."""
 
@@ -53,7 +59,8 @@ class _Columns(Rewriter):
     def visit(self, op: ir.Op) -> Sequence[Operand] | None:
         if op.name == "load" and self.graph.made_by(op.operands[0], "stage"):
             (tile, row, col), users = (self[x] for x in op.operands), self.graph.users[op.results[0]]
-            for user in users if all(x.name == "columns" for x in users) else ():
+            is_cut = all(x.name == "columns" for x in users)
+            for user in users if is_cut and not all(map(_stays_in_its_lanes, users)) else ():
                 (part,), start = user.results, self.int(col) + user.attrs["start"]
                 self.values[part] = self.make("load", part.type, tile, row, start, **op.attrs)
                 self.read.add(user)
@@ -77,22 +84,22 @@ def specialize(program: ir.Program, facts: Facts, may_spill: bool = False) -> ir
     if not may_spill and not registers.fits(program, needed):
         most = registers.shares(program)[1]
         return f"its matrices take {needed} registers at a product, which leaves too few of wgmma's {most}"
-    graph = Graph(program)
-    sums = max(registers.count(op.results) for op in graph.ops if op.name == "wgmma")
+    sums = max(registers.count(op.results) for op in program.body.walk() if op.name == "wgmma")
     if sums > (most := registers.most_sums(groups)):
         return f"a product's sums take {sums} registers, and {groups} warpgroups leave wgmma {most}"
+    graph = Graph(program := room_for_two(early_vectors(program)))
     rings, fixed = find_rings(graph), [op.results[0].type for op in allocations(program)]
 
     def slots_beside(buffers: int) -> int:
         """Of the ring whose slots are largest, among those of inner loops."""
         taken = total_bytes([*fixed, *store_buffers(program, buffers).values()])
-        deepen(rings, program.target.shared_bytes - taken)
+        deepen(rings, shared_room(program) - taken)
         return max(((ring.slot_bytes, ring.depth) for ring in rings if ring.is_hot), default=(0, 1))[1]
 
     buffers = 1 if slots_beside(2) < slots_beside(1) <= _ENOUGH_STAGES else 2
     slots_beside(buffers)
     whole = use_rings(graph, rings)
-    consumer = place_waits(overlap(_Fences(roles.consumer_of(whole)).rewrite()))
+    consumer = place_waits(take_turns(overlap(_Fences(roles.consumer_of(whole)).rewrite())))
     consumer = hide_origins(store_by_tma(synchronize(consumer, facts), buffers, constant))
     joined = replace(roles.join_roles(roles.producer_of(whole), consumer, rings), stages=stage_count(rings))
     _mark_evict_first(joined, facts)

@@ -14,14 +14,23 @@ from jointmatrix.backends.nvidia.hopper.coordinates import MappedView
 from jointmatrix.backends.nvidia.hopper.epilogues import Epilogue, narrowest, piece_type
 from jointmatrix.dtypes import DType, int32, int64
 from jointmatrix.frontend.matrices import flipped
-from jointmatrix.ir.analysis import Graph, nested
+from jointmatrix.ir.analysis import Graph, nested, reach
 from jointmatrix.ir.rewriting import Index, Int, Operand, Rewriter
 from jointmatrix.isa.layouts import CHUNK_BYTES, COL, PANEL_BYTES, ROW
+from jointmatrix.passes.slice_k import tile_bytes
 from jointmatrix.passes.stage import SWIZZLE_ROWS
 
 _MOST_ROWS, _MOST_TURNS = 32, 2**30
 _WORKING_REGISTERS = 32  # beside the matrices of a loop that also stores
+_FEW_BYTES = 1024
 _REGISTER_BYTES = 128  # over a sub-group
+
+
+def _is_few(graph: Graph, store: ir.Op) -> bool:
+    """A few reduced numbers take less time to store than the fence that TMA needs."""
+    matrix = store.operands[1]
+    is_small = tile_bytes(matrix) <= _FEW_BYTES
+    return is_small and any(graph.made_by(x, "reduce") for x in reach([matrix], graph.sources))
 
 
 def _box(graph: Graph, op: ir.Op) -> ir.Shared | None:
@@ -38,7 +47,7 @@ def _box(graph: Graph, op: ir.Op) -> ir.Shared | None:
     )
     run = box.storage[1] * kind.dtype.itemsize
     fits = rows <= _MOST_ROWS and rows % SWIZZLE_ROWS == cols % SWIZZLE_ROWS == 0
-    return box if fits and run >= CHUNK_BYTES and PANEL_BYTES % run == 0 else None
+    return box if fits and run >= CHUNK_BYTES and PANEL_BYTES % run == 0 and not _is_few(graph, op) else None
 
 
 class _Upright(Rewriter):

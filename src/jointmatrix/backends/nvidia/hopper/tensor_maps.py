@@ -11,7 +11,6 @@ from typing import Any
 from jointmatrix.arrays.view import Geometry
 from jointmatrix.backends.nvidia import driver
 from jointmatrix.backends.nvidia.hopper.tma import TensorMap
-from jointmatrix.dtypes import uint64
 from jointmatrix.isa.layouts import CHUNK_BYTES
 
 _PLACEHOLDER = 1 << 20  # each launch puts in the real address
@@ -36,10 +35,6 @@ def encode(gpu: driver.CudaGpu, array: Geometry, wanted: TensorMap, box: Sequenc
     """The array's last axis is contiguous. `box` has the values of the parameters in `wanted.box`."""
     rows, width = wanted.rows, wanted.width
     swizzle = f"{width}B" if width > CHUNK_BYTES and rows > 1 else "NONE"
-    if wanted.whole_rows:  # as one row of 64-bit words
-        words = array.shape[-2] * width // uint64.itemsize
-        array = Geometry(uint64, (*array.shape[:-2], words), (*array.strides[:-2], uint64.itemsize))
-        rows, width = 1, rows * width
     size, ndim = array.dtype.itemsize, len(array.shape)
     # The stride of an axis of length 1 is never used, but must still be a multiple of 16.
     strides = [stride if length > 1 else 16 for length, stride in zip(array.shape, array.strides)]

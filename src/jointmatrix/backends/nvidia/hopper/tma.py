@@ -12,7 +12,6 @@ from jointmatrix.backends.llvm.memory import Strided
 from jointmatrix.backends.nvidia.assembly import elected, registers
 from jointmatrix.backends.simt.part import Part
 from jointmatrix.backends.simt.shared import SharedArray
-from jointmatrix.dtypes import uint64
 from jointmatrix.isa.layouts import COL, PANEL_BYTES, ROW
 
 if TYPE_CHECKING:
@@ -28,7 +27,6 @@ class TensorMap(NamedTuple):
     rows: int
     width: int  # of a panel, in bytes
     box: tuple[int, ...] = ()  # for im2col: the parameters that hold `tma_load_pixels`'s box
-    whole_rows: bool = False
     axes: tuple[int, ...] | None = None  # the array's, in the map's order
     ragged: bool = False
 
@@ -50,14 +48,13 @@ class Tma(Part):
         tile, array = op.operands[1::-1] if op.name == "tma_store" else op.operands[:2]
         bands = self.program.options.cluster if op.attrs.get("multicast") else 1
         param, *box = map(self.program.body.params.index, (array, *op.attrs.get("box", ())))
-        rows, cols = prod(tile.type.shape[:-1]), tile.type.shape[-1]
+        rows, cols = tile.type.shape
         width = cols * tile.type.dtype.itemsize
         return TensorMap(
             param,
             rows // bands,
             width if rows == 1 else gcd(width, PANEL_BYTES),
             tuple(box),
-            op.attrs.get("whole_rows", False),
             op.attrs.get("axes"),
             op.attrs.get("ragged", False),
         )
@@ -95,15 +92,13 @@ class Tma(Part):
         self, op: ir.Op, tile: SharedArray, array: Strided, barriers: SharedArray, index: Val, *corner: Val
     ) -> None:
         tensor_map, multicast = self._tensor_map(op), op.attrs["multicast"]
-        ndim = len(corner) - tensor_map.whole_rows
+        ndim = len(corner)
         name = f"cp.async.bulk.tensor.{ndim}d.shared::cluster.global.mbarrier::complete_tx::bytes"
         name += ".multicast::cluster" * multicast
         operands = f"[$2], [$0, {registers(3, ndim)}], [$1]"
         operands += f", {(1 << self.program.options.cluster) - 1}" * multicast
         band = self.gpu.special("cluster.ctarank") * tensor_map.rows if multicast else 0
-        for box in self._boxes(tile if len(tile.shape) == 2 else tile.index(0), corner, band):
-            if tensor_map.whole_rows:
-                box[1:3] = [box[2] * (tensor_map.width // uint64.itemsize)]
+        for box in self._boxes(tile, corner, band):
             self._copy(op, name, operands, self._map_address(tensor_map), barriers.word([index]), *box)
 
     def op_tma_load_pixels(

@@ -6,18 +6,32 @@ of the slots' best items bounds the result, and few items are within it: those a
 
 from __future__ import annotations
 
-from typing import Any
+from typing import NamedTuple
 
 from jointmatrix.dtypes import int32, int64, uint32
-from jointmatrix.language import Const, atomic_add, barrier, convert, group_id, parallel, shared
-from jointmatrix.language.private import aligned, unrolled
-from jointmatrix.ops.search.order import listed_row
-from jointmatrix.ops.search.ranks import NO_ROW, WORST, precedes
+from jointmatrix.language import (
+    Array,
+    Const,
+    Scalar,
+    atomic_add,
+    barrier,
+    convert,
+    group_id,
+    parallel,
+    shared,
+)
+from jointmatrix.ops.search.kernels.order import Blocks, listed_row
+from jointmatrix.ops.search.kernels.scores import NO_ROW, WORST, Item, Items, precedes
 
 _IN_FLIGHT = 8  # the loads that a lane issues before it waits
 
 
-def _sort(ranks: Any, indices: Any, size: Any) -> None:
+class Config(NamedTuple):
+    slots: int  # in shared memory
+    blocks: Blocks  # what the list's ranks are of
+
+
+def _sort(ranks: Array, indices: Array, size: Scalar) -> None:
     """A bitonic sort of the first `size` items. It starts and ends with a barrier.
 
     Each exchange puts the better item first, so the items that would fill up a power of two never move.
@@ -40,35 +54,37 @@ def _sort(ranks: Any, indices: Any, size: Any) -> None:
         run *= 2
 
 
-def sort(ranks: Any, indices: Any, offsets: Any, config: Const) -> None:
+def sort(ranks: Array, indices: Array, offsets: Array) -> None:
     """Sorts the items from one offset to the next."""
     start, stop = offsets[group_id(0)], offsets[group_id(0) + 1]
     _sort(ranks[start:stop], indices[start:stop], convert(stop - start, int64))
 
 
-def select(listed: Any, picks: Any, best: Any, spare: Any, first: Any, kept: Any, config: Const) -> None:
-    """Merges the ranks in `listed`, whose indices count from `first`, with `kept` items of `best`.
+def select(
+    listed: Array, picks: Array, best: Items, spare: Items | None, first: Scalar, config: Const
+) -> None:
+    """Merges the ranks in `listed`, whose indices count from `first`, into `best`.
 
-    That is a pair of ranks and indices. If there are too few items, it ends in `WORST` and `NO_ROW`.
-    If shared memory has too few slots, `spare` is such a pair too, with a row of slots for each query.
+    That is empty if `first` is 0. If there are too few items, it ends in `WORST` and `NO_ROW`.
+    If shared memory has too few slots, `spare` has a row of slots for each query.
     """
-    query, (best_ranks, best_indices), k = group_id(0), best, best[0].shape[1]
-    own, length = aligned(listed, 1)[query], convert(listed.shape[1], int32)
+    query, (best_ranks, best_indices), k = group_id(0), best, best.ranks.shape[1]
+    own, length = listed[query], convert(listed.shape[1], int32)
     if spare is None:
         ranks, indices, slots = shared(config.slots, listed.dtype), shared(config.slots, int64), config.slots
     else:
-        ranks, indices, slots = spare[0][query], spare[1][query], convert(spare[0].shape[1], int32)
+        ranks, indices, slots = spare.ranks[query], spare.indices[query], convert(spare.ranks.shape[1], int32)
     found, nothing = shared(1, int32), (convert(WORST, listed.dtype), convert(NO_ROW, int64))
 
-    def ranks_and_places(start: Any) -> list[tuple[Any, Any]]:
-        places = [convert(start, int32) + i * slots for i in unrolled(_IN_FLIGHT)]
+    def ranks_and_places(start: Scalar) -> list[Item]:
+        places = [convert(start, int32) + i * slots for i in range(_IN_FLIGHT)]
         loaded = [own[convert(min(x, length - 1), uint32)] for x in places]
         return [(rank if x < length else WORST, x) for rank, x in zip(loaded, places)]
 
-    def item_at(rank: Any, place: Any) -> tuple[Any, Any]:
+    def item_at(rank: Scalar, place: Scalar) -> Item:
         return rank, first + convert(listed_row(picks, query, min(place, length - 1), config.blocks), int64)
 
-    def gather(item: Any, bound: Any) -> None:
+    def gather(item: Item, bound: Item) -> None:
         if (item[0] < WORST) & (not precedes(bound, item)):
             place = atomic_add(found, 0, 1)
             if place < slots:
@@ -86,7 +102,7 @@ def select(listed: Any, picks: Any, best: Any, spare: Any, first: Any, kept: Any
     count = convert(slots + 1, int32)
     while count > slots:
         bound = ranks[k - 1], indices[k - 1]
-        if kept:
+        if first:
             earlier = best_ranks[query, k - 1], best_indices[query, k - 1]
             bound = earlier if precedes(earlier, bound) else bound
         barrier()
@@ -100,7 +116,7 @@ def select(listed: Any, picks: Any, best: Any, spare: Any, first: Any, kept: Any
                 for rank, place in ranks_and_places(start):
                     if rank <= bound[0] and rank < WORST:
                         gather(item_at(rank, place), bound)
-            if slot < kept:
+            if first and slot < k:
                 gather((best_ranks[query, slot], best_indices[query, slot]), bound)
         barrier()
         count = found[0]

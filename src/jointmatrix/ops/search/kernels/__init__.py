@@ -1,0 +1,1 @@
+"""The kernels of search, in the public language."""
