@@ -160,9 +160,8 @@ class Kernel:
     ) -> tuple[Launch | None, Capture]:
         """For a plan: the launch, and the values that it takes."""
         capture = Capture()
-        return self._prepare(capture, grid if grid is persistent else _as_grid(grid), args, {}, place)[
-            0
-        ], capture
+        launch, _ = self._prepare(capture, grid if grid is persistent else _as_grid(grid), args, {}, place)
+        return launch, capture
 
     def _prepare(
         self,

@@ -62,12 +62,6 @@ class Place(NamedTuple):
             return cpu.thread_count()
         return devices.gpu(self.device).processors
 
-    def workspace_bytes(self) -> int:
-        """What the tiles of an op's CPU kernel may take, over all threads."""
-        from jointmatrix.backends.cpu.executable import WORKSPACE_BYTES
-
-        return WORKSPACE_BYTES
-
 
 def _scheduled(program: ir.Program, facts: Facts | None) -> ir.Program:
     from jointmatrix.backends.pipelines import schedule
