@@ -113,12 +113,9 @@ def test_tiles_that_store_other_values_in_one_place_still_race(rng):
 @kernel
 def narrowed(x, w, out, down, across):
     for row, col in jm.tiles(out.shape, (64, 128)):
-        held = jm.convert(product(x, w, row, col, (64, 128), 0, x.shape[1]), jm.int16)
-        acc = jm.convert(held, jm.int32) * jm.load(down, (row, 0), (64, 1))
-        acc = jm.apply(
-            lambda value, i, j: value + jm.convert(3 * (col + j) - row - i, jm.int32), acc, coords=True
-        )
-        jm.store(out, (row, col), acc + 2 * jm.load(across, (0, col), (1, 128)))
+        acc = product(x, w, row, col, (64, 128), 0, x.shape[1]) * jm.load(down, (row, 0), (64, 1))
+        held = jm.convert(acc + jm.load(across, (0, col), (1, 128)), jm.int16)
+        jm.store(out, (row, col), 3 * jm.convert(held, jm.int32) + 1)
 
 
 @on_hopper

@@ -229,6 +229,7 @@ class Options:
     row_major: bool = False  # `tiles` go across before they go down, which suits few columns of short tiles
     registers: int = 0  # the most that a lane should use; 0 leaves it to the assembler
     pdl_wait: bool = False  # it may be set up while the kernel before it still runs
+    pdl_input: str | None = None  # the only parameter that that kernel writes; then only its loads wait
     pdl_launch: bool = False  # a kernel that follows this one should be set up at once
 
 

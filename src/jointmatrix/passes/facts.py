@@ -19,7 +19,7 @@ from jointmatrix.passes.tile_order import MAX_FEW_TILES, is_uneven, row_axis, ti
 
 MAX_COORDINATE = 2**30  # TMA's have 32 bits, and a tile's corner plus its side must not wrap
 TMA_MAX_AXES, _TMA_MAX_STRIDE = 5, 2**40
-_SECTOR_BYTES = 32
+_SECTOR_BYTES, _LINE_BYTES, _LONG_ROW_BYTES = 32, 128, 4096
 _STREAMED_BYTES = 40 * 10**6  # a loop that reads a smaller array again finds it in L2
 _OF_SIZES: dict[str, Callable[[int, int], int]] = {
     "add": operator.add, "sub": operator.sub, "mul": operator.mul, "floordiv": operator.floordiv,
@@ -147,12 +147,16 @@ class Probe:
         return found
 
     def _streamed(self, counts: list[int], geometries: Sequence[Geometry]) -> int | None:
-        """The largest such array. Two tiles that are neighbours in a column run together."""
+        """The largest such array. Two tiles that are neighbours in a column run together. Short rows that
+        share lines of L2 would lose them before their neighbours have come."""
         sizes = {}
         for i, axes in self._axes_of.items():
             most = [1 + (axis == row_axis(self.loops[0])) for axis in range(len(counts))]
-            if all(axis in axes or count <= most[axis] for axis, count in enumerate(counts)):
-                dtype, shape, strides = geometries[self.arrays.index(i)]
+            dtype, shape, strides = geometries[self.arrays.index(i)]
+            shares_lines = any(dtype.itemsize < x < _LONG_ROW_BYTES and x % _LINE_BYTES for x in strides)
+            if not shares_lines and all(
+                axis in axes or count <= most[axis] for axis, count in enumerate(counts)
+            ):
                 sizes[i] = dtype.itemsize * prod(size for size, stride in zip(shape, strides) if stride)
         return max((i for i in sizes if sizes[i] >= _STREAMED_BYTES), key=sizes.__getitem__, default=None)
 

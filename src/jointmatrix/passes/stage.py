@@ -15,7 +15,7 @@ from math import gcd
 
 from jointmatrix import ir
 from jointmatrix.dtypes import int64
-from jointmatrix.ir.analysis import TILE_ACCESSES, Graph, Origin, is_matrix, reach
+from jointmatrix.ir.analysis import TILE_ACCESSES, Graph, Origin, is_matrix, nested, reach
 from jointmatrix.ir.rewriting import Operand, Rewriter
 from jointmatrix.isa.layouts import CHUNK_BYTES, COL, PANEL_BYTES, ROW
 from jointmatrix.passes.divisibility import trailing_zeros
@@ -190,6 +190,15 @@ class Accesses:
         loads = (op.results[0] for region in steps for op in region.ops if op.name == "load")
         return {x for x in loads if 1 in x.type.shape and tile_bytes(x) <= _SMALL_BYTES}
 
+    def epilogue_vectors(self) -> set[ir.Value]:
+        """Those, such as a bias, that a tile loads after its products, while the next tile's would wait."""
+        graph, found = self.graph, set[ir.Value]()
+        for loop in (op for op in graph.ops if op.name == "tiles" and not self.facts.one_each):
+            last_first = loop.regions[0].ops[::-1]
+            after = [*takewhile(lambda op: all(x.name != "mad" for x in nested(op)), last_first)]
+            found.update(op.results[0] for op in after if op.name == "load" and len(after) < len(last_first))
+        return {x for x in found if 1 in x.type.shape and tile_bytes(x) <= _SMALL_BYTES}
+
     def matrix_operands(self) -> set[ir.Value]:
         return {x for op in self.graph.ops if op.name == "mad" for x in op.operands[:2]}
 
@@ -228,7 +237,7 @@ class _Stage(Rewriter):
         self.accesses, self.graph, self.no_tma = accesses, accesses.graph, no_tma
         self.staged = accesses.operands if only_operands else accesses.feeding
         if not (no_tma or only_operands):
-            self.staged = self.staged | accesses.step_vectors()
+            self.staged = self.staged | accesses.step_vectors() | accesses.epilogue_vectors()
 
     def visit(self, op: ir.Op) -> Sequence[Operand]:
         if op.name == "tiles":

@@ -32,12 +32,13 @@ def is_uneven(graph: Graph, op: ir.Op) -> bool:
 
 
 def _in_waves(total: Int, group: Int, groups: Int) -> Deal:
-    """Every other wave is dealt backwards, which evens out work that grows along the batch."""
+    """Every other wave is dealt backwards, which evens out work that grows along the batch. The last goes to
+    the first work-groups, since the others may start late, behind the kernel before."""
+    waves = total // groups
 
     def number(wave: Int) -> Int:
-        return wave * groups + (wave & 1).equals(0).select(group, groups - 1 - group)
+        return wave * groups + ((wave ^ waves) & 1).equals(0).select(group, groups - 1 - group)
 
-    waves = total // groups
     return waves + (number(waves) < total).to(total.dtype), number
 
 

@@ -18,7 +18,7 @@ from jointmatrix.backends.nvidia.tiles import NvidiaTiles
 from jointmatrix.backends.simt.lowering import GpuLowering
 from jointmatrix.backends.simt.shared import SHARED_POINTER
 from jointmatrix.dtypes import DType, bfloat16, float16
-from jointmatrix.ir.analysis import PURE, nested
+from jointmatrix.ir.analysis import PURE, Graph, is_array, nested
 from jointmatrix.isa import nvidia
 
 ENTRY = "kernel"
@@ -45,11 +45,12 @@ class NvidiaLowering(GpuLowering):
         self.async_copies = self.generation >= 80 and copies
         self.extra_params: list[str] = []
         self.waits_before: ir.Op | None = None  # for the kernel before this one
+        self.waiting_loads = _loads_of(program, program.options.pdl_input) if self.generation >= 90 else set()
         self.layouts, self.matrices = NvidiaLayouts(self), NvidiaMatrices(self)
         self.products, self.tiles, self.copies = MmaSync(self), NvidiaTiles(self), CpAsync(self)
 
     def lower(self, op: ir.Op, *operands: Any) -> Any:
-        if op is self.waits_before:
+        if op is self.waits_before or op in self.waiting_loads:
             self.asm("griddepcontrol.wait;")  # until that kernel has ended, and its writes show
             self.waits_before = None
         return super().lower(op, *operands)
@@ -66,7 +67,7 @@ class NvidiaLowering(GpuLowering):
         options = program.options
         if self.generation >= 90 and options.pdl_launch:
             self.asm("griddepcontrol.launch_dependents;")
-        if self.generation >= 90 and options.pdl_wait:
+        if self.generation >= 90 and options.pdl_wait and not options.pdl_input:
             self.waits_before = next((op for op in program.body.ops if _touches_global(op)), None)
         self.run(program.body, *arguments)
         if self.async_copies:
@@ -80,7 +81,8 @@ class NvidiaLowering(GpuLowering):
         is_full = any(
             prod(x.type.shape) > _MOST_ELEMENTS * program.target.lanes for x in self.layouts.coalesced
         )
-        if is_full or any(op.name in ("mad", "wgmma") for op in program.body.walk()):
+        has_products = any(op.name in ("mad", "wgmma") for op in program.body.walk())
+        if is_full or has_products or options.registers:
             attributes += f' "nvvm.minctasm"="{resident}"'
         if program.options.cluster > 1:
             attributes += f' "nvvm.cluster_dim"="{program.options.cluster},1,1"'
@@ -223,6 +225,16 @@ class NvidiaLowering(GpuLowering):
         if self._sources.get(parts[0].text, parts)[0].type == "i16":
             parts = [self.join(parts[i : i + 2], "i16") for i in (0, 2)]
         return self.join(parts, "i32") ^ ir.FIRST_SLOTS * 0x01010101
+
+
+def _loads_of(program: ir.Program, name: str | None) -> set[ir.Op]:
+    """The operations that read the arrays within a parameter."""
+    if name is None:
+        return set()
+    graph, params = Graph(program), zip(program.body.params, program.names)
+    arrays = {x for x, label in params if label.partition("[")[0] == name}
+    reads = (op for op in graph.ops if op.name not in PURE)
+    return {op for op in reads if any(graph.arrays(x) & arrays for x in op.operands if is_array(x))}
 
 
 def _touches_global(statement: ir.Op) -> bool:

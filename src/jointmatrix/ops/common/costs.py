@@ -15,6 +15,9 @@ from jointmatrix.ops.common.problem import Problem
 Tile = tuple[int, int]
 WARPGROUP_M = 64  # the rows of one `wgmma`
 _BAND = 16  # the rows that a warp stores
+# In a long run, power limits the clock, and an operand's row takes as much of it as so many sums. The fit's
+# runs are too short to show that.
+_OPERAND = 20
 
 
 class Costs(NamedTuple):
@@ -32,7 +35,7 @@ class Costs(NamedTuple):
     cache_row: float  # for L2 to give one row of a step to any processor
 
 
-HOPPER = Costs(4980, 173, 0.325, 3.69, 0.0202, 0.00129, 0.424, 0.0311, 0.000244, 0.0071)
+HOPPER = Costs(4930, 178, 0.286, 3.86, 0.0162, 0.000876, 0.328, 0.023, 0.000249, 0.00266)
 
 
 def tiles(problem: Problem, rows: int, cols: int) -> int:
@@ -52,7 +55,7 @@ def nanoseconds(problem: Problem, tile: Tile, split_k: int, processors: int, cos
     (batches, m, n, k), (rows, cols) = problem[:4], tile
     groups, depth, area = tiles(problem, *tile) * split_k, steps(problem, split_k), rows * cols
     loads = costs.row * (rows + cols) + costs.missing_row * (max(rows - m, 0) + max(cols - n, 0))
-    step = _overlapped(costs.step, loads, costs.product * area)
+    step = _overlapped(costs.step, loads, costs.product * (area + _OPERAND * (rows + cols)))
     run = _BAND if rows % WARPGROUP_M else gcd(cols, WARPGROUP_M)  # the first kind of tile is transposed
     end = area * (costs.write + costs.narrow_write / run + costs.send * (split_k > 1))
     memory = costs.memory_byte * batches * ((m + n) * k + m * n) * problem.a_type.itemsize

@@ -27,7 +27,7 @@ _USUAL_TILES = [(64, 256), (96, 128), (160, 128), (192, 128), (192, 192), (128, 
 # Each tile is one more kernel to compile. Only a long K repays these, by filling the last wave.
 _FINE_TILES = [(rows, 128) for rows in range(72, 256, 8)] + [(128, cols) for cols in range(80, 256, 16)]
 _FINE_TILES += [(rows, 192) for rows in (144, 160, 176)] + [(192, cols) for cols in (144, 160, 176)]
-_FINE_STEPS, _FINE_GAIN = 48, 1.03
+_FINE_STEPS, _LEAST_GAIN = 48, 1.025
 _SPLIT_TILES = [(8, 64), (16, 64), (32, 64), (64, 8), (64, 16), (64, 32), (64, 64), (128, 64), (128, 128)]
 
 
@@ -92,9 +92,11 @@ def hopper_tile(
 ) -> tuple[int, int, int]:
     """The fastest of `choices`, with the K of one step."""
 
+    rarer = {*_USUAL_TILES, *_FINE_TILES} - {*_PLAIN_TILES}
+
     def time(tile: Tile) -> float:
-        is_fine = tile in _FINE_TILES and tile not in _PLAIN_TILES + _USUAL_TILES
-        return costs.nanoseconds(problem, tile, split_k, processors) * (_FINE_GAIN if is_fine else 1)
+        """A rarer tile must gain enough to be worth compiling."""
+        return costs.nanoseconds(problem, tile, split_k, processors) * (_LEAST_GAIN if tile in rarer else 1)
 
     rows, cols = min(choices, key=time)
     depth = PANEL_BYTES // problem.a_type.itemsize * problem.a_type.per_byte

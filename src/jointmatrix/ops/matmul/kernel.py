@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from jointmatrix.dtypes import DType
-from jointmatrix.language import Array, Const, Matrix, Scalar, convert, fill, load, mad, store, tiles
+from jointmatrix.language import Array, Const, Matrix, Scalar, apply, convert, fill, load, mad, store, tiles
 from jointmatrix.ops.matmul.kernels.epilogue import Epilogue, batch_index, finish, without_negative_zeros
 
 
@@ -31,6 +31,10 @@ def partial_product(
         y = load(b, (k, col), (depth, cols), "b", config.b_type)
         acc = mad(x, y, acc, op=config.op)
     return acc
+
+
+def _differing(both: Scalar, of_a: Scalar, of_b: Scalar) -> Scalar:
+    return of_a + of_b - 2 * both
 
 
 def matmul(
@@ -59,9 +63,9 @@ def matmul(
                 acc += partial_product(x, y, row, col, start, min(start + steps * depth, y.shape[0]), config)
         if config.signed_zeros:
             acc = without_negative_zeros(acc)
-        if config.held_type is not None:
-            acc = convert(convert(acc, config.held_type), config.acc_type)
         if counts is not None:
             of_a, of_b = [count[batch_index(count, batch)] for count in counts]
-            acc = load(of_a, (row, 0), (rows, 1)) - 2 * acc + load(of_b, (0, col), (1, cols))
+            acc = apply(_differing, acc, load(of_a, (row, 0), (rows, 1)), load(of_b, (0, col), (1, cols)))
+        if config.held_type is not None:
+            acc = convert(convert(acc, config.held_type), config.acc_type)
         store(d[batch], (row, col), finish(acc, d, batch, row, col, epilogue))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from jointmatrix.arrays.view import View
@@ -109,15 +110,19 @@ def has_clusters(product: Product, split_k: SplitK, target: Target) -> bool:
 def launch_on_hopper(plan: Recorder, product: Product, split_k: SplitK) -> None:
     """For operands that TMA and `wgmma` can read."""
     problem, kind, arrays, epilogue = product
-    choices = _choices(product, split_k.parts)
-    tile = hopper_tile(problem, kind, choices, split_k.parts, plan.place.processors())
-    counts = launch_counts(plan, arrays.a, arrays.b) if kind.op == "xor" else None
+    choices, processors = _choices(product, split_k.parts), plan.place.processors()
+    tile = hopper_tile(problem, kind, choices, split_k.parts, processors)
+    options, counts = Options(work_group=True, stages=_HOPPER_STAGES), None
+    if kind.op == "xor":
+        counts = launch_counts(plan, arrays.a, arrays.b, idle=-tiles(problem, *tile[:2]) % processors)
+        options = replace(options, pdl_wait=True, pdl_input="counts")
     config = kernel_config(product, tile)._replace(
         op="mul",  # of bits, that is AND
         split_k=split_k.parts,
         signed_zeros=False,
         held_type=uint16 if problem.a_type is bit and problem.k * bit.per_byte < 2**16 else None,
     )
-    kernel = Kernel(matmul, Options(work_group=True, stages=_HOPPER_STAGES, pdl_wait=counts is not None))
     steps = split_k.length // tile[2] if split_k.parts > 1 else None
-    plan.launch(kernel, persistent, *arrays.in_kernel(problem), epilogue, config, steps, counts)
+    plan.launch(
+        Kernel(matmul, options), persistent, *arrays.in_kernel(problem), epilogue, config, steps, counts
+    )

@@ -100,7 +100,7 @@ def specialize(program: ir.Program, facts: Facts, may_spill: bool = False) -> ir
     slots_beside(buffers)
     whole = use_rings(graph, rings)
     consumer = place_waits(take_turns(overlap(_Fences(roles.consumer_of(whole)).rewrite())))
-    consumer = hide_origins(store_by_tma(synchronize(consumer, facts), buffers, constant))
+    consumer = hide_origins(store_by_tma(synchronize(consumer, facts), buffers))
     joined = replace(roles.join_roles(roles.producer_of(whole), consumer, rings), stages=stage_count(rings))
     _mark_evict_first(joined, facts)
     return clusters.with_prologue(joined, cluster) if (cluster := program.options.cluster) > 1 else joined

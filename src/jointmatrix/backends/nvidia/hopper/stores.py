@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from math import gcd, prod
@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from jointmatrix import ir
 from jointmatrix.backends.nvidia.hopper import registers
 from jointmatrix.backends.nvidia.hopper.coordinates import MappedView
-from jointmatrix.backends.nvidia.hopper.epilogues import Epilogue, narrowest, piece_type
-from jointmatrix.dtypes import DType, int32, int64
+from jointmatrix.backends.nvidia.hopper.epilogues import Epilogue, narrowest
+from jointmatrix.dtypes import int32, int64
 from jointmatrix.frontend.matrices import flipped
 from jointmatrix.ir.analysis import Graph, nested, reach
 from jointmatrix.ir.rewriting import Index, Int, Operand, Rewriter
@@ -91,7 +91,7 @@ class _Deferral(NamedTuple):
     epilogue: Epilogue
 
 
-def _deferral(graph: Graph, loop: ir.Op, constant: Collection[ir.Value]) -> _Deferral | None:
+def _deferral(graph: Graph, loop: ir.Op) -> _Deferral | None:
     body, inside = loop.regions[0], [*loop.regions[0].walk()]
     stores = [op for op in inside if _box(graph, op)]
     products = [op for op in inside if op.name == "wgmma"]
@@ -118,7 +118,7 @@ def _deferral(graph: Graph, loop: ir.Op, constant: Collection[ir.Value]) -> _Def
     limit = registers.shares(graph.program)[1] - _WORKING_REGISTERS
     free = limit - registers.count([*alive, *way[-1].results, *made])
     pieces = store.operands[1].type.shape[COL] // box.shape[COL]
-    epilogue = narrowest(graph, loop, store.operands[1], constant)
+    epilogue = narrowest(graph, loop, store.operands[1])
     count = min(pieces, free * _REGISTER_BYTES // (prod(box.shape) * epilogue.source.type.dtype.itemsize))
     return _Deferral(store, way, pieces - count, epilogue) if count > 0 and pieces < 32 else None
 
@@ -129,17 +129,17 @@ def _outlives(graph: Graph, value: ir.Value, statement: ir.Op) -> bool:
 
 
 class _Stores(Rewriter):
-    def __init__(self, program: ir.Program, count: int, constant: Collection[ir.Value]) -> None:
+    def __init__(self, program: ir.Program, count: int) -> None:
         super().__init__(program)
-        self.graph, self.constant = Graph(program), constant
+        self.graph = Graph(program)
         number = self.int(self.make("subgroup_id", ir.Scalar(int64)))
         self.buffers = {
             box: self.index(self.make("shared", kind), number)
             for box, kind in store_buffers(program, count).items()
         }
         self.deferral: _Deferral | None = None
-        # Each held piece by its number; the tile's coordinates; its epilogue's scalars, and vectors for the
-        # next piece; a bit for each piece that waits, and the turns until the next is due.
+        # Each held piece by its number; the tile's coordinates by their axes; a bit for each piece that
+        # waits, and the turns until the next is due.
         self.held: dict[Any, ir.Value] = {}
 
     def run_body(self) -> None:
@@ -150,7 +150,7 @@ class _Stores(Rewriter):
     def visit(self, op: ir.Op) -> Sequence[Operand]:
         if op.name == "barrier" and op.attrs["pending"] == 0 and self.buffers:
             self.effect("tma_store_wait", pending=0, written=True)
-        if op.attrs.get("independent") and (deferral := _deferral(self.graph, op, self.constant)):
+        if op.attrs.get("independent") and (deferral := _deferral(self.graph, op)):
             return self._tiles(op, deferral)
         if self.deferral and op in self.deferral.way:
             return self._next_tile(op, self.deferral)
@@ -169,11 +169,6 @@ class _Stores(Rewriter):
             else:
                 self.held[i] = piece
         if deferral:
-            self.held.update({x: self[x] for x in deferral.epilogue.carried})
-            width = pieces[0].shape[COL]
-            self.held.update(
-                zip(deferral.epilogue.loads, deferral.epilogue.vectors(self, first * width, width))
-            )
             self.held.update({("at", axis): x.to(int32).value for axis, x in enumerate(at)})
             self.held["waiting"] = self.value(2 ** len(pieces) - 2**first, int32)
         return []
@@ -223,17 +218,9 @@ class _Stores(Rewriter):
 
     def _tiles(self, op: ir.Op, deferral: _Deferral) -> list[ir.Value]:
         pieces, rank = self._pieces(deferral.store), self._view(deferral.store).rank
-        epilogue, width = deferral.epilogue, pieces[0].shape[COL]
-
-        def zero(dtype: DType) -> ir.Value:
-            return self.make("const", ir.Scalar(dtype), value=0.0 if dtype.is_float else 0)
-
-        def zeros(like: ir.Value) -> ir.Value:
-            return self.make("fill", piece_type(like, width), zero(like.type.dtype))
-
-        self.held = {i: zeros(epilogue.source) for i in range(deferral.first, len(pieces))}
-        self.held |= {load: zeros(load.results[0]) for load in epilogue.loads}
-        self.held |= {x: zero(x.type.dtype) for x in epilogue.carried}
+        kind = replace(deferral.epilogue.source.type, shape=pieces[0].shape)
+        zero = self.make("const", ir.Scalar(kind.dtype), value=0.0 if kind.dtype.is_float else 0)
+        self.held = {i: self.make("fill", kind, zero) for i in range(deferral.first, len(pieces))}
         self.held |= {("at", axis): self.value(0, int32) for axis in range(rank)}
         self.held["waiting"], self.deferral = self.value(0, int32), deferral
         results, self.deferral = self.copy_carrying(op, self.held, [*self.held]), None
@@ -241,8 +228,6 @@ class _Stores(Rewriter):
         return results
 
     def _next_tile(self, op: ir.Op, deferral: _Deferral) -> list[ir.Value]:
-        changing = ["waiting", *deferral.epilogue.loads]
-
         def send_one() -> None:
             waiting, pause = (self.int(self.held[key]) for key in ("waiting", "pause"))
             is_due = pause <= 0
@@ -257,10 +242,10 @@ class _Stores(Rewriter):
             turns = self.turns(*(self.int(self[x]) for x in op.operands[:3])).min(_MOST_TURNS).to(int32)
             gap = turns // (len(self._pieces(deferral.store)) - deferral.first) - 1
             self.held["pause"] = self.value(0, int32)
-            results = self.copy_carrying(op, self.held, ["pause", *changing], send_one)
+            results = self.copy_carrying(op, self.held, ["waiting", "pause"], send_one)
             del self.held["pause"]
         else:
-            results = self.copy_carrying(op, self.held, changing)
+            results = self.copy_carrying(op, self.held, ["waiting"])
         if op is deferral.way[0]:  # the loop may have had few turns
             self._send_held(deferral, -1)
         return results
@@ -270,36 +255,22 @@ class _Stores(Rewriter):
         indirect jump, at which ptxas serialises."""
         chosen, count = self.int(self.held["waiting"]) & mask, len(self._pieces(deferral.store))
 
-        epilogue = deferral.epilogue
-
         def pinned(key: Any) -> ir.Value:
             """Nothing that follows from it moves out of the loop, where it would hold more registers."""
             return self.make("not_before", self.held[key].type, self.held[key])
 
-        def send(i: int, vectors: list[ir.Value]) -> list[ir.Value]:
-            """Also loads the next piece's vectors, which take as long as a turn to come."""
+        def send(i: int) -> None:
             at = [self.int(pinned(key)).to(int64) for key in self.held if isinstance(key, tuple)]
-            values, width = dict(self.values), self.held[i].type.shape[COL]
-            self.values.update({x: pinned(x) for x in epilogue.carried})
-            held = pinned(i) if epilogue.matrices else self.held[i]
-            self._send(deferral.store, i, epilogue.piece(self, held, vectors, i * width), at)
-            vectors = epilogue.vectors(self, (i + 1) * width, width) if i + 1 < count else vectors
-            self.values = values
-            return vectors
+            held = pinned(i) if deferral.epilogue.steps else self.held[i]
+            self._send(deferral.store, i, deferral.epilogue.piece(self, held), at)
 
-        def send_some() -> list[ir.Value]:
-            vectors = before
+        def send_some() -> None:
             for i in range(deferral.first, count):
-                is_chosen = self.compute("ne", chosen & 1 << i, 0)
-                vectors = self.branch(is_chosen, partial(send, i, vectors), vectors.copy)
-            return vectors
+                self.branch(self.compute("ne", chosen & 1 << i, 0), partial(send, i))
 
-        before = [self.held[load] for load in epilogue.loads]
-        self.held.update(
-            zip(epilogue.loads, self.branch(self.compute("ne", chosen, 0), send_some, before.copy))
-        )
+        self.branch(self.compute("ne", chosen, 0), send_some)
 
 
-def store_by_tma(program: ir.Program, count: int, constant: Collection[ir.Value]) -> ir.Program:
-    """With `count` buffers for each sub-group. `constant` is the arrays that do not change."""
-    return _Stores(program, count, constant).rewrite()
+def store_by_tma(program: ir.Program, count: int) -> ir.Program:
+    """With `count` buffers for each sub-group."""
+    return _Stores(program, count).rewrite()

@@ -5,9 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from jointmatrix.dtypes import int32
-from jointmatrix.language import Array, convert, fill, load, popcount, reduce, store, tiles
-
-_ROWS, _WORDS = 2, 256  # of a tile: enough loads in flight for the memory's full rate
+from jointmatrix.language import Array, Const, Matrix, convert, fill, load, popcount, reduce, store, tiles
 
 
 class Rows(NamedTuple):
@@ -18,12 +16,17 @@ class Rows(NamedTuple):
     counts: Array
 
 
-def count_bits(a: Rows, b: Rows) -> None:
+def _set_bits(m: Matrix) -> Matrix:
+    return reduce(convert(popcount(m), int32), "sum", 1)
+
+
+def count_bits(a: Rows, b: Rows, tile: Const) -> None:
     for words, data, counts in a, b:
-        for corner in tiles(counts.shape[:-1], (_ROWS,)):
+        for corner in tiles(counts.shape[:-1], tile[:1]):
             batch, row, length = corner[:-1], corner[-1], words.shape[-1]
-            acc = fill(0, (_ROWS, _WORDS), int32)
-            for col in range(0, length, _WORDS):
-                acc += convert(popcount(load(words[batch], (row, col), (_ROWS, _WORDS))), int32)
-            rest = convert(popcount(load(data[batch], (row, 8 * length), (_ROWS, 8))), int32)
-            store(counts[batch], (row, 0), reduce(acc, "sum", 1) + reduce(rest, "sum", 1))
+            acc = fill(0, (tile[0], 1), int32)
+            for col in range(0, length, tile[1]):
+                acc += _set_bits(load(words[batch], (row, col), tile))
+            if data.shape[-1] % 8:
+                acc += _set_bits(load(data[batch], (row, 8 * length), (tile[0], 8)))
+            store(counts[batch], (row, 0), acc)
