@@ -22,9 +22,17 @@ OTHERS = [
     (256, 512, 28, 1024, 1, 2, 1), (8, 320, 64, 320, 3, 1, 1), (96, 160, 17, 224, 3, 1, 1),
     (32, 256, 14, 256, 3, 1, 1), (64, 128, 56, 32, 3, 1, 1), (1, 256, 56, 256, 3, 1, 1),
 ]  # fmt: skip
+DEPTHWISE = [
+    (n, c, h, c, r, stride, c) for n, c, h, r, stride in [
+        (128, 32, 112, 3, 1), (128, 144, 56, 3, 1), (128, 384, 14, 3, 1), (128, 960, 7, 3, 1),
+        (128, 96, 112, 3, 2), (128, 576, 14, 3, 2), (128, 240, 28, 5, 1), (128, 672, 14, 5, 1),
+        (128, 144, 56, 5, 2), (64, 96, 56, 7, 1), (64, 384, 14, 7, 1),
+    ]
+]  # fmt: skip
 GROUPED = [
-    (128, 144, 56, 144, 3, 1, 144), (128, 96, 112, 96, 3, 2, 96), (64, 384, 14, 384, 7, 1, 384),
-    (64, 256, 28, 256, 3, 1, 32),
+    (64, 128, 56, 128, 3, 1, 32), (64, 256, 56, 256, 3, 2, 32), (64, 256, 28, 256, 3, 1, 32),
+    (64, 512, 28, 512, 3, 2, 32), (64, 512, 14, 512, 3, 1, 32), (64, 1024, 14, 1024, 3, 2, 32),
+    (64, 1024, 7, 1024, 3, 1, 32), (64, 2048, 7, 2048, 3, 1, 32), (128, 784, 7, 784, 3, 1, 49),
 ]  # fmt: skip
 RESNET_18 = [
     (8, 3, 224, 64, 7, 2, 1),
@@ -84,7 +92,8 @@ def on_gpu():
     table("An integer mask on the weights", TUNED, partial(beside_unmasked, by_element=False), "no mask")
     table("Layers that the tiles were not chosen on", OTHERS, half, "cuDNN")
     table("An array of masks on the weights", TUNED, partial(beside_unmasked, by_element=True), "no mask")
-    table("Depthwise and grouped layers", GROUPED, half, "cuDNN")
+    table("Depthwise layers", DEPTHWISE, half, "cuDNN")
+    table("Groups of 4 to 64 channels", GROUPED, half, "cuDNN")
 
 
 class Convolutions(torch.overrides.TorchFunctionMode):

@@ -82,15 +82,6 @@ def test_layers_that_differ_only_in_their_windows_keep_their_own_tensor_maps(
         assert_same(convolve("gpu", channels_last(x), channels_last(w), **options), exact(x, w, **options))
 
 
-@pytest.mark.parametrize(("dilation", "stride"), [(1, 1), (2, 1), (1, 2), (9, 1)])
-def test_depthwise_windows_that_are_staged_and_that_are_not(
-    conv, exact, channels_last, rng, dilation, stride
-):
-    x, w = whole_numbers(rng, (2, 40, 11, 19), np.float16), whole_numbers(rng, (40, 1, 3, 3), np.float16)
-    options = {"stride": stride, "padding": dilation, "dilation": dilation, "groups": 40}
-    assert_same(conv(channels_last(x), w, **options), exact(x, w, **options) + 0.0)
-
-
 @pytest.mark.gpu
 def test_masked_layers_run_in_order_eagerly_and_in_a_graph():
     """Each layer moves the image down a line, and reuses the memory of the masked weights before it."""

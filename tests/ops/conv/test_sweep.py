@@ -71,7 +71,7 @@ def normal(rng, shape, dtype):
 
 @pytest.mark.parametrize(("where", "dtype", "kind"), [*cases(["cpu", "checker", "gfx90a", "gfx942", "gpu"])])
 def test_whole_numbers_give_pytorchs_result(convolve, exact, channels_last, where, dtype, kind):
-    count = {"cpu": 2 if "depthwise" in kind else 8, "gpu": 6}.get(where, 1)  # each window compiles anew
+    count = {"cpu": 8, "gpu": 6}.get(where, 1)
     for arrays, options in layers(dtype, kind, count, whole_numbers, channels_last):
         result, expected = (
             convolve(where, *arrays, precision=precision(dtype), **options),

@@ -26,17 +26,21 @@ from jointmatrix.runtime.plan import Kernel, Recorder
 # A depthwise kernel's channels in a lane, outputs in a strip and turns ahead, and the registers that they may
 # take. The first that fits is used. Memory's latency needs about 2 KiB on its way to each sub-group.
 _DEPTHWISE_TILES = (
-    (4, 4, 2, 185),
-    (4, 2, 2, 175),
-    (2, 4, 3, 185),
-    (2, 4, 1, 240),
-    (1, 4, 4, 185),
-    (1, 4, 1, 240),
+    (4, 4, 2, 170),
+    (4, 2, 2, 160),
+    (2, 4, 3, 170),
+    (2, 4, 1, 225),
+    (1, 4, 4, 170),
+    (1, 4, 1, 225),
 )
+_PLANAR_TILE = 1, 2, 4, 170  # first, where lanes lie along a line: a load then touches fewer sectors
 _MAX_UNROLLED_TAPS = 32  # of one row of a window that fits none
 _MAX_WEIGHT_REGISTERS = 144  # of the grouped kernel
+_LINE_REGISTERS, _MAX_REPEATS = 16, 4  # that kernel moves as many for a line of a tile
 _MAX_SHARED_BYTES = 24 << 10
 _REGISTER_FILE, _MAX_REGISTERS = 65536, 255
+_THREE_RESIDENT = 168  # the registers with which a quarter of a processor holds three sub-groups
+_WORTH_COMPILING = 2**20  # multiplications; with fewer, the CPU runs one variant for all windows
 _SETUP_LINES = 3  # a band's start takes as long as this many lines, beside those that it loads in advance
 
 
@@ -63,9 +67,9 @@ def launch_depthwise(
     ]
     strips = shapes.images * _parts(shapes.out[1], config.strip, spacings[1])
     down, across = cdiv(strips, config.tile[0]), cdiv(shapes.groups, config.tile[1])
-    registers = _depthwise_registers(config, prod(config.tile) // place.target.lanes)
-    overlap = (config.window[0] - 1) // config.shift[0]
-    height = _band_height(cdiv(shapes.out[0], spacings[0]), overlap, down * across, registers, place)
+    registers = _depthwise_registers(config, place)
+    setup = ((config.window[0] - 1) // config.shift[0] + _SETUP_LINES) / 2  # those turns skip most FMAs
+    height = _band_height(cdiv(shapes.out[0], spacings[0]), setup, down * across, registers, place)
     plan.launch(
         Kernel(depthwise.depthwise, Options(work_group=True, for_host=place.runs_cpu_kernels)),
         (across, _parts(shapes.out[0], height, spacings[0]), down),
@@ -84,7 +88,7 @@ def depthwise_config(
 ) -> depthwise.Config:
     layout = MemoryLayout.of(x.geometry, x.address)
     in_vectors = layout.axis == 1 and layout.whole_chunks
-    channels = 1 if layout.axis != 1 else 16 if -shapes.groups % 32 >= max(16, shapes.groups / 5) else 32
+    channels = 1 if layout.axis != 1 else 16 if shapes.groups <= 16 else 32
 
     def config(window: Pair, in_lane: int, strip: int, ahead: int) -> depthwise.Config:
         tile = (2, 64) if place.runs_cpu_kernels else (place.target.lanes * in_lane // channels, channels)
@@ -93,27 +97,27 @@ def depthwise_config(
         step = hooks.step_length(types.a, types.b)
         return depthwise.Config(tile, strip, window, (down, across), ahead, types.a, types.acc, index, step)
 
-    for in_lane, strip, ahead, most in () if has_accumulator_hook else _DEPTHWISE_TILES:
+    is_small = place.runs_cpu_kernels and prod(shapes.result) * shapes.depth < _WORTH_COMPILING
+    if has_accumulator_hook or is_small:
+        return config((1, 1), 1 + in_vectors, 4, 0)
+    for in_lane, strip, ahead, most in (_PLANAR_TILE,) * (channels == 1) + _DEPTHWISE_TILES:
         whole = config(shapes.taps, in_lane, strip, 1 if place.runs_cpu_kernels else ahead)
-        suits = (in_vectors or in_lane == 1) and (strip > 2 or whole.shift[1] > 1)
-        if suits and _depthwise_registers(whole, in_lane) <= most:
+        suits = (in_vectors or in_lane == 1) and (strip >= in_lane or whole.shift[1] > 1)
+        if suits and _depthwise_registers(whole, place) <= most:
             return whole
-    is_unrolled = shapes.taps[1] <= _MAX_UNROLLED_TAPS and not has_accumulator_hook
-    row = config((1, shapes.taps[1] if is_unrolled else 1), 1 + in_vectors, 8 if is_unrolled else 2, 0)
-    return (
-        row
-        if _depthwise_registers(row, 1 + in_vectors) <= 168
-        else config(row.window, 1, 8 if row.shift[1] < 4 else 2, 0)
-    )
+    window = 1, shapes.taps[1] if shapes.taps[1] <= _MAX_UNROLLED_TAPS else 1
+    rows = [config(window, in_lane, strip, 0) for in_lane, strip in ((1 + in_vectors, 8), (1, 8), (1, 2))]
+    return next((x for x in rows if _depthwise_registers(x, place) <= _THREE_RESIDENT), rows[-1])
 
 
-def _depthwise_registers(config: depthwise.Config, in_lane: int) -> int:
+def _depthwise_registers(config: depthwise.Config, place: Place) -> int:
     """About as many as ptxas takes."""
     columns = (config.strip - 1) * config.shift[1] + config.window[1]
     inputs, sums = config.shift[0] * columns, cdiv(config.window[0], config.shift[0]) * config.strip
     size = (prod(config.window) + sums + inputs) * config.acc_type.itemsize
     size += config.ahead * inputs * config.factor_type.itemsize
-    return int(in_lane * size // 4 + columns + 3 * config.strip + 30)
+    in_lane = 1 if place.runs_cpu_kernels else prod(config.tile) // place.target.lanes
+    return int(in_lane * size // 4 + columns + 3 * config.strip + 16)
 
 
 def grouped_config(shapes: Shapes, types: Types, place: Place) -> grouped.Config | None:
@@ -133,7 +137,7 @@ def grouped_config(shapes: Shapes, types: Types, place: Place) -> grouped.Config
     per_word = 2 - channels % 2
     in_turn = 2 if shapes.stride == (1, 1) else 1
     lines = max(shapes.reach[0] + 1 - shapes.stride[0], 0) + in_turn * shapes.stride[0]
-    pixels = (grouped.TILE_M - 1) * shapes.stride[1] + shapes.reach[1] + 1
+    pixels = shapes.stride[1] * (grouped.TILE_M + shapes.reach[1] // shapes.stride[1])
     words = _padded(groups * channels * dtype.itemsize) // (per_word * dtype.itemsize)
     ring = 1 << (lines - 1).bit_length(), cdiv(pixels + 1, 8) * 8, words
     if (
@@ -161,13 +165,22 @@ def launch_grouped(
     (n, c, *size), (image, _, *strides) = x.geometry[1:]
     word, index = unsigned(16 * config.per_word), _index_type(shapes, x, y)
     words = Geometry(word, (n, c // config.per_word, *size), (image, word.itemsize, *strides))
-    pitch = shapes.out[1] + shapes.reach[1] // shapes.stride[1]
+    # The last windows of an image may end in the padding of the next.
+    span, before = (shapes.out[1] - 1) * shapes.stride[1] + shapes.reach[1] + 1, shapes.before[1]
+    pitch = max(shapes.out[1], cdiv(max(min(before + size[1], span), span - before), shapes.stride[1]))
     across, down = cdiv(shapes.groups, config.groups), cdiv(shapes.images * pitch, grouped.TILE_M)
     registers = (
-        168 if _weight_registers(shapes, config.groups) <= _MAX_WEIGHT_REGISTERS // 2 else _MAX_REGISTERS
+        _THREE_RESIDENT
+        if _weight_registers(shapes, config.groups) <= _MAX_WEIGHT_REGISTERS // 2
+        else _MAX_REGISTERS
     )
-    overlap = shapes.reach[0] // shapes.stride[0]
-    height = _band_height(shapes.out[0], overlap, down * across, registers, plan.place)
+    # A tile of small images is less work than loading the filters, so a sub-group takes several.
+    is_light = shapes.out[0] * prod(shapes.stride) * _LINE_REGISTERS < 2 * _weight_registers(
+        shapes, config.groups
+    )
+    repeats = min(cdiv(down * across, _resident(registers, plan.place)), _MAX_REPEATS) if is_light else 1
+    down, setup = cdiv(down, repeats), shapes.reach[0] // shapes.stride[0] + _SETUP_LINES
+    height = _band_height(shapes.out[0], setup, down * across, registers, plan.place)
     plan.launch(
         Kernel(grouped.grouped, Options(registers=registers)),
         (across, cdiv(shapes.out[0], height), down),
@@ -176,7 +189,7 @@ def launch_grouped(
         _result(y, bias, epilogue, types, index),
         _scalars(index, *shapes.before),
         *_scalars(index, pitch, height),
-        config._replace(index_type=index),
+        config._replace(repeats=repeats, index_type=index),
     )
 
 
@@ -189,13 +202,18 @@ def _parts(size: int, length: int, spacing: int) -> int:
     return int(cdiv(size, length * spacing) * spacing)
 
 
-def _band_height(lines: int, overlap: int, columns: int, registers: int, place: Place) -> int:
+def _resident(registers: int, place: Place) -> int:
+    """How many work-groups of one sub-group the device runs at once."""
+    quarter = _REGISTER_FILE // 4 // (32 * cdiv(registers, 8) * 8)
+    return int(place.processors() * (1 if place.runs_cpu_kernels else 4 * max(quarter, 1)))
+
+
+def _band_height(lines: int, setup: float, columns: int, registers: int, place: Place) -> int:
     """Tall bands load fewer lines twice, but a last wave of few leaves the device idle for longer."""
-    resident = 1 if place.runs_cpu_kernels else _REGISTER_FILE // (4 * 32 * cdiv(registers, 8) * 8) * 4
 
     def time(height: int) -> float:
-        waves = cdiv(lines, height) * columns / (resident * place.processors())
-        return float((waves + ceil(waves)) * (height + overlap + _SETUP_LINES))
+        waves = cdiv(lines, height) * columns / _resident(registers, place)
+        return float((waves + ceil(waves)) * (height + setup))
 
     return min((int(cdiv(lines, bands)) for bands in range(1, min(lines, 256) + 1)), key=time)
 

@@ -48,6 +48,7 @@ class Config(NamedTuple):
     ring: tuple[int, int, int]
     buffer_width: int  # for the results
     lines: int  # of the result, in one turn
+    repeats: int = 1  # the tiles that a sub-group takes
     index_type: DType = int32  # of pixels' coordinates and rows
 
 
@@ -63,7 +64,7 @@ def grouped(
     """`w` is (K, filter), and an image takes `pitch` windows of the row. The grid counts sets of groups,
     bands of `height` lines, and tiles of windows."""
     y, (stride_h, stride_w) = result.images, config.stride
-    reach_h, reach_w = [(taps - 1) * gap for taps, gap in zip(config.window, config.dilation)]
+    reach_h = (config.window[0] - 1) * config.dilation[0]
     words, filters = config.groups * config.channels // config.per_word, config.groups * config.filters
     word0, k0 = group_id(0) * words, group_id(0) * filters
     p0 = convert(group_id(1), config.index_type) * height
@@ -74,35 +75,39 @@ def grouped(
     weights = [load(w, (0, k0 + col), (_padded_depth(config), TILE_N), "b") for col in columns]
     biases = [load_bias(result, k0 + col, TILE_N) for col in columns]
 
-    def windows() -> tuple[Matrix, Matrix]:
-        """(n, q) of each row. A matrix has one layout, so products and stores each find their own."""
-        numbers = counting(group_id(2) * TILE_M, TILE_M, config.index_type)
-        return numbers // pitch, numbers % pitch
+    def walk(tile: Scalar) -> None:
+        def windows() -> tuple[Matrix, Matrix]:
+            """(n, q) of each row. A matrix has one layout, so products and stores each find their own."""
+            numbers = counting(tile * TILE_M, TILE_M, config.index_type)
+            return numbers // pitch, numbers % pitch
 
-    start = group_id(2) * TILE_M * stride_w
-    pixels, image = counting(start, config.ring[1], config.index_type), pitch * stride_w
-    is_read = pixels <= start + (TILE_M - 1) * stride_w + reach_w
-    sources = rows_of(x, pixels // image, where(is_read, pixels % image - padding[1], -1))
-    (n, q), targets = windows(), rows_of(y, *windows())
+        slots, image = counting(0, config.ring[1], config.index_type), pitch * stride_w
+        pixels = (tile * TILE_M + slots % _phase_length(config)) * stride_w + slots // _phase_length(config)
+        is_spare = slots >= _phase_length(config) * stride_w
+        sources = rows_of(x, pixels // image, where(is_spare, -1, pixels % image - padding[1]))
+        (n, q), targets = windows(), rows_of(y, *windows())
 
-    def load_line(i: Scalar) -> Matrix:
-        h = top + i if i <= (count - 1) * stride_h + reach_h else -1
-        return load(line_of(x, h), (sources, word0), (config.ring[1], words))
+        def load_line(i: Scalar) -> Matrix:
+            h = top + i if i <= (count - 1) * stride_h + reach_h else -1
+            return load(line_of(x, h), (sources, word0), (config.ring[1], words))
 
-    # Each turn brings `fresh` lines, and the turn before has left it `kept`.
-    kept, fresh = max(reach_h + 1 - stride_h, 0), config.lines * stride_h
-    leading, coming = [load_line(i) for i in range(kept)], [load_line(kept + i) for i in range(fresh)]
-    for i, line in enumerate(leading):
-        store(ring[i], (0, 0), line)
-    for done in range(0, count, config.lines):
-        first = kept + convert(done, config.index_type) * stride_h
-        for i, line in enumerate(coming):
-            store(ring[(first + i) % config.ring[0]], (0, 0), line)
-        coming = [load_line(first + fresh + i) for i in range(fresh)]
-        for p in range(done, min(done + config.lines, count)):
-            for col, acc, bias in zip(columns, _products(ring, p * stride_h, weights, config), biases):
-                store(buffer, (0, col), finished(acc, bias, result, n, p0 + p, q, k0 + col))
-            store(y.lines[p0 + p], (targets, k0), load(buffer, (0, 0), (TILE_M, filters)))
+        # Each turn brings `fresh` lines, and the turn before has left it `kept`.
+        kept, fresh = max(reach_h + 1 - stride_h, 0), config.lines * stride_h
+        leading, coming = [load_line(i) for i in range(kept)], [load_line(kept + i) for i in range(fresh)]
+        for i, line in enumerate(leading):
+            store(ring[i], (0, 0), line)
+        for done in range(0, count, config.lines):
+            first = kept + convert(done, config.index_type) * stride_h
+            for i, line in enumerate(coming):
+                store(ring[(first + i) % config.ring[0]], (0, 0), line)
+            coming = [load_line(first + fresh + i) for i in range(fresh)]
+            for p in range(done, min(done + config.lines, count)):
+                for col, acc, bias in zip(columns, _products(ring, p * stride_h, weights, config), biases):
+                    store(buffer, (0, col), finished(acc, bias, result, n, p0 + p, q, k0 + col))
+                store(y.lines[p0 + p], (targets, k0), load(buffer, (0, 0), (TILE_M, filters)))
+
+    for i in range(config.repeats):
+        walk(group_id(2) * config.repeats + i)
 
 
 def _products(ring: Array, top: Scalar, weights: list[Matrix], config: Config) -> list[Matrix]:
@@ -129,12 +134,19 @@ def _patches(ring: Array, top: Scalar, group: int, k: int, config: Config) -> Ma
         tap, word = divmod(convert(k + j, int32) // config.per_word, words)
         r, s = divmod(min(tap, taps - 1), config.window[1])
         line = (convert(top, int32) + r * config.dilation[0]) % config.ring[0]
-        pixel = convert(i, int32) * config.stride[1] + s * config.dilation[1]
+        shift, phase = divmod(s * config.dilation[1], config.stride[1])
+        pixel = phase * _phase_length(config) + convert(i, int32) + shift
         bits = ring[line, where(tap < taps, pixel, config.ring[1] - 1), group * words + word]
         return bitcast(convert(bits >> j % config.per_word * 16, uint16), config.dtype)
 
     shape = TILE_M, min(TILE_K, _padded_depth(config) - k)
     return apply(element, fill(0, shape, config.dtype, "a"), coords=True)
+
+
+def _phase_length(config: Config) -> int:
+    """A line in shared memory is dealt out into as many phases as the stride, so a tap's pixels are
+    neighbours there, and lie in different banks."""
+    return TILE_M + (config.window[1] - 1) * config.dilation[1] // config.stride[1]
 
 
 def _from_column(first: int, m: Matrix, before: Matrix) -> Matrix:
