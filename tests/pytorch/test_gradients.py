@@ -146,6 +146,7 @@ def test_opcheck(checks, device):
     (grad,) = leaves((2, 4, 4, 9), dtype=torch.float32, device=device)
     arguments = grad, x, (3, 2), (2, 1), (1, 2), (1, 2), 1, None, torch.float32
     torch.library.opcheck(ops.weight_gradient, arguments, test_utils=checks)
+    torch.library.opcheck(ops.input_gradient, (grad, w, (8, 7), *arguments[3:], True), test_utils=checks)
 
 
 def test_each_gradient_has_its_tensors_type(device):

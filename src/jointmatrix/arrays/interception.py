@@ -64,6 +64,11 @@ def _first_question() -> object:
 _is_watched: Callable[[], object] = _first_question
 
 
+def is_plain_call() -> bool:
+    """Whether nothing but autograd has to see a call."""
+    return not (_has_torch() and (_torch.compiler.is_dynamo_compiling() or _is_watched()))
+
+
 def interceptable(
     shortcut: Callable[[Any, Any], Any] | None = None,
 ) -> Callable[[Callable[P, Any]], Callable[P, Any]]:

@@ -105,6 +105,10 @@ class Patches:
 def as_pair(value: Any, name: str, least: int) -> Pair:
     if type(value) is int and value >= least:
         return value, value
+    if type(value) is tuple and len(value) == 2:  # as a layer has it, at each call
+        down, across = value
+        if type(down) is int and type(across) is int and down >= least and across >= least:
+            return value
     try:
         numbers = [*map(operator.index, value if isinstance(value, tuple | list) else [value])]
     except TypeError:

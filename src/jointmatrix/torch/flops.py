@@ -22,6 +22,11 @@ def _conv2d(x: Sequence[int], w: Sequence[int], *_: Any, out_shape: Sequence[int
     return 2 * prod(out_shape) * prod(w[1:])
 
 
+@register_flop_formula(torch.ops.jointmatrix.conv2d_input_gradient)
+def _input_gradient(grad: Sequence[int], w: Sequence[int], *_: Any, **__: Any) -> int:
+    return 2 * prod(grad) * prod(w[1:])
+
+
 @register_flop_formula(torch.ops.jointmatrix.conv2d_weight_gradient)
 def _weight_gradient(grad: Sequence[int], *_: Any, out_shape: Sequence[int], **__: Any) -> int:
     return 2 * prod(grad) * prod(out_shape[1:])

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import product
 from math import gcd, prod
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from jointmatrix.language import cdiv
 from jointmatrix.runtime import places
 from jointmatrix.torch import ops
-from jointmatrix.torch.eager import memory_format
 from jointmatrix.torch.no_gradient import refuse_transforms
 
 Shape = Sequence[int]
@@ -82,53 +79,8 @@ def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_a, grad_b, grad_c, None, None, None, None
 
 
-class _Phase(NamedTuple):
-    """Along one axis, every stride-th pixel of the input, and the taps that reach those pixels."""
-
-    pixels: slice
-    taps: slice
-    dilation: int  # between the results that those taps take one pixel to
-    padding: int
-    start: int  # where the pixels' gradients start in that of a convolution with this padding
-
-
-def _phases(size: int, taps: int, stride: int, padding: int, dilation: int) -> list[_Phase]:
-    """Those that any tap reaches. Only the pixels depend on `size`, which may be a symbol."""
-    period, phases = stride // gcd(stride, dilation), []
-    for first in range(min(period, taps)):
-        last, pixel = range(first, taps, period)[-1], (first * dilation - padding) % stride
-        before = (last * dilation - padding - pixel) // stride
-        after = cdiv((taps - 1 - first) * dilation - padding, stride)
-        margin, gap = max(before, after, 0), period * dilation // stride
-        if pixel < size:
-            every = slice(pixel, None, stride), slice(first, None, period)
-            phases.append(_Phase(*every, gap, margin, margin - before))
-    return phases
-
-
 def _input_gradient(grad: Tensor, w: Tensor, shape: Shape, dtype: torch.dtype, layer: _Layer) -> Tensor:
-    """The gradient convolved with the mirrored filters. With a stride, each phase of the input is reached by
-    its own few taps, and is one such convolution."""
-    downs, acrosses = map(_phases, shape[2:], map(int, w.shape[2:]), *layer[:3])
-    filters = torch.unflatten(w, 0, (layer.groups, -1)).transpose(1, 2).flatten(0, 1)
-
-    def of_phase(down: _Phase, across: _Phase, height: int, width: int) -> Tensor:
-        mirrored = filters[..., down.taps, across.taps].flip(2, 3)
-        sliding = (1, 1), (down.padding, across.padding), (down.dilation, across.dilation), layer.groups
-        result = conv2d(grad, mirrored, None, *sliding, layer.precision, dtype, layer.channels_last)
-        return result.narrow(2, down.start, height).narrow(3, across.start, width)
-
-    if tuple(layer.stride) == (1, 1) and downs and acrosses:
-        return of_phase(downs[0], acrosses[0], *shape[2:])
-    result = torch.empty(
-        shape, dtype=dtype, device=w.device, memory_format=memory_format(layer.channels_last)
-    )
-    if len(downs) * len(acrosses) < prod(layer.stride):
-        result.zero_()
-    for down, across in product(downs, acrosses):
-        pixels = result[..., down.pixels, across.pixels]
-        pixels.copy_(of_phase(down, across, *pixels.shape[2:]))
-    return result
+    return input_gradient(grad, w, shape[2:], *layer[:-1], dtype, layer.channels_last)
 
 
 def _weight_gradient(grad: Tensor, x: Tensor, shape: Shape, dtype: torch.dtype, layer: _Layer) -> Tensor:
@@ -154,6 +106,17 @@ def _conv2d_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         _weight_gradient(grad, x, shapes[1], dtypes[1], layer) if needed[1] else None,
         _summed(grad, (grad.shape[1], 1, 1), dtypes[2]).flatten() if needed[2] else None,
         *[None] * len(ctx.options),
+    )
+
+
+def _input_gradient_backward(ctx: Any, x: Tensor) -> tuple[Tensor | None, ...]:
+    """What flows back has the input's shape, and takes its place in the layer."""
+    (grad, w), needed, x = ctx.saved_tensors, ctx.needs_input_grad, _in_memory(x)
+    layer = _Layer._make((*ctx.options[:-2], ctx.options[-1]))
+    return (
+        conv2d(x, w, None, *layer[:-1], ctx.dtypes[0], layer.channels_last) if needed[0] else None,
+        _weight_gradient(grad, x, ctx.shapes[1], ctx.dtypes[1], layer) if needed[1] else None,
+        *[None] * (1 + len(ctx.options)),
     )
 
 
@@ -200,4 +163,5 @@ def _differentiable(
 
 matmul = _differentiable(ops.matmul, ops.run_matmul, _matmul_backward)
 conv2d = _differentiable(ops.conv2d, ops.run_conv2d, _conv2d_backward)
+input_gradient = _differentiable(ops.input_gradient, ops.run_input_gradient, _input_gradient_backward)
 weight_gradient = _differentiable(ops.weight_gradient, ops.run_weight_gradient, _weight_gradient_backward)

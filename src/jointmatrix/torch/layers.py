@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from jointmatrix.arrays.interception import is_plain_call
 from jointmatrix.dtypes import as_dtype, uint64
 from jointmatrix.ir import FIRST_SLOTS
 from jointmatrix.operands.pruning import compress
@@ -23,7 +24,7 @@ from jointmatrix.ops.conv.plan import MAX_TRIPLED_DEPTH
 from jointmatrix.ops.matmul import tf32x3
 from jointmatrix.ops.matmul.api import matmul
 from jointmatrix.ops.matmul.shapes import Shapes
-from jointmatrix.torch import dispatch, pretrained
+from jointmatrix.torch import dispatch, gradients, pretrained
 from jointmatrix.torch.base import Hook, Index, Layer, StoredBits
 from jointmatrix.torch.dispatch import type_name
 from jointmatrix.torch.operands import sparse_of, sparse_parts
@@ -74,6 +75,11 @@ class _Convolution(Layer):
 class Conv2d(_Convolution, nn.Conv2d):
     def _compute(self, input: Tensor, on_accumulator: Hook) -> Any:
         (input, padding), weight = self._padded(input), self.weight
+        if is_plain_call() and self._trains(input, weight, padding, on_accumulator):
+            # The op would find that out too, but the host's time decides a small model's training step.
+            sliding = self.stride, padding, self.dilation, self.groups
+            layout = is_channels_last(input) or is_channels_last(weight)
+            return gradients.conv2d(input, weight, self.bias, *sliding, self._precision, None, layout)
         result = conv2d(
             input,
             weight,
@@ -94,6 +100,12 @@ class Conv2d(_Convolution, nn.Conv2d):
             )
             result = batch if result.ndim == 4 else batch[0]
         return result if channels_last else result.contiguous()
+
+    def _trains(self, input: Tensor, weight: Tensor, padding: Any, on_accumulator: Hook) -> bool:
+        """Whether it is the usual call of a training step: a batch, and no hook."""
+        has_no_hook = self.on_input is self.on_weight is on_accumulator is self.on_output is None
+        is_usual = type(input) is Tensor and input.ndim == 4 and type(padding) is tuple and has_no_hook
+        return is_usual and weight.requires_grad and torch.is_grad_enabled()
 
     def _in_op(self, index: Index) -> Index:
         return (0, *index)[-4:]

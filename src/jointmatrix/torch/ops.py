@@ -11,6 +11,7 @@ from torch import Tensor
 from torch._library.custom_ops import CustomOpDef
 from torch.types import Number
 
+from jointmatrix.ops.conv.gradients import Layer
 from jointmatrix.ops.conv.shapes import Sliding
 from jointmatrix.torch import eager
 from jointmatrix.torch.no_gradient import refuse_forward_mode
@@ -81,6 +82,32 @@ def _conv2d_like(x: Tensor, w: Tensor, bias: Any, *options: Any) -> Tensor:
     )
 
 
+def run_input_gradient(
+    grad: Tensor,
+    w: Tensor,
+    size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    precision: str | None,
+    out_dtype: torch.dtype,
+    channels_last: bool,
+) -> Tensor:
+    layer = Layer(Sliding.of(stride, padding, dilation, groups), precision, out_dtype, channels_last)
+    return eager.OPS["input_gradient"](grad, w, tuple(size), layer)  # type: ignore[no-any-return]
+
+
+input_gradient = _custom_op("conv2d_input_gradient", run_input_gradient)
+
+
+@input_gradient.register_fake
+def _input_gradient_like(grad: Tensor, w: Tensor, size: Sequence[int], *options: Any) -> Tensor:
+    *_, groups, _, out_dtype, channels_last = options
+    shape, layout = (grad.shape[0], w.shape[1] * groups, *size), eager.memory_format(channels_last)
+    return torch.empty(shape, dtype=out_dtype, device=w.device, memory_format=layout)
+
+
 def run_weight_gradient(
     grad: Tensor,
     x: Tensor,
@@ -92,9 +119,9 @@ def run_weight_gradient(
     precision: str | None,
     out_dtype: torch.dtype,
 ) -> Tensor:
-    operands = (z.detach().contiguous(memory_format=torch.channels_last) for z in (grad, x))
-    sliding = Sliding.of(stride, padding, dilation, groups)
-    return eager.OPS["weight_gradient"](*operands, tuple(window), sliding, precision, out_dtype)  # type: ignore[no-any-return]
+    grad, x = eager.laid_out(grad, True), eager.laid_out(x, True)
+    layer = Layer(Sliding.of(stride, padding, dilation, groups), precision, out_dtype)
+    return eager.OPS["weight_gradient"](grad, x, tuple(window), layer)  # type: ignore[no-any-return]
 
 
 weight_gradient = _custom_op("conv2d_weight_gradient", run_weight_gradient)

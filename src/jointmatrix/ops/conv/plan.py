@@ -49,12 +49,7 @@ def record(plan: Recorder, call: Call) -> list[DType]:
     x = x if len(x.geometry.shape) == 4 else split(x, 0, 1, x.geometry.shape[0])
     seen = [x.geometry[:2], w.geometry[:2]]
 
-    triples = is_tripled(types, call.precision) and not shapes.depthwise and shapes.depth <= MAX_TRIPLED_DEPTH
-    if triples:
-        shapes, types = shapes._replace(channels=3 * shapes.channels), types._replace(a=tf32, b=tf32)
-    if types.a.is_float8 or types.b.is_float8:
-        wide = widened_type(types.a, types.b, plan.place.target)
-        types = types._replace(a=wide, b=wide)
+    shapes, types, triples = _as_multiplied(plan, shapes, types, call.precision)
     on_accumulator = None
     if call.on_accumulator:
         count = hooks.operand_coordinates(
@@ -71,6 +66,27 @@ def record(plan: Recorder, call: Call) -> list[DType]:
     check_hook(plan, call.on_accumulator, *seen[2])
     check_hook(plan, call.epilogue, *seen[3], types.result)
     return [dtype for dtype, _ in seen]
+
+
+def launch_layer(plan: Recorder, shapes: Shapes, x: View, w: View, y: View, precision: object) -> None:
+    """A convolution without bias or hooks, as a step of another plan. `shapes` has its windows."""
+    sliding = Sliding(shapes.stride, shapes.before, shapes.dilation, shapes.groups)
+    call = Call(x, w, None, None, None, None, None, sliding, precision, y.geometry.dtype)
+    shapes, types, triples = _as_multiplied(plan, shapes, _types(call, shapes.depth), precision)
+    _launch(plan, call, shapes, types, y, None, triples)
+
+
+def _as_multiplied(
+    plan: Recorder, shapes: Shapes, types: Types, precision: object
+) -> tuple[Shapes, Types, bool]:
+    """Those of the operands' copies, and whether they are tripled for tf32x3."""
+    triples = is_tripled(types, precision) and not shapes.depthwise and shapes.depth <= MAX_TRIPLED_DEPTH
+    if triples:
+        shapes, types = shapes._replace(channels=3 * shapes.channels), types._replace(a=tf32, b=tf32)
+    if types.a.is_float8 or types.b.is_float8:
+        wide = widened_type(types.a, types.b, plan.place.target)
+        types = types._replace(a=wide, b=wide)
+    return shapes, types, triples
 
 
 def _launch(

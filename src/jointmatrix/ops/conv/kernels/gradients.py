@@ -1,6 +1,7 @@
-"""The gradient of a layer's weights: the result's gradient, transposed, times the matrix of patches.
+"""What a layer's gradients need beside the kernels of the layer itself.
 
-K runs through the pixels. It is long and the result is small, so it is split among the work-groups.
+That of the weights is the result's gradient, transposed, times the matrix of patches. K runs through the
+pixels. It is long and the result is small, so it is split among the work-groups.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from jointmatrix.dtypes import DType
 from jointmatrix.language import Array, Const, Scalar, fill, load, mad, store, tiles
 
 ADDED_AT_ONCE, ADDED_LENGTH = 8, 512  # so many parts' loads are in flight together, each of that length
+CLEARED_LENGTH = 8192
 
 
 class Config(NamedTuple):
@@ -38,3 +40,8 @@ def add_parts(parts: Array, total: Array) -> None:
         for first in range(0, parts.shape[0], ADDED_AT_ONCE):
             acc = sum([load(parts, (first + i, col), acc.shape) for i in range(ADDED_AT_ONCE)], acc)
         store(total, (0, col), acc)
+
+
+def clear(row: Array) -> None:
+    for (col,) in tiles(row.shape[1:], (CLEARED_LENGTH,)):
+        store(row, (0, col), fill(0, (1, CLEARED_LENGTH), row.dtype))
