@@ -133,7 +133,10 @@ class Partition:
         constrained = [op for op in making if whole_axis(op) is not None]
         nodes: list[Node] = [*constrained, *(x for op in self.products for x in factors(op))]
         # Whether some sub-group needs whole rows of what a product gives.
-        self.needs_bands = any(self._head(node)[0] in sums for node in nodes)
+        banded = [node for node in nodes if self._head(node)[0] in sums]
+        self.needs_bands = bool(banded)
+        # Bands load all of B. A result that is only packed is cheaper to exchange.
+        self._has_bands = any(not (isinstance(node, ir.Op) and node.name == "pack") for node in banded)
         for op in self.products:
             for value, split in zip(factors(op), (MAD_SPLITS[0], across(ROW), MAD_SPLITS[3])):
                 self._prefer(value, split)
@@ -183,7 +186,7 @@ class Partition:
         lanes = target.lanes
         limit = (
             _MAX_AMD_SUBGROUPS
-            if target.vendor == "amd" and (lanes == 32 or self.needs_bands)
+            if target.vendor == "amd" and (lanes == 32 or self._has_bands)
             else _MAX_SUBGROUPS
         )
         matrices = [x for op in self.graph.ops for x in op.results if is_matrix(x)]
@@ -211,7 +214,7 @@ class Partition:
         long = (x.type for x in matrices if not has_short_sides(x.type))
         least = min(limit, cdiv(max((prod(x.shape) for x in long), default=1), lanes * _WORDS_IN_A_LANE))
         most = max(least, min(limit, cdiv(sums, lanes * _WORDS_IN_A_LANE)))
-        if self.needs_bands:
+        if self._has_bands:
             height = SubgroupGrid(limit, 1, units).part(MAD_SPLITS[0], kind.shape)[ROW]
             return SubgroupGrid(max(least, cdiv(kind.shape[ROW], height)), 1, units)
 

@@ -42,6 +42,13 @@ def _in_waves(total: Int, group: Int, groups: Int) -> Deal:
     return waves + (number(waves) < total).to(total.dtype), number
 
 
+def _in_runs(total: Int, group: Int, groups: Int) -> Deal:
+    """Each takes neighbours, which a CPU's core then finds in one stretch of memory."""
+    each, rest = total // groups, total % groups
+    first = group * each + group.min(rest)
+    return each + (group < rest).to(total.dtype), lambda turn: first + turn
+
+
 def _in_pairs(total: Int, group: Int, groups: Int) -> Deal:
     """Two neighbours at a time, until that would leave some work-groups idle."""
     rounds, rest = total // (2 * groups), total % (2 * groups)
@@ -135,7 +142,8 @@ class _TileOrder(Rewriter):
             total = total * count
         if self.program.options.row_major:
             return self._row_by_row(op, counts, sides, total)
-        turns, number = (_in_pairs if uneven else _in_waves)(total, *self._grid())
+        deal = _in_pairs if uneven else _in_runs if op.attrs.get("in_runs") else _in_waves
+        turns, number = deal(total, *self._grid())
 
         def body(turn: ir.Value, *carried: ir.Value) -> list[ir.Value]:
             indices, axis = (

@@ -119,9 +119,11 @@ def test_the_other_types_assemble_cleanly(monkeypatch, target, dtype, instructio
     assert_fast(asm)
 
 
-def test_a_sparse_product_without_an_instruction_stays_in_registers(monkeypatch):
-    asm = ptx_of(monkeypatch, "sm_80", np.float32, 256, operands=lambda a, b: (jm.compress(a), b))
-    assert "fma.rn.f32" in asm and "__local_depot" not in asm
+@pytest.mark.filterwarnings("error::jointmatrix.PerformanceWarning")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_sparse_product_without_an_instruction_stays_in_registers(monkeypatch, dtype):
+    asm = ptx_of(monkeypatch, "sm_80", dtype, 256, operands=lambda a, b: (jm.compress(a), b))
+    assert "fma.rn" in asm and "__local_depot" not in asm
 
 
 @pytest.mark.thorough(but="float16-sm_75|float64-sm_80|int8")

@@ -13,7 +13,7 @@ from jointmatrix.ops.common.costs import tiles
 from jointmatrix.ops.common.problem import Problem
 
 _LARGE, _SMALL = 128, 64
-_SCALAR_DEPTH = 16
+_SCALAR_DEPTH, _UNALIGNED_DEPTH = 16, 64
 _WIDE_GAIN = 1.1  # the speed of float32 in tiles of twice the width
 
 
@@ -29,9 +29,14 @@ def _has_instruction(problem: Problem, target: Target, is_sparse: bool) -> bool:
 
 
 def portable_tiling(
-    problem: Problem, target: Target, processors: int, is_sparse: bool, is_k_major: bool
+    problem: Problem,
+    target: Target,
+    processors: int,
+    is_sparse: bool,
+    is_k_major: bool,
+    is_aligned: bool = True,
 ) -> Tiling:
-    """It changes no bit. `is_k_major` is of both operands."""
+    """It changes no bit. The last two are of both operands."""
     size = max(problem.a_type.itemsize, problem.b_type.itemsize)
     on_cores = _has_instruction(problem, target, is_sparse)
     fills_card = min(problem.m, problem.n) > _SMALL and tiles(problem, _LARGE, _LARGE) >= processors
@@ -46,6 +51,10 @@ def portable_tiling(
 
     # Bytes that are summed in int64 still go through the int32 instruction.
     depth = max(32, PANEL_BYTES // size) if on_cores or (size == 1 and not is_sparse) else _SCALAR_DEPTH
+    if is_sparse and not on_cores and problem.acc_type.bits == 64:  # a lane holds all of a step's B
+        depth //= 2
+    if not is_aligned:  # each element may then be copied by an instruction of its own
+        depth = min(depth, _UNALIGNED_DEPTH)
     # AMD's chips copy through registers, so a deep ring hides nothing. A second work-group does.
     stages, rings = (2, 4) if target.vendor == "amd" else (3, 3) if on_cores else (4, 4)
     while rings * 2 * side * depth * size > target.shared_bytes and depth * size > PANEL_BYTES // 2:

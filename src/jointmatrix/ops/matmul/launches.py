@@ -87,8 +87,9 @@ def launch_anywhere(plan: Recorder, product: Product) -> None:
         tile = host_tile(problem, kind.sparse, arrays.d.axis is not None, place)
         grid, options = host_grid(problem, place.processors()), Options(work_group=True, for_host=True)
     else:
-        is_k_major = [layout.row_major for layout in arrays.layouts] == [True, False]
-        tile, stages = portable_tiling(problem, place.target, place.processors(), kind.sparse, is_k_major)
+        a, b = arrays.layouts
+        layout = a.row_major and not b.row_major, a.aligned and b.aligned
+        tile, stages = portable_tiling(problem, place.target, place.processors(), kind.sparse, *layout)
         grid, options = tiles(problem, *tile[:2]), Options(work_group=True, portable=True, stages=stages)
     config = kernel_config(product, tile)
     plan.launch(Kernel(matmul, options), grid, *arrays.in_kernel(problem), epilogue, config)

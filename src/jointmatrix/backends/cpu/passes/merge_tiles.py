@@ -120,7 +120,7 @@ class _MergeTiles(Rewriter):
             self.run(body, *corner)
 
         region = self.build([ir.Scalar(int64)] * len(counts), run_block)
-        self.emit("tiles", [], *counts, regions=[region], tile=(1,) * len(tile))
+        self.emit("tiles", [], *counts, regions=[region], tile=(1,) * len(tile), in_runs=True)
 
     def in_place(self, loop: ir.Op) -> list[tuple[ir.Value, ir.Value]]:
         """Each written array with another that is only touched at the same places, and so may be the same."""

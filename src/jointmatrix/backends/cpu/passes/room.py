@@ -15,14 +15,13 @@ from jointmatrix.backends.cpu.executable import WORKSPACE_BYTES
 from jointmatrix.backends.cpu.isa import InstructionSet
 from jointmatrix.backends.cpu.liveness import Liveness
 from jointmatrix.backends.cpu.matrices import HEIGHT_STEP, row_pitch
-from jointmatrix.backends.cpu.microkernels import Microkernel, TileDot
+from jointmatrix.backends.cpu.microkernels import Microkernel
 from jointmatrix.backends.cpu.passes.batch_k import BYTE_DEPTH, DEPTH
 from jointmatrix.dtypes import DType
 from jointmatrix.ir.analysis import Graph, is_matrix
 from jointmatrix.isa.targets import CPU
 from jointmatrix.passes.patches import patches_of
 
-AMX_BYTES = 2 << 20  # the second-level cache of the processors that have it
 GATHERED_BYTES = 256 << 10  # of a tile of patches, which must stay in the cache until it is multiplied
 SPARE_BYTES = 64 << 10  # for the padding of a block of B
 
@@ -74,11 +73,10 @@ class Room:
         return microkernels.choose(self.isa, *(x.type.dtype for x in mad.operands[:3]))
 
     def _cache_bytes(self, mad: ir.Op) -> float:
-        """A long product hides the way to its sums, which may then leave the cache, but not on AMX."""
+        """A long product hides the way to its sums, which may then leave the cache."""
         b = mad.operands[1].type
-        if not (mad.attrs.get("long") or b.shape[0] >= (BYTE_DEPTH if b.dtype.itemsize == 1 else DEPTH)):
-            return 2 * self.isa.b_block_bytes
-        return AMX_BYTES if isinstance(self._microkernel(mad), TileDot) else inf
+        is_long = mad.attrs.get("long") or b.shape[0] >= (BYTE_DEPTH if b.dtype.itemsize == 1 else DEPTH)
+        return inf if is_long else 2 * self.isa.b_block_bytes
 
     def _tile_bytes(self, x: ir.Value, dtype: DType | None = None) -> int:
         (rows, cols), size = self.kind(x).shape, (dtype or x.type.dtype).itemsize
