@@ -100,6 +100,15 @@ def test_a_last_tile_moves_back_only_where_nothing_shows(backend, rng, form):
     assert ("repeats=True" in text) == (form not in ("local", "added"))
 
 
+@on_hopper
+def test_a_last_tile_moves_back_by_whole_bytes_of_a_packed_axis(backend, rng):
+    x, w = (whole_numbers(rng, (rows, 64), np.int8) for rows in (104, 64))
+    data = arranged(jm.pack(x, jm.int4, axis=0).data, "row-major")
+    packed, out = jm.Packed(data, jm.int4, x.shape, axis=0), poisoned((101, 64), np.int32)
+    assert "repeats=True" in run(backend, with_edges, packed, arranged(w, "row-major"), out, "plain")
+    assert_same(out, x[:101].astype(int) @ w.T)
+
+
 def test_tiles_that_store_other_values_in_one_place_still_race(rng):
     @kernel
     def clash(x, w, out):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from math import gcd
 
 from jointmatrix import ir
-from jointmatrix.backends.cpu.passes.spans import span_of
+from jointmatrix.backends.cpu.passes.spans import divisor_of, span_of
 from jointmatrix.dtypes import int64, uint32
 from jointmatrix.ir.analysis import deciders
 from jointmatrix.ir.rewriting import Operand, Rewriter
@@ -30,10 +30,12 @@ class _Edges(Rewriter):
         for position, side in enumerate(loop.attrs["tile"], len(corner) - len(loop.attrs["tile"])):
             axes = [axis for axis in (ROW, COL) if store.operands[2 + axis] is corner[position]]
             if axes and (span := span_of(self.graph, loop, position, side)):
-                self.moves[position] = axes[0], side, gcd(side, self._unit(span))
+                self.moves[position] = axes[0], side, gcd(side, self._unit(span, corner[position]))
 
-    def _unit(self, span: set[tuple[ir.Value, int]]) -> int:
-        accesses, units = self.accesses, [1]
+    def _unit(self, span: set[tuple[ir.Value, int]], index: ir.Value) -> int:
+        """A corner that is divided, as for a packed array, must leave no remainder."""
+        accesses, users = self.accesses, self.graph.users[index]
+        units = [1, *(divisor_of(self.graph, x, index) or 1 for op in users for x in op.results)]
         for op in (op for op in self.graph.ops if op.name in ("load", "store")):
             matrix = (op.results or op.operands[1:])[0]
             if (matrix, accesses.axis(op)) in span:
