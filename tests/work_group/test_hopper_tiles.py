@@ -88,16 +88,20 @@ def with_edges(x, w, out, form: jm.Const):
             acc = jm.apply(lambda value, i, j: value + i - j, acc, coords=True)
         if form == "added":
             acc += jm.load(out, (row, col), (64, 64))
-        jm.store(out, (row, col), acc)
+        if form == "again":
+            for turn in range(x.shape[1] // 16):
+                jm.store(out, (row, col), acc + turn)
+        else:
+            jm.store(out, (row, col), acc)
 
 
 @on_hopper
-@pytest.mark.parametrize("form", ["plain", "placed", "short", "local", "added"])
+@pytest.mark.parametrize("form", ["plain", "placed", "short", "local", "added", "again"])
 def test_a_last_tile_moves_back_only_where_nothing_shows(backend, rng, form):
     out = poisoned((139, 88), np.float32)
     out[...] = 1
     text = run(backend, with_edges, *operands(rng, *out.shape, 40), out, form)
-    assert ("repeats=True" in text) == (form not in ("local", "added"))
+    assert ("repeats=True" in text) == (form not in ("local", "added", "again"))
 
 
 @on_hopper

@@ -1,7 +1,7 @@
 """Moves a last tile back into its arrays, since TMA takes twice as long for a row outside one.
 
 It then computes some elements of the tile before it again, and stores the same bits. So this needs a body
-that treats each row, or column, on its own, and one store to an array that nothing reads.
+that treats each row, or column, on its own, and one store for each tile, to an array that nothing reads.
 """
 
 from __future__ import annotations
@@ -72,6 +72,7 @@ def move_back(accesses: Accesses) -> ir.Program:
         origin is not None
         and facts.layout(accesses.program, origin.array).in_reach
         and not any(map(accesses.is_written, reads))
+        and not any(op.name in ("for", "while") for op in graph.around(writes[0]))
         and not any(op.name == "group_id" for op in graph.ops)
     )
     edges = _Edges(accesses, loops[0], writes[0]) if is_sound else None
