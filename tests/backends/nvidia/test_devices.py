@@ -275,7 +275,7 @@ def test_a_tensor_map_is_encoded_and_kept_on_64_bytes():
 
     gpu, seen = card(), []
     gpu.cuda.cuGetProcAddress = lambda *_: (SUCCESS, ctypes.cast(encode_tiled, ctypes.c_void_p).value)
-    wanted = SimpleNamespace(rows=64, width=128, whole_rows=False)
+    wanted = SimpleNamespace(rows=64, width=128)
     maps = [encode(gpu, Geometry.dense(jm.float16, (i + 1, 64)), wanted, []) for i in range(20)]
     gc.collect()
     assert [x.getPtr() for x in maps] == seen and {address % 64 for address in seen} == {0}

@@ -201,23 +201,6 @@ def _tma_load_pixels(
     barrier.receive(sub, op, sub.release(), elements.nbytes)
 
 
-@operation("tma_send")
-def _tma_send(
-    sub: SubGroup, op: ir.Op, tile: View, source: View, rank: Any, barriers: View, index: Any
-) -> None:
-    group = dict(enumerate(sub.cluster.groups)).get(int(rank), sub.group)
-    if group is sub.group:
-        raise KernelFault(
-            f"{sub.name} must send to another work-group of its cluster, not {rank}", op.location
-        )
-    barrier = find(sub, op, group, barriers, index)
-    actor = _loader(sub, barrier)
-    elements = read_tile(sub, op, actor, source, (0, 0), source.shape)
-    write_tile(sub, op, actor, _in_group(tile, group), (0, 0), elements)
-    barrier.incoming[sub.group, "load"] = barrier.marks, sub.name, op.location
-    barrier.receive(sub, op, sub.release(), elements.nbytes)
-
-
 @operation("send")
 def _send(
     sub: SubGroup, op: ir.Op, tile: View, matrix: Matrix, rank: Any, barriers: View, index: Any

@@ -1,8 +1,9 @@
 """The passes that fit a work-group kernel's tiles to a CPU, whose caches want far larger ones than a GPU's.
 
-They change no result. They add these operations to the IR, beside those of `language.py`:
+They change no result. They add these operations to the IR:
 
-    fill_part(value, rows, cols, skip)  if `skip` holds, its elements are unspecified
+    fill_part(value, rows, cols, skip)  a matrix of which only so many rows and columns exist, as in all that
+                                        is made from it. If `skip` holds, its elements are unspecified
     empty_part(rows, cols)              as `fill_part`, but its elements are unspecified
     gather_part(array, rows, cols, inside) of_row, of_column [run]
                                         what `gather` would copy, of which the columns from `inside` on are

@@ -42,8 +42,6 @@ mbarrier.
                                     rows walk from (n, h, w) across, down, and then through the images, and
                                     are read `down` and `across` from there. `box` has three (h, w) pairs of
                                     parameters: the walk's start, its overhang and its strides
-    tma_send(tile, source, rank, barriers, index)   a whole shared tile, to another work-group of the
-                                    cluster. This one must outlive that phase
     copy_rows, gather [by_producers]                by the warpgroup after the workers
 
 Products, by a whole warpgroup. C and the result are the sub-group's band of 16 rows.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import gcd, prod
+from math import gcd
 from typing import TYPE_CHECKING, NamedTuple
 
 from jointmatrix import ir
@@ -111,18 +111,6 @@ class Tma(Part):
         box = (self.code.cast("trunc", x, "i32") for x in place[3::-1])
         inputs = self._map_address(tensor_map), barriers.word([index]), start, *box, *offsets
         self.gpu.asm(elected(text), *inputs)
-
-    def op_tma_send(
-        self, op: ir.Op, tile: SharedArray, source: SharedArray, rank: Val, barriers: SharedArray, index: Val
-    ) -> None:
-        mapa, rank = "mapa.shared::cluster.u32 $0, $1, $2;", self.code.cast("trunc", rank, "i32")
-        [target], [barrier] = (
-            self.gpu.asm(mapa, x, rank, outputs=["i32"], memory="none")
-            for x in (tile.base, barriers.word([index]))
-        )
-        text = "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes "
-        text += f"[$0], [$1], {prod(tile.fixed_shape) * tile.dtype.itemsize}, [$2];"
-        self.gpu.asm(elected(text), target, source.base, barrier)
 
     def op_fence_shared(self, op: ir.Op) -> None:
         self.gpu.asm("fence.proxy.async;" if op.attrs.get("everywhere") else "fence.proxy.async.shared::cta;")
