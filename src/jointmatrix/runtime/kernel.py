@@ -15,7 +15,7 @@ from typing import Any, Final, NamedTuple, overload
 from jointmatrix import ir
 from jointmatrix.arrays.interception import outside_graphs
 from jointmatrix.arrays.view import Geometry
-from jointmatrix.backends.interface import Compiled, Grid, Launch
+from jointmatrix.backends.interface import ClusterRefused, Compiled, Grid, Launch
 from jointmatrix.frontend import entry
 from jointmatrix.frontend.capture import Capture, Key
 from jointmatrix.isa.targets import CPU, Target, as_target
@@ -151,8 +151,15 @@ class Kernel:
     def _launch(self, grid: Grid | Persistent, /, *args: Any, **kwargs: Any) -> None:
         capture = Capture()
         launch, writes = self._prepare(capture, grid, args, kwargs)
-        if launch:
-            note_writes(writes, capture.views)
+        if not launch:
+            return
+        note_writes(writes, capture.views)
+        try:
+            submit(launch, capture.values, capture.views)
+        except ClusterRefused:  # the stream has no room for those that the passes chose
+            place = place_of(capture.views).without_clusters()
+            launch, _ = self._prepare(Capture(), grid, args, kwargs, place)
+            assert launch
             submit(launch, capture.values, capture.views)
 
     def _record(

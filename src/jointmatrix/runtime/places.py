@@ -12,7 +12,7 @@ from jointmatrix import ir
 from jointmatrix.arrays.view import HOST, View
 from jointmatrix.backends import devices
 from jointmatrix.backends.interface import Compiled, Executable
-from jointmatrix.isa.targets import CPU, Target, as_target
+from jointmatrix.isa.targets import CPU, Target, as_target, limited
 from jointmatrix.passes.facts import Facts
 
 
@@ -33,6 +33,9 @@ class Place(NamedTuple):
         """Whether an op picks its CPU kernel. Emulation needs only a chip's order of summation, and the
         target's `mad`; the checker is there to watch the chip's own kernels."""
         return self.device == HOST and (self.target is CPU or not self.check)
+
+    def without_clusters(self) -> Place:
+        return self._replace(target=limited(self.target, cluster=1))
 
     def load(self, program: ir.Program, facts: Facts | None) -> Loaded:
         """Emulation runs the plain program, but refuses what the chip's passes refuse."""

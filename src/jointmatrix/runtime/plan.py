@@ -18,7 +18,6 @@ from jointmatrix.backends.interface import ClusterRefused, Grid, Launch
 from jointmatrix.dtypes import DType, uint8
 from jointmatrix.frontend.capture import Captured
 from jointmatrix.ir import Options
-from jointmatrix.isa.targets import limited
 from jointmatrix.runtime.array import allocator
 from jointmatrix.runtime.kernel import Kernel, Persistent, persistent
 from jointmatrix.runtime.places import Place, place_of
@@ -98,8 +97,7 @@ class PlannedCall:
         try:
             return submit(self.plan.replay, self.values, self.views)
         except ClusterRefused:
-            place = place_of(self.views)
-            self.plan = self._recorded(place._replace(target=limited(place.target, cluster=1)))
+            self.plan = self._recorded(place_of(self.views).without_clusters())
             return submit(self.plan.replay, self.values, self.views)
 
     def _kinds(self, arguments: Iterable[Any]) -> tuple[Hashable, ...]:

@@ -184,8 +184,27 @@ def test_smaller_clusters_keep_the_bits(rng):
     assert_same(*results)
 
 
+def by_op(a, b):
+    return jm.matmul(a, b, out_dtype=jm.float32)
+
+
+def by_kernel(a, b):
+    @jm.kernel(scope="work_group")
+    def in_parts(a, b, out):
+        for row, col in jm.tiles(out.shape, (64, 64)):
+            acc = zeros = jm.fill(0, (64, 64), jm.float32)
+            for k in range(0, 256, 64):
+                x, y = jm.load(a, (row, k), (64, 64), "a"), jm.load(b, (k, col), (64, 64), "b")
+                acc += jm.mad(x, y, zeros)
+            jm.store(out, (row, col), acc)
+
+    in_parts[jm.persistent](a, b, out := np.zeros((len(a), b.shape[1]), np.float32))
+    return out
+
+
 @pytest.mark.usefixtures("fresh_plans")
-def test_a_stream_that_refuses_clusters_gets_the_same_bits(monkeypatch, rng):
+@pytest.mark.parametrize("multiply", [by_op, by_kernel])
+def test_a_stream_that_refuses_clusters_gets_the_same_bits(monkeypatch, rng, multiply):
     def bind(self, grid, geometries, bind=checker.launch._Interpreted.bind):
         launch, cluster = bind(self, grid, geometries), self.program.options.cluster
 
@@ -203,9 +222,10 @@ def test_a_stream_that_refuses_clusters_gets_the_same_bits(monkeypatch, rng):
     results, refused, counts = [], [], []
     with running_as(card()):
         for room in 8, 2, 2:  # noqa: B007
-            results.append(jm.matmul(a, w.T, out_dtype=jm.float32))
+            results.append(multiply(a, w.T))
             counts.append(len(refused))
-    assert 0 == counts[0] < counts[1] == counts[2]
+    assert 0 == counts[0] < counts[1]
+    assert multiply is by_kernel or counts[1] == counts[2]  # an op keeps the plan without them
     assert_same(results[1], results[0])
     assert_same(results[2], results[0])
 
