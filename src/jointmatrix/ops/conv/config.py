@@ -6,6 +6,7 @@ from dataclasses import replace
 from enum import Enum
 from typing import Literal, NamedTuple
 
+from jointmatrix.dtypes import DType
 from jointmatrix.ir import Options
 from jointmatrix.isa.layouts import CHUNK_BYTES, LEAST_COPIED_BYTES, PANEL_BYTES
 from jointmatrix.language import cdiv
@@ -30,6 +31,7 @@ class Source(Enum):
 
 class Layer(NamedTuple):
     problem: Problem  # a batch is a group
+    result_type: DType
     source: Source
     pixel_bytes: int  # that the image has for each row of patches
     has_aligned_filters: bool
@@ -59,7 +61,7 @@ _TILES = [(64, 32), (64, 64), (64, 128), (192, 96), (192, 128)]
 _TILES += [(128, cols) for cols in (16, *range(32, 257, 32))]
 _FEW_TILES = [(64, 64), *((128, cols) for cols in (16, 32, 64, 128, 256))]  # for rare layers
 _NARROW = 64  # the most filters in a tile of which a processor holds two
-_SHARING = {"registers": 80, "stages": 4}  # so that it does
+_SHARING_REGISTERS = 80  # so that it does
 _SHARED_WAVES = 4  # with fewer, the second work-group gains nothing
 _ELEMENTS_DEPTH = 32  # so that a lane has all its loads of a step in flight
 _SECTOR_BYTES = 32
@@ -115,7 +117,8 @@ def _for_hopper(layer: Layer, processors: int) -> Choice:
         options = Options(work_group=True, row_major=True)
         is_worth_sharing = is_by_elements or (problem.n <= cols and waves >= _SHARED_WAVES)
         if rows == 128 and cols <= _NARROW and is_worth_sharing:
-            options = replace(options, **_SHARING)  # type: ignore[arg-type]
+            stages = 3 if cols * layer.result_type.itemsize > PANEL_BYTES else 4  # beside the store buffers
+            options = replace(options, registers=_SHARING_REGISTERS, stages=stages)
         choice = Choice((rows, cols, step_bytes // size), options, persistent, "in place")
         time, flaws = _nanoseconds(layer, tile, processors), waves * _flaws(layer, cols, step_bytes)
         if may_gather and (length < step_bytes if waves > 1 else not layer.has_aligned_filters):

@@ -40,6 +40,7 @@ def launch_dense(
     facts = patches._parts()[2]
     layer = config.Layer(
         problem,
+        types.result,
         config.Source.MATRIX if pixels else config.source_of(facts.run_bytes, facts.fits_tma),
         prod(shapes.stride) * shapes.channels * types.a.itemsize,
         is_aligned(filters),
