@@ -60,7 +60,7 @@ LAYERS = {
     "chunks": (24, 2, 64, SAME, "runs of 128 bytes"),
     "words": (6, 1, 32, WIDE, "runs of 64 bytes"),
     "elements": (3, 1, 32, UNEVEN, "runs of 64 bytes"),
-    "wider pixels": (4, 1, 16, {"window": (4, 4), "stride": (4, 4)}, None),
+    "wider pixels": (8, 1, 16, {"window": (2, 2), "stride": (2, 2)}, None),
     "long strides": (16, 1, 16, {"window": (1, 2), "stride": (9, 1)}, "cannot hold its window"),
 }
 

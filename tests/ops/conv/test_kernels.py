@@ -53,9 +53,10 @@ def test_the_kernels_assemble_cleanly(
     "where", [pytest.param("checker", marks=pytest.mark.thorough), pytest.param("gpu", marks=pytest.mark.gpu)]
 )
 @pytest.mark.parametrize("channels", [64, 72])
-@pytest.mark.parametrize("tile", config._TILES, ids=str)
+@pytest.mark.parametrize("tile", config._TILES + config._COPIED_TILES, ids=str)
 def test_each_hopper_tile(monkeypatch, convolve, exact, channels_last, rng, tile, channels, where):
     monkeypatch.setattr(config, "_TILES", [tile])
+    monkeypatch.setattr(config, "_COPIED_TILES", [])
     size = (50, channels, 27, 29) if where == "gpu" else (2, channels, 11, 9)
     x, w = whole_numbers(rng, size, np.float16), whole_numbers(rng, (264, channels, 2, 3), np.float16)
     assert_same(convolve(where, channels_last(x), channels_last(w), padding=1), exact(x, w, padding=1))

@@ -76,28 +76,28 @@ class Gather(Part):
         self.found_rows = outer
 
     def op_gather(self, op: ir.Op, target: SharedArray, source: Strided) -> None:
-        code, lanes, (rows, cols), size = (
-            self.code,
-            self._lanes(op),
-            target.fixed_shape,
-            source.dtype.itemsize,
-        )
+        code, lanes, (rows, cols) = self.code, self._lanes(op), target.fixed_shape
         writer, places = Cursor(target, (0, 0), lanes[:2]), self.found_rows.get(op) or self._rows(op, source)
-        width, chunks = CHUNK_BYTES // size, []
+        size, locate, chunks = source.dtype.itemsize, partial(self._column, op, source), []
+        runs = range(0, CHUNK_BYTES // size, lanes.run)
+        # Neighbouring rows copy a chunk's runs in different orders, and so write to different banks.
+        starts = [lanes.top * lanes.run % runs.stop ^ j if lanes.is_copied else j for j in runs]
         self.gpu.sync_lanes()
-        for right in range(0, cols, lanes.across * width):
-            sharers = 1 if lanes.is_copied else gcd(lanes.pitch, width)
-            locate = partial(self._column, op, source)
-            columns = self._shared_out(locate, lanes.left + right, range(0, width, lanes.run), sharers)
+        for right in range(0, cols, lanes.across * runs.stop):
+            if lanes.is_copied:
+                columns = [locate(lanes.left + right + j) for j in starts]
+            else:
+                columns = self._shared_out(locate, lanes.left + right, runs, gcd(lanes.pitch, runs.stop))
             for down, row in zip(range(0, rows, lanes.pitch), places):
                 exists = down + lanes.pitch <= rows or code.compare("ult", lanes.top + down, rows)
                 start, chunk = code.offset(source.base, row[0]), writer.address(down, right)
                 chunks.append(pieces := list[Unit]())
-                for j, column in zip(range(0, CHUNK_BYTES, lanes.run * size), columns):
-                    address = code.offset(start, code.resize(column[0], "i64", signed=True))
-                    pieces.append(
-                        Unit(code.offset(chunk, j), address, self._inside(op, source, row, column), exists)
+                for j, column in zip(starts, columns):
+                    ends = (
+                        code.offset(chunk, j * size),
+                        code.offset(start, code.resize(column[0], "i64", True)),
                     )
+                    pieces.append(Unit(*ends, self._inside(op, source, row, column), exists))
                 if len(chunks) * len(columns) >= _LOADS_IN_FLIGHT:
                     self._fill(op, chunks, source, lanes)
         self._fill(op, chunks, source, lanes)

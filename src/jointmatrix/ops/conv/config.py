@@ -57,11 +57,12 @@ class FilterCosts(NamedTuple):
 
 HOPPER_FILTERS = FilterCosts(1500, 6.4, 2.8, 4.0)
 
-_TILES = [(64, 32), (64, 64), (64, 128), (192, 96), (192, 128)]
-_TILES += [(128, cols) for cols in (16, *range(32, 257, 32))]
-_FEW_TILES = [(64, 64), *((128, cols) for cols in (16, 32, 64, 128, 256))]  # for rare layers
+_TILES = [(64, 32), (64, 64), (64, 128), (192, 96), (192, 128), *((128, cols) for cols in range(32, 257, 32))]
+_COPIED_TILES = [(192, 32), (192, 64)]  # three warpgroups to a producer
+_THIN_TILE = (128, 16)
+_FEW_TILES = [(64, 64), *((128, cols) for cols in (32, 64, 128, 256))]  # for rare layers
 _NARROW = 64  # the most filters in a tile of which a processor holds two
-_SHARING_REGISTERS = 80  # so that it does
+_SHARING_REGISTERS, _PORTABLE_REGISTERS = 80, 128  # so that it does, with a producer and without
 _SHARED_WAVES = 4  # with fewer, the second work-group gains nothing
 _ELEMENTS_DEPTH = 32  # so that a lane has all its loads of a step in flight
 _SECTOR_BYTES = 32
@@ -99,6 +100,8 @@ def _for_any_gpu(layer: Layer, place: Place) -> Choice:
     if rows > cols or layer.source is Source.ELEMENTS:
         depth = min(depth, PANEL_BYTES // 2 // problem.a_type.itemsize)
     options = Options(work_group=True, portable=True, stages=stages, row_major=True)
+    if cols <= _NARROW and problem.acc_type.bits == 32:
+        options = replace(options, registers=_PORTABLE_REGISTERS)
     filters: Literal["in place", "padded"] = "in place" if layer.has_aligned_filters else "padded"
     return Choice((rows, cols, layer.step or depth), options, tiles(problem, rows, cols), filters)
 
@@ -111,14 +114,14 @@ def _for_hopper(layer: Layer, processors: int) -> Choice:
 
     def with_tile(tile: Tile) -> tuple[float, Choice]:
         (rows, cols), waves = tile, cdiv(tiles(problem, *tile), processors)
-        # With many tiles, even filters that would fill a short step are better gathered into a long one.
-        is_short = 2 * length + (waves > 1) <= PANEL_BYTES
-        step_bytes = _ELEMENTS_DEPTH * size if is_by_elements else PANEL_BYTES >> is_short
+        # With many tiles, filters that would just fill half a step are better gathered into a whole one.
+        is_short = length < PANEL_BYTES // 2 or (length == PANEL_BYTES // 2 and waves == 1)
+        step_bytes = _ELEMENTS_DEPTH * size if is_by_elements else PANEL_BYTES // (2 if is_short else 1)
         options = Options(work_group=True, row_major=True)
-        is_worth_sharing = is_by_elements or (problem.n <= cols and waves >= _SHARED_WAVES)
+        is_wide = cols * layer.result_type.itemsize > PANEL_BYTES  # its store buffers take a stage's room
+        is_worth_sharing = is_by_elements or (problem.n <= cols and waves >= _SHARED_WAVES and not is_wide)
         if rows == 128 and cols <= _NARROW and is_worth_sharing:
-            stages = 3 if cols * layer.result_type.itemsize > PANEL_BYTES else 4  # beside the store buffers
-            options = replace(options, registers=_SHARING_REGISTERS, stages=stages)
+            options = replace(options, registers=_SHARING_REGISTERS, stages=3 if is_wide else 4)
         choice = Choice((rows, cols, step_bytes // size), options, persistent, "in place")
         time, flaws = _nanoseconds(layer, tile, processors), waves * _flaws(layer, cols, step_bytes)
         if may_gather and (length < step_bytes if waves > 1 else not layer.has_aligned_filters):
@@ -128,8 +131,10 @@ def _for_hopper(layer: Layer, processors: int) -> Choice:
             return time + HOPPER_FILTERS.copy, choice._replace(options=early, filters="padded")
         return time + flaws, choice
 
-    is_rare = layer.is_planar or is_by_elements
-    return min(map(with_tile, _FEW_TILES if is_rare else _TILES), key=lambda pair: pair[0])[1]
+    choices = _TILES + _COPIED_TILES * (layer.source is Source.COPIES)
+    choices = _FEW_TILES if layer.is_planar or is_by_elements else choices
+    choices = [_THIN_TILE] if problem.n <= _THIN_TILE[1] else choices
+    return min(map(with_tile, choices), key=lambda pair: pair[0])[1]
 
 
 def _nanoseconds(layer: Layer, tile: Tile, processors: int) -> float:

@@ -37,7 +37,7 @@ def launch_dense(
     problem = Problem(shapes.groups, shapes.pixels, shapes.filters, shapes.depth, types.a, types.b, types.acc)
     pixels, result = _as_matrix(x, shapes, place.runs_cpu_kernels), _by_group(y, shapes)
     patches, filters = _patches(x, shapes), split(w, 0, *by_group)
-    facts = patches._parts()[2]
+    _, _, facts = patches._parts()
     layer = config.Layer(
         problem,
         types.result,
@@ -67,17 +67,14 @@ def launch_dense(
         *factors,
         dense.Output(result, size, bias, epilogue and epilogue.function),
         on_accumulator and hooks.step_hook(on_accumulator.function),
-        dense.Config(
-            choice.tile, factor(types.a), factor(types.b), types.acc, types.work, (counts[0], counts[1])
-        ),
+        dense.Config(choice.tile, factor(types.a), factor(types.b), types.acc, types.work, *counts),
     )
 
 
 def _by_group(view: View, shapes: Shapes) -> View:
     """As (group, pixel, channel) if the strides allow, or else as (group, image, pixel, channel)."""
-    grouped = split(
-        transposed(view, CHANNELS_LAST), 3, shapes.groups, view.geometry.shape[1] // shapes.groups
-    )
+    channels = view.geometry.shape[1] // shapes.groups
+    grouped = split(transposed(view, CHANNELS_LAST), 3, shapes.groups, channels)
     pixels = transposed(grouped, (3, 0, 1, 2, 4))
     return merged(pixels, 1, 4) or merged(pixels, 2, 4) or pixels
 
@@ -91,8 +88,6 @@ def _as_matrix(x: View, shapes: Shapes, on_cpu: bool) -> View | None:
 
 
 def _patches(x: View, shapes: Shapes) -> Patches:
-    image, padding = (
-        transposed(x, CHANNELS_LAST),
-        ((shapes.before[0], shapes.after[0]), (shapes.before[1], shapes.after[1])),
-    )
+    (top, left), (bottom, right) = shapes.before, shapes.after
+    image, padding = transposed(x, CHANNELS_LAST), ((top, bottom), (left, right))
     return Patches(image, shapes.taps, shapes.stride, padding, shapes.dilation, shapes.groups)

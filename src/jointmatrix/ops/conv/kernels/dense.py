@@ -15,7 +15,8 @@ class Config(NamedTuple):
     b_type: DType
     acc_type: DType
     work_type: DType  # in which the bias is added
-    coordinates: tuple[int, int]  # how many `on_accumulator` takes, and how many the epilogue
+    accumulator_coordinates: int  # how many that hook takes
+    epilogue_coordinates: int
 
 
 class Output(NamedTuple):
@@ -38,7 +39,7 @@ def conv(patches: Array, w: Array, out: Output, on_accumulator: StepHook | None,
             b = load(w[group].T, (k, col), (depth, cols), "b", config.b_type)
             acc = mad(a, b, acc)
             if on_accumulator is not None and is_due(on_accumulator, k // depth):
-                hook, count = on_accumulator.function, config.coordinates[0]
+                hook, count = on_accumulator.function, config.accumulator_coordinates
                 acc = _through_hook(hook, count, acc, acc.dtype, out, corner, k // depth)
 
         # A sum of -0 becomes +0 if K is padded, which depends on the tile. So it always does.
@@ -46,7 +47,7 @@ def conv(patches: Array, w: Array, out: Output, on_accumulator: StepHook | None,
         if out.bias is not None:
             total += load(out.bias[group], (0, col), (1, cols), dtype=config.work_type)
         if out.epilogue is not None:
-            total = _through_hook(out.epilogue, config.coordinates[1], total, y.dtype, out, corner)
+            total = _through_hook(out.epilogue, config.epilogue_coordinates, total, y.dtype, out, corner)
         if y.ndim == 3:
             store(y[group], (row, col), total)
         else:  # each image that the tile reaches into keeps its own rows of it
