@@ -94,6 +94,15 @@ def resnet():
         "ResNet-18, 128 images, forward and backward",
         compare(lambda: step(ours), lambda: step(model), timer, 3),
     )
+    graphs = [captured(partial(step, each)) for each in (ours, model)]
+    show("The same in a CUDA graph", compare(graphs[0].replay, graphs[1].replay, timer, 3))
+
+
+def captured(function):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        function()
+    return graph
 
 
 @torch.no_grad()

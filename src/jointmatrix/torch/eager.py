@@ -15,7 +15,7 @@ from jointmatrix.ops import bitmask
 from jointmatrix.ops.common import hooks
 from jointmatrix.ops.common.types import Wanted, choose_types, types_with_epilogue
 from jointmatrix.ops.conv.api import conv2d
-from jointmatrix.ops.conv.gradients import input_gradient, weight_gradient
+from jointmatrix.ops.conv.gradients import both_gradients, input_gradient, weight_gradient
 from jointmatrix.ops.conv.shapes import Sliding, conv_shapes
 from jointmatrix.ops.matmul.api import matmul
 from jointmatrix.ops.matmul.shapes import Shapes
@@ -29,6 +29,7 @@ def _on_output(x: Tensor, hook: Any) -> Tensor:
 OPS: dict[str, Callable[..., Any]] = {
     "matmul": unwrap(matmul),
     "conv2d": unwrap(conv2d),
+    "both_gradients": both_gradients,
     "input_gradient": input_gradient,
     "weight_gradient": weight_gradient,
     "on_output": _on_output,

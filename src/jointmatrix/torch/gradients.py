@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from jointmatrix.ops.conv.gradients import Layer
+from jointmatrix.ops.conv.shapes import Sliding
 from jointmatrix.runtime import places
 from jointmatrix.torch import ops
+from jointmatrix.torch.eager import OPS, laid_out
 from jointmatrix.torch.no_gradient import refuse_transforms
 
 Shape = Sequence[int]
@@ -100,13 +103,21 @@ def _conv2d_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (x, w), shapes, dtypes = ctx.saved_tensors, ctx.shapes, ctx.dtypes
     needed, grad = ctx.needs_input_grad, _in_memory(grad)
     *sliding, precision, _, channels_last = ctx.options
-    layer = _Layer._make((*sliding, precision, channels_last))
-    return (
-        _input_gradient(grad, w, shapes[0], dtypes[0], layer) if needed[0] else None,
-        _weight_gradient(grad, x, shapes[1], dtypes[1], layer) if needed[1] else None,
-        _summed(grad, (grad.shape[1], 1, 1), dtypes[2]).flatten() if needed[2] else None,
-        *[None] * len(ctx.options),
-    )
+    if needed[0] and needed[1] and sliding[3] == 1 and _is_last_derivative(grad, x):
+        planned = Layer(Sliding.of(*sliding), precision, None, channels_last)
+        grad_x, grad_w = OPS["both_gradients"](laid_out(grad, True), laid_out(x, True), w, planned)
+    else:
+        layer = _Layer._make((*sliding, precision, channels_last))
+        grad_x = _input_gradient(grad, w, shapes[0], dtypes[0], layer) if needed[0] else None
+        grad_w = _weight_gradient(grad, x, shapes[1], dtypes[1], layer) if needed[1] else None
+    grad_bias = _summed(grad, (grad.shape[1], 1, 1), dtypes[2]).flatten() if needed[2] else None
+    return grad_x, grad_w, grad_bias, *[None] * len(ctx.options)
+
+
+def _is_last_derivative(grad: Tensor, x: Tensor) -> bool:
+    """Whether PyTorch need not see the gradients' own ops, and the operands need no widening."""
+    refuse_transforms()
+    return not (torch.is_grad_enabled() or ops.is_traced()) and min(grad.itemsize, x.itemsize) > 1
 
 
 def _input_gradient_backward(ctx: Any, x: Tensor) -> tuple[Tensor | None, ...]:

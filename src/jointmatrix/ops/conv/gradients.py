@@ -38,26 +38,37 @@ class Layer(NamedTuple):
 
 def input_gradient(grad: Any, w: Any, size: Pair, layer: Layer) -> Any:
     """For images of `size`. `grad` is the gradient of the layer's result."""
-    return _run(_record_input_gradient, grad, w, size, layer)
+    return _run(_record_input_gradient, (grad, w, None), size, layer)
 
 
 def weight_gradient(grad: Any, x: Any, window: Pair, layer: Layer) -> Any:
     """`grad` must be dense and channels-last, and the result is so too."""
-    return _run(_record_weight_gradient, grad, x, window, layer)
+    return _run(_record_weight_gradient, (grad, x, None), window, layer)
 
 
-def _run(record: Callable[..., None], grad: Any, other: Any, *options: Any) -> Any:
-    key, addresses = identify(grad, other, None, record, options)
+def both_gradients(grad: Any, x: Any, w: Any, layer: Layer) -> Any:
+    """Those two, each in its operand's type, for one look-up."""
+    return _run(_record_both, (grad, x, w), layer)
+
+
+def _run(record: Callable[..., None], arrays: tuple[Any, Any, Any], *options: Any) -> Any:
+    key, addresses = identify(*arrays, record, options)
     if plan := PLANS.get(key):
         try:
             return plan.replay(addresses)
         except ClusterRefused:
             pass
-    planned = PlannedCall(record, as_view(grad, "grad"), as_view(other, "an operand"), *options)
+    planned = PlannedCall(record, *(as_view(x, "an operand") for x in arrays if x is not None), *options)
     result = planned.run()
     if key:
         keep(key, planned.plan)
     return result
+
+
+def _record_both(plan: Recorder, grad: View, x: View, w: View, layer: Layer) -> None:
+    (x_type, (*_, height, width), _), (w_type, (*_, rows, cols), _) = x.geometry, w.geometry
+    _record_input_gradient(plan, grad, w, (height, width), layer._replace(out_dtype=x_type))
+    _record_weight_gradient(plan, grad, x, (rows, cols), layer._replace(out_dtype=w_type))
 
 
 def _checked_shapes(grad: View, x: Shape, w: Shape, sliding: Sliding) -> Shapes:
