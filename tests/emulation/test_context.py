@@ -70,5 +70,5 @@ def test_memory_does_not_grow_with_k():
         tracemalloc.stop()
         return most
 
-    peak(8_000)  # it compiles, and gives each thread its scratch memory
-    assert peak(80_000) < 250_000  # the sums of at most 32 parts of K, where `a` alone has 5 MB
+    peak(80_000)  # it compiles, and gives each thread its scratch memory
+    assert peak(160_000) < 250_000  # the sums of at most 32 parts of K, where `a` alone has 10 MB

@@ -146,6 +146,13 @@ class Probe:
                 found[i] = found.get(i, axes) & axes
         return found
 
+    @cached_property
+    def _operands(self) -> set[int]:
+        """The arrays that an A or a B is loaded from."""
+        graph, params = self.graph, self.graph.program.body.params
+        loads = (op for op in graph.ops if op.name == "load" and op.results[0].type.use != "accumulator")
+        return {params.index(x) for op in loads for x in graph.arrays(op.operands[0]) if x in params}
+
     def _streamed(self, counts: list[int], geometries: Sequence[Geometry]) -> int | None:
         """The largest such array. Two tiles that are neighbours in a column run together. Short rows that
         share lines of L2 would lose them before their neighbours have come."""
@@ -215,7 +222,8 @@ class Probe:
             return facts._replace(one_each=True, split_k=True)
         is_even = counts[0][row_axis(loop)] % 2 == 0 and not is_uneven(self.graph, loop)
         # A pair shares its loads. In one wave that pays only where rows straddle sectors, which slows TMA.
-        is_ragged = is_hopper and any(x % _SECTOR_BYTES == CHUNK_BYTES for g in geometries for x in g.strides)
+        strides = (x for i in self._operands for x in geometries[self.arrays.index(i)].strides)
+        is_ragged = is_hopper and any(x % _SECTOR_BYTES == CHUNK_BYTES for x in strides)
         if is_even and groups > 1 and (total > groups or is_ragged):
             return facts._replace(paired=True)
         return facts._replace(one_each=self.is_only_tiles and 0 < total <= groups)

@@ -126,8 +126,8 @@ def test_two_work_groups_of_a_large_product_fit_a_compute_unit(monkeypatch, chip
     [kernel] = hip.metadata(found[0].binary)["amdhsa.kernels"]
     assert instruction in found[0].asm
     assert kernel[".private_segment_fixed_size"] == 0, "it spills"
-    assert kernel[".max_flat_workgroup_size"] == 256  # a wavefront on each of four SIMDs of 512 registers
-    assert 2 * kernel[".vgpr_count"] <= 512
+    wavefronts = kernel[".max_flat_workgroup_size"] / 256  # on each of four SIMDs of 512 registers
+    assert 2 * wavefronts * kernel[".vgpr_count"] <= 512
     assert 2 * kernel[".group_segment_fixed_size"] <= TARGETS[chip].shared_bytes
 
 

@@ -212,9 +212,11 @@ def test_pytorchs_rocm_tensors_run_on_its_current_stream(runtime, monkeypatch, r
         assert type(result) is RocmTensor and runtime.log[-1] == ("launch", 1234)
         assert_same(result.numpy(), a @ b)
     jm.matmul(x, own)
-    assert runtime.log[-5:] == [
+    assert runtime.log[-7:] == [
         ("record", 0),
         ("wait", 1234),
+        ("copy", 0),  # `new_empty_strided` makes the result
+        ("synchronise", 0),
         ("launch", 1234),
         ("record", 1234),
         ("wait", 0),
