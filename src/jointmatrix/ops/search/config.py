@@ -251,8 +251,8 @@ def scan_config(problem: Problem, sizes: Sizes, place: Place) -> scan.Config:
         tile, most_steps = (_hopper_height(problem, sizes, place), _HOPPER_BLOCK, depth), _SHARED_STEPS
     elif place.target.vendor == "nvidia":
         tile, most_steps = (128 if problem.queries <= 128 else 256, _PORTABLE_BLOCK, depth), _REGISTER_STEPS
-    else:
-        tile, most_steps = (128, _PORTABLE_BLOCK, _MAX_DEPTH // 2), 0
+    else:  # a product of bits is eight of bytes there, whose operands fill the registers
+        tile, most_steps = (128, _PORTABLE_BLOCK, _MIN_DEPTH), 0
     is_long = cdiv(problem.queries, tile[0]) * problem.rows >= _LONG_RUNS * _RUN
     taken, steps = max(scan.STORED, _RUN // blocks.size * is_long), cdiv(bits, tile[2])
     if steps > most_steps:
