@@ -142,7 +142,7 @@ def test_selection_survives_a_list_that_overflows_its_slots(backend, rng):
     assert best.tolist() == np.take_along_axis(expected, order, 1).tolist()
 
 
-@pytest.mark.thorough(but="sm_90|sm_80")
+@pytest.mark.thorough(but="sm_90")
 @pytest.mark.parametrize(
     ("target", "metric", "queries", "instruction"),
     [

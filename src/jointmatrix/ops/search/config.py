@@ -29,6 +29,7 @@ _MIN_BLOCK, _MAX_BLOCK = 16, 256
 _PORTABLE_BLOCK, _HOPPER_BLOCK = 64, 128  # the most that a sub-group's registers hold
 _CPU_HIT_BLOCK = 128  # each hit costs a second look at so many rows
 _RUN, _LONG_RUNS = 1024, 512  # the rows that a work-group takes in a row, if that leaves so many runs
+_STORED = 8  # blocks of a query at once, since a GPU's cache is slow to take fewer than 32 bytes
 _SHARED_SLOTS = 1024  # for a larger k, the selection works in the workspace
 _SCANNED_ROWS = 1 << 20  # the most in a piece if the queries need several batches
 _PLANNED_ROWS, _PLANNED_BYTES = 1 << 26, 1 << 32  # the most in one plan
@@ -251,14 +252,17 @@ def scan_config(problem: Problem, sizes: Sizes, place: Place) -> scan.Config:
         tile, most_steps = (_hopper_height(problem, sizes, place), _HOPPER_BLOCK, depth), _SHARED_STEPS
     elif place.target.vendor == "nvidia":
         tile, most_steps = (128 if problem.queries <= 128 else 256, _PORTABLE_BLOCK, depth), _REGISTER_STEPS
+        if bits > most_steps * depth:  # each step loads the queries again, so it takes more rows
+            tile, most_steps = (tile[0], 2 * _PORTABLE_BLOCK, _MAX_DEPTH // 2), 0
     else:  # a product of bits is eight of bytes there, whose operands fill the registers
         tile, most_steps = (128, _PORTABLE_BLOCK, _MIN_DEPTH), 0
     is_long = cdiv(problem.queries, tile[0]) * problem.rows >= _LONG_RUNS * _RUN
-    taken, steps = max(scan.STORED, _RUN // blocks.size * is_long), cdiv(bits, tile[2])
+    taken, steps = max(_STORED, _RUN // blocks.size * is_long), cdiv(bits, tile[2])
+    stored = 1 if place.runs_cpu_kernels else _STORED
     if steps > most_steps:
-        return scan.Config(tile, blocks, summary, taken)
+        return scan.Config(tile, blocks, summary, taken, stored)
     resident = blocks.period == 1 or taken * blocks.size <= blocks.run
-    return scan.Config(tile, blocks, summary, taken, steps, resident)
+    return scan.Config(tile, blocks, summary, taken, stored, steps, resident)
 
 
 def _hopper_height(problem: Problem, sizes: Sizes, place: Place) -> int:
@@ -286,7 +290,7 @@ def exact_blocks(problem: Problem, sizes: Sizes, place: Place) -> int:
     if sizes.counts or not screens:
         return 0
     block, period, run = sizes.blocks
-    unit = run * period if period > 1 else scan.STORED * block
+    unit = run * period if period > 1 else _STORED * block
     rows = round_up(ceil((_SCREENED_TOGETHER * problem.k * problem.rows) ** 0.5), unit)
     is_worthwhile = 4 * rows <= problem.rows and rows > (problem.k + period) * block
     return rows // block * is_worthwhile

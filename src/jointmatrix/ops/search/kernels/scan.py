@@ -25,7 +25,6 @@ from jointmatrix.ops.search.kernels.order import ALIGNMENT, Blocks, row_at
 from jointmatrix.ops.search.kernels.scores import Scoring, Test, row_term
 from jointmatrix.ops.search.kernels.summaries import Summary, screen_of, summarise
 
-STORED = 8  # the blocks of a query at once, since a GPU's cache is slow to take fewer than 32 bytes
 SHIFT_TILE = (8, 64)
 
 
@@ -34,6 +33,7 @@ class Config(NamedTuple):
     blocks: Blocks
     summary: Summary
     taken: int  # the blocks that a work-group takes in a row
+    stored: int  # and that it stores at once
     steps: int = 0  # of a row, if they are unrolled
     resident: bool = False  # then a tile's queries are loaded once for those blocks, which have one residue
 
@@ -58,7 +58,7 @@ def scan(x: Operands, test: Test, bounds: Array, table: Array, first_block: Scal
     """Fills `table`, whose columns are the blocks from `first_block` on. With `bounds`, only a rank that
     beats its query's has to be exact."""
     (height, width, depth), (block, period, _) = config.tile, config.blocks
-    steps, scoring = list(range(0, config.steps * depth, depth)), config.summary.scoring
+    steps, scoring, stored = [*range(0, config.steps * depth, depth)], config.summary.scoring, config.stored
     for top, first in tiles(table.shape, (height, config.taken)):
         own = None if x.own_bits is None else load(x.own_bits, (top, 0), (height, 1))
         screen = None if bounds is None else screen_of(load(bounds, (top, 0), (height, 1)), scoring.metric)
@@ -92,10 +92,10 @@ def scan(x: Operands, test: Test, bounds: Array, table: Array, first_block: Scal
             blocks = [(both[:, j : j + block], terms[:, j : j + block]) for j in range(0, width, block)]
             return [summarise(part, own, theirs, test, screen, config.summary) for part, theirs in blocks]
 
-        for left in _columns(table, first, config.taken, STORED):
-            numbers = fill(0, (height, STORED), table.dtype)
-            ahead = apply(lambda _, i, j: convert(j, int32), fill(0, (1, STORED), int32), coords=True)
-            for col in _columns(table, left, STORED, width // block):
+        for left in _columns(table, first, config.taken, stored):
+            numbers = fill(0, (height, stored), table.dtype)
+            ahead = apply(lambda _, i, j: convert(j, int32), fill(0, (1, stored), int32), coords=True)
+            for col in _columns(table, left, stored, width // block):
                 for column in summaries(col):
                     numbers, ahead = where(ahead == 0, column, numbers), ahead - 1
             store(table, (top, left), numbers)
