@@ -83,8 +83,8 @@ from jointmatrix.ops.search.api import butina, nearest, pairwise, within
 from jointmatrix.ops.search.metrics import Tversky
 from jointmatrix.runtime.array import Array, to_device
 from jointmatrix.runtime.benchmark import benchmark
+from jointmatrix.runtime.device import emulate
 from jointmatrix.runtime.kernel import kernel, persistent
-from jointmatrix.runtime.places import emulate
 
 __all__ = [
     "Array", "BitMask", "CompileError", "Const", "DeviceError", "KernelFault", "Packed", "Patches",

@@ -51,7 +51,7 @@ def small_device():
     with ExitStack() as stack:
         for name, value in {
             "runtime.kernel._USUAL_PROCESSORS": PROCESSORS,
-            "runtime.places.Place.processors": lambda _: PROCESSORS,
+            "runtime.device.Device.processors": lambda _: PROCESSORS,
             "backends.nvidia.launch.Function.resident": lambda _: PROCESSORS,
         }.items():
             stack.enter_context(mock.patch(f"jointmatrix.{name}", value))

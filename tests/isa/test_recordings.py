@@ -8,7 +8,7 @@ import pytest
 
 import jointmatrix as jm
 from jointmatrix.arrays.libraries import find_view
-from jointmatrix.runtime.places import place_of
+from jointmatrix.runtime.device import device_of
 
 FILES = [Path(__file__).parents[1] / "data" / f"h100_{name}.npz" for name in ("wmma", "bits_and_sparse")]
 WMMA = [row for row in jm.instructions("sm_90") if row.name.startswith("wmma.")]
@@ -81,7 +81,7 @@ def test_emulation_gives_the_recorded_bits(row, check):
 def test_hopper_gives_the_recorded_bits(row):
     *inputs, expected = recorded(row)
     a, b, c, d = (jm.to_device(x, "cuda") for x in (*inputs, opposite(expected)))
-    if place_of([find_view(d)]).target.name != "sm_90":
+    if device_of([find_view(d)]).target.name != "sm_90":
         pytest.skip("the recordings are of sm_90")
     multiply_tiles[len(expected)](a, b, c, d, row)
     np.testing.assert_array_equal(bits(jm.to_device(d, "cpu")), bits(expected))

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import jointmatrix as jm
 from jointmatrix.arrays.libraries import as_view
-from jointmatrix.runtime.places import place_of
+from jointmatrix.runtime.device import device_of
 from jointmatrix.torch import convert, ops
 
 MATMULS = [
@@ -103,7 +103,7 @@ def test_a_weights_gradient_is_summed_in_parts_with_the_chips_bits(device):
             jm.conv2d(x.to(device), w.to(device), None, 1, 1, 1, 4), w, seed.to(device)
         )[0]
 
-    chip = "sm_90" if device == "cpu" else place_of([as_view(x.to(device), "x")]).target.name
+    chip = "sm_90" if device == "cpu" else device_of([as_view(x.to(device), "x")]).target.name
     with jm.emulate(chip):
         emulated = gradient("cpu")
     with jm.emulate(chip, check=True) if device == "cpu" else contextlib.nullcontext():

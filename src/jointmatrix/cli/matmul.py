@@ -19,8 +19,8 @@ from jointmatrix.dtypes import BY_NAME, DType, as_dtype, bfloat16, find_dtype, f
 from jointmatrix.isa.targets import TARGETS
 from jointmatrix.ops.common.types import PRECISIONS
 from jointmatrix.ops.matmul import api
-from jointmatrix.runtime import places
 from jointmatrix.runtime.array import to_device
+from jointmatrix.runtime.device import emulate as emulating
 
 Numbers = np.ndarray[Any, Any]
 _HEADER_BYTES = 4096
@@ -68,7 +68,7 @@ def matmul(
             files.suffix(output, ".npy")
             files.refuse_input(output, (a, b))
             files.check_writable(output)
-        with nullcontext() if emulate is None else places.emulate(emulate):
+        with nullcontext() if emulate is None else emulating(emulate):
             operands = [_read(path, as_dtype(dtype.value) if dtype else None) for path in (a, b)]
             _check_types(*operands)
             device = HOST if emulate else terminal.choose_device(device)

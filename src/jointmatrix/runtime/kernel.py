@@ -22,8 +22,8 @@ from jointmatrix.isa.targets import CPU, Target, as_target
 from jointmatrix.language import Const
 from jointmatrix.passes import checks
 from jointmatrix.passes.facts import Call, Facts, Probe
-from jointmatrix.runtime import log, places
-from jointmatrix.runtime.places import Place, place_of
+from jointmatrix.runtime import log
+from jointmatrix.runtime.device import Device, Loaded, compiled, device_of
 from jointmatrix.runtime.streams import submit
 from jointmatrix.runtime.variants import note_compilation
 from jointmatrix.runtime.writes import Write, note_writes, writes_of
@@ -65,14 +65,14 @@ def _program(keys: tuple[Key, ...], target: Target, options: ir.Options) -> _Tra
 
 
 @functools.lru_cache(maxsize=_KEPT_VARIANTS)
-def _executable(program: ir.Program, place: Place, facts: Facts | None) -> places.Loaded:
-    return place.load(program, facts)
+def _executable(program: ir.Program, device: Device, facts: Facts | None) -> Loaded:
+    return device.load(program, facts)
 
 
 @functools.lru_cache(maxsize=_KEPT_VARIANTS)
 def _bound(
     program: ir.Program,
-    place: Place,
+    device: Device,
     grid: Grid | Persistent,
     geometries: tuple[Geometry, ...],
     probe: Probe | None,
@@ -83,14 +83,14 @@ def _bound(
         facts = probe.facts(
             call,
             geometries,
-            place.processors() if grid is persistent else math.prod(grid),
+            device.processors() if grid is persistent else math.prod(grid),
             grid is persistent,
         )
-    executable, tile_cluster = _executable(program, place, facts)
+    executable, tile_cluster = _executable(program, device, facts)
     if probe and tile_cluster:
         grid = probe.tile_grid(geometries, tile_cluster)
     launch = executable.bind((executable.resident(), 1, 1) if grid is persistent else grid, geometries)
-    return log.logged(launch, program, place.device) if program.messages else launch
+    return log.logged(launch, program, device.name) if program.messages else launch
 
 
 def _with_log(program: ir.Program, capture: Capture) -> tuple[list[Any], tuple[Geometry, ...]]:
@@ -130,7 +130,7 @@ class Kernel:
         values, geometries = _with_log(program, capture)
         call = probe.call(values, geometries) if probe else None
         facts = probe.facts(call, geometries, _USUAL_PROCESSORS, True) if probe and call else None
-        return places.inspect(program, facts)
+        return compiled(program, facts)
 
     def _freeze(self, capture: Capture, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         varies = self._varies
@@ -157,17 +157,17 @@ class Kernel:
         try:
             submit(launch, capture.values, capture.views)
         except ClusterRefused:  # the stream has no room for those that the passes chose
-            place = place_of(capture.views).without_clusters()
-            launch, _ = self._prepare(Capture(), grid, args, kwargs, place)
+            device = device_of(capture.views).without_clusters()
+            launch, _ = self._prepare(Capture(), grid, args, kwargs, device)
             assert launch
             submit(launch, capture.values, capture.views)
 
     def _record(
-        self, grid: int | Sequence[int] | Persistent, args: Sequence[Any], place: Place
+        self, grid: int | Sequence[int] | Persistent, args: Sequence[Any], device: Device
     ) -> tuple[Launch | None, Capture]:
         """For a plan: the launch, and the values that it takes."""
         capture = Capture()
-        launch, _ = self._prepare(capture, grid if grid is persistent else _as_grid(grid), args, {}, place)
+        launch, _ = self._prepare(capture, grid if grid is persistent else _as_grid(grid), args, {}, device)
         return launch, capture
 
     def _prepare(
@@ -176,12 +176,12 @@ class Kernel:
         grid: Grid | Persistent,
         args: Sequence[Any],
         kwargs: dict[str, Any],
-        place: Place | None = None,
+        device: Device | None = None,
     ) -> tuple[Launch | None, Sequence[Write]]:
         """The launch that takes `capture.values`, or others of the same geometry. None for an empty grid."""
         keys = self._freeze(capture, args, kwargs)
-        place = place or place_of(capture.views)
-        program, writes, probe = _program(keys, place.target, self._options)
+        device = device or device_of(capture.views)
+        program, writes, probe = _program(keys, device.target, self._options)
         for index, name in writes:
             if not capture.views[index].writable:
                 raise ValueError(f"{program.name} writes to {name}, which is read-only; pass a copy")
@@ -193,7 +193,7 @@ class Kernel:
         if grid is not persistent and 0 in grid:
             return None, writes
         call = probe and probe.call(values, geometries)
-        return _bound(program, place, grid, geometries, probe, call), writes
+        return _bound(program, device, grid, geometries, probe, call), writes
 
 
 def _is_const(annotation: object) -> bool:

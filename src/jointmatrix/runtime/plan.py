@@ -19,8 +19,8 @@ from jointmatrix.dtypes import DType, uint8
 from jointmatrix.frontend.capture import Captured
 from jointmatrix.ir import Options
 from jointmatrix.runtime.array import allocator
+from jointmatrix.runtime.device import Device, device_of
 from jointmatrix.runtime.kernel import Kernel, Persistent, persistent
-from jointmatrix.runtime.places import Place, place_of
 from jointmatrix.runtime.streams import submit
 
 __all__ = [
@@ -84,9 +84,9 @@ class PlannedCall:
         self.overlaps: tuple[Overlap, ...] = ()
         if written:
             self._find_overlaps(written)
-        place = place_of(views)
-        self.key = record, kinds, views[0].library, place, self.written, self.overlaps
-        self.plan = PLANS.get(self.key) or self._recorded(place)
+        device = device_of(views)
+        self.key = record, kinds, views[0].library, device, self.written, self.overlaps
+        self.plan = PLANS.get(self.key) or self._recorded(device)
 
     def run(self) -> Any:
         """A stream may have no room for clusters. A plan without them then takes this one's place."""
@@ -97,7 +97,7 @@ class PlannedCall:
         try:
             return submit(self.plan.replay, self.values, self.views)
         except ClusterRefused:
-            self.plan = self._recorded(place_of(self.views).without_clusters())
+            self.plan = self._recorded(device_of(self.views).without_clusters())
             return submit(self.plan.replay, self.values, self.views)
 
     def _kinds(self, arguments: Iterable[Any]) -> tuple[Hashable, ...]:
@@ -129,8 +129,8 @@ class PlannedCall:
                 if i != j and array.overlaps(other):
                     self.overlaps += ((i, j, other.address - array.address),)
 
-    def _recorded(self, place: Place) -> Plan:
-        recorder = Recorder(self, place)
+    def _recorded(self, device: Device) -> Plan:
+        recorder = Recorder(self, device)
         notes = self.record(recorder, *recorder.arguments)
         plan = Plan(recorder.replayer(), recorder.checks, notes)
         keep(self.key, plan)
@@ -143,8 +143,8 @@ _PLAIN = {type(None), int, str, DType}
 class Recorder:
     """Collects an op's allocations and launches. Nothing runs yet."""
 
-    def __init__(self, call: PlannedCall, place: Place) -> None:
-        self.place = place
+    def __init__(self, call: PlannedCall, device: Device) -> None:
+        self.device = device
         self.checks: list[tuple[int, Check]] = []
         self._bases: list[int] = []  # the stand-in of each input, and then of each allocation
         self._views: list[View] = []
@@ -169,7 +169,7 @@ class Recorder:
 
     def launch(self, kernel: Kernel, grid: int | Sequence[int] | Persistent, *arguments: Any) -> None:
         """As `kernel[grid](*arguments)`. A number that is not part of a `Captured` is the same each time."""
-        launch, capture = kernel._record(grid, arguments, self.place)
+        launch, capture = kernel._record(grid, arguments, self.device)
         if any(view.owner is not None for view in capture.views):
             raise TypeError("a kernel was given an array that is no argument or allocation of its plan")
         if launch:

@@ -11,8 +11,8 @@ from jointmatrix.arrays.view import View
 from jointmatrix.dtypes import float8_e4m3fn, float32
 from jointmatrix.language import Const, cdiv, fill, load, reduce, store, tiles, where
 from jointmatrix.operands.quantized import Quantized
+from jointmatrix.runtime.device import host_device
 from jointmatrix.runtime.kernel import kernel
-from jointmatrix.runtime.places import host_place
 from jointmatrix.runtime.plan import PLANS, PlannedCall, Recorder, keep, persistent
 from jointmatrix.torch.operands import quantized_of
 
@@ -24,7 +24,7 @@ def quantize_rows(x: Tensor, width: int | None) -> Quantized:
     """In blocks of (1, width). A NaN or an infinity gives a NaN in its block."""
     view = as_view(x, "the input")
     view.library.refuse_gradients(x)
-    plan = PLANS.get(key := (_record, view.geometry, view.device, view.address & 15, width, host_place()))
+    plan = PLANS.get(key := (_record, view.geometry, view.device, view.address & 15, width, host_device()))
     if plan is None:
         keep(key, plan := PlannedCall(_record, view, width).plan)
     data, scales = plan.replay([view.address])

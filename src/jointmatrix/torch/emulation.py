@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode  # where PyTorch's ma
 
 from jointmatrix.arrays.interception import outside_graphs
 from jointmatrix.dtypes import find_dtype
-from jointmatrix.runtime import places
+from jointmatrix.runtime.device import add_to_emulation
 from jointmatrix.torch.products import Products
 from jointmatrix.torch.recurrent import Recurrent
 
@@ -49,7 +49,7 @@ class Conversion:
 
     def __init__(self, precision: str | None) -> None:
         self.precision = precision
-        places.add_to_emulation(_taking_products)
+        add_to_emulation(_taking_products)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Conversion, (self.precision,)

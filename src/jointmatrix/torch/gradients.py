@@ -11,7 +11,7 @@ from torch import Tensor
 
 from jointmatrix.ops.conv.gradients import Layer
 from jointmatrix.ops.conv.shapes import Sliding
-from jointmatrix.runtime import places
+from jointmatrix.runtime.device import emulated, standing_in
 from jointmatrix.torch import ops
 from jointmatrix.torch.eager import OPS, laid_out
 from jointmatrix.torch.no_gradient import refuse_transforms
@@ -34,7 +34,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     first, second, third, *ctx.options = inputs
     addend = third if isinstance(third, Tensor) else None
     ctx.save_for_backward(first if second.requires_grad else None, second if first.requires_grad else None)
-    ctx.emulated = places.emulated()
+    ctx.emulated = emulated()
     ctx.shapes = first.shape, second.shape, None if addend is None else addend.shape
     ctx.dtypes = first.dtype, second.dtype, None if addend is None else addend.dtype
 
@@ -150,7 +150,7 @@ def _differentiable(
     def on_the_same_chip(ctx: Any, grad: Tensor) -> Any:
         if ctx.emulated is None:
             return gradients(ctx, grad)
-        with places.standing_in(ctx.emulated):
+        with standing_in(ctx.emulated):
             return gradients(ctx, grad)
 
     op.register_autograd(on_the_same_chip, setup_context=_save)

@@ -13,7 +13,7 @@ from harness.instructions import FAMILIES, wave
 import jointmatrix as jm
 from jointmatrix.backends.amd.code_object import machine
 from jointmatrix.isa.targets import TARGETS
-from jointmatrix.runtime.places import Place
+from jointmatrix.runtime.device import Device
 from jointmatrix.runtime.plan import Recorder
 
 hip = pytest.importorskip("harness.hip")
@@ -120,7 +120,7 @@ def test_two_work_groups_of_a_large_product_fit_a_compute_unit(monkeypatch, chip
 
     found = []
     monkeypatch.setattr(Recorder, "launch", compile_instead)
-    monkeypatch.setattr(Place, "processors", lambda place: 304)
+    monkeypatch.setattr(Device, "processors", lambda device: 304)
     with jm.emulate(chip, check=True):
         jm.matmul(np.empty((4096, 64), dtype), np.empty((64, 4096), dtype))
     [kernel] = hip.metadata(found[0].binary)["amdhsa.kernels"]

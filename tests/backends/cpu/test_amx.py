@@ -10,7 +10,7 @@ from support import arranged, assert_margin_intact, assert_same, poisoned, rando
 import jointmatrix as jm
 from jointmatrix.backends import cpu
 from jointmatrix.backends.cpu import isa
-from jointmatrix.runtime.places import Place
+from jointmatrix.runtime.device import Device
 
 pytestmark = pytest.mark.parametrize("instruction_set", ["amx"], indirect=True)
 
@@ -82,11 +82,11 @@ def test_the_real_code_has_the_instructions(instruction_set, monkeypatch, dtype,
     class Compiled(Exception):
         pass
 
-    def inspect(place, program, facts):
+    def inspect(device, program, facts):
         raise Compiled(cpu.inspect(program).asm)
 
     monkeypatch.setattr(isa, "selected", lambda: isa.AMX)
-    monkeypatch.setattr(Place, "load", inspect)
+    monkeypatch.setattr(Device, "load", inspect)
     with pytest.raises(Compiled) as compiled:
         jm.matmul(*np.zeros((2, 64, 64), dtype))
     for pattern in rf"{name}\s+%tmm7, %tmm5, %tmm3", "ldtilecfg", "tilestored", "tilerelease":

@@ -7,7 +7,7 @@ from support import arranged, assert_margin_intact, assert_same, poisoned
 import jointmatrix as jm
 from jointmatrix.backends.cpu import entry, isa, passes
 from jointmatrix.backends.cpu.executable import WORKSPACE_BYTES
-from jointmatrix.runtime import places
+from jointmatrix.runtime.device import Device
 from jointmatrix.runtime.plan import PLANS
 
 
@@ -44,7 +44,7 @@ def test_every_thread_fits_in_the_workspace(monkeypatch, use_threads, dtype, thr
     class Measured(Exception):
         pass
 
-    def measure(place, program, facts):
+    def measure(device, program, facts):
         raise Measured(
             max(
                 entry.build(passes.prepare(program, x, threads), x).scratch_bytes
@@ -53,7 +53,7 @@ def test_every_thread_fits_in_the_workspace(monkeypatch, use_threads, dtype, thr
         )
 
     use_threads(threads)
-    monkeypatch.setattr(places.Place, "load", measure)
+    monkeypatch.setattr(Device, "load", measure)
     x = np.zeros((100, 100), dtype)
     for c in None, x:
         with pytest.raises(Measured) as measured:

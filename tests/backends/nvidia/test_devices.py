@@ -22,7 +22,8 @@ from jointmatrix.backends.interface import ClusterRefused
 from jointmatrix.backends.nvidia import driver, ptx
 from jointmatrix.backends.nvidia.hopper.tensor_maps import encode
 from jointmatrix.isa.targets import TARGETS
-from jointmatrix.runtime import kernel, places
+from jointmatrix.runtime import kernel
+from jointmatrix.runtime.device import Device, Loaded, standing_in
 
 SUCCESS = bindings.CUresult.CUDA_SUCCESS
 
@@ -54,7 +55,7 @@ def card(version=13000, cluster=8, chip=90):
 
 def running_as(gpu):
     """The ops then choose as on that card, and the checker runs their kernels."""
-    return places.standing_in(places.Place(HOST, gpu.target, check=True))
+    return standing_in(Device(HOST, gpu.target, check=True))
 
 
 @cache
@@ -129,17 +130,17 @@ CALLS = {
 @pytest.mark.parametrize("release", ["12.0", "12.2"])
 @pytest.mark.parametrize("call", CALLS)
 def test_an_old_driver_takes_what_each_op_emits(monkeypatch, call, release, chip):
-    minor, load, emitted = int(release[-1]), places.Place.load, []
+    minor, load, emitted = int(release[-1]), Device.load, []
 
-    def executable(program, place, facts):
-        if place.target.vendor != "nvidia":
-            return load(place, program, facts)
+    def executable(program, device, facts):
+        if device.target.vendor != "nvidia":
+            return load(device, program, facts)
         emitted.append(ptx.translate(pipelines.schedule(program, facts)).ptx)
-        return places.Loaded(SimpleNamespace(bind=lambda *_: lambda *_: None, resident=lambda: 132))
+        return Loaded(SimpleNamespace(bind=lambda *_: lambda *_: None, resident=lambda: 132))
 
     monkeypatch.setattr(kernel, "_executable", executable)
     monkeypatch.setattr(kernel, "_bound", kernel._bound.__wrapped__)
-    monkeypatch.setattr(places.Place, "processors", lambda place: 132)
+    monkeypatch.setattr(Device, "processors", lambda device: 132)
     gpu = card(12000 + 10 * minor, chip=chip)
     gpu.target = dataclasses.replace(gpu.target)  # a new one, so that no other test meets these launches
     with running_as(gpu):
@@ -274,7 +275,7 @@ def test_clusters_are_used_only_where_the_device_has_them(monkeypatch, size, lim
         return SimpleNamespace(bind=lambda *_: lambda *_: None, resident=lambda: 132)
 
     monkeypatch.setattr(checker, "load", load)
-    monkeypatch.setattr(places.Place, "processors", lambda place: 132)
+    monkeypatch.setattr(Device, "processors", lambda device: 132)
     gpu = card(**limits)
     gpu.target = dataclasses.replace(gpu.target)
     with running_as(gpu):

@@ -5,7 +5,7 @@ import torch
 
 import jointmatrix as jm
 from jointmatrix.arrays.libraries import as_view
-from jointmatrix.runtime.places import place_of
+from jointmatrix.runtime.device import device_of
 
 
 def convolve(name, x, w, bias=None, *, arrays=(), hooks=lambda: {}, **options):
@@ -45,5 +45,7 @@ def channels_last():
 def target_of():
     """The target whose bits a back end gives."""
     return lambda where: (
-        place_of([as_view(jm.to_device(np.zeros(1), "cuda"), "x")]).target.name if where == "gpu" else "sm_90"
+        device_of([as_view(jm.to_device(np.zeros(1), "cuda"), "x")]).target.name
+        if where == "gpu"
+        else "sm_90"
     )

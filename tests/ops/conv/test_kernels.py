@@ -9,7 +9,7 @@ from support import assert_same, ptxas, whole_numbers
 
 import jointmatrix as jm
 from jointmatrix.ops.conv import config
-from jointmatrix.runtime.places import Place
+from jointmatrix.runtime.device import Device
 from jointmatrix.runtime.plan import Recorder
 
 pytestmark = pytest.mark.usefixtures("fresh_plans")
@@ -39,7 +39,7 @@ def test_the_kernels_assemble_cleanly(
         "launch",
         lambda _, f, grid, *args: compiled.update({f.__name__: f.compile(*args, target=target)}),
     )
-    monkeypatch.setattr(Place, "processors", lambda place: 132)
+    monkeypatch.setattr(Device, "processors", lambda device: 132)
     shapes = (128, 56, 56, channels), (filters, side, side, channels)
     with jm.emulate(target, check=True):
         jm.conv2d(*(np.empty(shape, np.float16).transpose(0, 3, 1, 2) for shape in shapes))
@@ -68,7 +68,7 @@ def test_each_hopper_tile(monkeypatch, convolve, exact, channels_last, rng, tile
 def test_a_work_group_takes_many_tiles(
     monkeypatch, convolve, exact, channels_last, rng, where, channels, side
 ):
-    monkeypatch.setattr(Place, "processors", lambda place: 1)
+    monkeypatch.setattr(Device, "processors", lambda device: 1)
     size = (64, channels, 57, 55) if where == "gpu" else (3, channels, 17, 15)
     x, w = whole_numbers(rng, size, np.float16), whole_numbers(rng, (40, channels, side, side), np.float16)
     assert_same(convolve(where, channels_last(x), channels_last(w)), exact(x, w) + 0.0)

@@ -16,7 +16,7 @@ from jointmatrix.isa.targets import TARGETS
 from jointmatrix.ops.common import hopper_tiles
 from jointmatrix.ops.common.problem import PLAIN, MemoryLayout, Problem
 from jointmatrix.ops.matmul import split
-from jointmatrix.runtime.places import Place
+from jointmatrix.runtime.device import Device
 from jointmatrix.runtime.plan import PLANS, Recorder
 
 CHIPS = [name for name in TARGETS if name.startswith("sm_")]
@@ -35,7 +35,7 @@ def ptx_of(monkeypatch, target, dtype, side, b_order="F", operands=lambda *x: x,
 
     monkeypatch.setattr(Recorder, "launch", compile_instead)
     PLANS.clear()
-    monkeypatch.setattr(Place, "processors", lambda place: 132)
+    monkeypatch.setattr(Device, "processors", lambda device: 132)
     a, b = operands(np.zeros((side, side), dtype), np.empty((side, side), dtype, order=b_order))
     with jm.emulate(target, check=True), pytest.raises(Compiled) as caught:
         jm.matmul(a, b, **options)

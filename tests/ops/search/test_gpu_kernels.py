@@ -15,7 +15,7 @@ from jointmatrix.ops.search.kernels.order import Blocks, position_of
 from jointmatrix.ops.search.kernels.scores import ABSENT, WORST, Items
 from jointmatrix.ops.search.metrics import read_metric
 from jointmatrix.ops.search.request import Request
-from jointmatrix.runtime.places import Place
+from jointmatrix.runtime.device import Device
 from jointmatrix.runtime.plan import PlannedCall, Recorder
 
 
@@ -70,7 +70,7 @@ def test_hoppers_scans_gather_ranks_over_several_tiles(monkeypatch, rng, most, q
     monkeypatch.setattr(config, "_SCAN_COUNTS", most)
     monkeypatch.setattr(config, "_MIN_BLOCK", 64)
     monkeypatch.setattr(config, "_HOPPER_BLOCK", 64)
-    monkeypatch.setattr(Place, "processors", lambda place: 1)
+    monkeypatch.setattr(Device, "processors", lambda device: 1)
     wanted, database = random_rows(rng, queries, width), random_rows(rng, 1100, width) | 1
     wanted[0] = 0
 
@@ -160,7 +160,7 @@ def test_the_kernels_assemble_cleanly(monkeypatch, target, metric, queries, inst
         sources[key] = sources.get(key) or kernel.compile(*args, target=target).asm
 
     monkeypatch.setattr(Recorder, "launch", compile_instead)
-    monkeypatch.setattr(Place, "processors", lambda place: 132)
+    monkeypatch.setattr(Device, "processors", lambda device: 132)
     with jm.emulate(target, check=True):
         jm.nearest(np.empty((queries, 128), np.uint8), np.empty((2**20, 128), np.uint8), 10, metric)
     scans = [asm for (name, *_), asm in sources.items() if name.startswith("scan")]

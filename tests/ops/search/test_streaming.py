@@ -13,7 +13,7 @@ from jointmatrix.isa.targets import as_target
 from jointmatrix.ops.search import config, within
 from jointmatrix.ops.search.kernels.scores import Scoring
 from jointmatrix.ops.search.metrics import read_metric, read_threshold
-from jointmatrix.runtime.places import Place
+from jointmatrix.runtime.device import Device
 
 LIMIT = 64 << 20
 
@@ -48,10 +48,10 @@ def test_nothing_of_the_database_is_kept(device, rng):
 
 def test_the_workspace_is_bounded():
     """But for the slots of a k that is too large for it."""
-    places = [Place("cpu", as_target(name), check=True) for name in ("cpu", "sm_80", "sm_90")]
+    devices = [Device("cpu", as_target(name), check=True) for name in ("cpu", "sm_80", "sm_90")]
     counts, lengths, widths = (1, 5, 129, 10**6), (1024, 10**6, 10**12), (16, 1024, 2**21)
-    cases = itertools.product(counts, lengths, widths, (0, 1, 1024, 10**4, 10**7), (0, 1, 2, 3), places)
-    for (count, length, width, k, way, place), name in itertools.product(cases, ("hamming", "cosine")):
+    cases = itertools.product(counts, lengths, widths, (0, 1, 1024, 10**4, 10**7), (0, 1, 2, 3), devices)
+    for (count, length, width, k, way, device), name in itertools.product(cases, ("hamming", "cosine")):
         metric, skewed = (
             read_metric(name, 8 * width),
             config.Skewed(16, width + 16, width - 1) if way == 3 else None,
@@ -62,7 +62,7 @@ def test_the_workspace_is_bounded():
             rows = config.planned_shape(count, length, width, "cuda", way == 2)[1]
             problem = config.Problem(count, rows, width, k, scoring, way == 1, skewed, reserved=reserved)
             size = reserved + sum(
-                config.workspace(problem, config.choose_sizes(problem, place), place).values()
+                config.workspace(problem, config.choose_sizes(problem, device), device).values()
             )
             assert size <= LIMIT + 48 * k * (k > 10**4)
 

@@ -30,7 +30,7 @@ _HALF = 16  # bits of a mask, for each axis of the image
 _NEVER = 1 << SMALL_REACH + 1  # every row's mask has this bit
 
 # What a row or a column adds to the address, and then to each index; or in a small window, its mask.
-Place = Sequence[Val]
+Position = Sequence[Val]
 
 
 class _Lanes(NamedTuple):
@@ -47,7 +47,7 @@ class _Lanes(NamedTuple):
 class Gather(Part):
     def __init__(self, gpu: GpuLowering) -> None:
         super().__init__(gpu)
-        self.found_rows: dict[ir.Op, list[Place]] = {}
+        self.found_rows: dict[ir.Op, list[Position]] = {}
 
     def _lanes(self, op: ir.Op) -> _Lanes:
         workers = self.program.options.workers if op.attrs.get("by_producers") else 0
@@ -119,19 +119,19 @@ class Gather(Part):
         chunks.clear()
 
     def _shared_out(
-        self, locate: Callable[[Val], Place], first: Val, steps: range, sharers: int
-    ) -> list[Place]:
+        self, locate: Callable[[Val], Position], first: Val, steps: range, sharers: int
+    ) -> list[Position]:
         """The places at these steps from `first`, which is the same in so many neighbouring lanes."""
         if min(sharers, len(steps)) == 1:
             return [locate(first + step) for step in steps]
-        gpu, places = self.gpu, list[Place]()
+        gpu, places = self.gpu, list[Position]()
         for done in range(0, len(steps), sharers):
             mine = locate(first + (gpu.lane % sharers + done) * steps.step)
             for lane in ((gpu.lane & -sharers) + i for i in range(min(sharers, len(steps) - done))):
                 places.append([x if x.text == "0" else gpu.shuffle(x, lane) for x in mine])
         return places
 
-    def _rows(self, op: ir.Op, source: Strided) -> list[Place]:
+    def _rows(self, op: ir.Op, source: Strided) -> list[Position]:
         lanes = self._lanes(op)
         steps = range(0, op.operands[0].type.shape[ROW], lanes.pitch)
         return self._shared_out(
@@ -141,7 +141,7 @@ class Gather(Part):
     # In a small window, a row's mask has a bit for each line and each column of the window that is outside
     # the image. A column's has the two bits of its own tap. So one instruction tests an element.
 
-    def _inside(self, op: ir.Op, source: Strided, row: Place, column: Place) -> Val:
+    def _inside(self, op: ir.Op, source: Strided, row: Position, column: Position) -> Val:
         if op.attrs["small"]:
             return self.code.value(self.code.compare("eq", row[1] & column[1], 0), "i1")
         tests = (self._has(source, axis, i + j) for axis, (i, j) in enumerate(zip(row[1:], column[1:])))
@@ -150,7 +150,7 @@ class Gather(Part):
     def _has(self, source: Strided, axis: int, index: Val) -> Condition:
         return self.code.compare("ult", index, self.code.resize(source.shape[axis], "i32"))
 
-    def _row(self, op: ir.Op, source: Strided, position: Val) -> Place:
+    def _row(self, op: ir.Op, source: Strided, position: Val) -> Position:
         code, (indices, offset) = self.code, self.gpu.locate(op.regions[0], source, position)
         if not op.attrs["small"]:
             return offset, *indices
@@ -162,7 +162,7 @@ class Gather(Part):
 
         return offset, code.select(self._has(source, 0, indices[0]), inside(1) | inside(2) << _HALF, 0) ^ -1
 
-    def _column(self, op: ir.Op, source: Strided, position: Val) -> Place:
+    def _column(self, op: ir.Op, source: Strided, position: Val) -> Position:
         code, (indices, offset) = self.code, self.gpu.locate(op.regions[1], source, position)
         if not op.attrs["small"]:
             return offset, *indices

@@ -54,7 +54,7 @@ def tripled_copy(plan: Recorder, source: View, is_b: bool, count: int, length: i
 
 
 def _kernel(plan: Recorder, function: Callable[..., None]) -> Kernel:
-    return Kernel(function, Options(work_group=True, for_host=plan.place.runs_cpu_kernels))
+    return Kernel(function, Options(work_group=True, for_host=plan.device.runs_cpu_kernels))
 
 
 def _tile_count(shape: tuple[int, ...], tile: tuple[int, int]) -> int:

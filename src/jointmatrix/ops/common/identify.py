@@ -9,7 +9,7 @@ from jointmatrix.arrays.libraries import LIBRARIES
 from jointmatrix.operands.packed import Packed
 from jointmatrix.operands.quantized import Quantized
 from jointmatrix.operands.sparse import Sparse
-from jointmatrix.runtime.places import host_place
+from jointmatrix.runtime.device import host_device
 
 _STORED = {Packed, Quantized, Sparse}
 
@@ -19,7 +19,7 @@ def identify(a: Any, b: Any, c: Any, *options: Any) -> tuple[Hashable, list[int]
     library = LIBRARIES.get(type(a))
     if library is None or LIBRARIES.get(type(b)) is not library:
         return _identify_stored(a, b, c, options) if _STORED & {type(a), type(b)} else (None, [])
-    found = library.identify_both(a, b, options, host_place())
+    found = library.identify_both(a, b, options, host_device())
     if c is None:
         return found
     key, addresses = found

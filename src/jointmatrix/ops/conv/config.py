@@ -16,8 +16,8 @@ from jointmatrix.ops.common.hopper_tiles import has_wgmma
 from jointmatrix.ops.common.host_tiles import host_grid
 from jointmatrix.ops.common.portable_tiles import portable_tiling
 from jointmatrix.ops.common.problem import Problem
+from jointmatrix.runtime.device import Device
 from jointmatrix.runtime.kernel import Persistent, persistent
-from jointmatrix.runtime.places import Place
 
 
 class Source(Enum):
@@ -75,26 +75,26 @@ def source_of(run_bytes: int, fits_tma: bool) -> Source:
     return Source.IM2COL if fits_tma and run_bytes == PANEL_BYTES else Source.COPIES
 
 
-def choose(layer: Layer, place: Place) -> Choice:
-    if place.runs_cpu_kernels:
-        return _for_host(layer, place)
-    if has_wgmma(layer.problem, place.target) and not layer.step and layer.problem.k:
-        return _for_hopper(layer, place.processors())
-    return _for_any_gpu(layer, place)
+def choose(layer: Layer, device: Device) -> Choice:
+    if device.runs_cpu_kernels:
+        return _for_host(layer, device)
+    if has_wgmma(layer.problem, device.target) and not layer.step and layer.problem.k:
+        return _for_hopper(layer, device.processors())
+    return _for_any_gpu(layer, device)
 
 
-def _for_host(layer: Layer, place: Place) -> Choice:
+def _for_host(layer: Layer, device: Device) -> Choice:
     """The compiler joins tiles into blocks that suit the caches, but not those of several images' planes."""
-    heights = _PLANAR_HEIGHTS if layer.is_planar and not place.check else [_HOST_SIDE]
+    heights = _PLANAR_HEIGHTS if layer.is_planar and not device.check else [_HOST_SIDE]
     rows = min(heights, key=lambda x: cdiv(layer.problem.m, x) * (x + _PACK_COST))
-    tile, grid = (rows, _HOST_SIDE, layer.step or _HOST_DEPTH), host_grid(layer.problem, place.processors())
+    tile, grid = (rows, _HOST_SIDE, layer.step or _HOST_DEPTH), host_grid(layer.problem, device.processors())
     return Choice(tile, Options(work_group=True, for_host=True), grid, "in place")
 
 
-def _for_any_gpu(layer: Layer, place: Place) -> Choice:
+def _for_any_gpu(layer: Layer, device: Device) -> Choice:
     """The product's tile, but narrower for few filters: gathering the patches is the greater cost."""
     problem = layer.problem
-    (rows, cols, depth), stages = portable_tiling(problem, place.target, place.processors(), False, True)
+    (rows, cols, depth), stages = portable_tiling(problem, device.target, device.processors(), False, True)
     if problem.n <= _NARROW and problem.acc_type.bits == 32:
         rows, cols = 128, max(16, 1 << (problem.n - 1).bit_length())
     if rows > cols or layer.source is Source.ELEMENTS:

@@ -33,9 +33,9 @@ def launch_dense(
     on_accumulator: ElementHook | None,
 ) -> None:
     """`x` and `y` have PyTorch's axes, and `w` is (filter, K)."""
-    place, by_group = plan.place, (shapes.groups, shapes.filters)
+    device, by_group = plan.device, (shapes.groups, shapes.filters)
     problem = Problem(shapes.groups, shapes.pixels, shapes.filters, shapes.depth, types.a, types.b, types.acc)
-    pixels, result = _as_matrix(x, shapes, place.runs_cpu_kernels), _by_group(y, shapes)
+    pixels, result = _as_matrix(x, shapes, device.runs_cpu_kernels), _by_group(y, shapes)
     patches, filters = _patches(x, shapes), split(w, 0, *by_group)
     _, _, facts = patches._parts()
     layer = config.Layer(
@@ -47,7 +47,7 @@ def launch_dense(
         len(result.geometry.shape) == 4,
         hooks.step_length(types.a, types.b) if on_accumulator else None,
     )
-    choice = config.choose(layer, place)
+    choice = config.choose(layer, device)
     factors: tuple[View | Patches, View | Patches] = pixels or patches, filters
     if choice.filters == "padded":
         factors = factors[0], padded(plan, filters, choice.tile[1:])
@@ -56,7 +56,7 @@ def launch_dense(
 
     def factor(dtype: DType) -> DType:
         """A CPU's instruction for bfloat16 sums several steps at once, so a hook would change its bits."""
-        return float32 if dtype is bfloat16 and place.target is CPU else factor_type(dtype, types.acc)
+        return float32 if dtype is bfloat16 and device.target is CPU else factor_type(dtype, types.acc)
 
     bias = bias and split(split(bias, 0, *by_group), 1, 1, shapes.filters)
     size = np.uint32(shapes.out[0]), np.uint32(shapes.out[1])

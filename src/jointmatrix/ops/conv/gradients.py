@@ -189,7 +189,7 @@ def _tile(shapes: Shapes, types: Types) -> tuple[int, int, int]:
 
 
 def _kernel(plan: Recorder, function: Callable[..., None]) -> Kernel:
-    return Kernel(function, Options(work_group=True, for_host=plan.place.runs_cpu_kernels))
+    return Kernel(function, Options(work_group=True, for_host=plan.device.runs_cpu_kernels))
 
 
 def _dense(view: View, shape: tuple[int, ...]) -> View:

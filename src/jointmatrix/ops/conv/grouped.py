@@ -20,7 +20,7 @@ from jointmatrix.ops.conv.kernels import depthwise, grouped
 from jointmatrix.ops.conv.kernels.lines import ElementHook, Images, Result
 from jointmatrix.ops.conv.shapes import Pair, Shapes
 from jointmatrix.passes.facts import MemoryLayout
-from jointmatrix.runtime.places import Place
+from jointmatrix.runtime.device import Device
 from jointmatrix.runtime.plan import Kernel, Recorder
 
 # A depthwise kernel's channels in a lane, outputs in a strip and turns ahead, and the registers that they may
@@ -55,8 +55,8 @@ def launch_depthwise(
     epilogue: ElementHook | None,
     on_accumulator: ElementHook | None,
 ) -> None:
-    place, index = plan.place, _index_type(shapes, x, y)
-    config = depthwise_config(shapes, types, place, index, x, on_accumulator is not None)
+    device, index = plan.device, _index_type(shapes, x, y)
+    config = depthwise_config(shapes, types, device, index, x, on_accumulator is not None)
     sides = zip(shapes.stride, shapes.dilation, config.shift, config.window)
     spacings = [shift * gap // step if shift < taps else 1 for step, gap, shift, taps in sides]
     axes = [
@@ -67,11 +67,11 @@ def launch_depthwise(
     ]
     strips = shapes.images * _parts(shapes.out[1], config.strip, spacings[1])
     down, across = cdiv(strips, config.tile[0]), cdiv(shapes.groups, config.tile[1])
-    registers = _depthwise_registers(config, place)
+    registers = _depthwise_registers(config, device)
     setup = ((config.window[0] - 1) // config.shift[0] + _SETUP_LINES) / 2  # those turns skip most FMAs
-    height = _band_height(cdiv(shapes.out[0], spacings[0]), setup, down * across, registers, place)
+    height = _band_height(cdiv(shapes.out[0], spacings[0]), setup, down * across, registers, device)
     plan.launch(
-        Kernel(depthwise.depthwise, Options(work_group=True, for_host=place.runs_cpu_kernels)),
+        Kernel(depthwise.depthwise, Options(work_group=True, for_host=device.runs_cpu_kernels)),
         (across, _parts(shapes.out[0], height, spacings[0]), down),
         _images(x, index),
         w._replace(geometry=w.geometry.transposed((2, 3, 0))),
@@ -84,49 +84,49 @@ def launch_depthwise(
 
 
 def depthwise_config(
-    shapes: Shapes, types: Types, place: Place, index: DType, x: View, has_accumulator_hook: bool
+    shapes: Shapes, types: Types, device: Device, index: DType, x: View, has_accumulator_hook: bool
 ) -> depthwise.Config:
     layout = MemoryLayout.of(x.geometry, x.address)
     in_vectors = layout.axis == 1 and layout.whole_chunks
     channels = 1 if layout.axis != 1 else 16 if shapes.groups <= 16 else 32
 
     def config(window: Pair, in_lane: int, strip: int, ahead: int) -> depthwise.Config:
-        tile = (2, 64) if place.runs_cpu_kernels else (place.target.lanes * in_lane // channels, channels)
+        tile = (2, 64) if device.runs_cpu_kernels else (device.target.lanes * in_lane // channels, channels)
         sides = zip(shapes.stride, shapes.dilation, window)
         down, across = (min(step // gcd(step, gap), taps) for step, gap, taps in sides)
         step = hooks.step_length(types.a, types.b)
         return depthwise.Config(tile, strip, window, (down, across), ahead, types.a, types.acc, index, step)
 
-    is_small = place.runs_cpu_kernels and prod(shapes.result) * shapes.depth < _WORTH_COMPILING
+    is_small = device.runs_cpu_kernels and prod(shapes.result) * shapes.depth < _WORTH_COMPILING
     if has_accumulator_hook or is_small:
         return config((1, 1), 1 + in_vectors, 4, 0)
     for in_lane, strip, ahead, most in (_PLANAR_TILE,) * (channels == 1) + _DEPTHWISE_TILES:
-        whole = config(shapes.taps, in_lane, strip, 1 if place.runs_cpu_kernels else ahead)
+        whole = config(shapes.taps, in_lane, strip, 1 if device.runs_cpu_kernels else ahead)
         suits = (in_vectors or in_lane == 1) and (strip >= in_lane or whole.shift[1] > 1)
-        if suits and _depthwise_registers(whole, place) <= most:
+        if suits and _depthwise_registers(whole, device) <= most:
             return whole
     window = 1, shapes.taps[1] if shapes.taps[1] <= _MAX_UNROLLED_TAPS else 1
     rows = [config(window, in_lane, strip, 0) for in_lane, strip in ((1 + in_vectors, 8), (1, 8), (1, 2))]
-    return next((x for x in rows if _depthwise_registers(x, place) <= _THREE_RESIDENT), rows[-1])
+    return next((x for x in rows if _depthwise_registers(x, device) <= _THREE_RESIDENT), rows[-1])
 
 
-def _depthwise_registers(config: depthwise.Config, place: Place) -> int:
+def _depthwise_registers(config: depthwise.Config, device: Device) -> int:
     """About as many as ptxas takes."""
     columns = (config.strip - 1) * config.shift[1] + config.window[1]
     inputs, sums = config.shift[0] * columns, cdiv(config.window[0], config.shift[0]) * config.strip
     size = (prod(config.window) + sums + inputs) * config.acc_type.itemsize
     size += config.ahead * inputs * config.factor_type.itemsize
-    in_lane = 1 if place.runs_cpu_kernels else prod(config.tile) // place.target.lanes
+    in_lane = 1 if device.runs_cpu_kernels else prod(config.tile) // device.target.lanes
     return int(in_lane * size // 4 + columns + 3 * config.strip + 16)
 
 
-def grouped_config(shapes: Shapes, types: Types, place: Place) -> grouped.Config | None:
+def grouped_config(shapes: Shapes, types: Types, device: Device) -> grouped.Config | None:
     """None for a layer that the kernel does not suit."""
     channels, filters, dtype = shapes.channels, shapes.filters, types.a
     if (
-        place.runs_cpu_kernels
-        or place.target.vendor != "nvidia"
-        or dtype not in (float16, bfloat16)[: 1 + (place.target.generation >= 80)]
+        device.runs_cpu_kernels
+        or device.target.vendor != "nvidia"
+        or dtype not in (float16, bfloat16)[: 1 + (device.target.generation >= 80)]
         or (types.b, types.acc) != (dtype, float32)
         or shapes.groups == 1
         or shapes.depthwise
@@ -178,9 +178,9 @@ def launch_grouped(
     is_light = shapes.out[0] * prod(shapes.stride) * _LINE_REGISTERS < 2 * _weight_registers(
         shapes, config.groups
     )
-    repeats = min(cdiv(down * across, _resident(registers, plan.place)), _MAX_REPEATS) if is_light else 1
+    repeats = min(cdiv(down * across, _resident(registers, plan.device)), _MAX_REPEATS) if is_light else 1
     down, setup = cdiv(down, repeats), shapes.reach[0] // shapes.stride[0] + _SETUP_LINES
-    height = _band_height(shapes.out[0], setup, down * across, registers, plan.place)
+    height = _band_height(shapes.out[0], setup, down * across, registers, plan.device)
     plan.launch(
         Kernel(grouped.grouped, Options(registers=registers)),
         (across, cdiv(shapes.out[0], height), down),
@@ -202,17 +202,17 @@ def _parts(size: int, length: int, spacing: int) -> int:
     return int(cdiv(size, length * spacing) * spacing)
 
 
-def _resident(registers: int, place: Place) -> int:
+def _resident(registers: int, device: Device) -> int:
     """How many work-groups of one sub-group the device runs at once."""
     quarter = _REGISTER_FILE // 4 // (32 * cdiv(registers, 8) * 8)
-    return int(place.processors() * (1 if place.runs_cpu_kernels else 4 * max(quarter, 1)))
+    return int(device.processors() * (1 if device.runs_cpu_kernels else 4 * max(quarter, 1)))
 
 
-def _band_height(lines: int, setup: float, columns: int, registers: int, place: Place) -> int:
+def _band_height(lines: int, setup: float, columns: int, registers: int, device: Device) -> int:
     """Tall bands load fewer lines twice, but a last wave of few leaves the device idle for longer."""
 
     def time(height: int) -> float:
-        waves = cdiv(lines, height) * columns / _resident(registers, place)
+        waves = cdiv(lines, height) * columns / _resident(registers, device)
         return float((waves + ceil(waves)) * (height + setup))
 
     return min((int(cdiv(lines, bands)) for bands in range(1, min(lines, 256) + 1)), key=time)

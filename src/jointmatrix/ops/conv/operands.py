@@ -65,7 +65,7 @@ def is_aligned(view: View) -> bool:
 def image(plan: Recorder, x: View, hook: Captured | None, in_runs: bool) -> View:
     """`in_runs` says that its channels are to be read by vectors."""
     dtype, _, strides = x.geometry
-    on_cpu = plan.place.runs_cpu_kernels
+    on_cpu = plan.device.runs_cpu_kernels
     is_readable = strides[1] == dtype.itemsize if on_cpu else is_aligned(transposed(x, CHANNELS_LAST))
     return x if hook is None and (is_readable or not in_runs) else copied(plan, x, hook, in_runs)
 
@@ -73,7 +73,7 @@ def image(plan: Recorder, x: View, hook: Captured | None, in_runs: bool) -> View
 def filters(plan: Recorder, w: View, hook: Captured | None) -> View:
     """`w` as (filter, K), where K runs through (r, s, c)."""
     dtype, (count, channels, rows, cols), _ = w.geometry
-    flat, on_cpu = merged(transposed(w, CHANNELS_LAST), 1, 4), plan.place.runs_cpu_kernels
+    flat, on_cpu = merged(transposed(w, CHANNELS_LAST), 1, 4), plan.device.runs_cpu_kernels
     if hook is None and flat:
         return flat
     size, depth = dtype.itemsize, rows * cols * channels
@@ -139,7 +139,7 @@ def _copy(
     count = 0 if hook is None else hooks.operand_coordinates(hook, hook.name, dtype, 4, _AXES[hook.name])
     views = [transposed(x, CHANNELS_LAST) for x in (target, source)]
     to, of = (merged(x, 0, 3) for x in views)
-    if hook and to and of and is_aligned(to) and is_aligned(of) and not plan.place.runs_cpu_kernels:
+    if hook and to and of and is_aligned(to) and is_aligned(of) and not plan.device.runs_cpu_kernels:
         (pixels, channels), tile = of.geometry.shape, _small_tile(dtype)
         if 0 < pixels < MAX_COUNT:
             kernel, size = (

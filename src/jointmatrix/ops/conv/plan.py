@@ -84,7 +84,7 @@ def _as_multiplied(
     if triples:
         shapes, types = shapes._replace(channels=3 * shapes.channels), types._replace(a=tf32, b=tf32)
     if types.a.is_float8 or types.b.is_float8:
-        wide = widened_type(types.a, types.b, plan.place.target)
+        wide = widened_type(types.a, types.b, plan.device.target)
         types = types._replace(a=wide, b=wide)
     return shapes, types, triples
 
@@ -117,11 +117,11 @@ def _launch(
     ) * x.geometry.dtype.itemsize % CHUNK_BYTES == 0
     if shapes.depthwise:
         x = operands.image(
-            plan, x, on_input, in_runs and (plan.place.runs_cpu_kernels or on_input is not None)
+            plan, x, on_input, in_runs and (plan.device.runs_cpu_kernels or on_input is not None)
         )
         w = operands.copied(plan, w, on_weight, False) if on_weight else w
         grouped.launch_depthwise(plan, shapes, types, x, w, y, call.bias, epilogue, on_accumulator)
-    elif not on_accumulator and (config := grouped.grouped_config(shapes, types, plan.place)):
+    elif not on_accumulator and (config := grouped.grouped_config(shapes, types, plan.device)):
         x, w = operands.image(plan, x, on_input, True), operands.filters(plan, w, on_weight)
         grouped.launch_grouped(plan, config, shapes, types, x, w, y, call.bias, epilogue)
     else:

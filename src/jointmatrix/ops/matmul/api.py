@@ -22,7 +22,7 @@ from jointmatrix.ops.common.types import largest_sum
 from jointmatrix.ops.matmul.call import Call
 from jointmatrix.ops.matmul.operand import Operand
 from jointmatrix.ops.matmul.plan import Result, record
-from jointmatrix.runtime.places import host_place
+from jointmatrix.runtime.device import host_device
 from jointmatrix.runtime.plan import PLANS, ClusterRefused, PlannedCall, Recorder, keep
 
 Factors = tuple[float | None, float | None]  # alpha and beta; one that changes nothing is None
@@ -35,7 +35,7 @@ def _repeat_plain(a: Any, b: Any) -> Any:
     library = LIBRARIES.get(type(a))
     if library is None or LIBRARIES.get(type(b)) is not library:
         return None
-    key, addresses = library.identify_both(a, b, (None, None, "mul"), host_place())
+    key, addresses = library.identify_both(a, b, (None, None, "mul"), host_device())
     try:
         return plan.replay(addresses) if (plan := PLANS.get(key)) else None
     except ClusterRefused:

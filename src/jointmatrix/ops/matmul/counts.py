@@ -29,6 +29,6 @@ def launch_counts(plan: Recorder, a: View, b: View, idle: int) -> tuple[View, Vi
 
     left, right = rows(a), rows(swapped(b))
     words = min(_LONGEST_SIDE, max(8, 1 << (a.geometry.shape[-1] // 8 - 1).bit_length()))
-    grid = idle if 3 * idle >= plan.place.processors() else persistent
+    grid = idle if 3 * idle >= plan.device.processors() else persistent
     plan.launch(_KERNEL, grid, left, right, (min(_LONGEST_SIDE, _WORDS // words), words))
     return left.counts, swapped(right.counts)

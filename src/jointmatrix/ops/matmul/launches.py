@@ -82,14 +82,14 @@ def kernel_config(product: Product, tile: tuple[int, int, int]) -> Config:
 
 def launch_anywhere(plan: Recorder, product: Product) -> None:
     """For any types and strides, on any device."""
-    (problem, kind, arrays, epilogue), place = product, plan.place
-    if place.runs_cpu_kernels:
-        tile = host_tile(problem, kind.sparse, arrays.d.axis is not None, place)
-        grid, options = host_grid(problem, place.processors()), Options(work_group=True, for_host=True)
+    (problem, kind, arrays, epilogue), device = product, plan.device
+    if device.runs_cpu_kernels:
+        tile = host_tile(problem, kind.sparse, arrays.d.axis is not None, device)
+        grid, options = host_grid(problem, device.processors()), Options(work_group=True, for_host=True)
     else:
         a, b = arrays.layouts
         layout = a.row_major and not b.row_major, a.aligned and b.aligned
-        tile, stages = portable_tiling(problem, place.target, place.processors(), kind.sparse, *layout)
+        tile, stages = portable_tiling(problem, device.target, device.processors(), kind.sparse, *layout)
         grid, options = tiles(problem, *tile[:2]), Options(work_group=True, portable=True, stages=stages)
     config = kernel_config(product, tile)
     plan.launch(Kernel(matmul, options), grid, *arrays.in_kernel(problem), epilogue, config)
@@ -111,7 +111,7 @@ def has_clusters(product: Product, split_k: SplitK, target: Target) -> bool:
 def launch_on_hopper(plan: Recorder, product: Product, split_k: SplitK) -> None:
     """For operands that TMA and `wgmma` can read."""
     problem, kind, arrays, epilogue = product
-    choices, processors = _choices(product, split_k.parts), plan.place.processors()
+    choices, processors = _choices(product, split_k.parts), plan.device.processors()
     tile = hopper_tile(problem, kind, choices, split_k.parts, processors)
     options, counts = Options(work_group=True, stages=_HOPPER_STAGES), None
     if kind.op == "xor":

@@ -30,7 +30,7 @@ from jointmatrix.ops.matmul.operand import Operand
 from jointmatrix.ops.matmul.scaled import launch as scaled
 from jointmatrix.ops.matmul.shapes import Shapes, as_matrix, broadcast
 from jointmatrix.ops.matmul.split import SplitK
-from jointmatrix.runtime.places import Place
+from jointmatrix.runtime.device import Device
 from jointmatrix.runtime.plan import Recorder
 
 Copies = tuple[DType | None, DType | None]  # for each operand, the type of the K-major copy that it needs
@@ -111,9 +111,9 @@ def _product(
     may_repack: bool,
 ) -> None:
     """Chooses how K is split, and any copies that TMA needs to read the operands."""
-    (shapes, kind, types, _, coordinates, acc_coordinates), place = checked, plan.place
+    (shapes, kind, types, _, coordinates, acc_coordinates), device = checked, plan.device
     arrays = kernel_arrays(call, checked, c, d, merge=not (coordinates or acc_coordinates))
-    axes, split_k = shapes.axes, fixed_split or _split_k(call, checked, place)
+    axes, split_k = shapes.axes, fixed_split or _split_k(call, checked, device)
     if is_transposed := call.b.metadata is not None:  # the instructions want a sparse operand on the left
         arrays, axes = arrays.transposed(), transposed_axes(shapes)
         types = types._replace(a=types.b, b=types.a)
@@ -126,9 +126,11 @@ def _product(
         )
         return
 
-    repacks = None if place.runs_cpu_kernels else hopper_repacks(problem, place.target, *arrays.layouts, kind)
+    repacks = (
+        None if device.runs_cpu_kernels else hopper_repacks(problem, device.target, *arrays.layouts, kind)
+    )
     on_hopper = repacks is not None and (may_repack or not any(repacks))
-    if split_k.parts > 1 and not (on_hopper and has_clusters(product, split_k, place.target)):
+    if split_k.parts > 1 and not (on_hopper and has_clusters(product, split_k, device.target)):
         _in_parts(plan, product, split_k, call.precision)
     elif on_hopper and repacks and any(repacks):
         x, y = repacks[::-1] if is_transposed else repacks
@@ -144,11 +146,11 @@ def _product(
 def _scaled(plan: Recorder, call: Call, checked: Checked, c: View | None, d: View) -> None:
     """For 8-bit floats or a `Quantized`."""
     shapes, _, types, dtype, coordinates, acc_coordinates = checked
-    problem, place = _whole_problem(call, shapes, types), plan.place
-    product = scaled.choose(call.a, call.b, problem, place.target, dtype.per_byte > 1)
-    if any(wanted := scaled.wanted_copies(product, place)):
+    problem, device = _whole_problem(call, shapes, types), plan.device
+    product = scaled.choose(call.a, call.b, problem, device.target, dtype.per_byte > 1)
+    if any(wanted := scaled.wanted_copies(product, device)):
         call = _copied(plan, call, (call.a.dtype if wanted[0] else None, call.b.dtype if wanted[1] else None))
-        product = scaled.choose(call.a, call.b, problem, place.target, dtype.per_byte > 1)
+        product = scaled.choose(call.a, call.b, problem, device.target, dtype.per_byte > 1)
     arrays = kernel_arrays(call, checked, c, d, merge=not (coordinates or acc_coordinates or call.a.scaling))
     arrays, axes = (
         (arrays.transposed(), transposed_axes(shapes)) if product.transposed else (arrays, shapes.axes)
@@ -180,14 +182,14 @@ def _whole_problem(call: Call, shapes: Shapes, types: Types) -> Problem:
     return Problem(batches, m, shapes.n, shapes.k, *types[:3])
 
 
-def _split_k(call: Call, checked: Checked, place: Place) -> SplitK:
+def _split_k(call: Call, checked: Checked, device: Device) -> SplitK:
     shapes, kind, types, dtype = checked[:4]
     problem = _whole_problem(call, shapes, types)
     if call.saturate or any(x.per_byte > 1 for x in (call.a.dtype, call.b.dtype, dtype)):
         return SplitK(1, shapes.k)
     if call.b.metadata:
         problem = problem._replace(m=problem.n, n=problem.m, a_type=types.b, b_type=types.a)
-    return split.choose_split(problem, kind, place.target)
+    return split.choose_split(problem, kind, device.target)
 
 
 def _epilogue(call: Call, arrays: Arrays, types: Types, hook_axes: tuple[int, ...]) -> Epilogue:

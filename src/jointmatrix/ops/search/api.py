@@ -42,7 +42,7 @@ from jointmatrix.ops.search.streaming import upload
 from jointmatrix.ops.search.views import as_table, table
 from jointmatrix.ops.search.within import HitSearch, find_within
 from jointmatrix.runtime.array import _on_host, to_device
-from jointmatrix.runtime.places import place_of
+from jointmatrix.runtime.device import device_of
 from jointmatrix.runtime.plan import PlannedCall
 
 
@@ -57,7 +57,7 @@ def pairwise(x: Any, y: Any, metric: str | Tversky = "hamming", *, out_dtype: An
     left, right, kinds = first.rows, second.rows, (first.kind, second.kind)
     check_kinds(("x", "y"), kinds)
     check_widths(("x", "y"), left.bits, right.bits)
-    place_of([left.view, right.view])
+    device_of([left.view, right.view])
     exact, like = read_metric(metric, left.bits), left.view
     dtype, shape = _score_type(out_dtype, exact, left.bits), (*first.leading, *second.leading)
     is_product = exact.is_distance and dtype is int32 and set(kinds) in ({"uint8"}, {"Packed"})

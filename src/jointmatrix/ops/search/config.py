@@ -13,8 +13,8 @@ from jointmatrix.ops.search.kernels import direct, heap, scan, selection
 from jointmatrix.ops.search.kernels.order import Blocks
 from jointmatrix.ops.search.kernels.scores import Scoring
 from jointmatrix.ops.search.kernels.summaries import Summary
+from jointmatrix.runtime.device import Device
 from jointmatrix.runtime.kernel import Persistent, persistent
-from jointmatrix.runtime.places import Place
 from jointmatrix.runtime.plan import Kernel, Options
 
 MAX_K = 2**28  # a selection counts its slots in 32 bits
@@ -81,19 +81,19 @@ def round_up(size: int, unit: int) -> int:
     return size + -size % unit
 
 
-def runs_on_hopper(place: Place) -> bool:
-    return place.target.name == _HOPPER and not place.runs_cpu_kernels
+def runs_on_hopper(device: Device) -> bool:
+    return device.target.name == _HOPPER and not device.runs_cpu_kernels
 
 
-def _by_lanes(place: Place) -> bool:
+def _by_lanes(device: Device) -> bool:
     """Whether a scan's summaries go as `summaries` describes."""
-    return place.target.vendor == "nvidia" and not place.runs_cpu_kernels
+    return device.target.vendor == "nvidia" and not device.runs_cpu_kernels
 
 
-def _compared_in(problem: Problem, place: Place) -> DType | None:
+def _compared_in(problem: Problem, device: Device) -> DType | None:
     """The type in which a scan compares two similarities by their cross products. None if it divides."""
     (metric, hits, _), bits = problem.scoring, 8 * problem.row_bytes
-    if hits or not _by_lanes(place) or not (metric.kind == "cosine" or metric.alpha or metric.beta):
+    if hits or not _by_lanes(device) or not (metric.kind == "cosine" or metric.alpha or metric.beta):
         return None
     largest = bits**3 if metric.kind == "cosine" else (metric.alpha + metric.beta) * bits**2
     if metric.alpha == metric.beta == 1 and largest <= 2**24:
@@ -101,9 +101,9 @@ def _compared_in(problem: Problem, place: Place) -> DType | None:
     return int32 if largest < 2**31 else int64 if largest < 2**63 else None
 
 
-def marks_hits(scoring: Scoring, place: Place) -> bool:
+def marks_hits(scoring: Scoring, device: Device) -> bool:
     """Whether the scan says where in a block its hits are."""
-    return scoring.hits and scoring.metric.kind != "cosine" and _by_lanes(place)
+    return scoring.hits and scoring.metric.kind != "cosine" and _by_lanes(device)
 
 
 def planned_shape(queries: int, rows: int, row_bytes: int, device: str, uploads: bool) -> tuple[int, int]:
@@ -114,9 +114,9 @@ def planned_shape(queries: int, rows: int, row_bytes: int, device: str, uploads:
     return round_up(cdiv(pairs, rows), 2 * _BATCH_UNIT), rows
 
 
-def is_few(queries: int, place: Place) -> bool:
-    on_gpu = _FEW_ON_HOPPER if runs_on_hopper(place) else _FEW
-    return queries <= (_FEW_ON_CPU if place.runs_cpu_kernels else on_gpu)
+def is_few(queries: int, device: Device) -> bool:
+    on_gpu = _FEW_ON_HOPPER if runs_on_hopper(device) else _FEW
+    return queries <= (_FEW_ON_CPU if device.runs_cpu_kernels else on_gpu)
 
 
 def block_count(rows: int, blocks: Blocks) -> int:
@@ -127,26 +127,26 @@ def term_count(rows: int, blocks: Blocks) -> int:
     return round_up(rows, blocks.run * blocks.period)
 
 
-def spare_slots(k: int, place: Place) -> int:
+def spare_slots(k: int, device: Device) -> int:
     """For each query, in the workspace."""
-    return 0 if k <= _SHARED_SLOTS else k if place.runs_cpu_kernels else 2 * k
+    return 0 if k <= _SHARED_SLOTS else k if device.runs_cpu_kernels else 2 * k
 
 
-def pitches(problem: Problem, sizes: Sizes, place: Place) -> dict[str, int]:
+def pitches(problem: Problem, sizes: Sizes, device: Device) -> dict[str, int]:
     """The bytes of each of a query's lists."""
     size, blocks = problem.scoring.table_type.itemsize, block_count(sizes.piece, sizes.blocks)
     lists = {"table": blocks * size}
     if not problem.scoring.hits:
         most = problem.k + sizes.blocks.period - 1
-        for name, count in ("picked", min(blocks, most)), ("spare", spare_slots(most, place)):
+        for name, count in ("picked", min(blocks, most)), ("spare", spare_slots(most, device)):
             lists |= {f"{name}_ranks": count * size, f"{name}_indices": count * int64.itemsize}
         lists["ranks"] = min(blocks, most) * sizes.blocks.size * size  # of the picked blocks' rows
     return {name: round_up(x, 32) for name, x in lists.items()}
 
 
-def workspace(problem: Problem, sizes: Sizes, place: Place) -> dict[str, int]:
+def workspace(problem: Problem, sizes: Sizes, device: Device) -> dict[str, int]:
     """The bytes of each part."""
-    parts = {name: sizes.batch * pitch for name, pitch in pitches(problem, sizes, place).items()}
+    parts = {name: sizes.batch * pitch for name, pitch in pitches(problem, sizes, device).items()}
     if not (sizes.few or sizes.counts):
         parts["terms"] = term_count(sizes.piece, sizes.blocks) * problem.scoring.term_type.itemsize
     parts["shifted"] = sizes.blocks.period * (sizes.batch + ONES_ROWS * sizes.counts) * sizes.shifted_width
@@ -154,14 +154,14 @@ def workspace(problem: Problem, sizes: Sizes, place: Place) -> dict[str, int]:
     return {name: round_up(x, _ALIGNMENT) for name, x in parts.items()}
 
 
-def choose_sizes(problem: Problem, place: Place) -> Sizes:
-    on_cpu, on_hopper, few = place.runs_cpu_kernels, runs_on_hopper(place), is_few(problem.queries, place)
+def choose_sizes(problem: Problem, device: Device) -> Sizes:
+    on_cpu, on_hopper, few = device.runs_cpu_kernels, runs_on_hopper(device), is_few(problem.queries, device)
     counts = on_hopper and not few and problem.queries <= _SCAN_COUNTS
     widest = _MAX_BLOCK if few or on_cpu else _HOPPER_BLOCK if on_hopper else _PORTABLE_BLOCK
     period, width = problem.skewed[:2] if problem.skewed and not few else (1, 0)
     # A scan that memory limits takes neighbouring residues in a row, since they share lines of the cache.
     run = _HOPPER_BLOCK if counts else _RUN
-    is_large = spare_slots(problem.k + period - 1, place) > 0
+    is_large = spare_slots(problem.k + period - 1, device) > 0
     unit = _BATCH_UNIT // 8 if is_large else _BATCH_UNIT
     room = (WORKSPACE_BYTES >> on_cpu) - problem.reserved - 12 * _ALIGNMENT
     piece, cost = problem.rows, _FEW_CPU_BLOCK_COST if few and on_cpu else _BLOCK_COST
@@ -178,8 +178,8 @@ def choose_sizes(problem: Problem, place: Place) -> Sizes:
             balance = (piece * cost / (problem.k * problem.row_bytes)) ** 0.5
             block = min(max(2 ** round(log2(balance)), _MIN_BLOCK), widest)
         sizes = Sizes(piece, 0, Blocks(block, period, run), few, counts, width)
-        each = sum(pitches(problem, sizes, place).values()) + period * width
-        fit = (room - sum(workspace(problem, sizes, place).values())) // each
+        each = sum(pitches(problem, sizes, device).values()) + period * width
+        fit = (room - sum(workspace(problem, sizes, device).values())) // each
         if fit >= problem.queries:
             return sizes._replace(batch=problem.queries)
         if fit >= unit and piece <= _SCANNED_ROWS:
@@ -191,12 +191,12 @@ def choose_sizes(problem: Problem, place: Place) -> Sizes:
         piece = max(cdiv(piece, 2), _SCANNED_ROWS * (piece > _SCANNED_ROWS))
 
 
-def work_group_kernel(function: Callable[..., None], place: Place) -> Kernel:
-    return Kernel(function, Options(work_group=True, for_host=place.runs_cpu_kernels))
+def work_group_kernel(function: Callable[..., None], device: Device) -> Kernel:
+    return Kernel(function, Options(work_group=True, for_host=device.runs_cpu_kernels))
 
 
-def subgroup_kernel(function: Callable[..., None], place: Place, subgroups: int = 1) -> Kernel:
-    return Kernel(function, Options(subgroups, for_host=place.runs_cpu_kernels))
+def subgroup_kernel(function: Callable[..., None], device: Device, subgroups: int = 1) -> Kernel:
+    return Kernel(function, Options(subgroups, for_host=device.runs_cpu_kernels))
 
 
 def word_type(row_bytes: int) -> DType:
@@ -204,53 +204,53 @@ def word_type(row_bytes: int) -> DType:
     return uint64 if row_bytes % 64 in (0, 48) and row_bytes > 48 else uint32
 
 
-def direct_config(scoring: Scoring, blocks: Blocks, bits: int, place: Place) -> direct.Config:
-    if place.runs_cpu_kernels:
+def direct_config(scoring: Scoring, blocks: Blocks, bits: int, device: Device) -> direct.Config:
+    if device.runs_cpu_kernels:
         return direct.Config(scoring, blocks, (blocks.size, _MAX_DEPTH), subgroups=1)
     words = 16 if round_up(bits, 128) // 8 % 128 in (0, 112) else 8
     return direct.Config(scoring, blocks, (min(blocks.size, 32), words), subgroups=4)
 
 
-def direct_kernel(function: Callable[..., None], config: direct.Config, place: Place) -> Kernel:
+def direct_kernel(function: Callable[..., None], config: direct.Config, device: Device) -> Kernel:
     """As a work-group kernel, the CPU's takes all of a row in one product."""
-    if place.runs_cpu_kernels:
-        return work_group_kernel(function, place)
-    return subgroup_kernel(function, place, config.subgroups)
+    if device.runs_cpu_kernels:
+        return work_group_kernel(function, device)
+    return subgroup_kernel(function, device, config.subgroups)
 
 
 def selecting(
-    k: int, queries: int, length: int, blocks: Blocks, place: Place
+    k: int, queries: int, length: int, blocks: Blocks, device: Device
 ) -> tuple[Kernel, selection.Config]:
     most = _SHARED_SLOTS
-    if place.runs_cpu_kernels:
-        return subgroup_kernel(heap.select, place), selection.Config(most, blocks)
+    if device.runs_cpu_kernels:
+        return subgroup_kernel(heap.select, device), selection.Config(most, blocks)
     # Few work-groups with long lists need all their lanes to keep enough loads in flight.
-    wide = length > 4096 and queries <= 2 * place.processors()
+    wide = length > 4096 and queries <= 2 * device.processors()
     slots = 2 * most if 2 * k > most else most if wide or k > 128 else 256 if k > 32 else 128
-    kernel = subgroup_kernel(selection.select, place, min(slots, 1024) // place.target.lanes)
+    kernel = subgroup_kernel(selection.select, device, min(slots, 1024) // device.target.lanes)
     return kernel, selection.Config(slots, blocks)
 
 
-def sorting(longest: int, place: Place) -> Kernel:
-    if place.runs_cpu_kernels:
-        return subgroup_kernel(heap.sort, place)
-    lanes = place.target.lanes if longest <= 128 else 256 if longest <= 4096 else 1024
-    return subgroup_kernel(selection.sort, place, lanes // place.target.lanes)
+def sorting(longest: int, device: Device) -> Kernel:
+    if device.runs_cpu_kernels:
+        return subgroup_kernel(heap.sort, device)
+    lanes = device.target.lanes if longest <= 128 else 256 if longest <= 4096 else 1024
+    return subgroup_kernel(selection.sort, device, lanes // device.target.lanes)
 
 
-def scan_config(problem: Problem, sizes: Sizes, place: Place) -> scan.Config:
+def scan_config(problem: Problem, sizes: Sizes, device: Device) -> scan.Config:
     """For one batch and one piece."""
-    blocks, compared_in = sizes.blocks, _compared_in(problem, place)
-    filtered, marked = problem.filtered and compared_in is not None, marks_hits(problem.scoring, place)
+    blocks, compared_in = sizes.blocks, _compared_in(problem, device)
+    filtered, marked = problem.filtered and compared_in is not None, marks_hits(problem.scoring, device)
     summary = Summary(problem.scoring, compared_in, filtered, marked)
     bits = 8 * (sizes.shifted_width or problem.row_bytes)
     depth = min(max(1 << (bits - 1).bit_length(), _MIN_DEPTH), _MAX_DEPTH)
     depth //= 2 if depth < bits <= 1.5 * depth else 1
-    if place.runs_cpu_kernels:  # the compiler joins tiles, and ends the last with the queries
+    if device.runs_cpu_kernels:  # the compiler joins tiles, and ends the last with the queries
         tile, most_steps = (32, blocks.size, _MAX_DEPTH), 0
-    elif runs_on_hopper(place):
-        tile, most_steps = (_hopper_height(problem, sizes, place), _HOPPER_BLOCK, depth), _SHARED_STEPS
-    elif place.target.vendor == "nvidia":
+    elif runs_on_hopper(device):
+        tile, most_steps = (_hopper_height(problem, sizes, device), _HOPPER_BLOCK, depth), _SHARED_STEPS
+    elif device.target.vendor == "nvidia":
         tile, most_steps = (128 if problem.queries <= 128 else 256, _PORTABLE_BLOCK, depth), _REGISTER_STEPS
         if bits > most_steps * depth:  # each step loads the queries again, so it takes more rows
             tile, most_steps = (tile[0], 2 * _PORTABLE_BLOCK, _MAX_DEPTH // 2), 0
@@ -258,35 +258,35 @@ def scan_config(problem: Problem, sizes: Sizes, place: Place) -> scan.Config:
         tile, most_steps = (128, _PORTABLE_BLOCK, _MIN_DEPTH), 0
     is_long = cdiv(problem.queries, tile[0]) * problem.rows >= _LONG_RUNS * _RUN
     taken, steps = max(_STORED, _RUN // blocks.size * is_long), cdiv(bits, tile[2])
-    stored = 1 if place.runs_cpu_kernels else _STORED
+    stored = 1 if device.runs_cpu_kernels else _STORED
     if steps > most_steps:
         return scan.Config(tile, blocks, summary, taken, stored)
     resident = blocks.period == 1 or taken * blocks.size <= blocks.run
     return scan.Config(tile, blocks, summary, taken, stored, steps, resident)
 
 
-def _hopper_height(problem: Problem, sizes: Sizes, place: Place) -> int:
+def _hopper_height(problem: Problem, sizes: Sizes, device: Device) -> int:
     if sizes.counts:
         return min(round_up(problem.queries, 64), ONES_ROWS)
-    if exact_blocks(problem, sizes, place):  # the screen's rare branch needs a shorter tile's registers
+    if exact_blocks(problem, sizes, device):  # the screen's rare branch needs a shorter tile's registers
         return 192
     return min(_HEIGHT_COSTS, key=lambda x: round_up(problem.queries, x) * _HEIGHT_COSTS[x])
 
 
-def scan_grid(config: scan.Config, place: Place) -> int | Persistent:
+def scan_grid(config: scan.Config, device: Device) -> int | Persistent:
     """A persistent kernel on Hopper lets the cache drop the rows at once, but the next residue shares their
     lines. Two work-groups of the shortest tile fit a processor."""
-    if config.blocks.period == 1 or not runs_on_hopper(place):
+    if config.blocks.period == 1 or not runs_on_hopper(device):
         return persistent
-    return place.processors() * (2 if config.tile[0] == 64 else 1)
+    return device.processors() * (2 if config.tile[0] == 64 else 1)
 
 
-def exact_blocks(problem: Problem, sizes: Sizes, place: Place) -> int:
+def exact_blocks(problem: Problem, sizes: Sizes, device: Device) -> int:
     """How many blocks a scan for similarities takes first, so that their k-th best screens the others; or 0.
 
     Their rows cost the whole summary, and the fewer they are, the more of the others pass the screen.
     """
-    screens = problem.scoring.metric.beta and _compared_in(problem, place) and runs_on_hopper(place)
+    screens = problem.scoring.metric.beta and _compared_in(problem, device) and runs_on_hopper(device)
     if sizes.counts or not screens:
         return 0
     block, period, run = sizes.blocks

@@ -48,7 +48,7 @@ def _merge(scanner: Scanner, step: Step, best: Items) -> None:
         most = k + blocks.period - 1
         picked, length = scanner.best_blocks(step.table, blocks, most), most * blocks.size
     ranks, grid = scanner.lists("ranks", rank_type, count, length), (cdiv(length, step.config.share), count)
-    kernel = config.direct_kernel(direct.rescan, step.config, scanner.place)
+    kernel = config.direct_kernel(direct.rescan, step.config, scanner.device)
     scanner.plan.launch(kernel, grid, step.operands, picked, k, ranks, step.config)
     scanner.select(ranks, picked and picked.indices, blocks if picked else Blocks(1), best, step.first_row)
 

@@ -20,9 +20,9 @@ def record_scores(
     out = plan.result(shape, dtype)._replace(geometry=Geometry.dense(dtype, (x.length, y.length)))
     if not (x.length and y.length):
         return
-    place, x = plan.place, x.cleaned(plan)
-    if not config.is_few(x.length, place):
-        y, kernel = y.cleaned(plan), config.work_group_kernel(pairwise.scores, place)
+    device, x = plan.device, x.cleaned(plan)
+    if not config.is_few(x.length, device):
+        y, kernel = y.cleaned(plan), config.work_group_kernel(pairwise.scores, device)
         plan.launch(
             kernel,
             persistent,
@@ -35,10 +35,10 @@ def record_scores(
         )
         return
     is_short = y.view.geometry.span()[1] <= config.SKEWED_BYTES
-    in_place = y.view.geometry.dtype is uint8 if place.runs_cpu_kernels else is_short and y.skewed(few=True)
+    in_place = y.view.geometry.dtype is uint8 if device.runs_cpu_kernels else is_short and y.skewed(few=True)
     y = y if in_place else y.cleaned(plan)
-    few = config.direct_config(Scoring(metric, False, int32), Blocks(256), y.bits, place)
+    few = config.direct_config(Scoring(metric, False, int32), Blocks(256), y.bits, device)
     own_bits = None if metric.is_distance else x.set_bits(plan)
-    operands = direct.Operands(x.source(place).data, own_bits, y.source(place))
+    operands = direct.Operands(x.source(device).data, own_bits, y.source(device))
     groups = cdiv(x.length * cdiv(y.length, few.tile[0]), few.subgroups)
-    plan.launch(config.direct_kernel(pairwise.few_scores, few, place), groups, operands, out, few)
+    plan.launch(config.direct_kernel(pairwise.few_scores, few, device), groups, operands, out, few)

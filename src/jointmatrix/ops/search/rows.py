@@ -14,7 +14,7 @@ from jointmatrix.ops.search.kernels.order import ALIGNMENT, Blocks
 from jointmatrix.ops.search.kernels.scores import Scoring, Test
 from jointmatrix.ops.search.metrics import read_metric
 from jointmatrix.ops.search.views import as_bits, retyped, sliced
-from jointmatrix.runtime.places import Place
+from jointmatrix.runtime.device import Device
 from jointmatrix.runtime.plan import Recorder
 
 ELEMENT_BITS = {"bool": 1, "int8": 8, "uint8": 8, "uint16": 16, "uint32": 32, "uint64": 64}
@@ -67,11 +67,11 @@ class Rows(NamedTuple):
             else copy_rows(plan, self, plan.scratch((self.length, self.clean_bytes), uint8))
         )
 
-    def source(self, place: Place, where: View | None = None) -> direct.Source:
+    def source(self, device: Device, where: View | None = None) -> direct.Source:
         """These rows as the kernels of `direct` read them."""
         view, word = self.view, config.word_type(self.clean_bytes)
         source = direct.Source(view, self.length, self.bits, where)
-        if place.runs_cpu_kernels:
+        if device.runs_cpu_kernels:
             last = sliced(view, self.bits // 8, 1, axis=1)
             last = last._replace(geometry=last.geometry.transposed((1, 0)))
             return source._replace(data=as_bits(view), last_bytes=last if self.bits % 8 else None)
@@ -85,7 +85,7 @@ class Rows(NamedTuple):
     def set_bits(self, plan: Recorder) -> View:
         """A column with the number in each clean row."""
         counts = plan.scratch((self.length, 1), int32)
-        count_rows(plan, self.source(plan.place), counts, None, _PLAIN_COUNTS, Blocks(1))
+        count_rows(plan, self.source(plan.device), counts, None, _PLAIN_COUNTS, Blocks(1))
         return counts
 
 
@@ -102,7 +102,7 @@ def copy_rows(plan: Recorder, rows: Rows, target: View) -> Rows:
         as_bits(target) if dtype is boolean else retyped(target, dtype) if dtype.itemsize > 1 else target
     )
     plan.launch(
-        config.subgroup_kernel(lists.copy_rows, plan.place), grid, elements, rows.view, rows.bits, tile
+        config.subgroup_kernel(lists.copy_rows, plan.device), grid, elements, rows.view, rows.bits, tile
     )
     return Rows(target, 8 * rows.clean_bytes)
 
@@ -111,6 +111,6 @@ def count_rows(
     plan: Recorder, rows: direct.Source, terms: View, test: Test | None, scoring: Scoring, blocks: Blocks
 ) -> None:
     """Fills a column with each row's term."""
-    shape = config.direct_config(scoring, blocks._replace(size=256), rows.bits, plan.place)
+    shape = config.direct_config(scoring, blocks._replace(size=256), rows.bits, plan.device)
     groups = cdiv(terms.geometry.shape[0], shape.share)
-    plan.launch(config.direct_kernel(direct.row_terms, shape, plan.place), groups, rows, terms, test, shape)
+    plan.launch(config.direct_kernel(direct.row_terms, shape, plan.device), groups, rows, terms, test, shape)

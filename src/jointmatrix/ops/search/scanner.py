@@ -39,19 +39,19 @@ class Scanner:
     """Records the scans for each query's `k` nearest rows, or else for its hits at a `threshold`."""
 
     def __init__(self, plan: Recorder, part: Request, k: int = 0, threshold: Threshold | None = None) -> None:
-        (queries, database, metric), place = part[:3], plan.place
-        self.plan, self.place, self.part, self.test = plan, place, part, threshold and threshold.test
-        if place.runs_cpu_kernels:
+        (queries, database, metric), device = part[:3], plan.device
+        self.plan, self.device, self.part, self.test = plan, device, part, threshold and threshold.test
+        if device.runs_cpu_kernels:
             skewed, copies = None, database.view.geometry.dtype is not uint8
         else:
-            skewed = None if database.is_clean else database.skewed(config.is_few(queries.length, place))
+            skewed = None if database.is_clean else database.skewed(config.is_few(queries.length, device))
             copies = not (database.is_clean or skewed)
         self.scoring = Scoring(metric, threshold is not None, threshold.dtype if threshold else int32)
         sides, is_filtered = (queries.length, database.length, queries.clean_bytes), bool(part.where)
         self.problem = config.Problem(*sides, k, self.scoring, copies, skewed, is_filtered, part.reserved)
-        self.sizes = config.choose_sizes(self.problem, place)
-        self.pitches = config.pitches(self.problem, self.sizes, place)
-        parts = config.workspace(self.problem, self.sizes, place)
+        self.sizes = config.choose_sizes(self.problem, device)
+        self.pitches = config.pitches(self.problem, self.sizes, device)
+        parts = config.workspace(self.problem, self.sizes, device)
         memory = plan.scratch((sum(parts.values()),), uint8)
         starts = accumulate(parts.values(), initial=memory.address)
         self.memory = {name: memory._replace(address=start) for name, start in zip(parts, starts)}
@@ -70,9 +70,9 @@ class Scanner:
     ) -> None:
         """Merges them into `best`, which holds nothing yet if their `first` row is 0."""
         (dtype, (count, length), _), k = ranks.geometry, best.ranks.geometry.shape[1]
-        slots = config.spare_slots(k, self.place)
+        slots = config.spare_slots(k, self.device)
         spare = self.items("spare", dtype, count, slots) if slots else None
-        kernel, shape = config.selecting(k, count, length, blocks, self.place)
+        kernel, shape = config.selecting(k, count, length, blocks, self.device)
         self.plan.launch(kernel, count, ranks, picks, best, spare, first, shape)
 
     def best_blocks(self, numbers: View, blocks: Blocks, count: int) -> Items:
@@ -97,25 +97,27 @@ class Scanner:
                 yield from self._steps(piece.part(whole, period), start + whole, few=True)
 
     def _steps(self, rows: Rows, start: int, few: bool) -> Iterator[Step]:
-        scoring, place, base = self.scoring, self.place, self.part.first_row
+        scoring, device, base = self.scoring, self.device, self.part.first_row
         first_row = base.holding([base.values[0] + start]) if base else start
-        source = rows.source(place, self.part.where and as_table(sliced(self.part.where, start, rows.length)))
+        source = rows.source(
+            device, self.part.where and as_table(sliced(self.part.where, start, rows.length))
+        )
         plain = Blocks(self.sizes.blocks.size)
         blocks = plain if few else self.sizes.blocks
         scans = scoring.hits or cdiv(rows.length, blocks.size) > self.problem.k + blocks.period - 1
-        shape = config.direct_config(scoring, blocks if scans else plain, rows.bits, place)
-        shape = shape._replace(marked=not few and config.marks_hits(scoring, place))
+        shape = config.direct_config(scoring, blocks if scans else plain, rows.bits, device)
+        shape = shape._replace(marked=not few and config.marks_hits(scoring, device))
         terms = self._terms(source) if scans and not (few or self.sizes.counts) else None
         for top in range(0, self.problem.queries, self.sizes.batch):
             queries, numbers = self.queries.part(top, self.sizes.batch), None
             own_bits = self.own_bits and sliced(self.own_bits, top, queries.length)
-            operands = direct.Operands(queries.source(place).data, own_bits, source)
+            operands = direct.Operands(queries.source(device).data, own_bits, source)
             if scans:
                 count = config.block_count(rows.length, shape.blocks)
                 numbers = self.lists("table", scoring.table_type, queries.length, count)
                 if few:
                     groups = cdiv(queries.length * count, shape.subgroups)
-                    kernel = config.direct_kernel(direct.scan_few, shape, place)
+                    kernel = config.direct_kernel(direct.scan_few, shape, device)
                     self.plan.launch(kernel, groups, operands, self.test, numbers, shape)
                 else:
                     where = None if terms else self._by_residue(source.where)
@@ -144,7 +146,7 @@ class Scanner:
         skew = scan.Skew(rows.view.address % ALIGNMENT, pitch)
         sides = queries.length + config.ONES_ROWS * self.sizes.counts, self.sizes.shifted_width
         shifted = self.memory["shifted"]._replace(geometry=Geometry.dense(uint8, (period, *sides)))
-        kernel = config.subgroup_kernel(scan.shift, self.place)
+        kernel = config.subgroup_kernel(scan.shift, self.device)
         grid = *map(cdiv, sides, scan.SHIFT_TILE), period
         self.plan.launch(kernel, grid, shifted, queries.view, rows.bits, skew)
         span = config.round_up(skew.start + (period - 1) * pitch + width, ALIGNMENT)
@@ -154,10 +156,10 @@ class Scanner:
     def _scan(self, operands: scan.Operands, rows: int, numbers: View) -> None:
         (count, length), k, bounds = numbers.geometry.shape, self.problem.k, None
         problem = self.problem._replace(queries=count, rows=rows)
-        shape = config.scan_config(problem, self.sizes, self.place)
-        kernel = config.work_group_kernel(scan.scan, self.place)
-        start = kernel, config.scan_grid(shape, self.place), operands, self.test
-        if exact := config.exact_blocks(problem, self.sizes, self.place):
+        shape = config.scan_config(problem, self.sizes, self.device)
+        kernel = config.work_group_kernel(scan.scan, self.device)
+        start = kernel, config.scan_grid(shape, self.device), operands, self.test
+        if exact := config.exact_blocks(problem, self.sizes, self.device):
             self.plan.launch(*start, None, leading := sliced(numbers, 0, exact, axis=1), 0, shape)
             bounds = sliced(self.best_blocks(leading, shape.blocks, k).ranks, k - 1, 1, axis=1)
         self.plan.launch(*start, bounds, sliced(numbers, exact, length, axis=1), exact, shape)

@@ -14,7 +14,7 @@ from jointmatrix.dtypes import uint8
 from jointmatrix.ops.search.rows import Rows, copy_rows
 from jointmatrix.ops.search.views import sliced
 from jointmatrix.runtime.array import scratch, to_device
-from jointmatrix.runtime.places import gpu_of
+from jointmatrix.runtime.device import gpu_of
 from jointmatrix.runtime.plan import PlannedCall
 
 

@@ -107,7 +107,7 @@ def _collect(plan: Recorder, request: Request, threshold: Threshold, hits: Hits)
         shape = step.config._replace(subgroups=1, skips_self=request.skips_self)
         corner = step.first_query, step.first_row
         plan.launch(
-            config.subgroup_kernel(direct.collect, plan.place),
+            config.subgroup_kernel(direct.collect, plan.device),
             grid,
             step.operands,
             threshold.test,
@@ -124,7 +124,7 @@ def offsets_of(counts: NDArray[np.int64]) -> NDArray[np.int64]:
 
 def _sort(plan: Recorder, found: Found, longest: int) -> None:
     queries = found.offsets.geometry.shape[0] - 1
-    plan.launch(config.sorting(longest, plan.place), queries, *found.items, found.offsets)
+    plan.launch(config.sorting(longest, plan.device), queries, *found.items, found.offsets)
 
 
 def sort_hits(found: Found, longest: int) -> None:

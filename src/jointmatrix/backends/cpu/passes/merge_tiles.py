@@ -18,10 +18,10 @@ from jointmatrix.backends.cpu.packing import THIN_ROWS
 from jointmatrix.backends.cpu.passes.batch_k import resized
 from jointmatrix.backends.cpu.passes.blocks import Side, cdiv, choose_block
 from jointmatrix.backends.cpu.passes.room import Room
-from jointmatrix.backends.cpu.passes.spans import Axis, divisor_of, span_of, starts_of
 from jointmatrix.dtypes import int64
 from jointmatrix.ir.analysis import Graph, inputs, is_matrix, reach
 from jointmatrix.ir.rewriting import Index, Int, Operand, Rewriter
+from jointmatrix.passes.spans import Axis, divisor_of, span_of, starts_of
 
 MIN_SIDE = 16  # a shorter side was chosen for a thin product: it ends with the output, but does not grow
 MAX_SIDE, MAX_THIN_SIDE = 1024, 4096

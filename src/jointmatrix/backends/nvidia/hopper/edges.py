@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from math import gcd
 
 from jointmatrix import ir
-from jointmatrix.backends.cpu.passes.spans import divisor_of, span_of
 from jointmatrix.dtypes import int64, uint32
 from jointmatrix.ir.analysis import deciders
 from jointmatrix.ir.rewriting import Operand, Rewriter
 from jointmatrix.isa.layouts import COL, ROW
+from jointmatrix.passes.spans import divisor_of, span_of
 from jointmatrix.passes.stage import Accesses
 
 # The elements that a corner stays a multiple of, where memory runs along it: TMA is fastest on whole lines.

@@ -33,7 +33,7 @@ from jointmatrix.ops.matmul.scaled import config, few_tokens
 from jointmatrix.ops.matmul.scaled.config import Schedule, Stored
 from jointmatrix.ops.matmul.shapes import as_matrix, swapped
 from jointmatrix.ops.matmul.split import launch_sum, scratch_for_parts
-from jointmatrix.runtime.places import Place
+from jointmatrix.runtime.device import Device
 from jointmatrix.runtime.plan import Kernel, Recorder, persistent
 
 _OBSERVED_SIDE = 64
@@ -120,7 +120,7 @@ def choose(a: Operand, b: Operand, problem: Problem, target: Target, is_packed: 
     return Product(a, b, transposed, problem.k, general.config, schedule)
 
 
-def wanted_copies(product: Product, place: Place) -> tuple[bool, bool]:
+def wanted_copies(product: Product, device: Device) -> tuple[bool, bool]:
     """Whether a, and b, is first copied with its runs along K, in its own type."""
 
     def is_wanted(x: Operand, is_b: bool, other: Operand) -> bool:
@@ -133,7 +133,7 @@ def wanted_copies(product: Product, place: Place) -> tuple[bool, bool]:
             return x is product.left and view.geometry.strides[-1] != 1
         if isinstance(product.schedule, skinny.Config):
             return not (storage.aligned and storage.row_major)
-        if place.runs_cpu_kernels or place.target.name != "sm_90":
+        if device.runs_cpu_kernels or device.target.name != "sm_90":
             return False
         is_readable = storage.tma and (storage.row_major or x.dtype.bits == 16)
         return not is_readable and (not x.scaling or x.dtype.bits == other.dtype.bits)

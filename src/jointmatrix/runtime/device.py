@@ -21,10 +21,10 @@ class Loaded(NamedTuple):
     tile_cluster: int = 0  # if the passes took `Facts.one_each`, the work-groups that share a tile
 
 
-class Place(NamedTuple):
+class Device(NamedTuple):
     """The back ends are imported when they are first needed, which keeps `import jointmatrix` light."""
 
-    device: str
+    name: str  # as a user gives it: "cpu", "cuda:0" or "hip:1"
     target: Target
     check: bool = False
 
@@ -32,14 +32,14 @@ class Place(NamedTuple):
     def runs_cpu_kernels(self) -> bool:
         """Whether an op picks its CPU kernel. Emulation needs only a chip's order of summation, and the
         target's `mad`; the checker is there to watch the chip's own kernels."""
-        return self.device == HOST and (self.target is CPU or not self.check)
+        return self.name == HOST and (self.target is CPU or not self.check)
 
-    def without_clusters(self) -> Place:
+    def without_clusters(self) -> Device:
         return self._replace(target=limited(self.target, cluster=1))
 
     def load(self, program: ir.Program, facts: Facts | None) -> Loaded:
         """Emulation runs the plain program, but refuses what the chip's passes refuse."""
-        if self.device == HOST and not self.check:
+        if self.name == HOST and not self.check:
             from jointmatrix.backends import cpu
 
             if facts is not None:
@@ -51,7 +51,7 @@ class Place(NamedTuple):
             from jointmatrix.backends import checker
 
             return Loaded(checker.load(program), tile_cluster)
-        return Loaded(devices.load(program, self.device), tile_cluster)
+        return Loaded(devices.load(program, self.name), tile_cluster)
 
     def processors(self) -> int:
         """How many work-groups of a persistent kernel keep the device busy."""
@@ -59,11 +59,11 @@ class Place(NamedTuple):
             from jointmatrix.backends.checker.launch import PROCESSORS
 
             return PROCESSORS
-        if self.device == HOST:
+        if self.name == HOST:
             from jointmatrix.backends import cpu
 
             return cpu.thread_count()
-        return devices.gpu(self.device).processors
+        return devices.gpu(self.name).processors
 
 
 def _scheduled(program: ir.Program, facts: Facts | None) -> ir.Program:
@@ -72,7 +72,7 @@ def _scheduled(program: ir.Program, facts: Facts | None) -> ir.Program:
     return schedule(program, facts)
 
 
-def inspect(program: ir.Program, facts: Facts | None) -> Compiled:
+def compiled(program: ir.Program, facts: Facts | None) -> Compiled:
     if program.target is CPU:
         from jointmatrix.backends import cpu
 
@@ -80,17 +80,17 @@ def inspect(program: ir.Program, facts: Facts | None) -> Compiled:
     return devices.inspect(_scheduled(program, facts))
 
 
-_NATIVE = Place(HOST, CPU)
-_HOST_PLACE: ContextVar[Place] = ContextVar("emulated", default=_NATIVE)
-host_place = _HOST_PLACE.get
+_NATIVE = Device(HOST, CPU)
+_HOST_DEVICE: ContextVar[Device] = ContextVar("emulated", default=_NATIVE)
+host_device = _HOST_DEVICE.get
 Companion = Callable[[], AbstractContextManager[None]]
 _companions: list[Companion] = []
 _OUTERMOST: ContextVar[ExitStack | None] = ContextVar("outermost block", default=None)
 
 
-def emulated() -> Place | None:
-    place = _HOST_PLACE.get()
-    return None if place is _NATIVE else place
+def emulated() -> Device | None:
+    device = _HOST_DEVICE.get()
+    return None if device is _NATIVE else device
 
 
 def add_to_emulation(companion: Companion) -> None:
@@ -107,12 +107,12 @@ def emulate(target: str, check: bool = False) -> AbstractContextManager[None]:
     With `check`, they also raise `KernelFault` on an element access out of range, a read of unwritten
     shared memory, a race or a deadlock.
     """
-    return _emulating(Place(HOST, as_target(target), bool(check)))
+    return _emulating(Device(HOST, as_target(target), bool(check)))
 
 
 @contextmanager
-def _emulating(place: Place) -> Iterator[None]:
-    with standing_in(place), ExitStack() as block:
+def _emulating(device: Device) -> Iterator[None]:
+    with standing_in(device), ExitStack() as block:
         block.callback(_OUTERMOST.reset, _OUTERMOST.set(_OUTERMOST.get() or block))
         for companion in _companions:
             block.enter_context(companion())
@@ -120,36 +120,34 @@ def _emulating(place: Place) -> Iterator[None]:
 
 
 @contextmanager
-def standing_in(place: Place) -> Iterator[None]:
-    token = _HOST_PLACE.set(place)
+def standing_in(device: Device) -> Iterator[None]:
+    token = _HOST_DEVICE.set(device)
     try:
         yield
     finally:
-        _HOST_PLACE.reset(token)
+        _HOST_DEVICE.reset(token)
 
 
 gpu_of = devices.gpu  # for an op that copies to a device on streams of its own
 
 
 @cache
-def _gpu(device: str) -> Place:
-    return Place(device, devices.gpu(device).target)
+def _gpu(name: str) -> Device:
+    return Device(name, devices.gpu(name).target)
 
 
-def place_of(views: Sequence[View]) -> Place:
-    device = views[0].device if views else HOST
+def device_of(views: Sequence[View]) -> Device:
+    name = views[0].device if views else HOST
     for view in views:
-        if view.device != device:
+        if view.device != name:
             raise ValueError(
                 f"all arrays must be on one device, captured ones too, but one of shape "
-                f"{views[0].geometry.shape} is on {device} and one of shape {view.geometry.shape} is on "
+                f"{views[0].geometry.shape} is on {name} and one of shape {view.geometry.shape} is on "
                 f"{view.device}; move one with jm.to_device"
             )
-    host = _HOST_PLACE.get()
-    if device == HOST:
+    host = _HOST_DEVICE.get()
+    if name == HOST:
         return host
     if host is not _NATIVE:
-        raise ValueError(
-            f"jm.emulate takes CPU arrays, but these are on {device}; use jm.to_device(x, 'cpu')"
-        )
-    return _gpu(device)
+        raise ValueError(f"jm.emulate takes CPU arrays, but these are on {name}; use jm.to_device(x, 'cpu')")
+    return _gpu(name)
