@@ -59,3 +59,9 @@ def test_nothing_says_to_install_the_package_from_an_index():
 def test_the_demo_installs_no_extra():
     steps = subprocess.check_output(["make", "--dry-run", "--always-make", "demo"], cwd=ROOT, text=True)
     assert re.findall(r"pip install .* (\S+)", steps) == ["."]
+
+
+def test_each_source_folder_is_a_package():
+    """`lint-imports` skips one that is not."""
+    folders = {path.parent for path in (ROOT / "src/jointmatrix").rglob("*.py")}
+    assert not [folder for folder in folders if not (folder / "__init__.py").exists()]
