@@ -92,6 +92,8 @@ def map_arrays(function, value):
         return jm.Sparse(*map_arrays(function, (value.values, value.metadata)), value.shape, value.dtype)
     if type(value) in (tuple, list):
         return type(value)(map_arrays(function, item) for item in value)
+    if isinstance(value, tuple):  # a named one
+        return type(value)(*map_arrays(function, tuple(value)))
     return value
 
 

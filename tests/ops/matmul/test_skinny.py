@@ -100,7 +100,7 @@ def test_parts_in_a_cluster_give_the_bits_of_two_kernels(rng, backend, size, dty
     ("size", "dtype"),
     [
         pytest.param((3, 136, 2104), jm.float16, id="float16"),
-        pytest.param((40, 72, 1096), jm.bfloat16, id="bfloat16"),
+        pytest.param((40, 72, 1608), jm.bfloat16, id="bfloat16"),
         pytest.param((19, 64, 2100), jm.tf32, id="tf32"),
         pytest.param((8, 200, 2320), jm.int8, id="int8"),
     ],
