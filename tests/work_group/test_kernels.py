@@ -39,7 +39,8 @@ def on_backend(backend, kernel, *args, out=2):
     """The result, which must have the bits of the back end's chip."""
     backend.run(kernel, jm.persistent, *args)
     chip = {"cpu": "cpu", "ptxas": "cpu", "checker": "sm_90", "gpu": backend.name == "gpu" and card_target()}
-    assert_same(args[out], emulated(chip.get(backend.name, backend.name), kernel, *args, out=out))
+    if not backend.name.startswith(("gfx95", "gfx1")):  # whose floats have no model
+        assert_same(args[out], emulated(chip.get(backend.name, backend.name), kernel, *args, out=out))
     assert_margin_intact(args[out])
     return args[out].astype(np.float64)
 

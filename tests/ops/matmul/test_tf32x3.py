@@ -66,7 +66,6 @@ def test_hooks_and_the_tail(rng, k):
     assert_near(result, exact * np.subtract.outer(range(6), range(9)))
 
 
-@pytest.mark.thorough
 def test_an_out_that_is_an_operand_and_one_of_bits(rng):
     a, b = normal(rng, 6, 600), normal(rng, 600, 600)
     exact = a.astype(float) @ b

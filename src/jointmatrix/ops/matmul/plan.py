@@ -97,7 +97,7 @@ def _multiply(
         count, length = tf32x3.cut(shapes, call.a.shape, call.b.shape)
         a, b = tripled(plan, call.a, False, count, length), tripled(plan, call.b, True, count, length)
         checked = check(call := call._replace(a=a, b=b, precision="tf32"))
-        split_k = SplitK(count, 3 * length)
+        split_k = None if checked.dtype.per_byte > 1 else SplitK(count, 3 * length)
     _product(plan, call, checked, c, d, split_k, may_repack)
 
 

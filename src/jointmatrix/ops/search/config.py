@@ -255,7 +255,7 @@ def scan_config(problem: Problem, sizes: Sizes, device: Device) -> scan.Config:
         if bits > most_steps * depth:  # each step loads the queries again, so it takes more rows
             tile, most_steps = (tile[0], 2 * _PORTABLE_BLOCK, _MAX_DEPTH // 2), 0
     else:  # a product of bits is eight of bytes there, whose operands fill the registers
-        tile, most_steps = (128, _PORTABLE_BLOCK, _MIN_DEPTH), 0
+        tile, most_steps = (2 * device.target.lanes, _PORTABLE_BLOCK, _MIN_DEPTH), 0
     is_long = cdiv(problem.queries, tile[0]) * problem.rows >= _LONG_RUNS * _RUN
     taken, steps = max(_STORED, _RUN // blocks.size * is_long), cdiv(bits, tile[2])
     stored = 1 if device.runs_cpu_kernels else _STORED
