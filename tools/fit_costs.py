@@ -18,7 +18,7 @@ import jointmatrix as jm
 from jointmatrix.cli.timing import device_seconds
 from jointmatrix.isa.targets import as_target
 from jointmatrix.ops.common import costs
-from jointmatrix.ops.common.hopper_tiles import AT_ONCE, candidates
+from jointmatrix.ops.common.hopper_tiles import AT_ONCE, candidates, handicap
 from jointmatrix.ops.common.problem import PLAIN, MemoryLayout, Problem
 from jointmatrix.ops.matmul import launches
 from jointmatrix.ops.matmul.split import choose_split
@@ -27,6 +27,7 @@ from jointmatrix.runtime.plan import PLANS
 sys.path.insert(0, str(Path(__file__).parent.parent / "benchmarks"))
 
 WITHIN = 1.15  # of the best time that the present constants expect
+SHARPNESS = 80  # a tile that seems 1% slower is picked about half as often, which smooths the loss
 DENSE = MemoryLayout(row_major=True, aligned=True, tma=True)
 
 
@@ -67,8 +68,8 @@ def measure(path, first, last):
 
 
 def fit(path):
-    """Only the ranking matters, so most of a shape's mean error is left out."""
-    from scipy.optimize import least_squares
+    """Only the ranking matters, so this minimises the time that is lost by the tiles that are picked."""
+    from scipy.optimize import minimize
 
     groups = defaultdict(dict)
     for shape, k_major, tile, nanoseconds in map(json.loads, Path(path).read_text().splitlines()):
@@ -76,19 +77,21 @@ def fit(path):
         groups[problem, split_k.parts, k_major][*tile,] = nanoseconds
 
     def expected(constants, problem, parts, tiles):
-        return np.array([costs.nanoseconds(problem, tile, parts, AT_ONCE[1], constants) for tile in tiles])
+        times = [costs.nanoseconds(problem, tile, parts, AT_ONCE[1], constants) for tile in tiles]
+        return np.array(times) * [handicap(problem, tile) for tile in tiles]
 
     def scaled(logarithms):
         return costs.Costs._make(x * math.exp(y) for x, y in zip(costs.HOPPER, logarithms))
 
-    def errors(logarithms):
-        found = [0.03 * logarithms]  # what the times leave open stays as it is
+    def loss(logarithms):
+        constants, lost = scaled(logarithms), []
         for (problem, parts, _), times in groups.items():
-            error = np.log(expected(scaled(logarithms), problem, parts, times) / [*times.values()])
-            found.append(error - 0.8 * error.mean())
-        return np.concatenate(found)
+            guess, measured = expected(constants, problem, parts, times), np.array([*times.values()])
+            chances = (guess.min() / guess) ** SHARPNESS
+            lost.append(np.average(measured / measured.min() - 1, weights=chances))
+        return np.mean(lost) + 2e-4 * logarithms @ logarithms  # what the times leave open stays as it is
 
-    fitted = scaled(least_squares(errors, np.zeros(len(costs.HOPPER)), loss="soft_l1", f_scale=0.02).x)
+    fitted = scaled(minimize(loss, np.zeros(len(costs.HOPPER))).x)
     for constants in costs.HOPPER, fitted:
         shares = [
             min(times.values()) / [*times.values()][expected(constants, problem, parts, times).argmin()]

@@ -65,6 +65,10 @@ def test_the_parts_do_not_depend_on_strides(matmul, rng):
         ("sm_90", (64, 64, 65536), (32, 2048, False)),
         ("sm_90", (2, 320, 8256), (8, 1088, True)),
         ("sm_90", (64, 64, 65537), (8, 8256, True)),
+        ("sm_90", (73, 320, 5568), (8, 704, True)),
+        ("sm_90", (672, 576, 10176), (4, 2560, True)),
+        ("sm_90", (714, 1152, 6144), (2, 3072, True)),
+        ("sm_90", (714, 1152, 6080), (1, 6080, False)),
         ("sm_90", (8, 10, 784), (1, 784, False)),
         ("sm_90", (100, 100, 1001), (1, 1001, False)),
         ("sm_90", (4096, 4096, 4096), (1, 4096, False)),
@@ -83,9 +87,29 @@ def test_how_k_is_cut(target, size, parts):
     [((3, 136, 2056), np.float16), ((72, 40, 1096), bfloat16), ((40, 24, 1100), np.float32)],
 )
 def test_parts_in_a_cluster_give_the_bits_of_two_kernels(rng, backend, size, dtype):
+    assert_parts_agree(rng, backend, size, dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("size", "dtype"),
+    [
+        ((73, 320, 5576), np.float16),
+        ((66, 2496, 2056), np.float16),
+        ((672, 576, 9224), bfloat16),
+        ((140, 1472, 4612), np.float32),
+        ((714, 1152, 3076), np.float32),
+        ((76, 4800, 6152), np.float16),
+    ],
+)
+def test_larger_tiles_in_a_cluster_give_those_bits_too(rng, size, dtype):
+    assert_parts_agree(rng, "gpu", size, dtype)
+
+
+def assert_parts_agree(rng, backend, size, dtype):
     (m, n, k), kind = size, jm.tf32 if dtype is np.float32 else as_dtype(dtype)
     split_k = choose_split(Problem(1, m, n, k, kind, kind, jm.float32), PLAIN, TARGETS["sm_90"])
-    assert split_k.fits_cluster and split_k.parts > 2 and k % split_k.length
+    assert split_k.fits_cluster and k % split_k.length
     a, w, c = (rng.normal(size=shape).astype(dtype) for shape in ((m, k), (n, k), (m, n)))
     options = {"precision": "tf32", "out_dtype": jm.float32}
     with jm.emulate(card_target() if backend == "gpu" else "sm_90"):

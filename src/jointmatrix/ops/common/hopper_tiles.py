@@ -24,11 +24,15 @@ _PLAIN_TILES = [(64, 64), (64, 128), (128, 64), (128, 128), (128, 192), (128, 25
 _FEW_COLUMNS = [(rows, cols) for rows in (64, 128) for cols in (8, 16, 32)]
 _FEW_ROWS = [(rows, cols) for rows in (8, 16, 32, 48) for cols in (64, 128)]
 _USUAL_TILES = [(64, 256), (96, 128), (160, 128), (192, 128), (192, 192), (128, 96), (128, 160), (128, 224)]
-# Each tile is one more kernel to compile. Only a long K repays these, by filling the last wave.
-_FINE_TILES = [(rows, 128) for rows in range(72, 256, 8)] + [(128, cols) for cols in range(80, 256, 16)]
+_USUAL_TILES += [(64, 192)]
+# These fill the last wave. The finest are stored in many small pieces, which only a long K hides.
+_FINEST_TILES = [(rows, 128) for rows in range(72, 200, 16)]
+_FINE_TILES = [(rows, 128) for rows in range(80, 256, 16)] + [(128, cols) for cols in range(80, 256, 16)]
 _FINE_TILES += [(rows, 192) for rows in (144, 160, 176)] + [(192, cols) for cols in (144, 160, 176)]
-_FINE_STEPS, _LEAST_GAIN = 48, 1.025
+# Each tile is one more kernel to compile, so a rarer one must gain so much. A long K repays it sooner.
+_LEAST_GAIN, _LEAST_FINE_GAIN, _LONG_STEPS = 1.025, 1.04, 48
 _SPLIT_TILES = [(8, 64), (16, 64), (32, 64), (64, 8), (64, 16), (64, 32), (64, 64), (128, 64), (128, 128)]
+_SPLIT_TILES += [(96, 64), (96, 128)]
 
 
 def has_wgmma(problem: Problem, target: Target, kind: ProductKind = PLAIN) -> bool:
@@ -72,7 +76,8 @@ def candidates(
     """`d` is None for a packed result. A tile whose rows are no multiple of 64 is multiplied transposed."""
     is_usual = d is not None and d.tma and d.row_major and not kind.sparse
     found = _PLAIN_TILES + _FEW_COLUMNS * (problem.n <= _NARROW) + _FEW_ROWS * (problem.m < 64 or is_usual)
-    found += _USUAL_TILES * is_usual + _FINE_TILES * (is_usual and costs.steps(problem) >= _FINE_STEPS)
+    found += [(96, 64)] * (is_usual and problem.m <= 96)  # where a taller one would reach outside A
+    found += (_USUAL_TILES + _FINE_TILES + _FINEST_TILES * (costs.steps(problem) >= _LONG_STEPS)) * is_usual
 
     def suits(rows: int, cols: int) -> bool:
         if split_k > 1 and (
@@ -87,18 +92,19 @@ def candidates(
     return [tile for tile in dict.fromkeys(found) if suits(*tile)]
 
 
+def handicap(problem: Problem, tile: Tile) -> float:
+    if tile in _PLAIN_TILES + _FEW_COLUMNS + _FEW_ROWS:
+        return 1
+    return _LEAST_GAIN if tile in _USUAL_TILES or costs.steps(problem) >= _LONG_STEPS else _LEAST_FINE_GAIN
+
+
 def hopper_tile(
     problem: Problem, kind: ProductKind, choices: list[Tile], split_k: int, processors: int
 ) -> tuple[int, int, int]:
     """The fastest of `choices`, with the K of one step."""
-
-    rarer = {*_USUAL_TILES, *_FINE_TILES} - {*_PLAIN_TILES}
-
-    def time(tile: Tile) -> float:
-        """A rarer tile must gain enough to be worth compiling."""
-        return costs.nanoseconds(problem, tile, split_k, processors) * (_LEAST_GAIN if tile in rarer else 1)
-
-    rows, cols = min(choices, key=time)
+    rows, cols = min(
+        choices, key=lambda x: costs.nanoseconds(problem, x, split_k, processors) * handicap(problem, x)
+    )
     depth = PANEL_BYTES // problem.a_type.itemsize * problem.a_type.per_byte
     # TMA takes as long for a short row of metadata as for a long row of values.
     return rows, cols, min(SPARSE_DEPTH, depth * (4 if cols <= _NARROW else 2)) if kind.sparse else depth

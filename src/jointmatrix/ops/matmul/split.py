@@ -57,7 +57,7 @@ def choose_split(problem: Problem, kind: ProductKind, target: Target) -> SplitK:
         kind.sparse or parts > 1 or k < 2 * _MIN_SAVED
     ):
         return SplitK(parts, k // parts)
-    return _among_cluster(problem, SPARSE_DEPTH if kind.sparse else PANEL_BYTES // problem.a_type.itemsize)
+    return _among_cluster(problem, kind.sparse)
 
 
 def _equal_parts(problem: Problem) -> int:
@@ -67,13 +67,18 @@ def _equal_parts(problem: Problem) -> int:
     return next(fitting, 1)
 
 
-def _among_cluster(problem: Problem, unit: int) -> SplitK:
-    """The most parts, of whole `unit`s, that run in one wave and are each long enough to repay their sums."""
+def _among_cluster(problem: Problem, is_sparse: bool) -> SplitK:
+    """The most parts, of whole steps, that run in one wave and are each long enough to repay their sums."""
+    unit = SPARSE_DEPTH if is_sparse else PANEL_BYTES // problem.a_type.itemsize
     is_narrow = min(problem.m, problem.n) <= _TILE
     count, steps = costs.tiles(problem, _TILE if is_narrow else 2 * _TILE, _TILE), costs.steps(problem)
-    for parts, least_steps in [(8, 64)] * is_narrow + [(4, max(12, count)), (2, 24)]:
+    rules = [(8, count, 64)] * is_narrow + [(4, count, max(12, count)), (2, count, 24)]
+    if not (is_narrow or is_sparse):  # a large tile reads less for its sums, but takes longer to add up
+        large = costs.tiles(problem, 2 * _TILE, 2 * _TILE)
+        rules += [(8, costs.tiles(problem, _TILE, _TILE), 64), (4, large, 144), (2, large, 96)]
+    for parts, groups, least_steps in sorted(rules, reverse=True):
         length = cdiv(problem.k, parts * unit) * unit
-        if count * parts <= AT_ONCE[parts] and steps >= least_steps and (parts - 1) * length < problem.k:
+        if groups * parts <= AT_ONCE[parts] and steps >= least_steps and (parts - 1) * length < problem.k:
             return SplitK(parts, length, fits_cluster=True)
     return SplitK(1, problem.k)
 
