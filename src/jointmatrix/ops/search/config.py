@@ -270,6 +270,8 @@ def _hopper_height(problem: Problem, sizes: Sizes, device: Device) -> int:
         return min(round_up(problem.queries, 64), ONES_ROWS)
     if exact_blocks(problem, sizes, device):  # the screen's rare branch needs a shorter tile's registers
         return 192
+    if not problem.scoring.hits and 2 * _MAX_DEPTH < 8 * problem.row_bytes <= _SHARED_STEPS * _MAX_DEPTH:
+        return 192  # more of such wide queries would leave the rows too few stages
     return min(_HEIGHT_COSTS, key=lambda x: round_up(problem.queries, x) * _HEIGHT_COSTS[x])
 
 

@@ -84,11 +84,13 @@ def _reduced_products(graph: Graph, loop: ir.Op) -> list[ir.Op]:
 
 def _gains_by_turns(loop: ir.Op) -> bool:
     """The warpgroup whose turn it is must not wait for a slot that one behind it has yet to use. Where lanes
-    branch, the warpgroups drift apart on their own, and turns would make all wait for the slowest."""
+    branch after a single product, the warpgroups drift apart on their own, and turns would make all wait for
+    the slowest."""
     inside = [*loop.regions[0].walk()]
     claims = Counter(op.attrs["ring"] for op in inside if op.name == "ring_claim")
     branches = any(x.name == "if" for op in inside if op.name == "apply" for x in nested(op))
-    return not branches and all(2 * count <= ring.depth for ring, count in claims.items())
+    is_long = sum(op.name == "wgmma" for op in inside) > 1
+    return (is_long or not branches) and all(2 * count <= ring.depth for ring, count in claims.items())
 
 
 class _Turns(Rewriter):
