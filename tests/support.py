@@ -13,12 +13,15 @@ import zlib
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import jointmatrix as jm
-from jointmatrix.backends import devices
+from jointmatrix.backends import checker, devices
+from jointmatrix.runtime import kernel as launching
+from jointmatrix.runtime.plan import PLANS
 
 # The oldest and the newest chip, whose instructions differ most from sm_90's.
 OTHER_CHIPS = ("sm_75", "sm_120")
@@ -131,7 +134,20 @@ class Assembler(Cpu):
     def run(self, kernel, grid, *args, also=()):
         for target in ("sm_90", *also):
             self.assemble(kernel.compile(*args, target=target).asm)
-        super().run(kernel, grid, *args)
+        kernel[grid](*args)
+
+    @contextmanager
+    def holding(self, *args):
+        """An op picks its GPU kernels only under the checker, whose results these then are."""
+
+        def load(program, real=checker.load):
+            self.assemble(devices.inspect(program).asm)
+            return real(program)
+
+        for forget in PLANS.clear, launching._bound.cache_clear, launching._executable.cache_clear:
+            forget()
+        with mock.patch.object(checker, "load", load), jm.emulate("sm_90", check=True):
+            yield args
 
     assemble = staticmethod(cache(ptxas))
 

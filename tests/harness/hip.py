@@ -55,6 +55,7 @@ class Hip:
 
     def __init__(self):
         self.sources = {}  # the IR of each code object
+        self.binaries, self.launched = {}, set()  # the code object of each module, and those that ran
         self.memory = {}  # address -> (device, size, buffer); the host's pinned memory has no device
         self.functions, self.events, self.log = {}, set(), []
         self.capturing = {}  # stream -> the launches of its graph
@@ -113,6 +114,7 @@ class Hip:
         assert binary[16] == 3, "not a shared object"
         assert notes["amdhsa.target"] == f"amdgcn-amd-amdhsa--{chip}"
         module[0] = next(self._handles)
+        self.binaries[module[0]] = binary
         self.functions[module[0]] = (
             self.device,
             notes["amdhsa.kernels"][0],
@@ -131,6 +133,7 @@ class Hip:
 
     @_takes(c_void_p, *7 * [c_uint], c_void_p, _OUT, _OUT)
     def hipModuleLaunchKernel(self, function, x, y, z, threads, high, deep, shared, stream, params, extra):
+        self.launched.add(self.binaries[function])
         device, notes, kernel = self.functions[function]
         assert device == self.device and not extra
         assert min(x, y, z) > 0 and x * threads < 2**32 and max(y, z) <= 65536

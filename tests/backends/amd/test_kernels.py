@@ -28,12 +28,12 @@ def local_accesses(asm):
 
 @pytest.fixture(params=FAMILIES)
 def chip(request, tmp_path):
-    """Afterwards, it inspects each kernel with a product that the test compiled."""
+    """Afterwards, it inspects each kernel with a product that the test launched."""
     sources, name = stand_in().sources, request.param
-    before = {*sources}
+    stand_in().launched.clear()
     yield BACKENDS[name]
-    new = {binary: llvm for binary, llvm in sources.items() if binary not in before}
-    products = {binary: llvm for binary, llvm in new.items() if "mfma" in llvm or "wmma" in llvm}
+    launched = {binary: sources[binary] for binary in stand_in().launched}
+    products = {binary: llvm for binary, llvm in launched.items() if "mfma" in llvm or "wmma" in llvm}
     is_scalar = "sparse" in request.node.name and not any(row.sparse for row in jm.instructions(name))
     assert products or is_scalar
     for binary, llvm in products.items():
