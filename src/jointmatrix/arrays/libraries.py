@@ -151,6 +151,8 @@ class Torch(Library):
             raise DeviceError(
                 f"a tensor is on {device}, but only the CPU and NVIDIA and AMD GPUs are supported"
             )
+        if any(isinstance(size, self.torch.SymInt) for size in shape):
+            raise TypeError(f"a tensor of shape {tuple(shape)} is jagged; pass its .values(), or pad it")
         element = _plain_type(dtype)
         geometry = Geometry(element, tuple(shape), tuple(stride * element.itemsize for stride in strides))
         gpus = "hip" if self.torch.version.hip else "cuda"  # PyTorch calls both "cuda"

@@ -31,6 +31,7 @@ def writes(x):
         ({"a": A.astype(">f4")}, TypeError, "byte order"),
         ({"a": np.ma.masked_less(A, 0)}, TypeError, "mask"),
         ({"a": torch.ones(4, 6).to_sparse()}, TypeError, "dense"),
+        ({"a": torch.nested.as_nested_tensor(torch.ones(2, 4, 6), layout=torch.jagged)}, TypeError, "jagged"),
         ({"a": torch.ones(4, 6, device="meta")}, jm.DeviceError, "meta"),
         ({"alpha": "2"}, TypeError, "alpha"),
         ({"op": "xor"}, ValueError, "'xor'"),
