@@ -258,3 +258,42 @@ def test_cuda_graphs(how):
     for _ in range(4):
         x.normal_()
         assert_identical(replay(x), call(x))
+
+
+@jm.kernel
+def increment(x, out):
+    out[0] = x[0] + 1
+
+
+def incremented(x: torch.Tensor) -> torch.Tensor:
+    increment[1](x, out := torch.empty_like(x))
+    return out
+
+
+TRACERS = {
+    "make_fx": lambda f, x: make_fx(f)(x),
+    "pre_dispatch": lambda f, x: make_fx(f, pre_dispatch=True)(x),
+    "jit": lambda f, x: torch.jit.trace(f, x),
+}
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_a_launch_is_traced_only_inside_a_custom_op(tracer):
+    trace = TRACERS[tracer]
+    for call, x in (incremented, torch.ones(1)), (lambda w: jm.prune(w), torch.ones(4, 8).half()):
+        with pytest.raises(TypeError, match="custom_op"):
+            trace(call, x)
+    op = torch.library.custom_op(f"tests::incremented_{tracer}", incremented, mutates_args=())
+    op.register_fake(torch.empty_like)
+    assert trace(lambda x: op(x), torch.ones(1))(torch.tensor([5.0])) == 6
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_the_jit_traces_a_launch_inside_an_autograd_function():
+    class Increment(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return incremented(x)
+
+    assert torch.jit.trace(lambda x: Increment.apply(x), torch.ones(1))(torch.tensor([5.0])) == 6

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -57,8 +57,20 @@ def _first_question() -> object:
     global _is_watched
     state, forward = _torch._C, _torch.autograd.forward_ad
     autocast, modes, jit = state._is_any_autocast_enabled, state._len_torch_dispatch_stack, state._is_tracing
-    _is_watched = lambda: autocast() or modes() or jit() or forward._current_level >= 0  # noqa: E731
-    return _is_watched()
+    function_modes = state._is_torch_function_mode_enabled
+
+    def question() -> object:
+        is_on = autocast() or modes() or jit() or forward._current_level >= 0
+        return is_on or (function_modes() and is_traced_before_dispatch())
+
+    _is_watched = question
+    return question()
+
+
+def is_traced_before_dispatch() -> bool:
+    """As by `make_fx(pre_dispatch=True)`, whose mode is not on the dispatcher's stack."""
+    state = sys.modules["torch"]._C
+    return bool(state._dispatch_tls_is_dispatch_key_included(state.DispatchKey.PreDispatch))
 
 
 _is_watched: Callable[[], object] = _first_question
@@ -67,6 +79,20 @@ _is_watched: Callable[[], object] = _first_question
 def is_plain_call() -> bool:
     """Whether nothing but autograd has to see a call."""
     return not (_has_torch() and (_torch.compiler.is_dynamo_compiling() or _is_watched()))
+
+
+def refuse_recording(views: Iterable[Any]) -> None:
+    """A tracer would record a launch's allocations but not the launch, and its program would give garbage."""
+    if not _has_torch() or _torch.compiler.is_dynamo_compiling() or not _is_watched():
+        return
+    fx, state = sys.modules.get("torch.fx.experimental.proxy_tensor"), _torch._C
+    # The JIT's tracer records an `autograd.Function` whole. Its `forward` runs with forward mode off.
+    by_jit = state._is_tracing() and (state._is_fwd_grad_enabled() or _torch.is_inference_mode_enabled())
+    if (by_jit or (fx and fx.get_proxy_mode())) and any(isinstance(x.owner, _torch.Tensor) for x in views):
+        raise TypeError(
+            "a call is traced only if it is a matmul or conv2d and all its arrays are tensors, captured ones "
+            "too; convert them, or wrap the call in torch.library.custom_op"
+        )
 
 
 def interceptable(

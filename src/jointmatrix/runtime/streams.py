@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from jointmatrix.arrays.interception import refuse_recording
 from jointmatrix.arrays.libraries import capturing_stream
 from jointmatrix.arrays.view import HOST, View
 from jointmatrix.backends import devices
@@ -14,6 +15,7 @@ T = TypeVar("T")
 
 def submit(launch: Callable[[Sequence[Any], int], T], values: Sequence[Any], views: Sequence[View]) -> T:
     """Launches on the first array's current stream, in order with the work of each other library."""
+    refuse_recording(views)
     if not views or views[0].device == HOST:
         return launch(values, 0)
     library, device = views[0].library, views[0].device

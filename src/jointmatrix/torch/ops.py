@@ -11,6 +11,7 @@ from torch import Tensor
 from torch._library.custom_ops import CustomOpDef
 from torch.types import Number
 
+from jointmatrix.arrays.interception import is_traced_before_dispatch
 from jointmatrix.ops.conv.gradients import Layer
 from jointmatrix.ops.conv.shapes import Sliding
 from jointmatrix.torch import eager
@@ -136,7 +137,10 @@ def _weight_gradient_like(grad: Tensor, x: Tensor, window: Sequence[int], *optio
 def is_traced() -> bool:
     state = torch._C
     return bool(
-        torch.compiler.is_dynamo_compiling() or state._len_torch_dispatch_stack() or state._is_tracing()
+        torch.compiler.is_dynamo_compiling()
+        or state._len_torch_dispatch_stack()
+        or state._is_tracing()
+        or (state._is_torch_function_mode_enabled() and is_traced_before_dispatch())
     )
 
 
