@@ -273,6 +273,45 @@ def test_a_model_in_training_refuses_a_transform_by_name(transform):
         transform(layer)(x)
 
 
+def test_a_tensor_that_has_outlived_a_transform_is_a_plain_one():
+    layer, x, kept = convert(torch.nn.Linear(4, 4)), torch.randn(2, 4), []
+    torch.func.grad(lambda z: kept.append(2 * z) or z.sum())(x)
+    assert_close(layer(kept[0]), functional.linear(2 * x, layer.weight, layer.bias))
+
+
+@pytest.mark.parametrize("shape", [(4,), (3, 4), (2, 3, 4)], ids=str)
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_linear_layers_gradients(shape, is_frozen):
+    layer, (x,) = convert(torch.nn.Linear(4, 5).double()), leaves(shape)
+    layer.weight.requires_grad_(not is_frozen)
+    wanted = [z for z in (x, *layer.parameters()) if z.requires_grad]
+    results = layer(x), functional.linear(x, layer.weight, layer.bias)
+    assert_close(*(torch.autograd.grad(y.square().sum(), wanted) for y in results))
+
+
+@pytest.mark.parametrize("name", ["weight", "bias"])
+def test_an_attribute_that_shadows_a_parameter_counts(name):
+    layer, x = convert(torch.nn.Linear(4, 4)), torch.randn(2, 4)
+    vars(layer)[name] = 2 * getattr(layer, name)
+    assert_close(layer(x), functional.linear(x, layer.weight, layer.bias))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: lambda x: jm.matmul(x, x),
+        lambda: lambda x: jm.matmul(x, x, epilogue=lambda v: v + 1),
+        lambda: convert(torch.nn.Linear(4, 4)),
+        lambda: convert(torch.nn.Conv2d(4, 4, 3)),
+    ],
+    ids=["plain", "hook", "Linear", "Conv2d"],
+)
+def test_a_trace_before_dispatch_holds_the_op(make):
+    function, (x, y) = make(), torch.randn(2, 1, 4, 4, 4)
+    function(x)
+    assert_close(make_fx(function, pre_dispatch=True)(x)(y), function(y))
+
+
 def test_a_plain_call_refuses_a_transform_by_name():
     with pytest.raises(TypeError, match=r"torch\.func"):
         torch.vmap(jm.matmul)(torch.ones(2, 4, 4), torch.ones(2, 4, 4))

@@ -18,6 +18,8 @@ from jointmatrix.torch.no_gradient import refuse_transforms
 
 Shape = Sequence[int]
 _MERGED_CHANNELS = 64
+# A tensor that has outlived a transform of torch.func, as a plain one.
+_unwrapped = torch._C._functorch.unwrap_if_dead
 
 
 class _Layer(NamedTuple):
@@ -50,7 +52,8 @@ def _summed(grad: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 def _folded(x: Tensor, y: Tensor, batch: Sequence[int], *options: Any) -> Tensor:
     """`x @ y`, summed over the batch axes along which `batch` broadcasts: those become part of K."""
-    ndim = max(x.ndim, y.ndim)
+    if (ndim := max(x.ndim, y.ndim)) == 2:
+        return matmul(x, y, None, *options)
     x, y = (z[(None,) * (ndim - z.ndim)] for z in (x, y))
     batch = (1,) * (ndim - 2 - len(batch)) + tuple(batch)
     summed = [axis for axis, size in enumerate(batch) if size == 1]
@@ -163,11 +166,17 @@ def _differentiable(
             _save(ctx, inputs, result := run(*inputs))
             return result
 
-    def call(*inputs: Any) -> Any:
+    # `Product.apply` wraps this in Python, which takes as long as a small product.
+    record: Any = super(torch.autograd.Function, Product).apply
+
+    def call(first: Tensor, second: Tensor, third: Any, *options: Any) -> Any:
         if ops.is_traced():
-            return op(*inputs)
+            return op(first, second, third, *options)
         refuse_transforms()
-        return Product.apply(*inputs) if torch.is_grad_enabled() else run(*inputs)  # type: ignore[no-untyped-call]
+        if not torch.is_grad_enabled():
+            return run(first, second, third, *options)
+        third = _unwrapped(third) if isinstance(third, Tensor) else third
+        return record(_unwrapped(first), _unwrapped(second), third, *options)
 
     return call
 

@@ -27,6 +27,7 @@ from jointmatrix.ops.matmul.shapes import Shapes
 from jointmatrix.torch import dispatch, gradients, pretrained
 from jointmatrix.torch.base import Hook, Index, Layer, StoredBits
 from jointmatrix.torch.dispatch import type_name
+from jointmatrix.torch.eager import OPS
 from jointmatrix.torch.operands import sparse_of, sparse_parts
 from jointmatrix.torch.ops import is_traced
 from jointmatrix.torch.products import is_channels_last, one_row
@@ -255,6 +256,20 @@ def _swapped(hook: Callable[..., Any], x: Any, k: Any, col: Any) -> Any:
 
 
 class DenseProduct(Product):
+    def _compute(self, input: Tensor, on_accumulator: Hook) -> Any:
+        """The usual call skips what the op would ask, since the host's time decides a small layer's."""
+        has_no_hook = self.on_input is self._op_on_weight is on_accumulator is self.on_output is None
+        if has_no_hook and type(input) is Tensor and is_plain_call() and not input.is_nested:
+            stored = self._parameters  # an attribute of a module takes several times as long
+            is_shadowed = "weight" in self.__dict__ or "bias" in self.__dict__
+            if type(weight := stored.get("weight")) is nn.Parameter and "bias" in stored and not is_shadowed:
+                operands = input, weight if self._inputs_first else weight.t(), stored["bias"]
+                if not torch.is_grad_enabled():
+                    return OPS["matmul"](*operands, precision=self._precision)
+                if weight.requires_grad:
+                    return gradients.matmul(*operands, 1, 1, self._precision, None)
+        return super()._compute(input, on_accumulator)
+
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         """A sparse layer's keys make this one sparse, so that a new model can load a pruned one's."""
         weight = self._parameters.get("weight")
