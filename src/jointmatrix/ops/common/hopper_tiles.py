@@ -11,7 +11,7 @@ from jointmatrix.ops.common.costs import WARPGROUP_M, Tile, tiles
 from jointmatrix.ops.common.problem import PLAIN, MemoryLayout, Problem, ProductKind
 
 # How many work-groups an H100 runs at once, by the size of their clusters.
-AT_ONCE = {1: 132, 2: 132, 4: 120, 8: 112}
+AT_ONCE = {1: 132, 2: 132, 3: 108, 4: 120, 5: 105, 8: 112}
 SPARSE_DEPTH = 256  # the longest step of a sparse product, in elements
 
 # Below this many multiplications in whole tiles, tensor maps and a pipeline cost more than they gain.

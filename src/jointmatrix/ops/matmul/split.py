@@ -73,9 +73,12 @@ def _among_cluster(problem: Problem, is_sparse: bool) -> SplitK:
     is_narrow = min(problem.m, problem.n) <= _TILE
     count, steps = costs.tiles(problem, _TILE if is_narrow else 2 * _TILE, _TILE), costs.steps(problem)
     rules = [(8, count, 64)] * is_narrow + [(4, count, max(12, count)), (2, count, 24)]
-    if not (is_narrow or is_sparse):  # a large tile reads less for its sums, but takes longer to add up
+    if not (is_narrow or is_sparse):
+        rules += [(8, costs.tiles(problem, _TILE, _TILE), 64), (5, count, 128), (3, count, 96)]
+        # A large tile reads less for its sums, if the result fills it, but takes longer to add up.
         large = costs.tiles(problem, 2 * _TILE, 2 * _TILE)
-        rules += [(8, costs.tiles(problem, _TILE, _TILE), 64), (4, large, 144), (2, large, 96)]
+        is_filled = 20 * problem.batches * problem.m * problem.n >= 17 * large * (2 * _TILE) ** 2
+        rules += [(4, large, 144), (2, large, 96)] * (is_filled or problem.m <= 2 * _TILE)
     for parts, groups, least_steps in sorted(rules, reverse=True):
         length = cdiv(problem.k, parts * unit) * unit
         if groups * parts <= AT_ONCE[parts] and steps >= least_steps and (parts - 1) * length < problem.k:
